@@ -1,0 +1,182 @@
+"""One cell's value to the type of its field."""
+
+import ast
+import datetime
+import json
+import math
+import re
+import warnings
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from anchorlens.data.limits import TOO_DEEP, check_field
+from anchorlens.data.table import shown
+from anchorlens.errors import DataError
+
+
+class UnusableCell(DataError):
+    """Skips the row. Its message is the reason, the same for all rows of the kind."""
+
+
+@dataclass(frozen=True)
+class SpreadsheetError:
+    """A cell that shows #NAME? or the like in place of what was typed."""
+
+    code: str
+
+
+_VERDICTS = {
+    **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0", "correct", "right", "wahr", "vrai"], True),
+    **dict.fromkeys(
+        ["false", "f", "no", "n", "0", "0.0", "0,0", "incorrect", "wrong", "falsch", "faux"], False
+    ),
+}
+# These mean "no value" only where a number or a verdict is expected. Elsewhere they are text.
+_NO_VALUE = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "\\n", "-", "–", "—"}
+_QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|“[^”]*+”|‘[^’]*+’""")
+_STARTS_AS_LIST = re.compile(r"""\[\s*(["'“‘{\[\]]|-?\d[\d.]*\s*[,\]])|\(["'].*["'],.*\)$|\{\s*["']|"\[""")
+
+
+def native(value: Any) -> Any:
+    """Plain Python in place of NumPy's and pandas' types, with None for every kind of missing value."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    if (isinstance(value, float) and math.isnan(value)) or type(value).__name__ in {"NAType", "NaTType"}:
+        return None
+    return value
+
+
+def exact_text(value: Any) -> str:
+    value = native(value)
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        if not value.isascii() and re.search("[\ud800-\udfff]", value):
+            raise UnusableCell("text that is not valid Unicode")
+        return value
+    if isinstance(value, float):
+        # A column of years with a gap in it arrives as floats.
+        return str(int(value)) if value.is_integer() else f"{value:.15g}"
+    if isinstance(value, int | Decimal):
+        return str(value)
+    # A spreadsheet stores "May 1990" and "1/2" as whole dates, so the words that were typed are gone.
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        raise UnusableCell("a date or time in place of text")
+    if isinstance(value, SpreadsheetError):
+        raise UnusableCell("a spreadsheet error in place of text")
+    raise DataError(f"expected text, not {shown(value)}.")
+
+
+def text(value: Any) -> str | None:
+    return exact_text(value).strip() or None
+
+
+def label(value: Any) -> str | None:
+    """An id or a relation, which may be any single value."""
+    return text(value) if value is None or isinstance(value, str | float | list | dict) else str(value)
+
+
+def passage(value: Any) -> str | None:
+    if isinstance(value, list | tuple):
+        return "\n\n".join(filter(None, map(text, value))) or None
+    return text(value)
+
+
+def verdict(value: Any) -> bool | None:
+    word = "" if value is None else str(value).strip().casefold()
+    if word in _NO_VALUE:
+        return None
+    if word not in _VERDICTS:
+        raise DataError(f"expected true or false (or yes, no, 1, 0), not {shown(value)}.")
+    return _VERDICTS[word]
+
+
+def has_value(value: Any) -> bool:
+    return not isinstance(value, SpreadsheetError) and str(value).strip().casefold() not in _NO_VALUE
+
+
+def whole_number(value: Any) -> int | None:
+    return _index(value) if has_value(value) else None
+
+
+def whole_numbers(value: Any) -> tuple[int, ...] | None:
+    if not isinstance(value, list | tuple):
+        if not has_value(value):
+            return None
+        value = str(value).strip().strip("[]()").replace(",", " ").split()
+    return tuple(map(_index, value)) or None
+
+
+def _index(value: Any) -> int:
+    digits = re.fullmatch(r"([0-9]{1,18})(\.0+)?", str(native(value)).strip())
+    if not digits:
+        raise DataError(f"expected whole numbers from 0 up, not {shown(value)}.")
+    return int(digits[1])
+
+
+def number(value: Any, *, decimal_mark: str) -> float | None:
+    if not has_value(value):
+        return None
+    written = str(value).strip()
+    if isinstance(value, str):
+        grouping = rf"[{',' if decimal_mark == '.' else '.'}\s'’]"
+        if re.fullmatch(rf"[1-9]\d{{0,2}}({grouping}\d{{3}})+(\{decimal_mark}\d+)?", written):
+            written = re.sub(grouping, "", written)
+        elif decimal_mark == ",":
+            written = written.replace(".", "?")
+        written = written.replace(decimal_mark, ".")
+    if not re.fullmatch(r"\+?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?", written) or math.isinf(float(written)):
+        raise DataError(f"expected a number from 0 up, such as 1234.5, not {shown(value)}.")
+    return float(written)
+
+
+def is_written_list(value: Any) -> bool:
+    return isinstance(value, str) and _STARTS_AS_LIST.match(value.strip()) is not None
+
+
+def answer_list(value: Any) -> list[str]:
+    """Gold answers from text, a list, a list written out as text, or TriviaQA's and SQuAD's objects."""
+    return _answers_in(_parse_list(value.strip()) if is_written_list(value) else value)
+
+
+def _answers_in(value: Any) -> list[str]:
+    value = native(value)
+    if isinstance(value, dict):
+        parts = {str(key).casefold(): part for key, part in value.items()}
+        value = [parts[key] for key in ("value", "text", "answer", "aliases") if key in parts]
+        if not value:
+            raise DataError(
+                f"an answer object needs 'value', 'text' or 'aliases', but has {shown(list(parts))}."
+            )
+    if isinstance(value, list | tuple):
+        return [answer for item in value for answer in _answers_in(item)]
+    return [answer] if (answer := text(value)) else []
+
+
+def _parse_list(written: str) -> Any:
+    try:
+        try:
+            value = json.loads(written, parse_int=str, parse_float=str, strict=False)
+        except json.JSONDecodeError:
+            value = _parse_python_list(written)
+    except RecursionError:
+        raise DataError(f"{TOO_DEEP}.") from None
+    except (ValueError, SyntaxError, TypeError, MemoryError):
+        raise DataError(f'{shown(written)} is not a valid list. Write it as ["one", "two"].') from None
+    check_field(value)
+    return value
+
+
+def _parse_python_list(written: str) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about unknown escapes in the user's text
+        # NumPy writes ['a' 'b'] with no commas, which Python would join into 'ab'.
+        if re.fullmatch(r"\[[\s,;]*\]", _QUOTED.sub("", written)):
+            return [
+                ast.literal_eval(item) if item[0] in "'\"" else item[1:-1]
+                for item in _QUOTED.findall(written)
+            ]
+        return ast.literal_eval(written)

@@ -1,0 +1,181 @@
+"""Tables of cells, from delimited text or a workbook: find the header and name each row's cells."""
+
+import csv
+import io
+import re
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import islice, zip_longest
+from typing import Any
+
+from anchorlens.data.cells import SpreadsheetError
+from anchorlens.data.columns import Columns, header_score, missing_column, plain
+from anchorlens.data.limits import MAX_FIELD_SIZE, MAX_HEADER_ROW, TOO_LARGE, check_file_size
+from anchorlens.data.table import Table, shown
+from anchorlens.errors import DataError
+
+Grid = list[tuple[int, list[Any]]]  # each row's line number and cells
+
+
+def read_delimited(text: str, columns: Columns, *, usual_separator: str = ",") -> Table:
+    lines = text.split("\n")
+    with _field_limit():
+        start, separator = _find_header_line(lines, columns, usual_separator)
+        # Spaces after a separator are padding only if the header has them too: a response keeps its own.
+        padded = f"{separator} " in lines[start]
+        try:
+            grid = _split_quoted(lines, start, separator, padded)
+        except DataError:
+            # Many programs write tab-separated text with no quoting, so a cell may just start with a quote.
+            grid = [(n, line.split("\t")) for n, line in enumerate(lines[start:], start + 1) if line.strip()]
+            if separator != "\t" or any(len(cells) != len(grid[0][1]) for _, cells in grid):
+                raise
+            grid = [(n, [unquote(cell) for cell in cells]) for n, cells in grid]
+    return _name_cells(grid, "line")
+
+
+def unquote(text: str) -> str:
+    """Undo CSV quoting, if the whole text is quoted that way."""
+    return text[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*+"', text) else text
+
+
+@contextmanager
+def _field_limit() -> Iterator[None]:
+    before = csv.field_size_limit(MAX_FIELD_SIZE)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+def _find_header_line(lines: list[str], columns: Columns, usual_separator: str) -> tuple[int, str]:
+    candidates = []
+    for index in islice((i for i, line in enumerate(lines) if line.strip()), MAX_HEADER_ROW):
+        for separator in dict.fromkeys(usual_separator + ",\t;|"):
+            with suppress(csv.Error):
+                cells = next(csv.reader([lines[index]], delimiter=separator, skipinitialspace=True))
+                candidates.append((header_score(cells, columns), index, separator, cells))
+    if not candidates:
+        raise DataError(f"{TOO_LARGE}.")
+    score, index, separator, _ = max(candidates, key=lambda found: (found[0], min(len(found[3]), 2)))
+    if not score:
+        raise missing_column("question", max((found[3] for found in candidates[:4]), key=len), columns)
+    return index, separator
+
+
+def _split_quoted(lines: list[str], start: int, separator: str, padded: bool) -> Grid:
+    body = (
+        line.rstrip(" ") + "\n" if line.rstrip(" ").endswith('"') else line + "\n" for line in lines[start:]
+    )
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=padded, strict=True)
+    grid: Grid = []
+    number = start + 1
+    try:
+        for cells in reader:
+            grid.append((number, cells))
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise DataError(f"line {number}: {TOO_LARGE}, or a quote is never closed.") from None
+        raise DataError(
+            f"line {number} has a quote that does not end with its cell: {shown(lines[number - 1])}. "
+            "Put the whole cell in quotes, and double the quotes inside it."
+        ) from None
+    return grid
+
+
+def _is_blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def _name_cells(grid: Grid, unit: str) -> Table:
+    """The grid's first row is the header."""
+    header = ["" if cell is None else str(cell).strip() for cell in grid[0][1]]
+    while not header[-1]:
+        header.pop()
+    plain_header = [plain(name) for name in header]
+    repeated = frozenset(name for name, count in Counter(header).items() if count > 1)
+    table = Table([], [], repeated_columns=repeated)
+    left_out, short = [], []
+    for number, cells in grid[1:]:
+        if all(map(_is_blank, cells)):
+            continue
+        is_comment = len(cells) == 1 < len(header) and str(cells[0]).startswith("#")
+        if is_comment or all(
+            plain(cell or "") == name for cell, name in zip_longest(cells[: len(header)], plain_header)
+        ):
+            left_out.append(number)
+            continue
+        if not all(map(_is_blank, cells[len(header) :])):
+            raise DataError(
+                f"{unit} {number} has more cells than the header's {len(header)}: {shown(cells)}. "
+                "Name every column, and put quotes round a cell that holds the separator."
+            )
+        if len(cells) < len(header) and unit == "line":
+            short.append(number)
+        table.rows.append({name: cell for name, cell in zip_longest(header, cells) if name})
+        table.places.append(f"{unit} {number}")
+    if left_out:
+        table.notes.append(f"Comments and repeated headers were left out: {unit}s {shown(left_out)}.")
+    if short:
+        table.notes.append(f"Lines {shown(short)} have fewer cells than the header; the rest count as empty.")
+    return table
+
+
+def read_workbook(data: bytes, columns: Columns) -> Table:
+    """The sheet whose header names the most known columns; the first, if several do."""
+    sheets = {title: grid for title, grid in _read_sheets(data).items() if grid}
+    if not sheets:
+        return Table([], [])
+    headers = [
+        (header_score(cells, columns), title, index)
+        for title, grid in sheets.items()
+        for index, (_, cells) in enumerate(grid[:MAX_HEADER_ROW])
+    ]
+    score, title, index = max(headers, key=lambda found: found[0])
+    if not score:
+        raise missing_column("question", [str(cell) for cell in sheets[title][0][1]], columns)
+    table = _name_cells(sheets[title][index:], "row")
+    if len(sheets) > 1:
+        table.notes.append(f"Of the sheets {shown(list(sheets))}, only {shown(title)} was read.")
+    return table
+
+
+def _read_sheets(data: bytes) -> dict[str, Grid]:
+    import openpyxl
+
+    sheets = {}
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            check_file_size(sum(member.file_size for member in archive.infolist()))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about styles and extensions, which we do not read
+            with closing(openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as book:
+                for sheet in book.worksheets:
+                    if sheet.sheet_state == "visible":
+                        sheet.reset_dimensions()  # some writers record a wrong size
+                        rows = enumerate(([_cell_value(cell) for cell in row] for row in sheet.rows), 1)
+                        sheets[sheet.title] = [row for row in rows if not all(map(_is_blank, row[1]))]
+    except DataError:
+        raise
+    except Exception as error:  # openpyxl lets its zip and XML parsers' own errors through
+        raise DataError(f"this is not a readable xlsx workbook ({error}). Save it as xlsx or CSV.") from None
+    return sheets
+
+
+def _cell_value(cell: Any) -> object:
+    """What the user sees in the cell, where that differs from what is stored."""
+    value = cell.value
+    if cell.data_type == "e":
+        return SpreadsheetError(value)
+    if isinstance(value, str):
+        return re.sub(r"(_x000D_|\r)\n?", "\n", value)
+    if cell.data_type == "n" and value is not None:
+        if cell.number_format.endswith("%"):
+            return f"{100 * value:.12g}%"
+        if re.fullmatch("00+", cell.number_format) and isinstance(value, int):
+            return str(value).zfill(len(cell.number_format))
+    return value

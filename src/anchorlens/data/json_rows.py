@@ -1,0 +1,101 @@
+"""JSON and JSON Lines, in the layouts that people and pandas write."""
+
+import json
+import re
+from typing import Any
+
+from anchorlens.data.columns import Columns, header_score, plain
+from anchorlens.data.limits import TOO_DEEP
+from anchorlens.data.published import relation_rows
+from anchorlens.data.table import Row, Table, shown
+from anchorlens.errors import DataError
+
+_WRAPPERS = {"data", "rows", "questions", "examples", "items", "records"}
+_BETWEEN_VALUES = re.compile(r"(?:[\s,]+|(?://|#)[^\n]*)*+")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Row:
+    row: Row = {}
+    for key, value in pairs:
+        if row.setdefault(key, value) != value:
+            raise DataError(f"an object has the key {shown(key)} twice, with different values.")
+    return row
+
+
+# Numbers stay as typed: an answer of 1.50 is not "1.5", and a long id keeps its digits.
+DECODER = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False
+)
+
+
+def read_json(text: str, columns: Columns) -> Table:
+    values = _values(text)
+    if len(values) == 1 and (rows := _unwrap(values[0][1], columns)) is not None:
+        places = [f"row {number}" for number in range(1, len(rows) + 1)]
+    else:
+        rows, places = [value for _, value in values], [f"line {line}" for line, _ in values]
+    table = Table([], [])
+    for row, place in zip(rows, places, strict=True):
+        if row is None or row == {}:
+            continue
+        if not isinstance(row, dict):
+            raise DataError(f'{place} must be an object such as {{"question": ...}}, not {shown(row)}.')
+        table.rows.append(row)
+        table.places.append(place)
+    return table
+
+
+def _values(text: str) -> list[tuple[int, Any]]:
+    """Every top-level value with its line, so that the file's extension need not be right."""
+    values = []
+    line, start, end = 1, 0, 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line += text.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            value, end = DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            begun = f", in the value that starts on line {line}" if line != error.lineno else ""
+            near = shown(text[max(start, error.pos - 30) : error.pos + 30])
+            raise DataError(
+                f"line {error.lineno} is not valid JSON{begun}: {error.msg}, near {near}."
+            ) from None
+        except RecursionError:
+            raise DataError(f"line {line}: {TOO_DEEP}.") from None
+        except DataError as error:
+            raise DataError(f"from line {line}: {error}") from None
+        values.append((line, value))
+    return values
+
+
+def _unwrap(value: Any, columns: Columns) -> list[Any] | None:
+    """The rows inside a file's only value, or None if that value is itself a row."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else None
+    if "samples" in value and "prompt_templates" in value:
+        return relation_rows(value)
+    parts = list(value.values())
+    try:
+        if isinstance(value.get("columns"), list) and "data" in value:  # pandas' "split"
+            return [dict(zip(value["columns"], cells, strict=True)) for cells in value["data"]]
+        is_row = header_score(value, columns) > 0
+        if is_row and all(isinstance(part, dict) for part in parts):  # pandas' default
+            labels = dict.fromkeys(label for part in parts for label in part)
+            return [{name: part.get(label) for name, part in value.items()} for label in labels]
+        lists = [
+            key
+            for key, part in value.items()
+            if isinstance(part, list) and part and isinstance(part[0], dict)
+        ]
+        lists = [key for key in lists if plain(key) in _WRAPPERS or header_score(value[key][0], columns)]
+        if len(lists) == 1:
+            return value[lists[0]]
+        if is_row and all(isinstance(part, list) for part in parts):  # one list a column
+            return [dict(zip(value, cells, strict=True)) for cells in zip(*parts, strict=True)]
+    except (ValueError, TypeError):
+        raise DataError("the columns differ in length.") from None
+    if lists:
+        raise DataError(f"there are several lists of rows: {shown(lists)}. Put each in a file of its own.")
+    if all(isinstance(part, dict) and header_score(part, columns) for part in parts):  # rows keyed by id
+        return [row if "id" in map(plain, row) else {"id": key, **row} for key, row in value.items()]
+    return [] if not is_row and [] in parts else None
