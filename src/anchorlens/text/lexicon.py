@@ -1,0 +1,87 @@
+"""The English word lists behind grading and spans. Words are in comparison form: lower case, no apostrophe."""
+
+# ruff: noqa: SIM905
+
+
+def _set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ARTICLES = _set("a an the")
+COPULAS = _set("is are was were")
+AUXILIARIES = COPULAS | _set(
+    "am be been being do does did has have had can could will would shall should may might must "
+    "isnt arent wasnt werent dont doesnt didnt"
+)
+QUESTION_WORDS = _set("what which who whom whose when where why how")
+PREPOSITIONS = _set(
+    "of in on at by for from to with as into onto about after before during between among through over under "
+    "near around against within without since until than per via upon across along behind out off up"
+)
+CONJUNCTIONS = _set("and or but nor because while although though whereas if that so")
+PRONOUNS = _set(
+    "i im it its he she they we you his her their our your my him them me us this these those there"
+)
+FUNCTION_WORDS = (
+    ARTICLES
+    | AUXILIARIES
+    | QUESTION_WORDS
+    | PREPOSITIONS
+    | CONJUNCTIONS
+    | PRONOUNS
+    | _set("s both also not no any some each other such very then either neither ever still too many much")
+)
+
+# Words that introduce an answer and are no part of it.
+FILLERS = _set(
+    "answer correct sure certainly course okay ok well think believe guess say probably maybe perhaps possibly "
+    "likely actually currently originally primarily mainly commonly widely generally typically usually often "
+    "approximately roughly called named known located situated born here means refers stands"
+)
+# Nouns that only lead to the noun asked for: "what kind of bird".
+LIGHT_NOUNS = _set("name names type types kind kinds sort form one ones")
+# Lower-case words that may stand inside a name.
+NAME_LINKS = _set("of the de del della der den di da do dos du la le el al van von bin ibn y s")
+# Before a name, these make it another name: South Sudan is not Sudan.
+NAME_CHANGERS = _set("new north south east west northern central latin equatorial")
+ABBREVIATIONS = _set("st mt ft dr mr mrs ms jr sr prof gen lt col capt sgt rev inc ltd co corp bros vs vol")
+COMPARATIVES = _set(
+    "more most less fewer first last earlier later older younger longer shorter larger smaller bigger taller "
+    "higher lower farther further closer oldest youngest"
+)
+# Verbs that their ending does not give away.
+VERBS = _set(
+    "wrote written write writes sang sung sing sings won win wins made make makes gave given give gives took taken "
+    "take takes became become becomes began begun begin begins came come comes went gone go goes got get gets "
+    "built led held holds found fell fallen ran runs said says told drew drawn flew sold bought fought taught "
+    "spoke spoken speak speaks saw seen met lost left sent shot set born known grew grown broke beat stood "
+    "play plays die dies live lives start starts mean means belong belongs stand stands own owns use uses "
+    "appear appears include includes contain contains lie lies flows affects happen happens occur occurs "
+    "serve join marry release publish represent represents describes serves produces connects separates"
+)
+
+MONTHS = {
+    form: month
+    for month in (
+        "january february march april may june july august september october november december"
+    ).split()
+    for form in (month, month[:3])
+} | {"sept": "september"}
+NUMBERS = {
+    word: value
+    for value, word in enumerate(
+        "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+        "seventeen eighteen nineteen".split()
+    )
+} | {
+    word: 10 * i for i, word in enumerate("twenty thirty forty fifty sixty seventy eighty ninety".split(), 2)
+}
+SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+ORDINALS = {"first": "1st", "second": "2nd", "third": "3rd"} | {
+    word: f"{i}th"
+    for i, word in enumerate(
+        "fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth fourteenth fifteenth "
+        "sixteenth seventeenth eighteenth nineteenth twentieth".split(),
+        4,
+    )
+}
