@@ -1,0 +1,102 @@
+"""The controls of one data set that need no further pass through the model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from anchorlens.analysis.baselines import free_baselines, pathway_from_score, relations
+from anchorlens.analysis.estimates import Estimate, ratio
+from anchorlens.analysis.grid import Grid, numbers
+from anchorlens.analysis.pathways import says_right
+from anchorlens.analysis.tables import SCORE_COLUMNS
+from anchorlens.errors import AnchorlensError
+
+Rows = Iterator[dict[str, Any]]
+
+
+class Controls:
+    """Computes each estimate once, for the control tables and for the findings."""
+
+    def __init__(self, grid: Grid, scores: pd.DataFrame, idk: pd.DataFrame | None) -> None:
+        self.grid = grid
+        self._scores = grid.spread(
+            scores, [name for name in SCORE_COLUMNS if name not in ("dataset", "id", "layer")]
+        )
+        self.p = self._scores["p_clean"]
+        if np.isnan(self.p).any():
+            raise AnchorlensError(f"The scores of {grid.dataset!r} lack some of its usable examples.")
+        self.q = self._scores["pathway"] == 1
+        self.verdict = says_right(self.p)
+        auc = grid.bootstrap.auc
+
+        nested = self.p[np.arange(len(self.p)), self._scores["chosen"].argmax(axis=1)]
+        self.auc_by_layer = {"probe": auc(grid.correct, self.p)}
+        self.auc_overall = {"probe_best_layer": auc(grid.correct, nested)}
+        if (relation := relations(grid.examples)) is not None:
+            self.auc_by_layer["probe_within_relation"] = auc(grid.correct, self.p, strata=relation)
+            self.auc_overall["probe_best_layer_within_relation"] = auc(grid.correct, nested, strata=relation)
+        self.auc_by_layer["shuffled"] = auc(self._scores["shuffled_label"] == 1, self._scores["p_shuffled"])
+        self.baselines = free_baselines(grid.examples)
+        self.auc_overall |= {name: auc(grid.correct, values) for name, values in self.baselines.items()}
+
+        from_score = pathway_from_score(self.p, self.q, grid.examples["fold"].to_numpy(dtype=int))
+        self.self_awareness = {
+            "pathway_probe": auc(self.q, self._scores["p_pathway"]),
+            "probe_score": auc(self.q, from_score),
+        }
+
+        popularity = numbers(grid.examples, "popularity")
+        known = np.isfinite(popularity) & (popularity >= 0)
+        measures = {
+            "accuracy": grid.correct.astype(float),
+            "log10_popularity": np.log10(1 + np.where(known, popularity, np.nan)),
+        }
+        if idk is not None:
+            measures["idk_rate"] = numbers(idk.set_index("id").reindex(grid.ids), "refused")
+        self.measures = {name: values for name, values in measures.items() if not np.isnan(values).all()}
+
+    def tables(self) -> dict[str, list[dict[str, Any]]]:
+        """Blocks of rows for each control table."""
+        layers = self.grid.layers
+        tables = {
+            "auc": [*_auc_rows(self.auc_by_layer, layers), *_auc_rows(self.auc_overall, None)],
+            "agreement": list(self._agreement()),
+            "knowledge": list(self._knowledge()),
+            "self_awareness": list(_auc_rows(self.self_awareness, layers)),
+        }
+        return {name: [{"dataset": self.grid.dataset} | row for row in rows] for name, rows in tables.items()}
+
+    def _agreement(self) -> Rows:
+        reseeded = np.vstack([self._scores["pathway_seed1"], self._scores["pathway_seed2"]]) == 1
+        for name, layers, a, b in (
+            ("next_layer", self.grid.layers[:-1], self.q[:, :-1], self.q[:, 1:]),
+            ("probe_seed", self.grid.layers, np.vstack([self.q, self.q]), reseeded),
+        ):
+            observed = (a == b).mean(axis=0)
+            chance = a.mean(axis=0) * b.mean(axis=0) + (~a).mean(axis=0) * (~b).mean(axis=0)
+            kappa = ratio(observed - chance, 1 - chance)
+            yield {"layer": layers, "compared_with": name, "agreement": 100 * observed, "kappa": kappa}
+
+    def _knowledge(self) -> Rows:
+        for measure, values in self.measures.items():
+            for pathway, members in (("Q", self.q), ("A", ~self.q)):
+                if measure == "log10_popularity":
+                    result = self.grid.bootstrap.mean(values, where=members).interval()
+                else:
+                    result = self.grid.bootstrap.rate(values, where=members).interval().scaled(100)
+                yield {"layer": self.grid.layers, "pathway": pathway, "measure": measure, **result._asdict()}
+
+
+def _auc_rows(estimates: dict[str, Estimate], layers: np.ndarray | None) -> Rows:
+    for predictor, estimate in estimates.items():
+        value, low, high, n = estimate.interval()
+        yield {
+            "layer": layers,
+            "predictor": predictor,
+            "auc": value,
+            "auc_low": low,
+            "auc_high": high,
+            "n": n,
+        }

@@ -1,0 +1,146 @@
+"""All the tables that follow from a run's examples, effects and probe scores."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from anchorlens.analysis import tables
+from anchorlens.analysis.controls import Controls
+from anchorlens.analysis.curves import effect_curves
+from anchorlens.analysis.findings import judge
+from anchorlens.analysis.grid import Grid, numbers
+
+# Percentages above which `warnings` speaks up.
+DOMINANT_ANSWER = 20
+MANY_LOST = 10
+RANDOM_OFTEN_SHORT = 25
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """A set with no probe has a row in `overview` and in no other table."""
+
+    curves: pd.DataFrame
+    controls: dict[str, pd.DataFrame]
+    findings: pd.DataFrame
+    overview: pd.DataFrame
+
+
+def analyse(
+    examples: pd.DataFrame,
+    effects: pd.DataFrame,
+    scores: pd.DataFrame,
+    *,
+    saliency: pd.DataFrame | None = None,
+    idk: pd.DataFrame | None = None,
+) -> Analysis:
+    """Curves, controls, findings and an overview for each data set, in order of first appearance."""
+    curves: list[dict[str, Any]] = []
+    findings: list[dict[str, Any]] = []
+    control_rows: dict[str, list[dict[str, Any]]] = {name: [] for name in tables.CONTROL_COLUMNS}
+    overview = []
+    for dataset in examples["dataset"].unique():
+        rows = examples[examples["dataset"] == dataset]
+        used = rows[rows["skipped"].isna()]
+        overview.append(_describe(dataset, rows, used))
+        own_effects, own_scores = _rows_of(effects, dataset), _rows_of(scores, dataset)
+        if own_effects is None:
+            continue
+        grid = Grid(dataset, used, own_effects["layer"])
+        by_condition = {
+            str(condition): grid.spread(table, ["p_clean", "delta_p", "flipped", "pathway"])
+            for condition, table in own_effects.groupby("condition", observed=True)
+        }
+        for condition, effect in by_condition.items():
+            curves.extend(effect_curves(grid, condition, effect))
+        for column, condition in (("flip_rate", "knockout"), ("random_flip_rate", "random")):
+            if condition in by_condition:
+                overview[-1][column] = _percent(by_condition[condition]["flipped"][:, grid.later])
+        if own_scores is None:
+            continue
+        controls = Controls(grid, own_scores, _rows_of(idk, dataset))
+        overview[-1]["probe_auc"] = controls.auc_overall["probe_best_layer"].value[0]
+        for name, blocks in controls.tables().items():
+            control_rows[name].extend(blocks)
+        own_saliency = _rows_of(saliency, dataset)
+        by_layer = None if own_saliency is None else grid.spread(own_saliency, ["saliency"])["saliency"]
+        findings.extend(judge(controls, by_condition, by_layer))
+    return Analysis(
+        curves=tables.build(curves, tables.CURVE_COLUMNS),
+        controls={
+            name: tables.build(rows, tables.CONTROL_COLUMNS[name]) for name, rows in control_rows.items()
+        },
+        findings=tables.build(findings, tables.FINDING_COLUMNS),
+        overview=tables.build(overview, tables.OVERVIEW_COLUMNS),
+    )
+
+
+def warnings(overview: pd.DataFrame) -> list[str]:
+    """Sentences on what could mislead a reader of these results. They hold users' text, unescaped."""
+    found = []
+    for row in overview.to_dict("records"):
+        name, rows = row["dataset"], row["rows"]
+        if row["top_answer_share"] > DOMINANT_ANSWER and round(row["top_answer_share"] * row["used"]) > 100:
+            found.append(
+                f"{name}: {row['top_answer_share']:.0f}% of the answers are {row['top_answer']!r}, so the "
+                "probe may read which answer was given. Compare it with the answer-only baseline."
+            )
+        if 100 * row["truncated"] > MANY_LOST * rows:
+            found.append(
+                f"{name}: {row['truncated']} of {rows} responses were cut off at the token limit, and may be "
+                "graded wrong for that alone. Allow more new tokens."
+            )
+        if 100 * row["skipped"] > MANY_LOST * rows:
+            found.append(
+                f"{name}: {row['skipped']} of {rows} rows were skipped, so the results may not hold for the "
+                "whole set. The examples' `skipped` column gives the reasons."
+            )
+        if row["retokenized"]:
+            found.append(
+                f"{name}: {row['retokenized']} of {rows} responses were tokenised again from text, so their "
+                "tokens may differ from those first generated."
+            )
+        if row["random_short"] > RANDOM_OFTEN_SHORT:
+            found.append(
+                f"{name}: in {row['random_short']:.0f}% of the examples random knockout blocks fewer tokens "
+                "than question knockout, as the question has too few others. This favours question knockout."
+            )
+    return found
+
+
+def _rows_of(table: pd.DataFrame | None, dataset: str) -> pd.DataFrame | None:
+    if table is None or table.empty:
+        return None
+    rows = table[table["dataset"] == dataset]
+    return None if rows.empty else rows
+
+
+def _percent(values: np.ndarray) -> float:
+    known = values[~np.isnan(values)]
+    return 100 * float(known.mean()) if known.size else np.nan
+
+
+def _describe(dataset: str, rows: pd.DataFrame, used: pd.DataFrame) -> dict[str, Any]:
+    span, blocked, random = (
+        np.array([len(positions) for positions in used[f"{name}_positions"]], dtype=float)
+        for name in ("question", "blocked", "random")
+    )
+    answers = pd.Series(sorted(answer.strip() for answer in used["answer"].dropna()), dtype=object)
+    spellings = answers.groupby(answers.map(str.casefold)).agg(["first", "size"])
+    top = spellings.iloc[spellings["size"].argmax()] if len(answers) else None
+    return {
+        "dataset": dataset,
+        "rows": len(rows),
+        "used": len(used),
+        "skipped": len(rows) - len(used),
+        "truncated": int(rows["truncated"].sum()),
+        "retokenized": int(rows["retokenized"].sum()),
+        "accuracy": _percent(numbers(used, "correct")),
+        "blocked_share": _percent(span / numbers(used, "question_length").clip(min=1)),
+        "random_short": _percent((random < blocked).astype(float)),
+        "top_answer": None if top is None else top["first"],
+        "top_answer_share": np.nan if top is None else 100 * top["size"] / len(used),
+        **dict.fromkeys(("probe_auc", "flip_rate", "random_flip_rate"), np.nan),
+    }

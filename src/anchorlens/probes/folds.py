@@ -1,0 +1,87 @@
+"""Groups of examples that must stay together, and folds that keep them together."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from jaxtyping import Bool, Int
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from anchorlens.errors import AnchorlensError
+from anchorlens.text.normalize import normalize
+
+MIN_PER_CLASS = 10
+MIN_FOLDS = 3  # choosing a layer inside the training folds leaves two folds out
+
+
+class NoProbe(AnchorlensError):
+    """A set that cannot train a probe. The message gives the counts and what to do."""
+
+
+def assign_groups(questions: Iterable[str], subjects: Iterable[str | None] | None) -> list[str]:
+    """Name each row's group: rows are linked by a shared normalised subject or question, transitively."""
+    asked = [f"question: {normalize(question)}" for question in questions]
+    if not asked:
+        return []
+    subjects = [None] * len(asked) if subjects is None else subjects
+    topics = [normalize(subject) if isinstance(subject, str) else "" for subject in subjects]
+    about = [f"about: {topic}" if topic else question for topic, question in zip(topics, asked, strict=True)]
+    names = sorted({*asked, *about})
+    node = {name: index for index, name in enumerate(names)}
+    edges = ([node[name] for name in asked], [node[name] for name in about])
+    _, component = connected_components(
+        coo_array((np.ones(len(asked)), edges), shape=(len(names), len(names))), directed=False
+    )
+    # The alphabetically first name does not depend on the order of the rows.
+    _, first = np.unique(component, return_index=True)
+    return [names[index] for index in first[component[edges[0]]]]
+
+
+def assign_folds(
+    groups: Sequence[str] | np.ndarray,
+    labels: Bool[np.ndarray, " row"],
+    *,
+    n_folds: int,
+    seed: int | Sequence[int],
+) -> Int[np.ndarray, " row"]:
+    """Stratified group folds that depend on the seed, but not on the order of the rows.
+
+    Groups go, largest first and otherwise in random order, to the fold that most lacks their classes.
+    This is the idea of scikit-learn's `StratifiedGroupKFold`, which takes seconds on 15,000 groups.
+    """
+    names, group = np.unique(np.asarray(groups, dtype=object), return_inverse=True)
+    counts = np.zeros((len(names), 2))
+    np.add.at(counts, (group, np.asarray(labels, dtype=int)), 1)
+    shares = counts / counts.sum(axis=0).clip(min=1)
+    order = np.random.default_rng(seed).permutation(len(names))
+    order = order[np.argsort(-counts.sum(axis=1)[order], kind="stable")]
+
+    filled = [(0.0, 0.0)] * n_folds
+    fold_of_group = np.empty(len(names), dtype=np.int64)
+    for index, (wrong, right) in zip(order.tolist(), shares[order].tolist(), strict=True):
+        *_, fold = min((wrong * w + right * r, w + r, fold) for fold, (w, r) in enumerate(filled))
+        filled[fold] = (filled[fold][0] + wrong, filled[fold][1] + right)
+        fold_of_group[index] = fold
+    return fold_of_group[group]
+
+
+def check_enough(groups: np.ndarray, correct: Bool[np.ndarray, " row"], *, n_folds: int) -> None:
+    """Raise `NoProbe` unless right and wrong answers are both common enough to cross-fit."""
+    if n_folds < MIN_FOLDS:
+        raise AnchorlensError(f"The number of folds must be at least {MIN_FOLDS}, not {n_folds}.")
+    right, wrong = int(correct.sum()), int((~correct).sum())
+    needed = max(MIN_PER_CLASS, n_folds)
+    if min(right, wrong) < needed:
+        advice = (
+            "easier questions or a larger model" if right < wrong else "harder questions or a smaller model"
+        )
+        raise NoProbe(
+            f"{right} answers are right and {wrong} are wrong, and a probe needs at least {needed} of each: "
+            f"use more questions, {advice}."
+        )
+    right, wrong = len(set(groups[correct])), len(set(groups[~correct]))
+    if min(right, wrong) < n_folds:
+        raise NoProbe(
+            f"The right answers cover {right} distinct subjects or questions and the wrong ones {wrong}, and "
+            f"{n_folds} folds need at least {n_folds} of each: add questions about other subjects."
+        )
