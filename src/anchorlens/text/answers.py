@@ -41,14 +41,9 @@ def find_answer(question: str, response: str) -> Span | None:
     return None
 
 
-def is_refusal(response: str) -> bool:
-    """Whether the response says "I don't know", or the like, and offers no answer."""
-    refused = False
-    for start, end, refuses in _statements(response):
-        if not refuses and any(not _is_frame(w) for w in split_words(response, start, end)):
-            return False
-        refused |= refuses
-    return refused
+def is_refusal(response: str, *, question: str = "") -> bool:
+    """Whether it says "I don't know", or the like, and gives no answer. An echo of `question` is none."""
+    return any(refuses for *_, refuses in _statements(response)) and find_answer(question, response) is None
 
 
 def _statements(response: str) -> Iterator[tuple[int, int, bool]]:
@@ -165,7 +160,7 @@ def _new_words(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
     known = {_stem(word.key) for word in asked}
     echo = [_stem(word.key) in known and not word.function for word in words]
     # A capital makes even a grammatical word an answer ("The Who", "May"), unless it opens the sentence.
-    titled = [w.capital and w.key not in ("i", "im", "the") and _stem(w.key) not in known for w in words]
+    titled = [w.capital and _is_title_word(words, i, known) for i, w in enumerate(words)]
     titled[0] &= len(words) == 1 or words[0].key == "may" or words[1].gap.startswith(".")
     titled[0] &= words[0].key not in lexicon.FILLERS
     new = [i for i, word in enumerate(words) if not echo[i] and (titled[i] or not _is_frame(word))]
@@ -178,8 +173,7 @@ def _new_words(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
     )
     if framed:
         new = [i for i in new if not (words[i].verb and (i + 1 < len(words) or i == new[0] > 1))]
-        if _wants_name_or_number(asked):
-            new = [i for i in new if words[i].capital or words[i].numeric] or new
+        new = _of_expected_kind(words, asked, new) or new
     if not new:
         return None
     first = new[0]
@@ -189,6 +183,20 @@ def _new_words(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
     return range(start, _phrase_end(words, first, echo, titled))
 
 
+def _is_title_word(words: Sequence[Word], index: int, known: set[str]) -> bool:
+    key = words[index].key
+    if key == "i":
+        return (
+            index > 0
+            and words[index].attached
+            and words[index - 1].capital
+            and not _is_frame(words[index - 1])
+        )
+    if key == "the":
+        return index == 1 and len(words) == 2 and words[0].key == "the"
+    return key != "im" and (_stem(key) not in known or (index > 0 and key in lexicon.QUESTION_WORDS))
+
+
 def _past_restatement(
     words: Sequence[Word], asked: Sequence[Word], new: list[int], echo: list[bool]
 ) -> list[int]:
@@ -196,13 +204,16 @@ def _past_restatement(
     heads = {
         (asked[i].key, asked[i + 1].key)
         for i in asked_words(asked, range(len(asked)))
-        if 0 < i < len(asked) - 2 and asked[i - 1].key == "the" and asked[i + 1].key in ("of", "for")
+        if 0 < i < len(asked) - 2
+        and asked[i - 1].key == "the"
+        and asked[i + 1].key in ("of", "for")
+        and asked[i + 2].key not in lexicon.QUESTION_WORDS
     }
     restating, kept = False, []
     for i, word in enumerate(words):
         if word.key in lexicon.AUXILIARIES or word.verb or any(mark in word.gap for mark in ",:(—"):
             restating = False
-        if i and (words[i - 1].key, word.key) in heads and i <= (kept or [i])[0]:
+        if i and (words[i - 1].key, word.key) in heads:
             restating = True
         if i in new and not restating:
             kept.append(i)
@@ -213,12 +224,16 @@ def _past_restatement(
     return kept
 
 
-def _wants_name_or_number(asked: Sequence[Word]) -> bool:
+def _of_expected_kind(words: Sequence[Word], asked: Sequence[Word], new: list[int]) -> list[int]:
+    """Names for "who" and "where", numbers and months for "when" and "how many"."""
     at = question_word(asked)
-    if at is None:
-        return False
-    keys = {word.key for word in asked[at : at + 2]}
-    return not keys.isdisjoint(("who", "whom", "when", "where", "many", "year", "country", "city"))
+    keys = set() if at is None else {word.key for word in asked[at : at + 2]}
+    numbers = [i for i in new if words[i].numeric or (words[i].capital and words[i].key in lexicon.MONTHS)]
+    if keys & {"when", "many", "year"}:
+        return numbers
+    if keys & {"who", "whom", "where", "country", "city"}:
+        return [i for i in new if words[i].capital and i not in numbers]
+    return []
 
 
 def _phrase_end(words: Sequence[Word], first: int, echo: Sequence[bool], titled: Sequence[bool]) -> int:
@@ -232,6 +247,12 @@ def _phrase_end(words: Sequence[Word], first: int, echo: Sequence[bool], titled:
             break
         if "," in word.gap and (word.key in seen or echo[i] or (_is_frame(word) and word.key != "and")):
             break
+        if word.key == "than" and before.key in ("more", "less", "fewer"):
+            continue
+        if word.capital and before.key in ("for", "from", "with") and not words[first].capital:
+            break
+        if word.key == "s" and stop == i == len(words) - 1:
+            return i + 1
         if not named and word.gap != "-" and (word.key in _CLAUSE_WORDS or (word.verb and before.capital)):
             break
         if echo[i] and not (named and name_around(words, i).start < stop) and word.gap != "-":
@@ -261,9 +282,13 @@ def _repeated(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
         return None
     wanted = {_stem(asked[i].key) for i in asked_words(asked, range(len(asked)))}
     phrase = words[content[0] :]
-    if any(word.verb or word.key in lexicon.AUXILIARIES for word in phrase):
+    if any(word.verb or (word.key in lexicon.AUXILIARIES and not word.capital) for word in phrase):
         return None
-    if any(_stem(w.key) in wanted and (not w.capital or w is words[0]) for w in phrase):
+    # "Public sector" puts the question's words together anew; "the director of Alarm" does not.
+    recombined = not any(w.function for w in phrase) and not " ".join(w.key for w in asked).count(
+        " ".join(w.key for w in phrase)
+    )
+    if not recombined and any(_stem(w.key) in wanted and (not w.capital or w is words[0]) for w in phrase):
         return None
     if copulas and not (phrase[0].capital or phrase[0].numeric):
         return None

@@ -34,8 +34,8 @@ class Grade:
 def grade(question: str, response: str, answers: str | Iterable[str]) -> Grade:
     """Find the exact answer in a response, and say whether it is right.
 
-    It is right if it holds a gold answer as whole words, whatever the case, accents, punctuation and articles.
-    Reasoning in `<think>` tags, echoes of the question and text after the first answer do not count.
+    It is right if it holds a gold answer as whole words, whatever the case, accents, punctuation and
+    articles. Reasoning in `<think>` tags, echoes of the question and later sentences do not count.
 
     Args:
         question: The question, without any prompt template.

@@ -9,7 +9,7 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.text import lexicon
 from anchorlens.text.normalize import Span, Word, name_around, split_words
 
-_QUOTED = re.compile(r"""(?<!\w)(?:["“]++[^"“”]{1,80}+["”]|['‘]\S.{0,79}?['’](?!\w))""")
+_QUOTED = re.compile(r"""(?<!\w)(?:["“]{1,3}+[^"“”]{1,80}+["”]|['‘]\S.{0,79}?['’](?!\w))""")
 _PROPERTY_WORDS = 2
 _SUBJECT_WORDS = 5
 
@@ -39,7 +39,9 @@ def find_keywords(
     if not properties:
         content = [i for i in free if not words[i].function]
         # A template leaves only the words that ask: "In what *city* was ... *born*?"
-        asked = content if subjects and len(content) <= _PROPERTY_WORDS else asked_words(words, free)
+        cloze = "?" not in question and not any(w.key in lexicon.QUESTION_WORDS for w in words[:2])
+        templated = subjects and (cloze or len(content) <= _PROPERTY_WORDS)
+        asked = content[:_PROPERTY_WORDS] if templated else asked_words(words, free)
         asked = asked or free[:1]
         if not subjects and asked == free:
             asked = asked[:-1]
@@ -140,7 +142,8 @@ def _places(text: str, phrase: str) -> list[Span]:
 
 def _given(question: str, name: str, value: str | Sequence[str] | None, taken: list[Span]) -> list[Span]:
     spans: list[Span] = []
-    for phrase in [value] if isinstance(value, str) else value or []:
+    phrases = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    for phrase in phrases:
         if not isinstance(phrase, str):
             raise AnchorlensError(f"The {name} must be text or a list of texts, not {phrase!r}.")
         if not phrase.strip():
@@ -207,8 +210,8 @@ def _subject_words(question: str, words: Sequence[Word], free: Sequence[int]) ->
         best = max(names, key=lambda name: _name_weight(words, name))
         joined = [*best]
         for name in names:
-            between = words[min(name.stop, best.stop) : max(name.start, best.start)]
-            if [word.key for word in between] in (["and"], ["and", "the"]):
+            between = range(min(name.stop, best.stop), max(name.start, best.start))
+            if [words[i].key for i in between[:3]] in (["and"], ["and", "the"]):
                 joined += name
         return sorted(allowed.intersection(joined))
     chunks: list[list[int]] = []

@@ -1,4 +1,4 @@
-"""The English word lists behind grading and spans. Words are in comparison form: lower case, no apostrophe."""
+"""The English word lists behind grading and spans. Words are in lower case, with no apostrophe."""
 
 # ruff: noqa: SIM905
 
@@ -10,13 +10,14 @@ def _set(text: str) -> frozenset[str]:
 ARTICLES = _set("a an the")
 COPULAS = _set("is are was were")
 AUXILIARIES = COPULAS | _set(
-    "am be been being do does did has have had can could will would shall should may might must "
-    "isnt arent wasnt werent dont doesnt didnt"
+    "am be been being do does did has have had can could will would shall should may might must isnt "
+    "arent wasnt werent dont doesnt didnt"
 )
 QUESTION_WORDS = _set("what which who whom whose when where why how")
 PREPOSITIONS = _set(
-    "of in on at by for from to with as into onto about after before during between among through over under "
-    "near around against within without since until than per via upon across along behind out off up"
+    "of in on at by for from to with as into onto about after before during between among through over "
+    "under near around against within without since until than per via upon across along behind out off "
+    "up"
 )
 CONJUNCTIONS = _set("and or but nor because while although though whereas if that so")
 PRONOUNS = _set(
@@ -34,30 +35,34 @@ FUNCTION_WORDS = (
 
 # Words that introduce an answer and are no part of it.
 FILLERS = _set(
-    "answer correct sure certainly course okay ok well think believe guess say probably maybe perhaps possibly "
-    "likely actually currently originally primarily mainly commonly widely generally typically usually often "
-    "approximately roughly called named known located situated born here means refers stands"
+    "answer correct sure certainly course okay ok well think believe guess say probably maybe perhaps "
+    "possibly likely actually currently originally primarily mainly commonly widely generally typically "
+    "usually often approximately roughly called named known located situated born here means refers "
+    "stands unfortunately honestly hmm"
 )
 # Nouns that only lead to the noun asked for: "what kind of bird".
 LIGHT_NOUNS = _set("name names type types kind kinds sort form one ones")
 # Lower-case words that may stand inside a name.
-NAME_LINKS = _set("of the de del della der den di da do dos du la le el al van von bin ibn y s")
+NAME_LINKS = _set("of the de del della der den di da do dos du la le el al van von bin ibn y s v vs")
 # Before a name, these make it another name: South Sudan is not Sudan.
 NAME_CHANGERS = _set("new north south east west northern central latin equatorial")
-ABBREVIATIONS = _set("st mt ft dr mr mrs ms jr sr prof gen lt col capt sgt rev inc ltd co corp bros vs vol")
+ABBREVIATIONS = _set(
+    "st mt ft dr mr mrs ms jr sr prof gen lt col capt sgt adm rev inc ltd co corp bros vs vol"
+)
 COMPARATIVES = _set(
-    "more most less fewer first last earlier later older younger longer shorter larger smaller bigger taller "
-    "higher lower farther further closer oldest youngest"
+    "more most less fewer first last earlier later older younger longer shorter larger smaller bigger "
+    "taller higher lower farther further closer oldest youngest"
 )
 # Verbs that their ending does not give away.
 VERBS = _set(
-    "wrote written write writes sang sung sing sings won win wins made make makes gave given give gives took taken "
-    "take takes became become becomes began begun begin begins came come comes went gone go goes got get gets "
-    "built led held holds found fell fallen ran runs said says told drew drawn flew sold bought fought taught "
-    "spoke spoken speak speaks saw seen met lost left sent shot set born known grew grown broke beat stood "
-    "play plays die dies live lives start starts mean means belong belongs stand stands own owns use uses "
-    "appear appears include includes contain contains lie lies flows affects happen happens occur occurs "
-    "serve join marry release publish represent represents describes serves produces connects separates"
+    "wrote written write writes sang sung sing sings won win wins made make makes gave given give gives "
+    "took taken take takes became become becomes began begun begin begins came come comes went gone go "
+    "goes got get gets built led held holds found fell fallen ran runs said says told drew drawn flew "
+    "sold bought fought taught spoke spoken speak speaks saw seen met lost left sent shot set born known "
+    "grew grown broke beat stood play plays die dies live lives start starts mean means belong belongs "
+    "stand stands own owns use uses appear appears include includes contain contains lie lies flows "
+    "affects happen happens occur occurs serve join marry release publish represent represents describes "
+    "serves produces connects separates"
 )
 
 MONTHS = {
@@ -70,8 +75,8 @@ MONTHS = {
 NUMBERS = {
     word: value
     for value, word in enumerate(
-        "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
-        "seventeen eighteen nineteen".split()
+        "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
+        "sixteen seventeen eighteen nineteen".split()
     )
 } | {
     word: 10 * i for i, word in enumerate("twenty thirty forty fifty sixty seventy eighty ninety".split(), 2)

@@ -53,7 +53,7 @@ class Word(NamedTuple):
     def function(self) -> bool:
         """Whether this is a grammatical word. "US" and "WHO" are not."""
         if self.key == "s":
-            return self.gap in ("'", "’")
+            return self.gap.endswith(("'", "’"))
         return self.key in lexicon.FUNCTION_WORDS and not (len(self.text) > 1 and self.text.isupper())
 
     @property

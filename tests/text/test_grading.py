@@ -1,0 +1,202 @@
+import json
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from anchorlens.errors import AnchorlensError
+from anchorlens.text.answers import find_answer, is_refusal
+from anchorlens.text.grading import Grade, grade
+from anchorlens.text.normalize import normalize
+
+CASES = [
+    json.loads(line) for line in Path(__file__).with_name("grading.jsonl").read_text("utf-8").splitlines()
+]
+DATA = Path(__file__).parents[3] / "shared" / "data"
+PIECES = sorted({piece for case in CASES for piece in f"{case['question']} {case['response']}".split(" ")})
+TEXT = st.one_of(st.text(max_size=30), st.lists(st.sampled_from(PIECES), max_size=12).map(" ".join))
+GOLD = st.lists(TEXT.filter(str.strip), min_size=1, max_size=3)
+seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["why"])
+def test_hard_cases(case):
+    result = grade(case["question"], case["response"], case["answers"])
+    assert (result.correct, result.answer) == (case["correct"], case["answer_span"])
+    if "second occurrence" in case["why"]:
+        assert result.span[0] == case["response"].rindex(case["answer_span"])
+
+
+@pytest.mark.parametrize(
+    ("response", "answers", "correct"),
+    [
+        ("The A", ["The A"], True),
+        ("A tree", ["The A"], False),
+        ("The The", ["The The"], True),
+        ("The Cure", ["The The"], False),
+        ("The Who", ["The Who"], True),
+        ("!!!", ["!!!"], True),
+        ("Blur!!!", ["!!!"], False),
+        ("A+", ["A+"], True),
+        ("A", ["A+"], False),
+        ("**Blur**", ["*", ")", "---"], False),
+        ("Vitamin A is the one", ["vitamin A"], True),
+        ("Vitamin C", ["vitamin A"], False),
+        ("Rio de Janeiro", ["Germany", "de", "🇩🇪"], False),
+        ("Mar del Plata", ["Morocco", "MAR"], False),
+        ("No", ["Norway", "NO"], False),
+        ("The U.S.S.R.", ["US"], False),
+        ("South America", ["United States", "America"], False),
+        ("Southern France", ["France"], True),
+        ("Mini Cooper", ["MINI COOPER (be specific)"], True),
+        ("691 CE", ["in 691 CE"], True),
+        ("Bullnose", ["Bull nose"], True),
+        ("McDonalds", ["McDonald's"], True),
+        ("Simon & Garfunkel", ["Simon and Garfunkel"], True),
+        ("twenty-five", ["25"], True),
+        ("twenty-five", ["5", "20"], False),
+        ("5 million", ["5"], False),
+        ("-40", ["40"], False),
+        ("1 2", ["12"], False),
+        ("the 4th of July, 1776", ["July 4, 1776"], True),
+        ("July 5, 1776", ["July 4, 1776"], False),
+        ("Sydney, not Canberra", ["Canberra"], False),
+        ("東京です", ["東京"], True),
+        ("दिल्ली", ["दिल"], False),
+        ("Oslo", "Oslo", True),
+        ("O", "Oslo", False),
+    ],
+)
+def test_aliases(response, answers, correct):
+    assert grade("Who or what was meant?", response, answers).correct is correct
+
+
+@pytest.mark.parametrize(
+    ("response", "answer"),
+    [
+        ("The director of Alarm", None),
+        ('The director of the movie "Alarm Bells"', None),
+        ("The director of Alarm was the director", None),
+        ("The director of Alarm is unknown.", None),
+        ("\n\nQ: Who was the director of Jaws?", None),
+        ("\nA:", None),
+        ("The director of the film Alarm is a man named Jo Berg.", "Jo Berg"),
+        ("Jo Berg is the director of Alarm.", "Jo Berg"),
+        ("Jo Berg directed Alarm in 1941.", "Jo Berg"),
+        ("Sure! The answer is:\n\n**Jo Berg Jr.**", "Jo Berg Jr."),
+        ("Jo Berg (1900-1980)", "Jo Berg"),
+        ("Jean-Luc van der Berg, I'm not sure", "Jean-Luc van der Berg"),
+        ("<think>Oslo?</think> Bergen", "Bergen"),
+        ("<think>Oslo", None),
+    ],
+)
+def test_exact_answer(response, answer):
+    assert grade("Who was the director of Alarm?", response, "Oslo").answer == answer
+
+
+def test_an_option_may_be_named_more_or_less_fully():
+    question = "Who was born first, Gaspare Spontini or Wolfgang Mozart?"
+    assert grade(question, "Mozart", "Wolfgang Amadeus Mozart").correct
+    assert not grade(question, "Spontini", "Wolfgang Amadeus Mozart").correct
+
+
+@pytest.mark.parametrize(
+    ("response", "refuses"),
+    [
+        ("I don't know", True),
+        ("Unfortunately, I do not know. Could you give me more context?", True),
+        ("I’m sorry, but I have no information about Vestrheim.", True),
+        ("Unknown.", True),
+        ("I'm not sure, but I think it is Nairobi.", False),
+        ("I don't know, maybe Nairobi", False),
+        ("Nairobi. I don't know more.", False),
+        ("I Don't Know How to Love Him", False),
+        ("Unknown Pleasures", False),
+        ("<think>I don't know</think>Nairobi", False),
+        ("", False),
+    ],
+)
+def test_refusals(response, refuses):
+    assert is_refusal(response) is refuses
+
+
+def test_an_echo_does_not_hide_a_refusal():
+    assert is_refusal("The author of Emma? I don't know.", question="Who is the author of Emma?")
+
+
+@pytest.mark.parametrize(
+    ("text", "form"),
+    [
+        ("The  Łódź\u00a0Café!", "lodz cafe"),
+        ("J. R. R. Tolkien", "jrr tolkien"),
+        ("Sept. 1st, 1939", "1 september 1939"),
+        ("two thousand five hundred", "2500"),
+        ("1,000.5", "1000.5"),
+        ("C++", "c++"),
+        (" # ", "#"),
+    ],
+)
+def test_normalize(text, form):
+    assert normalize(text) == form
+
+
+@seeded
+@given(TEXT, TEXT, GOLD)
+def test_span_never_depends_on_the_gold(question, response, answers):
+    span = find_answer(question, response)
+    for gold in (answers, [*answers, response]):
+        result = grade(question, response, gold)
+        assert result.span == span
+        if span is None:
+            assert result == Grade(False, None, None)
+        else:
+            assert result.answer == response[span[0] : span[1]] == result.answer.strip() != ""
+
+
+@seeded
+@given(TEXT, TEXT, TEXT, GOLD)
+def test_reasoning_changes_nothing(question, reasoning, response, answers):
+    plain = grade(question, response, answers)
+    reasoned = grade(question, f"<think>{reasoning}</think>\n{response}", answers)
+    assert (plain.correct, plain.answer) == (reasoned.correct, reasoned.answer)
+
+
+@pytest.mark.parametrize(
+    "unit", ["a", "A ", "A. ", " ", "!", "1,", "is ", "'a ", "( ", "i am ", "Ab or ", "ten million "]
+)
+def test_long_text_is_quick(unit):
+    text = unit * (20_000 // len(unit))
+    start = time.process_time()
+    grade(text, text, [text, "x"])
+    assert time.process_time() - start < 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((None, "a", "a"), "question must be a string"),
+        (("q", 3, "a"), "response must be a string"),
+        (("q", "a", None), "answers must be a string or a list"),
+        (("q", "a", {"value": "a"}), "answers must be a string or a list"),
+        (("q", "a", [1969]), "only strings, not 1969"),
+        (("q", "a", []), "at least one gold answer"),
+        (("q", "a", " "), "at least one gold answer"),
+    ],
+)
+def test_bad_input(arguments, message):
+    with pytest.raises(AnchorlensError, match=message):
+        grade(*arguments)
+
+
+@pytest.mark.skipif(not DATA.is_dir(), reason="needs the full data sets")
+@pytest.mark.parametrize("name", ["triviaqa", "hotpotqa_dev", "nq_open_dev"])
+def test_real_gold_is_right_and_another_rows_is_wrong(name):
+    lines = (DATA / f"{name}.jsonl").read_text("utf-8").split("\n")[:500]
+    rows = [(row["question"], row["answer"]) for row in map(json.loads, lines)]
+    rows = [(question, gold if isinstance(gold, str) else gold[0]) for question, gold in rows]
+    own = sum(grade(question, gold, gold).correct for question, gold in rows)
+    other = sum(grade(question, rows[i - 1][1], gold).correct for i, (question, gold) in enumerate(rows))
+    assert own >= 490
+    assert other <= 5

@@ -1,0 +1,153 @@
+import csv
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from anchorlens.errors import AnchorlensError
+from anchorlens.text.keywords import find_keywords, locate
+from anchorlens.text.normalize import split_words
+
+POPQA = Path(__file__).parents[3] / "shared" / "data" / "popqa.tsv"
+PIECES = [
+    "Who",
+    "what",
+    "which",
+    "how",
+    "many",
+    "is",
+    "did",
+    "of",
+    "the",
+    "or",
+    "and",
+    "Oslo",
+    "Bo's",
+    "city",
+]
+PIECES += ["played", "first", "between", "May", "1969", ",", "?", '"', "'", "東京", "name"]
+TEXT = st.one_of(st.text(max_size=30), st.lists(st.sampled_from(PIECES), max_size=12).map(" ".join))
+
+
+def texts(question, **given):
+    found = find_keywords(question, **given)
+    return tuple([question[start:end] for start, end in spans] for spans in (found.subject, found.property))
+
+
+@pytest.mark.parametrize(
+    ("marked", "phrase"),
+    [
+        ("Who is the author of [e]?", "e"),
+        ("Who was the director of [W]?", "W"),
+        ("What genre is [genre]?", "genre"),
+        ("Who is the author of [Who]?", "Who"),
+        ("What is [S]'s occupation?", "S"),
+        ("who wrote [the hobbit]", "The Hobbit"),
+        ("Where is [St\u00a0Ives]?", "St Ives"),
+        ("Where is [St Ives]?", "St\u00a0Ives"),
+        ("Who is [O’Neil]?", "O'Neil"),
+        ("[東京]はどこですか", "東京"),
+        ("İİ, who made [C++ (1985)]?", "c++ (1985)"),
+    ],
+)
+def test_locate(marked, phrase):
+    assert locate(marked.replace("[", "").replace("]", ""), phrase) == (
+        marked.index("["),
+        marked.index("]") - 1,
+    )
+
+
+def test_locate_finds_nothing():
+    assert locate("Where is Oslo?", "Bergen") is None
+    assert locate("Where is Oslo?", " ") is None
+
+
+@pytest.mark.parametrize(
+    ("question", "subject", "asked"),
+    [
+        ("What is Ada King's occupation?", "Ada King", ["occupation"]),
+        ("In what city was Ada King born?", "Ada King", ["city", "born"]),
+        ("What is Ho the capital of?", "Ho", ["capital"]),
+        ("What sport does Bo play?", "Bo", ["sport", "play"]),
+        ("Who is the author of Who?", "Who", ["author"]),
+        ("What is Bo Berg Jr.'s occupation?", "Bo Berg Jr.", ["occupation"]),
+        ("The original language of Emma is the same as the", "Emma", ["original language"]),
+        ("Mount Bo is located in the continent of", "Mount Bo", ["located", "continent"]),
+    ],
+)
+def test_property_of_a_given_subject(question, subject, asked):
+    assert texts(question, subject=subject) == ([subject], asked)
+
+
+@pytest.mark.parametrize(
+    ("question", "subject", "asked"),
+    [
+        ("What is the capital of France?", ["France"], ["capital"]),
+        ("The capital of France is", ["France"], ["capital"]),
+        ("Who wrote The Hobbit?", ["The Hobbit"], ["wrote"]),
+        ("The old series ‘Salt in the wind’ was set in which city?", ["Salt in the wind"], ["city"]),
+        ('"Which state is the ""Salt State""?"', ["Salt State"], ["state"]),
+        ("The man who built Hever Castle kept what kind of bird?", ["Hever Castle"], ["bird"]),
+        ("Which river is longer, the Nile or the Thames?", ["Nile", "Thames"], ["river"]),
+        ("Are Bo Berg and Ada King from the same town?", ["Bo Berg", "Ada King"], ["town"]),
+        ("when was the tower of london built", ["tower of london"], ["built"]),
+        ("how many moons does the planet mars have", ["planet mars"], ["moons"]),
+    ],
+)
+def test_rule(question, subject, asked):
+    assert texts(question) == (subject, asked)
+
+
+def test_given_values_are_kept_apart():
+    found = find_keywords("What genre is genre?", subject="genre", property="genre")
+    assert (found.subject, found.property) == (((14, 19),), ((5, 10),))
+    assert texts("Is Oslo or Bo larger?", subject=["Bo", "Oslo"], property="larger") == (
+        ["Oslo", "Bo"],
+        ["larger"],
+    )
+    assert texts("The capital of Peru?", subject="Peru", property="capital of Peru") == (
+        ["Peru"],
+        ["capital", "of"],
+    )
+
+
+@pytest.mark.parametrize("name", ["subject", "property"])
+def test_a_given_value_must_be_in_the_question(name):
+    with pytest.raises(AnchorlensError, match=f"{name} 'Bergen' is not in the question"):
+        find_keywords("Where is Oslo?", **{name: "Bergen"})
+    with pytest.raises(AnchorlensError, match=f"{name} must be text"):
+        find_keywords("Where is 1984?", **{name: 1984})
+
+
+@settings(derandomize=True, deadline=None, max_examples=500, database=None)
+@given(TEXT, st.integers(0, 30), st.integers(0, 8), st.sampled_from(["subject", "property"]))
+def test_spans_are_disjoint_and_present(question, start, length, name):
+    found = find_keywords(question, **{name: question[start : start + length]})
+    spans = sorted(found.subject + found.property)
+    assert all(0 <= start < end <= len(question) for start, end in spans)
+    assert all(first[1] <= second[0] for first, second in pairwise(spans))
+    assert spans or not split_words(question)
+
+
+@pytest.mark.parametrize("unit", ["Ab ", "ab ", "Ab, ", "Ab or ", "ab of ", " 'a", '"', "what ", "Ab and "])
+def test_long_question_is_quick(unit):
+    start = time.process_time()
+    find_keywords(unit * (20_000 // len(unit)))
+    assert time.process_time() - start < 2
+
+
+@pytest.mark.skipif(not POPQA.is_file(), reason="needs the full data sets")
+def test_every_popqa_relation_has_one_template_and_one_property():
+    seen = set()
+    with POPQA.open(encoding="utf-8", newline="") as file:
+        for row in csv.DictReader(file, delimiter="\t"):
+            if row["subj"]:
+                question = row["question"]
+                found = find_keywords(question, subject=row["subj"])
+                ((start, end),) = found.subject
+                asked = tuple(question[a:b] for a, b in found.property)
+                seen.add((row["prop"], question[:start], question[end:], asked))
+    assert len(seen) == 16
