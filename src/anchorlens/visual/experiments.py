@@ -1,0 +1,164 @@
+"""Figures of the experiments that are run on request."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from anchorlens.errors import check_choice
+from anchorlens.visual.controls import FLIP_RATE, plot_measures
+from anchorlens.visual.curves import CONDITIONS, select
+from anchorlens.visual.layout import empty_figure, label_axes, panel_grid, say_why
+from anchorlens.visual.series import (
+    PATHWAYS,
+    UNGROUPED,
+    draw_lines,
+    floats,
+    paired_legend,
+    percent_axis,
+    reference_line,
+    set_colours,
+    split_legend,
+)
+
+TOKEN_PATCHES = ("token_patch", "token_patch_subject", "token_patch_property", "token_patch_random")
+_NOT_RUN = "This run has no results for this experiment."
+_SPANS = {"question": "Question", "answer": "Answer", "last_prompt_token": "Last prompt token"}
+_SITES = {"resid_post": "residual stream", "attn_out": "attention output", "mlp_out": "MLP output"}
+_SOURCES = {"donor": "From a donor", "mean": "With the mean", "zero": "With zeros"}
+
+
+def plot_token_patch(curves: pd.DataFrame) -> Figure:
+    """Each pathway's flip rate when another example's tokens are swapped into the question."""
+    if curves.empty or not curves["condition"].isin(TOKEN_PATCHES).any():
+        return empty_figure("Token patching", _NOT_RUN)
+    colours = set_colours(curves["dataset"].unique())
+    figure, panels = panel_grid(
+        [CONDITIONS[condition] for condition in TOKEN_PATCHES],
+        legend=paired_legend(colours, PATHWAYS),
+        share_y=True,
+    )
+    for axes, condition in zip(panels, TOKEN_PATCHES, strict=True):
+        draw_lines(
+            axes,
+            select(curves, condition),
+            "flip_rate",
+            by="pathway",
+            styles=PATHWAYS,
+            colours=colours,
+            layers=curves["layer"].unique(),
+            why_empty="Too few right answers have such tokens and a donor.",
+        )
+        label_axes(axes, "Layer", FLIP_RATE)
+    percent_axis(panels[0])
+    return figure
+
+
+def plot_answer_only(curves: pd.DataFrame) -> Figure:
+    """Each pathway's flip rate and ΔP when the question is removed."""
+    if curves.empty or not (curves["condition"] == "answer_only").any():
+        return empty_figure("Answer only", _NOT_RUN)
+    colours = set_colours(curves["dataset"].unique())
+    rows = select(curves, "answer_only")
+    figure, (flips, change) = panel_grid(
+        ["Question removed: flip rate", "Question removed: ΔP"], legend=paired_legend(colours, PATHWAYS)
+    )
+    for axes, value, label in [(flips, "flip_rate", FLIP_RATE), (change, "delta_p", "ΔP")]:
+        draw_lines(axes, rows, value, by="pathway", styles=PATHWAYS, colours=colours, layers=curves["layer"])
+        label_axes(axes, "Layer", label)
+    percent_axis(flips)
+    reference_line(change)
+    return figure
+
+
+def plot_saliency(saliency: pd.DataFrame, *, layer: int | None = None) -> Figure:
+    """The distribution of saliency in each pathway, for the probe at `layer` (by default the last)."""
+    if saliency.empty:
+        return empty_figure("Saliency", _NOT_RUN)
+    if layer is not None:
+        check_choice("layer", layer, sorted(saliency["layer"].unique().tolist()))
+    colours = set_colours(saliency["dataset"].unique())
+    sets = {}
+    for name in colours:
+        rows = saliency[saliency["dataset"] == name]
+        shown = rows["layer"].max() if layer is None else layer
+        sets[f"{name}, layer {shown}"] = (colours[name], rows[rows["layer"] == shown])
+    figure, panels = panel_grid(list(sets), legend=split_legend({}, PATHWAYS), bottom=0.75)
+    for axes, (colour, rows) in zip(panels, sets.values(), strict=True):
+        values = floats(rows["saliency"])
+        positive = np.isfinite(values) & (values > 0)
+        left_out = "" if positive.all() else f"\n({(~positive).sum():,} at 0 or missing, not shown)"
+        label_axes(axes, f"log₁₀ saliency{left_out}", "Examples")
+        if not positive.any():
+            say_why(axes, "No example has a saliency above 0 at this layer.")
+            continue
+        logs = np.log10(values[positive])
+        edges = np.histogram_bin_edges(logs, bins=int(np.clip(np.sqrt(len(logs)), 5, 40)))
+        for pathway, style in PATHWAYS.items():
+            counts, _ = np.histogram(logs[rows["pathway"].isin([pathway]).to_numpy()[positive]], edges)
+            axes.stairs(counts, edges, color=colour, linestyle=style.line, linewidth=1.5, label=style.label)
+            if style.filled:
+                axes.stairs(counts, edges, color=colour, fill=True, alpha=0.2, linewidth=0)
+        axes.locator_params(axis="y", nbins=5, integer=True)
+        axes.locator_params(axis="x", nbins=5)
+    return figure
+
+
+def plot_idk(knowledge: pd.DataFrame) -> Figure:
+    """How often each pathway's questions get "I don't know" under a prompt that allows it."""
+    if knowledge.empty or not (knowledge["measure"] == "idk_rate").any():
+        return empty_figure("“I don't know”", _NOT_RUN)
+    return plot_measures(knowledge, ["idk_rate"])
+
+
+def plot_patch(patch_curves: pd.DataFrame) -> Figure:
+    """The effect of an activation patch against the patched layer, with one panel a sweep."""
+    if patch_curves.empty:
+        return empty_figure("Activation patching", "No example could be patched.")
+    colours = set_colours(patch_curves["dataset"].unique())
+    keys = ["readout", "read_layer", "site", "source", "span"]
+    sweeps = {
+        key: _split_or_whole(rows) for key, rows in patch_curves.groupby(keys, dropna=False, observed=True)
+    }
+    shown = {pathway for rows in sweeps.values() for pathway in rows["pathway"].unique()}
+    styles = {pathway: style for pathway, style in (PATHWAYS | UNGROUPED).items() if pathway in shown}
+    figure, panels = panel_grid(
+        [_patch_title(*key) for key in sweeps],
+        legend=paired_legend(colours, styles),
+        max_columns=3,
+        left=0.9,
+        gap=0.95,
+    )
+    for axes, ((readout, *_), rows) in zip(panels, sweeps.items(), strict=True):
+        layers = rows["patched_layer"].dropna()
+        draw_lines(
+            axes,
+            rows,
+            "delta",
+            by="pathway",
+            styles=styles,
+            colours=colours,
+            layers=layers,
+            x="patched_layer",
+        )
+        reference_line(axes)
+        label = "ΔP" if readout == "probe" else "Change in the answer's\nprobability (points)"
+        label_axes(axes, "Patched layer", label)
+    return figure
+
+
+def _split_or_whole(sweep: pd.DataFrame) -> pd.DataFrame:
+    """A set's two pathways or, where neither has an estimate, all its examples together."""
+    by_pathway = sweep["pathway"].isin(list(PATHWAYS))
+    has_split = sweep["dataset"].isin(sweep.loc[by_pathway & sweep["delta"].notna(), "dataset"])
+    return sweep[by_pathway == has_split]
+
+
+def _patch_title(readout: str, read_layer: Any, site: str, source: str, span: str) -> str:
+    title = f"{_SPANS[span]}: {_SITES[site]}\n{_SOURCES[source]}"
+    if readout == "probe":
+        title += f", probe at layer {int(read_layer)}"
+    if span == "answer" and site == "resid_post":
+        title += "\nA ceiling: overwrites the probed token"
+    return title

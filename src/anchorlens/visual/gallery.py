@@ -1,0 +1,145 @@
+"""Which figures the report shows, and the sentence that says what each one means."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from anchorlens.results import Results
+from anchorlens.visual import controls, curves, detectors, experiments
+
+
+class Exhibit(NamedTuple):
+    title: str
+    meaning: str
+    figure: Figure
+
+
+def main_figures(results: Results) -> Iterator[Exhibit]:
+    panels = [(results.record["model"]["name"], results.curves)]
+    yield Exhibit(
+        "ΔP against layer",
+        "How many points of probability the probe's first verdict gains or loses when attention to the "
+        "question's key words is blocked. Q-anchored examples are those whose verdict flips, so the two "
+        "lines differ by construction: read them with the flip rates below.",
+        curves.plot_delta_p(panels),
+    )
+    yield Exhibit(
+        "Answer accuracy against layer",
+        "How often the model's original answer was right in each group. A solid line above its dashed one "
+        "means that Q-anchored examples are those that the model more often gets right.",
+        curves.plot_accuracy(panels),
+    )
+
+
+def control_figures(results: Results) -> Iterator[Exhibit]:
+    if results.curves.empty:
+        return
+    yield Exhibit(
+        "Question knockout against random knockout",
+        "The key words matter only if blocking them flips more verdicts, and moves ΔP further, than "
+        "blocking other tokens of the question.",
+        controls.plot_flip_rates(results.curves),
+    )
+    yield Exhibit(
+        "ΔP grouped by random flips",
+        "The main figure again, with random tokens blocked and the groups made from those flips. Any gap "
+        "between these lines shows what grouping by flips does on its own.",
+        curves.plot_delta_p(
+            [(results.record["model"]["name"], results.curves)], condition="random", grouped_by="random"
+        ),
+    )
+    yield Exhibit(
+        "Split by the probe's first verdict",
+        "If nearly all flips are in one row, “Q-anchored” mostly restates the probe's first verdict. An "
+        "accuracy gap that remains within a row is not explained by that verdict.",
+        controls.plot_by_verdict(results.curves),
+    )
+    for name, plot, title, meaning in [
+        (
+            "auc",
+            controls.plot_auc,
+            "Does the probe read correctness?",
+            "Held-out AUC, where 0.5 is chance. A baseline near the probe means that the kind of question, "
+            "the answer's wording or the token probabilities predict correctness about as well.",
+        ),
+        (
+            "agreement",
+            controls.plot_agreement,
+            "Are pathway labels stable?",
+            "How often an example keeps its pathway at the next layer, and under a probe with other folds. "
+            "A κ near 0 means no more often than by chance.",
+        ),
+        (
+            "knowledge",
+            controls.plot_knowledge,
+            "Knowledge by pathway",
+            "The paper finds that Q-anchored examples lie within the model's knowledge: more often right, "
+            "and about more popular subjects.",
+        ),
+        (
+            "self_awareness",
+            controls.plot_self_awareness,
+            "Self-awareness",
+            "How well a second probe predicts the pathway from the clean pass. It shows something new only "
+            "where it beats the plain probe's score.",
+        ),
+    ]:
+        if name in results.controls:
+            yield Exhibit(title, meaning, plot(results.controls[name]))
+
+
+def further_figures(results: Results) -> Iterator[Exhibit]:
+    """The experiments that were run on request."""
+    conditions = set() if results.curves.empty else set(results.curves["condition"].unique())
+    if conditions.intersection(experiments.TOKEN_PATCHES):
+        yield Exhibit(
+            "Token patching",
+            "Right answers get the key words of another question. The paper finds that this flips "
+            "Q-anchored verdicts far more often than A-anchored ones; the last panel is the control.",
+            experiments.plot_token_patch(results.curves),
+        )
+    if "answer_only" in conditions:
+        yield Exhibit(
+            "Answer only",
+            "The question is removed and the answer stays. A-anchored verdicts should hardly move.",
+            experiments.plot_answer_only(results.curves),
+        )
+    if "idk" in results.extras and "knowledge" in results.controls:
+        yield Exhibit(
+            "“I don't know”",
+            "How often the model declines under a second prompt that allows it. The paper finds that it "
+            "declines Q-anchored questions less often.",
+            experiments.plot_idk(results.controls["knowledge"]),
+        )
+    for name, plot, title, meaning in [
+        (
+            "saliency",
+            experiments.plot_saliency,
+            "Saliency",
+            "How strongly the probe's loss depends on attention from the answer to the question. The paper "
+            "finds two peaks, which should then match the two pathways.",
+        ),
+        (
+            "patch_curves",
+            experiments.plot_patch,
+            "Activation patching",
+            "One layer's activation is replaced at one span. Layers where a line leaves 0 are those where "
+            "that span carries something that the readout uses.",
+        ),
+        (
+            "detectors",
+            detectors.plot_detectors,
+            "Hallucination detectors",
+            "Held-out AUC on the same folds. A detector beats the plain probe only where the interval of "
+            "its gain lies wholly above 0.",
+        ),
+        (
+            "transfer",
+            detectors.plot_transfer,
+            "Transfer between sets",
+            "AUC of a detector trained on one set and tested on another, where 0.5 is chance.",
+        ),
+    ]:
+        if name in results.extras:
+            yield Exhibit(title, meaning, plot(results.extras[name]))

@@ -1,0 +1,38 @@
+"""A matrix as colours, where a missing cell is grey and never the colour of 0."""
+
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Float
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+
+from anchorlens.visual.layout import LABEL_SIZE, SMALL_SIZE
+
+
+def draw_heatmap(
+    axes: Axes,
+    values: Float[np.ndarray, "row column"],
+    *,
+    colours: str,
+    limits: tuple[float, float],
+    origin: Literal["lower", "upper"] = "lower",
+    scale_label: str | None = None,
+) -> None:
+    """Draw `values`, with a colour scale in the right margin if it has a label."""
+    image = axes.imshow(
+        values,
+        cmap=colormaps[colours].with_extremes(bad="#bdbdbd"),
+        vmin=limits[0],
+        vmax=limits[1],
+        origin=origin,
+        aspect="auto",
+        interpolation="none",
+    )
+    axes.grid(False)
+    axes.spines[:].set_visible(True)
+    if scale_label:
+        width = axes.bbox.width / axes.figure.dpi
+        scale = axes.figure.colorbar(image, cax=axes.inset_axes((1 + 0.12 / width, 0, 0.14 / width, 1)))
+        scale.set_label(scale_label, fontsize=LABEL_SIZE)
+        scale.ax.tick_params(labelsize=SMALL_SIZE)

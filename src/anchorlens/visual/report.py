@@ -1,0 +1,131 @@
+"""The report of a run: one HTML file that needs no network."""
+
+import base64
+import io
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+from markupsafe import Markup
+
+from anchorlens.results import AttentionSample, Results
+from anchorlens.visual import gallery
+from anchorlens.visual.attention import attention_view
+from anchorlens.visual.example_table import pack_examples
+from anchorlens.visual.html import Html, render, script
+from anchorlens.visual.summary import summary_values
+
+_MOST_BYTES = 9_500_000
+_MOST_ATTENTION_BYTES = 1_500_000
+_FEWEST_TABLE_BYTES = 1_000_000
+_MOST_SKIP_REASONS = 30
+
+
+def render_report(results: Results, *, warnings: Iterable[str] = ()) -> str:
+    """The whole page. To stay under 10 MB, a very large run's table of examples is shortened and says so."""
+    figures = {
+        "main": _images(gallery.main_figures(results)),
+        "controls": _images(gallery.control_figures(results)),
+        "further": _images(gallery.further_figures(results)),
+    }
+    samples = _attention_views(results.attention)
+    views = sum((view for _, view in samples), Html("", scripts=(script("unpack.js"), script("examples.js"))))
+    used = sum(len(image["source"]) for images in figures.values() for image in images)
+    used += len(views.body) + sum(map(len, views.scripts))
+    table = pack_examples(
+        results.examples, results.effects, budget=max(_MOST_BYTES - used, _FEWEST_TABLE_BYTES)
+    )
+    values = summary_values(results, warnings)
+    sets = results.record["datasets"]
+    content = render(
+        "report.html",
+        **values,
+        figures=figures,
+        detectors=results.extras.get("detectors", pd.DataFrame()).to_dict("records"),
+        skipped=_skip_counts(results.examples),
+        skipped_patches=_skip_counts(_patched_examples(results)),
+        noise_floors={name: about["noise_floor"] for name, about in sets.items() if about.get("noise_floor")},
+        table=table,
+        total=len(results.examples),
+        sets=results.examples["dataset"].unique().tolist(),
+        first_layer=_opening_layer(results, table.layers),
+        samples=samples,
+        samples_left_out=len(results.attention) - len(samples),
+        settings=_settings(results.record),
+    )
+    page = Html(content, scripts=views.scripts)
+    return render("page.html", title=f"anchorlens report: {values['model']}", content=Markup(str(page)))
+
+
+def _images(exhibits: Iterable[gallery.Exhibit]) -> list[dict[str, Any]]:
+    images = []
+    for title, meaning, figure in exhibits:
+        svg = io.BytesIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+        source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+        images.append({"title": title, "meaning": meaning, "source": source})
+    return images
+
+
+def _attention_views(samples: Iterable[AttentionSample]) -> list[tuple[AttentionSample, Html]]:
+    views, size = [], 0
+    for sample in samples:
+        view = attention_view(
+            sample.tokens,
+            sample.clean,
+            sample.knocked_out,
+            question_positions=sample.question_positions,
+            answer_positions=sample.answer_positions,
+            layer=sample.layer,
+            heads=sample.heads,
+        )
+        if size + len(view.body) <= _MOST_ATTENTION_BYTES:
+            size += len(view.body)
+            views.append((sample, view))
+    return views
+
+
+def _patched_examples(results: Results) -> pd.DataFrame:
+    """The patches table with an example that several sweeps skipped for one reason counted once."""
+    patches = results.extras.get("patches", pd.DataFrame())
+    return patches if patches.empty else patches[["dataset", "id", "skipped"]].dropna().drop_duplicates()
+
+
+def _skip_counts(table: pd.DataFrame) -> list[tuple[str, str, int]]:
+    """The set, the reason and the count. Each set's rarest reasons are added up if there are many."""
+    counts = []
+    for name, reasons in (
+        [] if table.empty else table.groupby("dataset", sort=False, observed=True)["skipped"]
+    ):
+        by_reason = reasons.dropna().astype(str).value_counts()
+        counts += [(name, reason, count) for reason, count in by_reason.iloc[:_MOST_SKIP_REASONS].items()]
+        if rest := by_reason.iloc[_MOST_SKIP_REASONS:].sum():
+            counts.append((name, "Other reasons", rest))
+    return counts
+
+
+def _opening_layer(results: Results, layers: list[int]) -> int | None:
+    """The layer that the table of examples opens at: the one most often chosen as the best."""
+    if not layers:
+        return None
+    chosen = [] if results.scores.empty else results.scores.loc[results.scores["chosen"], "layer"].mode()
+    return next((int(layer) for layer in chosen if layer in layers), layers[len(layers) // 2])
+
+
+def _settings(record: dict[str, Any]) -> dict[str, dict[str, str]]:
+    groups = {
+        "Run": {**record["settings"], "format_version": record["format_version"]},
+        "Model": record["model"],
+        "Data": {
+            f"{name}: {key}": about.get(key)
+            for name, about in record["datasets"].items()
+            for key in ["source", "rows", "hash"]
+        },
+        "Packages": record["packages"],
+    }
+    return {title: {key: _as_text(value) for key, value in group.items()} for title, group in groups.items()}
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
