@@ -25,6 +25,9 @@ class SpreadsheetError:
 
     code: str
 
+    def __repr__(self) -> str:
+        return self.code
+
 
 _VERDICTS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0", "correct", "right", "wahr", "vrai"], True),
@@ -95,7 +98,7 @@ def verdict(value: Any) -> bool | None:
 
 
 def has_value(value: Any) -> bool:
-    return not isinstance(value, SpreadsheetError) and str(value).strip().casefold() not in _NO_VALUE
+    return str(value).strip().casefold() not in _NO_VALUE
 
 
 def whole_number(value: Any) -> int | None:

@@ -45,7 +45,8 @@ def decode(data: bytes) -> tuple[str, list[str]]:
         )
     text = text.rstrip("\x00\x1a")  # padding, and the end mark of DOS
     if "\x00" in text:
-        raise DataError("this is not a text file. Use CSV, TSV, JSON, JSON Lines, Parquet or xlsx.")
+        line = text.count("\n", 0, text.index("\x00")) + 1
+        raise DataError(f"line {line} holds a NUL byte, so the file is damaged or is not text.")
     if garbled := re.search("Ã[\x80-\xbf]|â€.", text):
         notes.append(f"The text holds {garbled[0]!r}, a sign that it was once saved in the wrong encoding.")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

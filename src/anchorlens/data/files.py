@@ -31,6 +31,7 @@ def read_file(path: Path, columns: Columns) -> Table:
     if suffix in {".pkl", ".pickle", ".pt"}:
         raise DataError(f"pickles are never read, because they can run code. {_FORMATS}")
     text, notes = decode(data)
+    text = _without_fence(text)
     if not text.strip():
         return Table([], [])
     if suffix in {".json", ".jsonl", ".ndjson"} or _JSON_START.match(text):
@@ -39,6 +40,13 @@ def read_file(path: Path, columns: Columns) -> Table:
         table = read_delimited(text, columns, usual_separator="," if suffix == ".csv" else "\t")
     table.notes += notes
     return table
+
+
+def _without_fence(text: str) -> str:
+    """Text that was copied from a chat may still be inside a Markdown code fence."""
+    if text.startswith("```") and text.rstrip().endswith("\n```"):
+        return text[text.index("\n") :].rstrip().removesuffix("```")
+    return text
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -24,17 +24,33 @@ def read_delimited(text: str, columns: Columns, *, usual_separator: str = ",") -
     lines = text.split("\n")
     with _field_limit():
         start, separator = _find_header_line(lines, columns, usual_separator)
-        # Spaces after a separator are padding only if the header has them too: a response keeps its own.
-        padded = f"{separator} " in lines[start]
-        try:
-            grid = _split_quoted(lines, start, separator, padded)
-        except DataError:
-            # Many programs write tab-separated text with no quoting, so a cell may just start with a quote.
-            grid = [(n, line.split("\t")) for n, line in enumerate(lines[start:], start + 1) if line.strip()]
-            if separator != "\t" or any(len(cells) != len(grid[0][1]) for _, cells in grid):
-                raise
-            grid = [(n, [unquote(cell) for cell in cells]) for n, cells in grid]
-    return _name_cells(grid, "line")
+        return _name_cells(_split(lines, start, separator), "line")
+
+
+def _split(lines: list[str], start: int, separator: str) -> Grid:
+    # Spaces round a separator are padding only if the header has them too: a response keeps its own.
+    padded = f"{separator} " in lines[start]
+    try:
+        grid = _split_quoted(lines, start, separator, padded)
+    except DataError:
+        if separator == "\t" and (unquoted := _split_unquoted(lines, start)):
+            return unquoted
+        trimmed = [line.rstrip(" ") if line.rstrip(" ").endswith('"') else line for line in lines]
+        return _split_quoted(trimmed, start, separator, padded)
+    # A stray opening quote can pair with one on a later line, and swallow the rows between them.
+    if separator == "\t" and any("\n" in cell and "\t" in cell for _, cells in grid for cell in cells):
+        return _split_unquoted(lines, start) or grid
+    return grid
+
+
+def _split_unquoted(lines: list[str], start: int) -> Grid | None:
+    """Many programs write tab-separated text with no quoting, so a cell may just start with a quote."""
+    grid = [
+        (number, line.split("\t")) for number, line in enumerate(lines[start:], start + 1) if line.strip()
+    ]
+    if any(len(cells) != len(grid[0][1]) for _, cells in grid):
+        return None
+    return [(number, [unquote(cell) for cell in cells]) for number, cells in grid]
 
 
 def unquote(text: str) -> str:
@@ -67,9 +83,7 @@ def _find_header_line(lines: list[str], columns: Columns, usual_separator: str) 
 
 
 def _split_quoted(lines: list[str], start: int, separator: str, padded: bool) -> Grid:
-    body = (
-        line.rstrip(" ") + "\n" if line.rstrip(" ").endswith('"') else line + "\n" for line in lines[start:]
-    )
+    body = (line + "\n" for line in lines[start:])
     reader = csv.reader(body, delimiter=separator, skipinitialspace=padded, strict=True)
     grid: Grid = []
     number = start + 1

@@ -91,7 +91,12 @@ def recognise(table: Table) -> Shape:
         "answer",
         "aliases",
     }:
-        return Shape("TriviaQA", repairs={"question": _without_csv_quotes, "answers": _without_unk})
+        note = "Taken for TriviaQA, by its fields. If it is another set, give it a name: --data NAME=FILE."
+        return Shape(
+            "TriviaQA",
+            repairs={"question": _without_csv_quotes, "answers": _without_unk},
+            notes=() if "questionid" in present else (note,),
+        )
     has_hotpot_types = "type" in present and all(
         str(kind) in {"bridge", "comparison"} for kind in values("type")
     )

@@ -8,7 +8,14 @@ from functools import partial
 from typing import Any
 
 from anchorlens.data import cells
-from anchorlens.data.columns import Columns, find_columns, missing_column, numbered_answer_columns, plain
+from anchorlens.data.columns import (
+    NAMES,
+    Columns,
+    find_columns,
+    missing_column,
+    numbered_answer_columns,
+    plain,
+)
 from anchorlens.data.limits import check_field
 from anchorlens.data.published import UNKNOWN, Shape
 from anchorlens.data.question import Question
@@ -43,16 +50,16 @@ def to_questions(
     """The questions, and notes on how they were read."""
     found = find_columns(table, {**shape.columns, **columns})
     used = {column for spellings in found.values() for column in spellings}
-    # Beside a gold column, "answer 1" and "answer 2" may be a model's samples.
-    if "answers" not in found and "answers" not in columns:
+    # Beside a column named "gold", say, "answer 1" and "answer 2" may be a model's samples.
+    if "answers" not in columns and plain(found.get("answers", ["answer"])[0]) == "answer":
         found |= {f"answers {c}": [c] for c in numbered_answer_columns(table) if c not in used}
     if "question" not in found:
         raise missing_column("question", table.columns, columns)
     if need_answers and not any(field.startswith(("answers", "aliases", "correct")) for field in found):
         raise missing_column("answers", table.columns, columns)
 
-    notes = _column_notes(table, found) if shape is UNKNOWN else []
-    notes += [note for note in shape.notes if "context" not in found]
+    is_users_own = shape is UNKNOWN or (shape.name and "response" in found)
+    notes = [*shape.notes, *(_column_notes(table, found) if is_users_own else [])]
     parsers = dict(_PARSERS)
     if "popularity" in found:
         parsers["popularity"] = _number_parser(_column(table, found["popularity"]), notes)
@@ -63,12 +70,30 @@ def to_questions(
     for index, (row, place) in enumerate(zip(table.rows, table.places, strict=True)):
         question = _question(_parse_row(row, place, found, parsers, shape), index)
         questions.append(replace(question, skipped=question.skipped or _defect(question, need_answers)))
-    if "response" in found and not any(question.response for question in questions):
-        notes.append("Every response is empty. To have the model answer, pass columns={'response': None}.")
-    if any(question.token_ids or question.response_ids for question in questions):
-        notes.append("Token ids are used as given, so they must come from this model's tokenizer.")
+    notes += _row_notes(questions, table.places)
     questions = _with_unique_ids(_with_dataset_in_ids(questions, table, notes), notes)
-    return questions, sorted(set(notes), key=notes.index)
+    return questions, list(dict.fromkeys(notes))
+
+
+def _row_notes(questions: list[Question], places: list[str]) -> list[str]:
+    skipped = defaultdict(list)
+    for question, place in zip(questions, places, strict=True):
+        if question.skipped:
+            skipped[question.skipped].append(place)
+    notes = [f"Skipped, {reason}: {len(rows):,} (first at {rows[0]})." for reason, rows in skipped.items()]
+    generated = [row for row in questions if row.response is None and not (row.token_ids or row.response_ids)]
+    if all(row.response == "" for row in questions):
+        notes.append("Every response is empty. To have the model answer, pass columns={'response': None}.")
+    if 0 < len(generated) < len(questions):
+        notes.append(f"The model will answer the rows that have no response field: {len(generated):,}.")
+    if any(row.correct is not None for row in generated):
+        notes.append(
+            "'correct' is given without 'response', so your labels will be put on newly generated answers. "
+            "If a column holds the answers that you labelled, pass columns={'response': 'that column'}."
+        )
+    if any(row.token_ids or row.response_ids for row in questions):
+        notes.append("Token ids are used as given, so they must come from this model's tokenizer.")
+    return notes
 
 
 def _column(table: Table, spellings: list[str]) -> list[str]:
@@ -127,7 +152,9 @@ def _parse_row(row: Row, place: str, found: dict[str, list[str]], parsers: Parse
         except cells.UnusableCell as reason:
             fields["skipped"] = str(reason)
         except DataError as error:
-            raise DataError(f"{place}, column {shown(column)}: {error}") from None
+            is_optional = field in NAMES and field not in {"question", "answers"}
+            hint = f" To leave the column unread, pass columns={{{field!r}: None}}." if is_optional else ""
+            raise DataError(f"{place}, column {shown(column)}: {error}{hint}") from None
     return fields
 
 
@@ -136,6 +163,8 @@ def _question(fields: Row, index: int) -> Question:
     answers = tuple(dict.fromkeys(answer for field in gold for answer in fields.pop(field, ())))
     fields["id"] = fields.get("id") or str(index)
     fields["question"] = fields.get("question") or ""
+    if fields.get("response") == "" and (fields.get("token_ids") or fields.get("response_ids")):
+        fields["response"] = None
     return Question(answers=answers, **fields)
 
 

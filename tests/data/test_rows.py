@@ -1,0 +1,177 @@
+"""Columns, values and ids, from tables in memory."""
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+
+from anchorlens.data import Question, read_questions
+from anchorlens.errors import DataError
+
+FULL = {
+    "id": "a",
+    "question": "What is the capital of France?",
+    "answers": ("Paris",),
+    "subject": "France",
+    "property": "capital",
+    "relation": "capitals",
+    "popularity": 12.5,
+    "context": "Paris is in France.",
+    "response": " It is Paris\n",
+    "correct": False,
+    "answer_span": "Paris",
+    "response_ids": (7, 8),
+    "token_ids": (5, 0, 7, 8),
+    "prompt_length": 2,
+    "question_positions": (1,),
+    "answer_positions": (3,),
+}
+
+
+def one(columns=None, **row):
+    return read_questions([{"question": "Q", **row}], columns=columns).questions[0]
+
+
+@pytest.mark.parametrize("make", [list, pd.DataFrame, datasets.Dataset.from_list])
+def test_every_field_is_filled(make):
+    assert read_questions(make([FULL])).questions == [Question(**FULL)]
+
+
+def test_every_field_survives_a_csv(tmp_path):
+    pd.DataFrame([FULL]).to_csv(tmp_path / "a.csv")
+    assert read_questions(tmp_path / "a.csv").questions == [Question(**FULL)]
+
+
+def test_a_runs_examples_are_valid_input(tmp_path):
+    row = {key: value for key, value in FULL.items() if key not in {"answer_span", "response_ids"}}
+    row |= {"dataset": "A", "answer": "It", "probe_position": 3, "skipped": "no answer"}
+    unanswered = row | {"dataset": "B", "answer": None, "correct": None, "answer_positions": ()}
+    pd.DataFrame([row, unanswered]).astype({"correct": "boolean"}).to_parquet(tmp_path / "examples.parquet")
+    path = tmp_path / "examples.parquet"
+    for source in (path, pd.read_parquet(path)):
+        first, second = read_questions(source).questions
+        assert first == Question(**FULL | {"id": "A/a", "answer_span": "It", "response_ids": None})
+        assert (second.id, second.correct, second.answer_positions, second.skipped) == (
+            "B/a",
+            None,
+            None,
+            None,
+        )
+
+
+def test_a_frames_missing_values_floats_and_named_index():
+    frame = pd.DataFrame(
+        {"question": ["Q", "R", None], "answer": [1984, np.nan, 2.5], "response": ["x", pd.NA, None]},
+        index=pd.Index([10, 20, 30], name="id"),
+    )
+    assert [(row.id, row.answers, row.response, row.skipped) for row in read_questions(frame).questions] == [
+        ("10", ("1984",), "x", None),
+        ("20", (), "", "no gold answer"),
+        ("30", ("2.5",), "", "no question"),
+    ]
+
+
+def test_a_datasets_selection_format_and_class_labels():
+    features = datasets.Features(
+        question=datasets.Value("string"), correct=datasets.ClassLabel(names=["correct", "incorrect"])
+    )
+    dataset = datasets.Dataset.from_dict({"question": ["Q", "R", "S"], "correct": [0, 1, 0]}, features)
+    rows = read_questions(dataset.select([2, 1]).with_format("numpy")).questions
+    assert [(row.question, row.correct) for row in rows] == [("S", True), ("R", False)]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"answers": np.array(["a", "b"])},
+        {"answers": "['a' 'b']"},
+        {"answers": "[“a”, “b”]"},
+        {"answers": "a | b"},
+        {"answers": {"text": ["a", "b", "a"], "answer_start": [1, 2, 3]}},
+        {"answers": [{"text": "a"}, {"text": "b"}]},
+        {"answer": "{'value': 'a', 'aliases': ['b']}"},
+        {"Gold Answer": "a", "aliases": ["b", " ", None]},
+        {"Answer 1": "a", "Answer 2": "b"},
+        {"answer": "a", "alias_1": "b"},
+        {"answers": ["a", "b"], "answer": "the model's"},
+    ],
+    ids=str,
+)
+def test_ways_to_write_two_answers(row):
+    assert one(**row).answers == ("a", "b")
+
+
+def test_columns_maps_and_hides():
+    row = one({"answers": "wahr", "response": "answer", "context": None}, Wahr="A", answer="B", context="C")
+    assert (row.answers, row.response, row.context) == (("A",), "B", None)
+    with pytest.raises(DataError, match="'Frage' is no field"):
+        one({"Frage": "question"})
+    with pytest.raises(DataError, match=r"no column 'gold'.*'answer'"):
+        one({"answers": "gold"}, answer="A")
+
+
+@pytest.mark.parametrize(
+    ("row", "note"),
+    [
+        ({"answer": "A", "label": 1}, "Columns not read: ['label']"),
+        ({"answer": "A", "output": "B"}, "'output' as response"),
+        ({"answer": "A; B"}, "read as one answer"),
+        ({"answer": "A", "correct": True}, "'correct' is given without 'response'"),
+        ({"answer": "A", "response": ""}, "Every response is empty"),
+        ({"answer": "A", "popularity": "1,234"}, "'1,234' was read as 1234"),
+    ],
+)
+def test_doubtful_readings_get_a_note(row, note):
+    assert note in " ".join(read_questions([{"question": "Q", **row}]).notes)
+
+
+@pytest.mark.parametrize(
+    "written", [["1,234,567", "12.5", "n/a"], ["1.234.567", "12,5", ""], ["1 234 567", "1.25e1", None]]
+)
+def test_the_decimal_mark_is_chosen_for_the_column(written):
+    rows = read_questions([{"question": "Q", "answer": "A", "popularity": value} for value in written])
+    assert [row.popularity for row in rows.questions] == [1234567, 12.5, None]
+
+
+def test_verdicts():
+    values = [True, "FALSE", "yes", 0, 1.0, np.False_, "", None]
+    assert [one(answer="A", correct=v).correct for v in values] == [True, False] * 3 + [None] * 2
+
+
+def test_answers_are_optional_with_labels_or_a_grader():
+    assert one(correct=False).skipped is None
+    assert read_questions([{"question": "Q"}], need_answers=False).questions == [
+        Question(id="0", question="Q")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ({"token_ids": [1, 2]}, "token_ids without a prompt_length that fits them"),
+        ({"token_ids": [1, 2], "prompt_length": 1, "answer_positions": [2]}, "a position beyond token_ids"),
+        ({"subject": "\ud800"}, "text that is not valid Unicode"),
+    ],
+    ids=["no length", "position", "surrogate"],
+)
+def test_unusable_rows_are_kept_and_counted(row, reason):
+    good = {"question": "Q", "answer": "A"}
+    result = read_questions([good, good | row])
+    assert [question.skipped for question in result.questions] == [None, reason]
+    assert f"Skipped, {reason}: 1 (first at row 2)." in result.notes
+
+
+@pytest.mark.parametrize("ids", [[-1], [1.5], [True], "[1 2 ... 9]"])
+def test_bad_token_ids_are_refused(ids):
+    with pytest.raises(DataError, match="row 1, column 'response_ids': expected whole numbers"):
+        one(answer="A", response_ids=ids)
+
+
+def test_repeated_ids_lose_no_row_and_ignore_order():
+    rows = [{"id": id_, "question": q, "answer": "A"} for id_, q in [("x", "P"), ("x", "Q"), ("x#2", "R")]]
+    for ordered in (rows, rows[::-1]):
+        assert {q.question: q.id for q in read_questions(ordered).questions} == {
+            "P": "x",
+            "Q": "x#3",
+            "R": "x#2",
+        }
