@@ -94,6 +94,10 @@ def test_property_of_a_given_subject(question, subject, asked):
         ("Which river is longer, the Nile or the Thames?", ["Nile", "Thames"], ["river"]),
         ("Are Bo Berg and Ada King from the same town?", ["Bo Berg", "Ada King"], ["town"]),
         ("when was the tower of london built", ["tower of london"], ["built"]),
+        ("who sang salt in my tea", ["salt in my tea"], ["sang"]),
+        ("when was the last time oslo won a cup", ["oslo"], ["won"]),
+        ("What was the home of the Norse gods?", ["Norse gods"], ["home"]),
+        ("who is bo's father", ["bo"], ["father"]),
         ("how many moons does the planet mars have", ["planet mars"], ["moons"]),
     ],
 )

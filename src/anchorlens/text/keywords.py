@@ -12,6 +12,7 @@ from anchorlens.text.normalize import Span, Word, name_around, split_words
 _QUOTED = re.compile(r"""(?<!\w)(?:["“]{1,3}+[^"“”]{1,80}+["”]|['‘]\S.{0,79}?['’](?!\w))""")
 _PROPERTY_WORDS = 2
 _SUBJECT_WORDS = 5
+_TITLE_WORDS = 8
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,14 @@ def asked_words(words: Sequence[Word], free: Sequence[int]) -> list[int]:
     at = question_word(words)
     if at is None or at not in free:
         # A cloze prompt or a yes/no question ends on what it asks.
-        return plain[-1:]
+        return plain[-1:] or [i for i in free[-_PROPERTY_WORDS:] if not words[i].function and i > 1]
     key = words[at].key
     later = [i for i in free if i > at and not words[i].function]
     verbs = [i for i in later if words[i].verb]
     if key in ("when", "where", "why"):
         return verbs[-1:] or [at]
+    if key in ("who", "whom") and at > 1 and words[at - 1].key == "by":
+        return [i for i in plain if i < at and words[i].verb][-1:] or [at]
     if key == "how" and later[:1] == [at + 1]:
         return [at + 1]
     if later[:1] == [at + 1] and key == "who" and not words[at + 1].capital:
@@ -87,10 +90,18 @@ def asked_words(words: Sequence[Word], free: Sequence[int]) -> list[int]:
         return verbs[-1:]
     for phrase in _phrases(words, later):
         nouns = [i for i in phrase if i in plain and not words[i].numeric]
-        if len(nouns) == 1 and words[nouns[0]].key in lexicon.LIGHT_NOUNS and _leads_on(words, nouns[0]):
+        following = words[phrase[-1] + 1].key if phrase[-1] + 1 < len(words) else None
+        light = len(nouns) == 1 and words[nouns[0]].key in lexicon.LIGHT_NOUNS and following == "of"
+        if light or (following == "s" and phrase[0] > at + 1):
             continue
+        # In "which soup containing onions" and "what rock dominates the", the noun comes before the verb.
+        for n, i in enumerate(nouns[1:], 1):
+            takes_object = i == phrase[-1] and following in lexicon.ARTICLES and words[i].key.endswith("s")
+            if takes_object or (i < phrase[-1] and words[i].key.endswith("ing") and phrase[0] == at + 1):
+                nouns = nouns[:n]
+                break
         if nouns:
-            return [i for i in nouns if i > nouns[-1] - _PROPERTY_WORDS]
+            return [i for i in nouns if i == nouns[-1] or (i == nouns[-1] - 1 and words[i].gap != "-")]
         if phrase[0] == at + 1 or (key == "who" and phrase == [at + 2]):
             return phrase[-_PROPERTY_WORDS:]
     return verbs[:1] or [i for i in plain if i < at][-1:] or [at]
@@ -166,10 +177,6 @@ def _overlaps(span: Span, others: Iterable[Span]) -> bool:
     return any(span[0] < end and start < span[1] for start, end in others)
 
 
-def _leads_on(words: Sequence[Word], index: int) -> bool:
-    return index + 1 < len(words) and words[index + 1].key == "of"
-
-
 def _phrases(words: Sequence[Word], indices: Iterable[int]) -> list[list[int]]:
     """Runs of adjacent words, cut at verbs and punctuation: a rough noun chunk."""
     phrases: list[list[int]] = []
@@ -189,7 +196,11 @@ def _name_weight(words: Sequence[Word], name: range) -> float:
         return 0
     if len(name) == 1 and (name.start == 0 or words[name.start - 1].key in lexicon.QUESTION_WORDS):
         return 0.5
-    return min(len(name), 3)
+    return 0.75 if len(name) == 1 and _noun_follows(words, name.stop) else min(len(name), 3)
+
+
+def _noun_follows(words: Sequence[Word], index: int) -> bool:
+    return index < len(words) and words[index].attached and not (words[index].function or words[index].verb)
 
 
 def _subject_words(question: str, words: Sequence[Word], free: Sequence[int]) -> list[int]:
@@ -208,12 +219,35 @@ def _subject_words(question: str, words: Sequence[Word], free: Sequence[int]) ->
             names.append(name_around(words, i))
     if names:
         best = max(names, key=lambda name: _name_weight(words, name))
-        joined = [*best]
+        # One capitalised word before a noun only describes it: "Norse gods".
+        joined = (
+            [*best, best.stop]
+            if len(best) == 1 and best.start and _noun_follows(words, best.stop)
+            else [*best]
+        )
         for name in names:
             between = range(min(name.stop, best.stop), max(name.start, best.start))
             if [words[i].key for i in between[:3]] in (["and"], ["and", "the"]):
                 joined += name
         return sorted(allowed.intersection(joined))
+    return _by_word_order(words, free) or _longest_chunk(words, content, allowed) or (content or [*free])[-1:]
+
+
+def _by_word_order(words: Sequence[Word], free: Sequence[int]) -> list[int]:
+    """With no capitals to go by: the title in "who sang ...", or what stands in "when was ... built"."""
+    verb = next((i for i, word in enumerate(words) if word.verb and i not in free), None)
+    if verb is None:
+        return []
+    if verb == 1 and words[verb].key in lexicon.TITLE_VERBS:
+        found = [i for i in free if i > verb]
+    else:
+        opens = next((i for i in range(1, min(verb, 4)) if words[i].key in lexicon.AUXILIARIES), verb)
+        found = [i for i in free if opens < i < verb]
+    content = [i for i in found if not words[i].function and words[i].key not in ("first", "last", "time")]
+    return [i for i in found if content[0] <= i <= content[-1]][:_TITLE_WORDS] if content else []
+
+
+def _longest_chunk(words: Sequence[Word], content: Sequence[int], allowed: set[int]) -> list[int]:
     chunks: list[list[int]] = []
     for phrase in _phrases(words, content):
         between = words[chunks[-1][-1] + 1 : phrase[0]] if chunks else []
@@ -222,7 +256,7 @@ def _subject_words(question: str, words: Sequence[Word], free: Sequence[int]) ->
         else:
             chunks.append(phrase)
     if not chunks:
-        return (content or list(free))[-1:]
+        return []
     chunk = max(reversed(chunks), key=lambda chunk: sum(not words[i].function for i in chunk))
     first = [i for i in chunk if not words[i].function][-_SUBJECT_WORDS:][0]
     return [i for i in chunk if i >= first]

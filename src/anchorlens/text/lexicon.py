@@ -61,9 +61,11 @@ VERBS = _set(
     "sold bought fought taught spoke spoken speak speaks saw seen met lost left sent shot set born known "
     "grew grown broke beat stood play plays die dies live lives start starts mean means belong belongs "
     "stand stands own owns use uses appear appears include includes contain contains lie lies flows "
-    "affects happen happens occur occurs serve join marry release publish represent represents describes "
-    "serves produces connects separates"
+    "affects happen happens occur occurs fight produce serve join marry release publish represent "
+    "represents describes serves produces connects separates"
 )
+# After "who", these are followed by a title.
+TITLE_VERBS = _set("wrote sang sings sung sing composed directed recorded played plays play")
 
 MONTHS = {
     form: month

@@ -85,7 +85,7 @@ def name_around(words: Sequence[Word], index: int) -> range:
         word = words[i]
         if not _joins(words[i - 1], word):
             break
-        if word.capital or word.key[0].isdigit():
+        if word.capital or word.key[0].isdigit() or (word.gap == "-" and last == i - 1 and not word.verb):
             last = i
         elif word.key not in lexicon.NAME_LINKS and word.text != "&":
             break
