@@ -180,6 +180,7 @@ REFUSED = [
     ("a.csv", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     ("a.csv", "question,answer\n" + "x" * 1_000_001 + ",A\n", "line 2.*limit of 1,000,000"),
     ("a.json", json.dumps({"question": "x" * 1_000_001, "answer": "A"}), "limit of 1,000,000"),
+    ("a.csv", "question,answer\nQ,[" + "“" * 200_000, "not a valid list"),
     ("a.json", "[" * 200_000, "limit of 32"),
     ("a.json", '{"question": "Q", "answer": ' + "[" * 33 + "]" * 33 + "}", "limit of 32"),
     ("a.csv", "question,answer\nQ," + "[" * 200_000, "limit of 32"),

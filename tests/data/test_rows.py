@@ -175,3 +175,10 @@ def test_repeated_ids_lose_no_row_and_ignore_order():
             "Q": "x#3",
             "R": "x#2",
         }
+
+
+def test_ids_saved_as_floats_and_relations_spelt_two_ways():
+    pairs = [("7.0", "capital"), ("7.10", "Capital.")]
+    result = read_questions([{"id": id_, "relation": r, "question": "Q", "answer": "A"} for id_, r in pairs])
+    assert [row.id for row in result.questions] == ["7", "7.10"]
+    assert "['Capital.', 'capital']" in result.notes[0]

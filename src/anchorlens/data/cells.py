@@ -38,7 +38,9 @@ _VERDICTS = {
 # These mean "no value" only where a number or a verdict is expected. Elsewhere they are text.
 _NO_VALUE = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "\\n", "-", "–", "—"}
 _QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|“[^”]*+”|‘[^’]*+’""")
-_STARTS_AS_LIST = re.compile(r"""\[\s*(["'“‘{\[\]]|-?\d[\d.]*\s*[,\]])|\(["'].*["'],.*\)$|\{\s*["']|"\[""")
+_STARTS_AS_LIST = re.compile(
+    r"""\[\s*(["'“‘{\[\]]|-?\d[\d.]*\s*[,\]])|\((?=.*\)$)["'].*["'],|\{\s*["']|"\["""
+)
 
 
 def native(value: Any) -> Any:
@@ -79,7 +81,9 @@ def text(value: Any) -> str | None:
 
 def label(value: Any) -> str | None:
     """An id or a relation, which may be any single value."""
-    return text(value) if value is None or isinstance(value, str | float | list | dict) else str(value)
+    written = text(value) if value is None or isinstance(value, str | float | list | dict) else str(value)
+    # pandas writes a column of whole numbers with a gap in it as 7.0.
+    return written and re.sub(r"^(\d+)\.0$", r"\1", written)
 
 
 def passage(value: Any) -> str | None:
@@ -177,7 +181,7 @@ def _parse_python_list(written: str) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about unknown escapes in the user's text
         # NumPy writes ['a' 'b'] with no commas, which Python would join into 'ab'.
-        if re.fullmatch(r"\[[\s,;]*\]", _QUOTED.sub("", written)):
+        if re.fullmatch(rf"\[(?:[\s,;]|{_QUOTED.pattern})*+\]", written):
             return [
                 ast.literal_eval(item) if item[0] in "'\"" else item[1:-1]
                 for item in _QUOTED.findall(written)

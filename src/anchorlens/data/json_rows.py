@@ -87,7 +87,11 @@ def _unwrap(value: Any, columns: Columns) -> list[Any] | None:
             for key, part in value.items()
             if isinstance(part, list) and part and isinstance(part[0], dict)
         ]
-        lists = [key for key in lists if plain(key) in _WRAPPERS or header_score(value[key][0], columns)]
+        lists = [
+            key
+            for key in lists
+            if header_score(value[key][0], columns) or (plain(key) in _WRAPPERS and not is_row)
+        ]
         if len(lists) == 1:
             return value[lists[0]]
         if is_row and all(isinstance(part, list) for part in parts):  # one list a column

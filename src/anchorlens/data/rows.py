@@ -1,6 +1,7 @@
 """A Table to Questions. No row is dropped: it is used, or skipped with a reason, or the source is refused."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -91,6 +92,11 @@ def _row_notes(questions: list[Question], places: list[str]) -> list[str]:
             "'correct' is given without 'response', so your labels will be put on newly generated answers. "
             "If a column holds the answers that you labelled, pass columns={'response': 'that column'}."
         )
+    relations = defaultdict(set)
+    for relation in {row.relation for row in questions if row.relation}:
+        relations[plain(unicodedata.normalize("NFKC", relation))].add(relation)
+    if alike := sorted(sorted(spellings) for spellings in relations.values() if len(spellings) > 1):
+        notes.append(f"These relations are spelt differently, so they count as different: {shown(alike)}.")
     if any(row.token_ids or row.response_ids for row in questions):
         notes.append("Token ids are used as given, so they must come from this model's tokenizer.")
     return notes
