@@ -1,3 +1,4 @@
+import csv
 import json
 import time
 from pathlib import Path
@@ -200,3 +201,24 @@ def test_real_gold_is_right_and_another_rows_is_wrong(name):
     other = sum(grade(question, rows[i - 1][1], gold).correct for i, (question, gold) in enumerate(rows))
     assert own >= 490
     assert other <= 5
+
+
+@pytest.mark.skipif(not DATA.is_dir(), reason="needs the full data sets")
+def test_the_audit_describes_todays_rules():
+    with (DATA / "popqa.tsv").open(encoding="utf-8", newline="") as file:
+        rows = {
+            ("popqa", r["id"]): (r["question"], json.loads(r["possible_answers"]))
+            for r in csv.DictReader(file, delimiter="\t")
+        }
+    for name, stem in [("triviaqa", "triviaqa"), ("hotpotqa", "hotpotqa_dev"), ("nq", "nq_open_dev")]:
+        with (DATA / f"{stem}.jsonl").open(encoding="utf-8") as file:
+            for i, row in enumerate(map(json.loads, file)):
+                gold = [row["answer"], *row["aliases"]] if "aliases" in row else row["answer"]
+                rows[name, str(i)] = row["question"], gold
+    with (Path(__file__).parents[2] / "docs/audit/grading.csv").open(encoding="utf-8", newline="") as file:
+        audit = list(csv.DictReader(file))
+    assert len(audit) == 200
+    for entry in audit:
+        question, gold = rows[entry["set"], entry["row_id"]]
+        result = grade(question, entry["response"], gold)
+        assert (result.answer or "", result.correct) == (entry["answer"], entry["graded_right"] == "1")

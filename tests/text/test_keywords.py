@@ -1,7 +1,9 @@
 import csv
+import json
 import time
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from hypothesis import given, settings
@@ -155,3 +157,21 @@ def test_every_popqa_relation_has_one_template_and_one_property():
                 asked = tuple(question[a:b] for a, b in found.property)
                 seen.add((row["prop"], question[:start], question[end:], asked))
     assert len(seen) == 16
+
+
+@pytest.mark.skipif(not POPQA.is_file(), reason="needs the full data sets")
+@pytest.mark.parametrize(
+    ("name", "title"), [("triviaqa", "TriviaQA"), ("hotpotqa_dev", "HotpotQA"), ("nq_open_dev", "NQ")]
+)
+def test_documented_share_of_blocked_words(name, title):
+    ours, content = [], []
+    with POPQA.with_name(f"{name}.jsonl").open(encoding="utf-8") as file:
+        for line in file:
+            question = json.loads(line)["question"].strip()
+            found, words = find_keywords(question), split_words(question)
+            ours.append(
+                fmean(any(a <= w.start < b for a, b in found.subject + found.property) for w in words)
+            )
+            content.append(fmean(not word.function for word in words))
+    page = (Path(__file__).parents[2] / "docs" / "grading.md").read_text("utf-8")
+    assert f"| {title} | {len(ours):,} | {fmean(ours):.0%} | {fmean(content):.0%} |" in page
