@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from anchorlens.errors import check_choice
@@ -121,16 +122,20 @@ def plot_patch(patch_curves: pd.DataFrame) -> Figure:
     sweeps = {
         key: _split_or_whole(rows) for key, rows in patch_curves.groupby(keys, dropna=False, observed=True)
     }
+    sweeps = dict(sorted(sweeps.items(), key=lambda sweep: _panel_order(*sweep[0])))
     shown = {pathway for rows in sweeps.values() for pathway in rows["pathway"].unique()}
     styles = {pathway: style for pathway, style in (PATHWAYS | UNGROUPED).items() if pathway in shown}
     figure, panels = panel_grid(
         [_patch_title(*key) for key in sweeps],
         legend=paired_legend(colours, styles),
-        max_columns=3,
+        max_columns=3 if len(sweeps) % 2 else 2,
         left=0.9,
         gap=0.95,
     )
+    first_panel: dict[str, Axes] = {}
     for axes, ((readout, *_), rows) in zip(panels, sweeps.items(), strict=True):
+        if first_panel.setdefault(readout, axes) is not axes:
+            axes.sharey(first_panel[readout])  # so that spans and sites can be compared by eye
         layers = rows["patched_layer"].dropna()
         draw_lines(
             axes,
@@ -153,6 +158,12 @@ def _split_or_whole(sweep: pd.DataFrame) -> pd.DataFrame:
     by_pathway = sweep["pathway"].isin(list(PATHWAYS))
     has_split = sweep["dataset"].isin(sweep.loc[by_pathway & sweep["delta"].notna(), "dataset"])
     return sweep[by_pathway == has_split]
+
+
+def _panel_order(readout: str, read_layer: Any, site: str, source: str, span: str) -> tuple[Any, ...]:
+    """Panels that differ only in their span are neighbours, with the question first."""
+    layer = read_layer if readout == "probe" else -1
+    return readout != "probe", layer, list(_SITES).index(site), source, list(_SPANS).index(span)
 
 
 def _patch_title(readout: str, read_layer: Any, site: str, source: str, span: str) -> str:

@@ -1,6 +1,6 @@
 """Which figures the report shows, and the sentence that says what each one means."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
@@ -45,9 +45,7 @@ def control_figures(results: Results) -> Iterator[Exhibit]:
         "ΔP grouped by random flips",
         "The main figure again, with random tokens blocked and the groups made from those flips. Any gap "
         "between these lines shows what grouping by flips does on its own.",
-        curves.plot_delta_p(
-            [(results.record["model"]["name"], results.curves)], condition="random", grouped_by="random"
-        ),
+        _grouped_by_random(results),
     )
     yield Exhibit(
         "Split by the probe's first verdict",
@@ -112,7 +110,7 @@ def further_figures(results: Results) -> Iterator[Exhibit]:
             "declines Q-anchored questions less often.",
             experiments.plot_idk(results.controls["knowledge"]),
         )
-    for name, plot, title, meaning in [
+    extras: list[tuple[str, Callable[..., Figure], str, str]] = [
         (
             "saliency",
             experiments.plot_saliency,
@@ -140,6 +138,16 @@ def further_figures(results: Results) -> Iterator[Exhibit]:
             "Transfer between sets",
             "AUC of a detector trained on one set and tested on another, where 0.5 is chance.",
         ),
-    ]:
+    ]
+    for name, plot, title, meaning in extras:
         if name in results.extras:
             yield Exhibit(title, meaning, plot(results.extras[name]))
+
+
+def _grouped_by_random(results: Results) -> Figure:
+    """The control's axis reaches as deep as the main figure's curves, or a small gap would look as large."""
+    panels = [(results.record["model"]["name"], results.curves)]
+    figure = curves.plot_delta_p(panels, condition="random", grouped_by="random")
+    main = curves.select(results.curves, "knockout")["delta_p"].dropna().tolist()
+    figure.axes[0].set_ylim(bottom=min([figure.axes[0].get_ylim()[0], *main]))
+    return figure

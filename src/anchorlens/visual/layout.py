@@ -65,7 +65,8 @@ def panel_grid(
     legend_height = _LINE_HEIGHT * len(entries) / legend_columns + 0.1 if entries else 0
     total_height = rows * (top + height + bottom) + legend_height
 
-    figure = Picture(figsize=(total_width, total_height), layout="none")
+    figure = Picture(figsize=(total_width, total_height))
+    figure.set_layout_engine("none")
     grid = figure.add_gridspec(
         rows,
         columns,

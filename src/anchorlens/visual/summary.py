@@ -1,5 +1,6 @@
 """A run at a glance: its findings and its data sets, for a notebook cell and the top of the report."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,9 +28,11 @@ def summary_values(results: Results, warnings: Iterable[str]) -> dict[str, Any]:
 
 
 def _findings_by_claim(findings: pd.DataFrame) -> dict[str, Any]:
-    """A row for each claim and a column for each set."""
+    """A row for each claim and a column for each set. A closing remark in brackets goes to its set's cell."""
     rows = findings.to_dict("records")
     claims: dict[str, dict[str, Any]] = {}
     for row in rows:
-        claims.setdefault(row["statement"], {})[row["dataset"]] = row
+        parts = re.fullmatch(r"(.*) \((.*)\)\.", row["statement"])
+        statement, aside = (f"{parts[1]}.", parts[2]) if parts else (row["statement"], "")
+        claims.setdefault(statement, {})[row["dataset"]] = {**row, "aside": aside}
     return {"claims": claims, "claim_sets": list(dict.fromkeys(row["dataset"] for row in rows))}

@@ -33,7 +33,7 @@
           attention: tokens.map((_, query) => tokens.map((_, key) => weight(pass, query, key))),
           maxValue: Number(scale.value),
           positiveColor: "#08306b",
-          upperTriColor: "#e6e6e6",
+          upperTriColor: "#e9e4d8",
           showAxisLabels: false, // its own labels skip tokens and cannot mark spans
         });
       });
