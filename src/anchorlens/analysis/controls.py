@@ -37,7 +37,8 @@ class Controls:
         if (relation := relations(grid.examples)) is not None:
             self.auc_by_layer["probe_within_relation"] = auc(grid.correct, self.p, strata=relation)
             self.auc_overall["probe_best_layer_within_relation"] = auc(grid.correct, nested, strata=relation)
-        self.auc_by_layer["shuffled"] = auc(self._scores["shuffled_label"] == 1, self._scores["p_shuffled"])
+        shuffled = auc(self._scores["shuffled_label"] == 1, self._scores["p_shuffled"])
+        self.auc_by_layer["shuffled"] = shuffled.against_chance()
         self.baselines = free_baselines(grid.examples)
         self.auc_overall |= {name: auc(grid.correct, values) for name, values in self.baselines.items()}
 

@@ -62,6 +62,14 @@ class Estimate:
             groups=np.nan_to_num(_mean(self.groups[columns, None])),
         )
 
+    def against_chance(self) -> "Estimate":
+        """For testing a cross-fitted AUC against 0.5, with twice the variance.
+
+        Every two folds train on each other, so a chance pattern that they share counts twice. Resampling
+        fixed scores misses this, and would find a signal in meaningless labels one time in ten.
+        """
+        return replace(self, replicates=self.value + (self.replicates - self.value) * np.sqrt(2))
+
     def interval(self) -> Interval:
         """The 95% interval of each column."""
         deviation = self.replicates - _mean(self.replicates)

@@ -114,7 +114,7 @@ def _probe_evidence(controls: Controls) -> Iterator[tuple[str, Evidence]]:
         ("self_awareness", pathway_probe),
     ):
         if auc is not None:
-            yield claim, _points(_later_mean(controls, auc), origin=0.5)
+            yield claim, _points(_later_mean(controls, auc).against_chance(), origin=0.5)
     yield "self_awareness_beyond_score", _points(_later_mean(controls, pathway_probe - probe_score))
 
 
@@ -181,20 +181,19 @@ def _saliency_evidence(controls: Controls, saliency: np.ndarray | None) -> Itera
     log = np.log10(np.where(saliency > 0, saliency, np.nan))
     yield "saliency", _q_less_a(controls, log, same_verdict=True)
 
-    later = log[:, controls.grid.later]
-    level = ratio(np.nansum(later, axis=1), (~np.isnan(later)).sum(axis=1))
-    centre = controls.grid.bootstrap.mean(level).value
-    moments = controls.grid.bootstrap.mean((level - centre)[:, None] ** np.arange(1, 5))
-    value, replicates = (
-        _bimodality(m) - UNIFORM_BIMODALITY for m in (moments.value[None], moments.replicates)
+    centred = log - controls.grid.bootstrap.mean(log).value
+    moments = [controls.grid.bootstrap.mean(centred**power) for power in (1, 2, 3, 4)]
+    value = _bimodality(*(moment.value for moment in moments))
+    replicates = _bimodality(*(moment.replicates for moment in moments))
+    estimate = _later_mean(controls, Estimate(value, replicates, moments[0].n, moments[0].groups))
+    yield (
+        "saliency_bimodal",
+        (estimate.interval().scaled(1, origin=UNIFORM_BIMODALITY), float(estimate.groups[0])),
     )
-    estimate = Estimate(value, replicates[:, None], moments.n[:1], moments.groups[:1])
-    yield "saliency_bimodal", (estimate.interval(), float(estimate.groups[0]))
 
 
-def _bimodality(raw_moments: np.ndarray) -> np.ndarray:
-    """Sarle's coefficient, (skewness² + 1) / kurtosis, from rows of the first four raw moments."""
-    m1, m2, m3, m4 = raw_moments.T
+def _bimodality(m1: np.ndarray, m2: np.ndarray, m3: np.ndarray, m4: np.ndarray) -> np.ndarray:
+    """Sarle's coefficient, (skewness² + 1) / kurtosis, from the first four raw moments."""
     second = m2 - m1**2
     third = m3 - 3 * m1 * m2 + 2 * m1**3
     fourth = m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4

@@ -1,5 +1,6 @@
 """All the tables that follow from a run's examples, effects and probe scores."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,7 +83,10 @@ def warnings(overview: pd.DataFrame) -> list[str]:
     found = []
     for row in overview.to_dict("records"):
         name, rows = row["dataset"], row["rows"]
-        if row["top_answer_share"] > DOMINANT_ANSWER and round(row["top_answer_share"] * row["used"]) > 100:
+        repeated = (
+            row["top_answer_share"] * row["used"] / 100 > 1.5
+        )  # in a tiny set, one answer is a big share
+        if repeated and row["top_answer_share"] > DOMINANT_ANSWER:
             found.append(
                 f"{name}: {row['top_answer_share']:.0f}% of the answers are {row['top_answer']!r}, so the "
                 "probe may read which answer was given. Compare it with the answer-only baseline."
@@ -122,14 +126,21 @@ def _percent(values: np.ndarray) -> float:
     return 100 * float(known.mean()) if known.size else np.nan
 
 
+def _most_common(answers: pd.Series) -> tuple[str | None, int]:
+    """The commonest answer in any letter case, in its commonest spelling. Ties go by the alphabet."""
+    texts = sorted(answer.strip() for answer in answers)
+    if not texts:
+        return None, 0
+    folded, count = Counter(text.casefold() for text in texts).most_common(1)[0]
+    return Counter(text for text in texts if text.casefold() == folded).most_common(1)[0][0], count
+
+
 def _describe(dataset: str, rows: pd.DataFrame, used: pd.DataFrame) -> dict[str, Any]:
     span, blocked, random = (
         np.array([len(positions) for positions in used[f"{name}_positions"]], dtype=float)
         for name in ("question", "blocked", "random")
     )
-    answers = pd.Series(sorted(answer.strip() for answer in used["answer"].dropna()), dtype=object)
-    spellings = answers.groupby(answers.map(str.casefold)).agg(["first", "size"])
-    top = spellings.iloc[spellings["size"].argmax()] if len(answers) else None
+    top_answer, top_count = _most_common(used["answer"].dropna())
     return {
         "dataset": dataset,
         "rows": len(rows),
@@ -140,7 +151,7 @@ def _describe(dataset: str, rows: pd.DataFrame, used: pd.DataFrame) -> dict[str,
         "accuracy": _percent(numbers(used, "correct")),
         "blocked_share": _percent(span / numbers(used, "question_length").clip(min=1)),
         "random_short": _percent((random < blocked).astype(float)),
-        "top_answer": None if top is None else top["first"],
-        "top_answer_share": np.nan if top is None else 100 * top["size"] / len(used),
+        "top_answer": top_answer,
+        "top_answer_share": 100 * top_count / len(used) if len(used) else np.nan,
         **dict.fromkeys(("probe_auc", "flip_rate", "random_flip_rate"), np.nan),
     }
