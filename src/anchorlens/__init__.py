@@ -1,0 +1,61 @@
+"""Shows where a language model's sense of being right comes from: the question or the answer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from anchorlens import hooks
+    from anchorlens.entry import load, plot_accuracy, plot_delta_p, run
+    from anchorlens.errors import AnchorlensError
+    from anchorlens.experiment import Experiment
+    from anchorlens.models.checks import check_model
+    from anchorlens.models.loading import load_model
+    from anchorlens.settings import Settings
+    from anchorlens.study import Probe, Study
+    from anchorlens.text.grading import grade
+    from anchorlens.tracing import Trace, find_positions, trace
+
+__all__ = [
+    "AnchorlensError",
+    "Experiment",
+    "Probe",
+    "Settings",
+    "Study",
+    "Trace",
+    "check_model",
+    "find_positions",
+    "grade",
+    "hooks",
+    "load",
+    "load_model",
+    "plot_accuracy",
+    "plot_delta_p",
+    "run",
+    "trace",
+]
+
+# Imported on first use: torch and TransformerLens take seconds, and `anchorlens --help` must not.
+_HOMES = {
+    "entry": ("load", "plot_accuracy", "plot_delta_p", "run"),
+    "errors": ("AnchorlensError",),
+    "experiment": ("Experiment",),
+    "models.checks": ("check_model",),
+    "models.loading": ("load_model",),
+    "settings": ("Settings",),
+    "study": ("Probe", "Study"),
+    "text.grading": ("grade",),
+    "tracing": ("Trace", "find_positions", "trace"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "hooks":
+        return import_module("anchorlens.hooks")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"anchorlens.{home}"), name)
+    raise AttributeError(f"module 'anchorlens' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,49 @@
+"""Short tables for the terminal."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+OVERVIEW = {
+    "dataset": ("Data set", "{}"),
+    "used": ("Used", "{:,}"),
+    "skipped": ("Skipped", "{:,}"),
+    "truncated": ("Cut off", "{:,}"),
+    "accuracy": ("Right", "{:.1f}%"),
+    "probe_auc": ("Probe AUC", "{:.3f}"),
+    "flip_rate": ("Flips", "{:.1f}%"),
+    "random_flip_rate": ("Random flips", "{:.1f}%"),
+}
+FINDINGS = {
+    "dataset": ("Data set", "{}"),
+    "claim": ("Claim", "{}"),
+    "status": ("Status", "{}"),
+    "effect": ("Effect", "{:.2f}"),
+    "low": ("Low", "{:.2f}"),
+    "high": ("High", "{:.2f}"),
+}
+
+
+def print_table(frame: Any, columns: Mapping[str, tuple[str, str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title, form in columns.values():
+        table.add_column(title, justify="left" if form == "{}" else "right", overflow="fold")
+    shown = frame[list(columns)]
+    for row, missing in zip(shown.itertuples(index=False), shown.isna().to_numpy(), strict=True):
+        cells = zip(columns.values(), row, missing, strict=True)
+        table.add_row(*(Text("–" if absent else form.format(value)) for (_, form), value, absent in cells))
+    Console().print(table)
+
+
+def print_files(folder: Path, *names: str) -> None:
+    for name in names:
+        print(f"Wrote {folder / name}")
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"

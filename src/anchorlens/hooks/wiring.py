@@ -1,0 +1,131 @@
+"""What all hooks share: finding hook points, knowing the absolute position, and noticing a dead hook."""
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from anchorlens.errors import AnchorlensError
+
+Hooks = list[tuple[str | Callable[[str], bool], Callable[..., Any]]]
+Positions = Sequence[int] | Sequence[Sequence[int]] | Tensor
+
+FIRST_HOOK = "blocks.0.hook_resid_pre"
+LAST_HOOK = "unembed.hook_in"
+_BLOCK_NAME = re.compile(r"blocks\.(\d+)\.(.+)")
+
+
+def hook_name(layer: int, site: str) -> str:
+    return f"blocks.{layer}.{_suffix(site)}"
+
+
+def _suffix(site: str) -> str:
+    return f"attn.hook_{site}" if site in ("attn_scores", "pattern") else f"hook_{site}"
+
+
+def indices(name: str, values: Iterable[int] | int) -> list[int]:
+    """Whole numbers from 0 up, as a list."""
+    plain: Any = values.tolist() if hasattr(values, "tolist") else values
+    items = list(plain) if isinstance(plain, Iterable) else [plain]
+    try:
+        found = [operator.index(item) for item in items]
+    except TypeError:
+        found = [-1]
+    if min(found, default=0) < 0 or any(isinstance(item, bool) for item in items):
+        raise AnchorlensError(f"{name} must be whole numbers counted from 0, not {values!r}.")
+    return found
+
+
+class Rows:
+    """Positions: one list for the whole batch, or one list a row."""
+
+    def __init__(self, name: str, positions: Positions) -> None:
+        plain: Any = positions.tolist() if hasattr(positions, "tolist") else positions
+        items = list(plain) if isinstance(plain, Iterable) and not isinstance(plain, str) else [plain]
+        self.name = name
+        self.per_row = any(isinstance(item, Iterable) and getattr(item, "ndim", 1) > 0 for item in items)
+        self.lists = [indices(name, row) for row in items] if self.per_row else [indices(name, items)]
+        self.flat = [position for row in self.lists for position in row]
+
+    def check(self, batch: int, length: int) -> None:
+        if self.per_row and len(self.lists) != batch:
+            raise AnchorlensError(f"{self.name} has {len(self.lists)} rows, but the batch has {batch}.")
+        if max(self.flat, default=0) >= length:
+            raise AnchorlensError(
+                f"{self.name} holds position {max(self.flat)}, but the input has positions 0 to {length - 1}."
+            )
+
+
+class Wiring:
+    """Attaches an action to one site in some layers, and tells it the position of the first new token.
+
+    With a key-value cache a pass sees only its new tokens. Their place follows from the shape of the attention
+    scores, unless the cache has dropped old keys, as sliding windows do. Any shape that does not continue the
+    previous pass is therefore refused.
+    """
+
+    def __init__(self, site: str, layers: Iterable[int] | int | None, cached: int) -> None:
+        self.site = site
+        self.layers = None if layers is None else set(indices("layers", layers))
+        self.cached = indices("cached", cached)[0]
+        self._n_layers = 0
+        self._starts: dict[int, int] = {}
+        self._ends: dict[int, int] = {}
+        self._fired: set[int] = set()
+
+    def hooks(self, action: Callable[[Tensor, int, int], Tensor | None]) -> Hooks:
+        """`action(activation, layer, start)` returns the new activation, or None to leave it."""
+
+        def act(activation: Tensor, hook: Any) -> Tensor | None:
+            layer = hook.layer()
+            if layer not in self._starts:
+                raise AnchorlensError(f"Layer {layer} shows no attention scores, so positions are unknown.")
+            self._fired.add(layer)
+            return action(activation, layer, self._starts[layer])
+
+        return [
+            (FIRST_HOOK, self._check_layers),
+            (self._filter("attn_scores"), self._track),
+            (self._filter(self.site), act),
+            (LAST_HOOK, self._check_fired),
+        ]
+
+    def _filter(self, site: str) -> Callable[[str], bool]:
+        # A filter sees every name, which tells us the model's depth. A bridge in compatibility mode would
+        # also call a hook twice if it were attached by an alias.
+        suffix = _suffix(site)
+
+        def matches(name: str) -> bool:
+            found = _BLOCK_NAME.fullmatch(name) if name.endswith((suffix, "hook_resid_post")) else None
+            if found is None:
+                return False
+            layer = int(found[1])
+            self._n_layers = max(self._n_layers, layer + 1)
+            return found[2] == suffix and (self.layers is None or layer in self.layers)
+
+        return matches
+
+    def _track(self, scores: Tensor, hook: Any) -> None:
+        layer, (n_queries, n_keys) = hook.layer(), scores.shape[-2:]
+        start = n_keys - n_queries
+        if start not in (0, self.cached, self._ends.get(layer)):
+            raise AnchorlensError(
+                f"Layer {layer} has {start} cached keys that these hooks cannot place. A sliding-window cache "
+                "drops old keys: generate with use_past_kv_cache=False. If you filled the cache yourself, "
+                "pass its length as cached=."
+            )
+        self._starts[layer], self._ends[layer] = start, n_keys
+
+    def _check_layers(self, _: Tensor, hook: Any) -> None:
+        self._fired.clear()
+        if self.layers and max(self.layers) >= self._n_layers:
+            raise AnchorlensError(
+                f"There is no layer {max(self.layers)}: the model has layers 0 to {self._n_layers - 1}."
+            )
+
+    def _check_fired(self, _: Tensor, hook: Any) -> None:
+        dead = self.layers - self._fired if self.layers is not None else set() if self._fired else {"any"}
+        if dead:
+            raise AnchorlensError(f"The {self.site} hook never fired in layer {min(map(str, dead))}.")

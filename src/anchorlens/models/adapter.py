@@ -1,0 +1,168 @@
+"""One way to run a forward pass, whichever TransformerLens class holds the model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from anchorlens.errors import ModelError
+from anchorlens.hooks.wiring import LAST_HOOK, Hooks, hook_name
+from anchorlens.settings import SITES
+
+Keys = Float[Tensor, "batch head pos d_head"]
+Past = list[tuple[Keys, Keys]]  # keys and values, one pair a layer
+
+# Our hooks are added at a context level of their own, so removing them leaves the user's.
+_LEVEL = 1 << 20
+
+
+class _Done(Exception):
+    """Ends a pass early. `stop_at_layer` differs between the classes, and this does not."""
+
+
+@dataclass
+class Output:
+    logits: Tensor | None
+    cache: Any
+
+
+class Adapter(ABC):
+    """A TransformerLens model, its tokenizer and its sizes."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.tokenizer, cfg = model, model.tokenizer, model.cfg
+        if self.tokenizer is None or not getattr(self.tokenizer, "is_fast", False):
+            raise ModelError("The model needs a fast tokenizer, whose offsets map characters to tokens.")
+        self.n_layers: int = cfg.n_layers
+        self.n_heads: int = cfg.n_heads
+        self.d_model: int = cfg.d_model
+        self.d_vocab: int = cfg.d_vocab
+        self.n_ctx: int = cfg.n_ctx
+        self.bos: int | None = self.tokenizer.bos_token_id if cfg.default_prepend_bos else None
+        points = dict(model.hook_dict)
+        self._all_points = list(points.values())
+        sites = ("resid_pre", "attn_scores", "pattern", *SITES)
+        names = [LAST_HOOK, *(hook_name(layer, site) for layer in range(self.n_layers) for site in sites)]
+        self._points = {name: points[name] for name in names if name in points}
+
+    @property
+    @abstractmethod
+    def network(self) -> torch.nn.Module:
+        """The module that holds the weights."""
+
+    @property
+    @abstractmethod
+    def architecture(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def window(self) -> int | None:
+        """The narrowest sliding window of any layer."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """The model's name, revision and weight processing."""
+
+    @abstractmethod
+    def configured_stop_ids(self) -> int | list[int] | None: ...
+
+    @abstractmethod
+    def new_cache(self, past: Past | None, batch: int) -> Any:
+        """A cache of this class's kind that starts from `past`, which it leaves unchanged.
+
+        A past of one row serves every row of the batch, however many reach a layer.
+        """
+
+    @abstractmethod
+    def read_cache(self, cache: Any) -> Past: ...
+
+    @abstractmethod
+    def _forward(self, tokens: Int[Tensor, "batch pos"], cache: Any, **inputs: Tensor) -> Tensor: ...
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(weight.dtype for weight in self.network.parameters() if weight.is_floating_point())
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go. Offloaded weights report "meta", and compute wherever their input is."""
+        return next((w.device for w in self.network.parameters() if not w.is_meta), torch.device("cpu"))
+
+    def stop_ids(self) -> set[int]:
+        configured = self.configured_stop_ids()
+        listed = configured if isinstance(configured, list) else [configured]
+        return {token for token in (*listed, self.tokenizer.eos_token_id) if token is not None}
+
+    def has_user_hooks(self) -> bool:
+        return any(point.fwd_hooks for point in self._all_points)
+
+    def run(
+        self,
+        tokens: Sequence[Sequence[int]] | Int[Tensor, "batch pos"],
+        *,
+        hooks: Hooks | None = None,
+        past: Past | None = None,
+        cache: Any = None,
+        until: int | None = None,
+        unembed: Callable[[Tensor], Tensor] | None = None,
+        grad: bool = False,
+        **inputs: Tensor,
+    ) -> Output:
+        """Run one pass, and leave the model as it was.
+
+        The pass ends after layer `until`, by default the last. With `unembed`, which picks the
+        [batch, pos, d_model] entries whose logits are wanted, it runs to the end.
+        """
+        device = self.device
+        batch = torch.as_tensor(tokens, device=device)
+        cache = self.new_cache(past, len(batch)) if cache is None else cache
+        ending: Hooks = [(hook_name(self.n_layers - 1 if until is None else until, "resid_post"), _finish)]
+        if unembed is not None:
+            ending = [(LAST_HOOK, lambda final, hook: unembed(final))]
+        logits = None
+        with (
+            torch.set_grad_enabled(grad),
+            self._evaluating(),
+            self._hooked([*(hooks or []), *ending]),
+            suppress(_Done),
+        ):
+            logits = self._forward(batch, cache, **{name: value.to(device) for name, value in inputs.items()})
+        return Output(logits, cache)
+
+    @contextmanager
+    def _hooked(self, hooks: Hooks) -> Iterator[None]:
+        # Not model.hooks(): the 3.9 bridge ignores unknown names, and rebuilds its name table for each hook.
+        used = set()
+        try:
+            for target, function in hooks:
+                for name in [target] if isinstance(target, str) else filter(target, self._points):
+                    if name not in self._points:
+                        raise ModelError(f"{self.architecture} has no hook point {name}.")
+                    used.add(name)
+                    self._points[name].add_hook(function, level=_LEVEL)
+            yield
+        finally:
+            for name in used:
+                self._points[name].remove_hooks("fwd", level=_LEVEL)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Switch dropout off for the pass."""
+        roots = [root for root in {self.model, self.network} if root.training]
+        training = [module for root in roots for module in root.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            yield
+        finally:
+            for module in training:
+                module.training = True
+
+
+def _finish(_: Tensor, hook: Any) -> None:
+    raise _Done

@@ -1,0 +1,60 @@
+"""The adapter for TransformerBridge, in TransformerLens 3.9 and 4.x."""
+
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+from transformers import DynamicCache
+
+from anchorlens.models.adapter import Adapter, Keys, Past
+
+
+class _SharedCache(DynamicCache):
+    def update(self, key_states: Keys, value_states: Keys, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        if self.get_seq_length(layer_idx):
+            layer: Any = self.layers[layer_idx]
+            layer.keys, layer.values = (
+                old.expand(len(key_states), -1, -1, -1) for old in (layer.keys, layer.values)
+            )
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+
+class BridgeAdapter(Adapter):
+    @property
+    def network(self) -> Any:
+        return self.model.original_model
+
+    @property
+    def architecture(self) -> str:
+        return type(self.network).__name__
+
+    @property
+    def window(self) -> int | None:
+        config = self.network.config.get_text_config()
+        sizes = [
+            getattr(config, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size")
+        ]
+        return min((size for size in sizes if isinstance(size, int) and size > 0), default=None)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self.network.config.name_or_path or self.model.cfg.model_name,
+            "revision": getattr(self.network.config, "_commit_hash", None),
+            "weight_processing": "compatibility mode" if self.model.compatibility_mode else "none",
+        }
+
+    def configured_stop_ids(self) -> int | list[int] | None:
+        return getattr(getattr(self.network, "generation_config", None), "eos_token_id", None)
+
+    def new_cache(self, past: Past | None, batch: int) -> DynamicCache:
+        cache = _SharedCache()  # given a config, it would drop keys outside a sliding window
+        for layer, (keys, values) in enumerate(past or []):
+            cache.update(keys, values, layer)
+        return cache
+
+    def read_cache(self, cache: Any) -> Past:
+        return [(layer.keys, layer.values) for layer in cache.layers]
+
+    def _forward(self, tokens: Int[Tensor, "batch pos"], cache: Any, **inputs: Tensor) -> torch.Tensor:
+        return self.model(tokens, past_key_values=cache, use_cache=True, output_attentions=False, **inputs)

@@ -1,0 +1,75 @@
+"""Greedy decoding: what to keep of each step, and when to stop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from anchorlens.errors import ModelError
+from anchorlens.models.adapter import Adapter
+from anchorlens.text.positions import to_text
+
+Step = tuple[int, float, float]  # a token, its log-probability, and the entropy of its distribution
+
+
+@dataclass
+class Response:
+    """A response's tokens and how sure the model was of each. The stop token is not among them."""
+
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    truncated: bool = False
+
+    def add(self, step: Step) -> None:
+        self.ids.append(step[0])
+        self.logprobs.append(step[1])
+        self.entropies.append(step[2])
+
+
+def to_steps(logits: Float[Tensor, "n d_vocab"], forced: Sequence[int] | None = None) -> list[Step]:
+    """The likeliest token of each row, or the `forced` one."""
+    steps: list[Step] = []
+    # A few rows at a time stay in the processor's cache.
+    size = 16 if logits.device.type == "cpu" else 1024
+    for first in range(0, len(logits), size):
+        logprobs = logits[first : first + size].float().log_softmax(-1)
+        if forced is None:
+            chosen = logprobs.argmax(-1)
+        else:
+            chosen = torch.tensor(forced[first : first + size], device=logits.device)
+        picked = logprobs.gather(-1, chosen[:, None])[:, 0]
+        if picked.isnan().any():
+            raise ModelError("The model's logits hold NaN. If it runs in float16, try bfloat16 or float32.")
+        entropy = -(logprobs.exp() * logprobs).nansum(-1)
+        steps += zip(chosen.tolist(), picked.tolist(), entropy.tolist(), strict=True)
+    return steps
+
+
+class StopRule:
+    """Ends a response at a stop token, at its length limit, and with `one_line` at its first line's end."""
+
+    def __init__(self, adapter: Adapter, max_new_tokens: int, *, one_line: bool) -> None:
+        self.adapter, self.max_new_tokens, self.one_line = adapter, max_new_tokens, one_line
+        self.stop_ids = adapter.stop_ids()
+        self._token_text = cache(lambda token: to_text(adapter.tokenizer, [token]))
+
+    def extend(self, response: Response, step: Step, prompt_length: int) -> bool:
+        """Add a step to the response, and say whether it goes on."""
+        token = step[0]
+        if token in self.stop_ids:
+            return False
+        if self.one_line and "\n" in self._token_text(token) and self._ends_line([*response.ids, token]):
+            if self._token_text(token).strip():
+                response.add(step)
+            return False
+        response.add(step)
+        response.truncated = len(response.ids) >= min(self.max_new_tokens, self.adapter.n_ctx - prompt_length)
+        return not response.truncated
+
+    def _ends_line(self, ids: list[int]) -> bool:
+        answer = to_text(self.adapter.tokenizer, ids).rpartition("</think>")[2]
+        return "<think>" not in answer and "\n" in answer.lstrip()

@@ -1,0 +1,1 @@
+"""The experiments that are added to a finished run on request, one a file."""

@@ -1,0 +1,1 @@
+"""A run, from questions to a finished folder."""

@@ -1,0 +1,35 @@
+"""What a run will need, from the model's configuration alone."""
+
+from typing import Any
+
+from anchorlens.data import QuestionSet
+from anchorlens.models.loading import choose_device, choose_dtype, count_parameters, load_config
+from anchorlens.pipeline.activations import CONDITIONS, SHARD_SIZE
+from anchorlens.settings import Settings
+
+_TOKENS_AN_EXAMPLE = 64  # what the token tree holds before it starts afresh
+
+
+def estimate(model: str, sets: dict[str, QuestionSet], settings: Settings, **loading: Any) -> dict[str, int]:
+    """Bytes for each large item."""
+    trusted = bool(loading.get("trust_remote_code"))
+    config = load_config(model, revision=loading.get("revision"), trust_remote_code=trusted)
+    device, split = choose_device(loading.get("device")), loading.get("device_map") is not None
+    width = choose_dtype(
+        loading.get("dtype"), device, config, split=split, trust_remote_code=trusted
+    ).itemsize
+    text = config.get_text_config()
+    layers, d_model, heads = text.num_hidden_layers, text.hidden_size, text.num_attention_heads
+    d_keys = (getattr(text, "num_key_value_heads", None) or heads) * (
+        getattr(text, "head_dim", None) or d_model // heads
+    )
+    sizes = [len(questions.questions) for questions in sets.values()]
+    shard = min(max(sizes), SHARD_SIZE)
+    return {
+        "Device memory: weights": count_parameters(config, trust_remote_code=trusted) * width,
+        "Device memory: keys and values": shard * _TOKENS_AN_EXAMPLE * layers * 2 * d_keys * width,
+        "Device memory: one layer's probes": max(sizes) * d_model * 4 * 5,
+        "Main memory: one shard": 3 * shard * layers * d_model * width,
+        "Disk: cached activations": len(CONDITIONS) * sum(sizes) * layers * d_model * width,
+        "Disk: results": len(sizes) * settings.folds * layers * d_model * 4 + sum(sizes) * layers * 80,
+    }

@@ -1,0 +1,33 @@
+"""Progress bars and notes on standard error, as plain text that also suits notebooks and job logs."""
+
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+
+class Progress:
+    """Shows progress unless switched off, and keeps the time that each stage took."""
+
+    def __init__(self, enabled: bool = True) -> None:
+        self.enabled = enabled
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    def bar(self, label: str, total: int, unit: str = "example") -> tqdm:
+        interval = 0.2 if sys.stderr.isatty() else 10
+        return tqdm(
+            desc=label, total=total, unit=unit, disable=not self.enabled, mininterval=interval, ncols=100
+        )
+
+    def say(self, text: str) -> None:
+        if self.enabled:
+            tqdm.write(text, file=sys.stderr)
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[stage] += time.perf_counter() - start

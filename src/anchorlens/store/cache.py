@@ -1,0 +1,76 @@
+"""Shards of model output, each named by a hash of its inputs.
+
+A shard can only be found by the very tokens that made it, so a stale one is never used, and any run of the same
+model can reuse it. The model is not in the hash: a folder holds one model.
+"""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from anchorlens.progress import Progress
+from anchorlens.store.files import write_file
+
+Tensors = dict[str, Tensor]
+
+
+class Cache:
+    """Shards in `folder`, or in memory if there is none. Shards in `borrowed` are copied when needed."""
+
+    def __init__(self, folder: Path | None, progress: Progress, *, borrowed: Path | None = None) -> None:
+        self.folder, self.borrowed, self.progress = folder, borrowed, progress
+        self._memory: dict[str, Tensors] = {}
+        self._verified: set[str] = set()
+
+    def ensure(self, kind: str, inputs: object, compute: Callable[[], Tensors]) -> str:
+        """The name of the shard for these inputs, which is computed unless it is there and whole."""
+        name = f"{kind}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]}.safetensors"
+        if self.folder is None:
+            if name not in self._memory:
+                self._memory[name] = self._read(self.borrowed, name) or compute()
+            return name
+        path = self.folder / name
+        if not (name in self._verified and path.exists()) and not self._read(self.folder, name):
+            tensors = self._read(self.borrowed, name) or compute()
+            write_file(path, save(tensors, metadata={"checksum": _checksum(tensors)}))
+        self._verified.add(name)
+        return name
+
+    def load(self, name: str) -> Tensors:
+        return self._memory[name] if self.folder is None else load_file(self.folder / name)
+
+    def load_layer(self, name: str, layer: int) -> Tensor:
+        """One layer of a shard of activations, without reading the others."""
+        if self.folder is None:
+            return self._memory[name]["activations"][layer]
+        with safe_open(self.folder / name, "pt") as file:
+            return file.get_slice("activations")[layer].clone()
+
+    def _read(self, folder: Path | None, name: str) -> Tensors | None:
+        if folder is None or not (folder / name).exists():
+            return None
+        try:
+            with safe_open(folder / name, "pt") as file:
+                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 - not a dict
+                if (file.metadata() or {}).get("checksum") == _checksum(tensors):
+                    return tensors
+        except (SafetensorError, OSError):
+            pass
+        self.progress.say(f"{folder / name} is damaged, and is computed again.")
+        return None
+
+
+def _checksum(tensors: Tensors) -> str:
+    total = 0
+    for key, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), total)
+        if tensor.numel():
+            total = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, total)
+    return str(total)

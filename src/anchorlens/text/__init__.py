@@ -1,0 +1,1 @@
+"""Prompts, spans and grading. Nothing here needs torch."""

@@ -1,0 +1,75 @@
+"""From characters to token positions."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anchorlens.errors import AnchorlensError
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A text, its token ids, and the characters that each token covers."""
+
+    text: str
+    ids: list[int]
+    offsets: list[Span]
+
+    def overlapping(self, spans: Iterable[Span]) -> list[int]:
+        """The positions of all tokens that share a character with any span."""
+        wanted = list(spans)
+        return [
+            position
+            for position, (first, last) in enumerate(self.offsets)
+            if any(first < end and last > start for start, end in wanted)
+        ]
+
+
+def encode(tokenizer: Any, text: str, *, bos: int | None = None) -> Tokens:
+    """Tokenise `text` as it stands, after `bos` if one is given and the text does not open with it."""
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    ids, offsets = list(encoded["input_ids"]), [(start, end) for start, end in encoded["offset_mapping"]]
+    if bos is not None and ids[:1] != [bos]:
+        ids, offsets = [bos, *ids], [(0, 0), *offsets]
+    return Tokens(text, ids, offsets)
+
+
+def to_text(tokenizer: Any, ids: Sequence[int]) -> str:
+    return tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def decode(tokenizer: Any, ids: Sequence[int]) -> Tokens:
+    """Offsets for ids that must not be tokenised again, since the text may give other ids."""
+    text, offsets, start = to_text(tokenizer, ids), [], 0
+    for count in range(1, len(ids) + 1):
+        so_far = to_text(tokenizer, ids[:count])
+        settled = len(so_far) if text.startswith(so_far) else len(os.path.commonprefix([so_far, text]))  # noqa: RUF071 - no paths
+        # A token that ends inside a character overlaps that character, as does the next token.
+        offsets.append((min(start, settled), settled + (settled < len(so_far))))
+        start = max(start, settled)
+    return Tokens(text, list(ids), offsets)
+
+
+def token_labels(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    """Each token's text, with the spaces that decoding it alone would drop."""
+    tokens = decode(tokenizer, ids)
+    return [tokens.text[start:end] for start, end in tokens.offsets]
+
+
+def find_phrase(text: str, phrase: str, occurrence: int | None = None) -> Span:
+    """Where `phrase` stands in `text`, as whole words if it ever does. Ambiguity is an error."""
+    if not isinstance(phrase, str) or not phrase.strip():
+        raise AnchorlensError(f"The phrase to find must be some text, not {phrase!r}.")
+    escaped = re.escape(phrase.strip())
+    found = list(re.finditer(rf"(?<!\w){escaped}(?!\w)", text)) or list(re.finditer(escaped, text))
+    if not found:
+        raise AnchorlensError(f"{phrase!r} is not in the prompt {text!r}.")
+    if (occurrence is None and len(found) > 1) or not -len(found) <= (occurrence or 0) < len(found):
+        raise AnchorlensError(
+            f"{phrase!r} occurs {len(found)} times in the prompt: set occurrence= from 0 to {len(found) - 1}."
+        )
+    return found[occurrence or 0].span()

@@ -1,0 +1,288 @@
+"""One prompt: its tokens, knockout, patching and attention."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from html import escape
+from typing import Any
+
+import pandas as pd
+from jaxtyping import Int
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from anchorlens.errors import AnchorlensError, check_choice
+from anchorlens.experiment import Experiment
+from anchorlens.models.decoding import StopRule
+from anchorlens.models.engine import Engine
+from anchorlens.models.loading import adapt
+from anchorlens.models.patterns import attention_between, attention_patterns
+from anchorlens.patching.prompt import Marked, knockout_windows, patch_map
+from anchorlens.pipeline.workspace import Workspace, default_layer
+from anchorlens.progress import Progress
+from anchorlens.settings import MODES, SITES, check_integer
+from anchorlens.text.answers import find_answer
+from anchorlens.text.keywords import find_keywords
+from anchorlens.text.positions import decode, encode, find_phrase, to_text, token_labels
+from anchorlens.text.prompts import Prompt, Prompter, continue_prompt
+from anchorlens.visual import single
+from anchorlens.visual.attention import attention_view
+from anchorlens.visual.html import Html
+from anchorlens.visual.tokens import token_view
+
+
+def trace(
+    model: Any,
+    prompt: str,
+    *,
+    subject: str | None = None,
+    property: str | None = None,
+    answer: str | None = None,
+    occurrence: int | None = None,
+    mode: str = "mask",
+    max_new_tokens: int = 12,
+) -> "Trace":
+    """Look at one raw prompt, with no data set, labels or probe.
+
+    Args:
+        model: A hub name, a folder, a HookedTransformer or a TransformerBridge.
+        prompt: The text as the model gets it. Only BOS is added, if the model wants one.
+        subject: The words to knock out. With neither a subject nor a property, a rule chooses both.
+        property: More words to knock out.
+        answer: The answer whose probability is read. By default the model's own greedy one.
+        occurrence: Which copy of the subject is meant, if there are several. -1 is the last.
+        mode: "mask" or "zero", as in `hooks.knockout`.
+        max_new_tokens: The longest response to generate.
+    """
+    check_choice("mode", mode, MODES)
+    longest = check_integer("max_new_tokens", max_new_tokens, 1)
+    if not isinstance(prompt, str) or not prompt.strip() or (answer is not None and not answer.strip()):
+        raise AnchorlensError("The prompt, and the answer if you give one, must be some text.")
+    spans = [
+        find_phrase(prompt, words, which)
+        for words, which in ((subject, occurrence), (property, None))
+        if words is not None
+    ]
+    if not spans:
+        keywords = find_keywords(prompt)
+        spans = [*keywords.subject, *keywords.property]
+    engine = Engine(adapt(model), mode=mode)
+    adapter = engine.adapter
+    tokens = encode(adapter.tokenizer, prompt, bos=adapter.bos)
+    question = [position for position in tokens.overlapping(spans) if position > 0]
+    if not question:
+        raise AnchorlensError("The subject has no token after position 0, which is never knocked out.")
+    given = None if answer is None else continue_prompt(adapter.tokenizer, tokens, answer)
+    if len(tokens.ids) + (len(given.ids) if given else 1) > adapter.n_ctx:
+        raise AnchorlensError(
+            f"The prompt has {len(tokens.ids)} tokens, and the model's context is {adapter.n_ctx}."
+        )
+    response = given or decode(
+        adapter.tokenizer, engine.generate([tokens.ids], StopRule(adapter, longest, one_line=True))[0].ids
+    )
+    if not response.ids:
+        raise AnchorlensError(
+            "The model stops at once after this prompt. Name the answer to read with answer=."
+        )
+    span = None if given else find_answer(prompt, response.text)
+    steps = response.overlapping([span]) if span else range(len(response.ids))
+    positions = [len(tokens.ids) + step for step in steps]
+    return Trace(
+        engine, Marked(tokens.ids + response.ids, len(tokens.ids), question, positions, blocked=question)
+    )
+
+
+def trace_example(workspace: Workspace, id: str, dataset: str | None) -> "Trace":
+    examples, effects = workspace.results.examples, workspace.results.effects
+    examples = examples[examples["dataset"].isin(workspace.datasets(dataset, probed=False))]
+    found = list(examples[examples["id"] == id].itertuples())
+    if not found:
+        raise AnchorlensError(
+            f"No example has the id {id!r}. Ids look like {', '.join(map(repr, examples['id'][:3]))}."
+        )
+    if len(found) > 1:
+        raise AnchorlensError(
+            f"Set dataset: the id {id!r} is in {' and '.join(row.dataset for row in found)}."
+        )
+    row = found[0]
+    if pd.notna(row.skipped):
+        raise AnchorlensError(f"The example {id!r} was skipped: {row.skipped}.")
+    scores = effects[
+        (effects["dataset"] == row.dataset) & (effects["id"] == id) & (effects["condition"] == "knockout")
+    ]
+    scores = scores[["layer", "p_clean", "p_after", "delta_p", "pathway"]].reset_index(drop=True)
+    spans = (row.question_positions, row.answer_positions, row.context_positions, row.blocked_positions)
+    engine = workspace.engine()
+    prompter = Prompter(engine.adapter.tokenizer, workspace.settings, engine.adapter.bos)
+    build = partial(prompter.build, context=None if pd.isna(row.context) else row.context)
+    return Trace(
+        engine, Marked(row.token_ids, int(row.prompt_length), *spans), scores if len(scores) else None, build
+    )
+
+
+def find_positions(
+    model: Any,
+    tokens: str | Sequence[int] | Int[Tensor, "*batch pos"],
+    phrase: str | Sequence[str],
+    *,
+    occurrence: int | None = None,
+) -> Any:
+    """The positions of every token that overlaps `phrase`, ready for the hooks.
+
+    Args:
+        model: Anything with a `tokenizer`, such as a HookedTransformer or a TransformerBridge.
+        tokens: The very tokens that you will run, so that BOS and padding count. Text goes through
+            `model.to_tokens`, as it does when you run the model on text.
+        phrase: The words to find. For a batch, one phrase for all rows or one a row.
+        occurrence: Which copy is meant, if there are several. -1 is the last.
+
+    Returns:
+        A list of positions, or for [batch, pos] tokens one list a row.
+    """
+    ids: Any = model.to_tokens(tokens)[0] if isinstance(tokens, str) else tokens
+    ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+    if ids and isinstance(ids[0], Iterable):
+        phrases = [phrase] * len(ids) if isinstance(phrase, str) else list(phrase)
+        if len(phrases) != len(ids):
+            raise AnchorlensError(f"There are {len(phrases)} phrases for {len(ids)} rows of tokens.")
+        return [
+            find_positions(model, row, words, occurrence=occurrence)
+            for row, words in zip(ids, phrases, strict=True)
+        ]
+    decoded = decode(model.tokenizer, ids)
+    return decoded.overlapping([find_phrase(decoded.text, phrase, occurrence)])
+
+
+class Trace:
+    """One prompt and its answer. `trace` and `Study.trace` make it.
+
+    Attributes:
+        token_ids: The prompt, then the response.
+        tokens: Their texts.
+        question_positions: The positions of the exact question tokens.
+        answer_positions: The positions of the exact answer tokens.
+        response: The response's text.
+        answer: The exact answer's text.
+        scores: For an example of a study, the probe's `p_clean`, `p_after`, `delta_p` and `pathway` by layer.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        marked: Marked,
+        scores: pd.DataFrame | None = None,
+        build: Callable[[str], Prompt] | None = None,
+    ) -> None:
+        self._engine, self._marked, self._build, self.scores = engine, marked, build, scores
+        tokenizer = engine.adapter.tokenizer
+        self.token_ids, self.tokens = marked.tokens, token_labels(tokenizer, marked.tokens)
+        self.question_positions, self.answer_positions = marked.question, marked.answer
+        self.response = to_text(tokenizer, marked.tokens[marked.prompt_length :])
+        self.answer = to_text(tokenizer, [marked.tokens[position] for position in marked.answer]).strip()
+
+    def show_tokens(self) -> Html:
+        """The tokens that the model really got, with the spans marked."""
+        spans = {
+            "question": self._marked.question,
+            "context": list(self._marked.context),
+            "answer": self._marked.answer,
+        }
+        return token_view(self.tokens, {name: positions for name, positions in spans.items() if positions})
+
+    def knockout(self, *, window: int = 5) -> Experiment:
+        """The answer's probability with the question knocked out in `window` layers round each layer."""
+        self._engine.reset()
+        table = knockout_windows(self._engine, self._marked, check_integer("window", window, 1))
+        return Experiment(table, lambda: single.plot_knockout_windows(table))
+
+    def patch(
+        self, donor: str | None = None, *, site: str = "resid_post", progress: bool = True
+    ) -> Experiment:
+        """The answer's probability after patching each layer and position alone, as a heatmap.
+
+        With a donor of another length, the prompts' common ending and the last token of the part that differs are
+        aligned. Other positions in that part have no counterpart, and are NaN.
+
+        Args:
+            donor: Another prompt, or for an example of a study another question. None patches with zeros.
+            site: "resid_post", "attn_out" or "mlp_out".
+            progress: Show a progress bar.
+        """
+        check_choice("site", site, SITES)
+        self._engine.reset()
+        self._engine.checker.patching(site)
+        table = patch_map(
+            self._engine,
+            self._marked,
+            None if donor is None else self._encode(donor),
+            site,
+            Progress(progress),
+        )
+        title = f"{site} from “{donor}”" if donor else f"{site} set to zero"
+        return Experiment(table, lambda: single.plot_patch_map(table, title=title))
+
+    def attention(self, layer: int | None = None, *, head: int | Sequence[int] | None = None) -> Html:
+        """One layer's attention, clean beside knocked out. `.save(path)` writes it as a page that works offline.
+
+        Args:
+            layer: By default two thirds of the way up.
+            head: One head or several. All by default.
+        """
+        adapter = self._engine.adapter
+        layer = (
+            default_layer(adapter.n_layers)
+            if layer is None
+            else check_integer("layer", layer, 0, adapter.n_layers - 1)
+        )
+        asked = range(adapter.n_heads) if head is None else head if isinstance(head, Iterable) else [head]
+        heads = [check_integer("head", one, 0, adapter.n_heads - 1) for one in asked]
+        end = max(self.answer_positions) + 1
+        clean, knocked_out = attention_patterns(
+            self._engine, self.token_ids[:end], self._marked.blocked, layer
+        )[:, heads].numpy()
+        return attention_view(
+            self.tokens[:end],
+            clean,
+            knocked_out,
+            question_positions=list(self._marked.blocked),
+            answer_positions=self.answer_positions,
+            layer=layer,
+            heads=heads,
+        )
+
+    def head_map(self) -> Experiment:
+        """Each head's attention from the answer to the question, as a layer × head map."""
+        flow = attention_between(
+            self._engine, self.token_ids, self.answer_positions, self.question_positions
+        ).numpy()
+        table = (
+            pd.DataFrame(flow)
+            .rename_axis(index="layer", columns="head")
+            .stack()
+            .rename("attention")
+            .reset_index()
+        )
+        return Experiment(table, lambda: single.plot_head_map(flow))
+
+    def plot_scores(self) -> Figure:
+        """The probe's P(right) by layer, clean and knocked out. Only an example of a study has one."""
+        if self.scores is None:
+            raise AnchorlensError("This trace has no probe. Use study.trace(id) on a data set that has one.")
+        return single.plot_probe_scores(self.scores)
+
+    def _encode(self, donor: str) -> list[int]:
+        if not isinstance(donor, str) or not donor.strip():
+            raise AnchorlensError(f"The donor must be some text, not {donor!r}.")
+        adapter = self._engine.adapter
+        return (
+            self._build(donor).tokens if self._build else encode(adapter.tokenizer, donor, bos=adapter.bos)
+        ).ids
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self.token_ids)} tokens, answer {self.answer!r}>"
+
+    def _repr_html_(self) -> str:
+        note = f"<p>Answer: <b>{escape(self.answer)}</b></p>"
+        if self.scores is not None:
+            layers = ", ".join(map(str, self.scores.loc[self.scores["pathway"] == "Q", "layer"]))
+            note += f"<p>Q-anchored at layers: {layers or 'none'}</p>"
+        return self.show_tokens()._repr_html_() + note
