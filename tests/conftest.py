@@ -1,0 +1,49 @@
+from functools import cache
+
+import pytest
+import tiny
+import torch
+
+import anchorlens as al
+
+torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run side by side
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """`folder_of(family, **config)` is the folder of a tiny model."""
+
+    @cache
+    def folder(family="llama3", **changes):
+        return tiny.save(tmp_path_factory.mktemp("model"), family, **changes)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model_of(folder_of):
+    """`model_of(family, kind)` is a tiny model that tests share, and must leave as it is."""
+    return cache(lambda family="llama3", kind="bridge": tiny.load(folder_of(family), kind))
+
+
+@pytest.fixture(params=tiny.KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def model(model_of, kind):
+    """The tiny Llama, as each installed class."""
+    return model_of("llama3", kind)
+
+
+@pytest.fixture(scope="session")
+def plain(folder_of):
+    """The tiny Llama in plain transformers."""
+    return tiny.plain(folder_of("llama3"))
+
+
+@pytest.fixture
+def study(model):
+    """A run of the tiny Llama on 60 answered questions, with no folder."""
+    return al.run(model, {"Tiny": tiny.answered()}, progress=False)

@@ -1,0 +1,89 @@
+"""The method in plain transformers, one example at a time, sharing no code with the package."""
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+def blocks(model):
+    base = model.base_model
+    return base.h if hasattr(base, "h") else base.layers
+
+
+def module_at(model, layer, site):
+    """The module whose output is the site: what a block adds to the residual stream, or the stream itself."""
+    block = blocks(model)[layer]
+    if site == "resid_post":
+        return block
+    if model.config.model_type == "gemma2":
+        return block.post_attention_layernorm if site == "attn_out" else block.post_feedforward_layernorm
+    names = ["mlp"] if site == "mlp_out" else ["self_attn", "attn", "attention"]
+    return next(getattr(block, name) for name in names if hasattr(block, name))
+
+
+class EditAttention(TorchFunctionMode):
+    """Eager attention calls softmax once a layer. `edit(layer, scores, softmax)` gives the pattern."""
+
+    def __init__(self, edit):
+        super().__init__()
+        self.edit, self.layer = edit, -1
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is not torch.nn.functional.softmax:
+            return function(*args, **(kwargs or {}))
+        self.layer += 1
+        return self.edit(self.layer, args[0], lambda scores: scores.softmax(-1))
+
+
+def knocking_out(blocked, layers, mode="mask"):
+    def edit(layer, scores, softmax):
+        edited = scores.clone() if mode == "mask" else softmax(scores)
+        for key in blocked if layer in layers else []:
+            edited[..., key + 1 :, key] = -torch.inf if mode == "mask" else 0
+        return softmax(edited) if mode == "mask" else edited
+
+    return edit
+
+
+def forward(model, tokens, *, site="resid_post", edit=None, patch=None):
+    """The logits [pos, vocab] and the site's activations [layer, pos, d_model].
+
+    `patch` is (layer, site, positions, values).
+    """
+    seen, handles = [], []
+
+    def first(output):
+        return output[0] if isinstance(output, tuple) else output
+
+    def overwrite(module, inputs, output):
+        first(output)[0, list(patch[2])] = patch[3]
+
+    try:
+        if patch:
+            handles.append(module_at(model, *patch[:2]).register_forward_hook(overwrite))
+        for layer in range(len(blocks(model))):
+            keep = lambda module, inputs, output: seen.append(first(output)[0].clone())  # noqa: E731
+            handles.append(module_at(model, layer, site).register_forward_hook(keep))
+        with torch.no_grad(), EditAttention(edit or knocking_out([], [])):
+            return model(torch.tensor([list(tokens)]), use_cache=False).logits[0], torch.stack(seen)
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def greedy(model, prompt, count, stop_ids=(0, 1)):
+    tokens = list(prompt)
+    for _ in range(count):
+        token = int(forward(model, tokens)[0][-1].argmax())
+        if token in stop_ids:
+            break
+        tokens.append(token)
+    return tokens[len(prompt) :]
+
+
+def probability(logits, tokens, positions):
+    return float(torch.stack([logits[at - 1].softmax(-1)[tokens[at]] for at in positions]).double().prod())
+
+
+def probe(study, example, layer, activation):
+    direction, bias = study.probe(layer, dataset=example.dataset, fold=example.fold)
+    return float(torch.sigmoid(activation.double() @ direction.double() + bias))

@@ -1,0 +1,137 @@
+"""Tiny random models built from configs, as each TransformerLens class that is installed."""
+
+import zlib
+from importlib.metadata import version
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+import anchorlens as al
+from anchorlens.data.builtin import builtin_rows
+
+HAS_HOOKED = version("transformer-lens").startswith("3.")
+KINDS = ["bridge", "hooked"] if HAS_HOOKED else ["bridge"]
+FAMILIES = ["llama3", "llama3.2", "mistral", "qwen3", "gpt2", "pythia", "gemma2"]
+N_LAYERS, N_HEADS, D_MODEL, VOCABULARY = 3, 4, 32, 900
+CHAT = (
+    "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content | trim }}<|end|>\n{% endfor %}"
+    "<|assistant|>\n{% if not enable_thinking %}<think>\n</think>\n{% endif %}"
+)
+
+
+def tokenizer(chat_template="{{ bos_token }}" + CHAT):
+    """Byte-level, with pad = EOS = BOS."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    texts = [f"Q: {row['question']}\nA: {row['answers'][0]}" for row in builtin_rows("Countries")]
+    texts += ["Answer each question in a few words. How many legs does a spider have? Eight bees make Honey"] * 20
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<s>", "<|end|>", "<|user|>", "<|system|>", "<|assistant|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator(texts, trainer)
+    special = dict.fromkeys(("bos_token", "eos_token", "pad_token"), "<s>")
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat_template, **special)
+
+
+def config(family, **changes):
+    common = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": D_MODEL,
+        "num_hidden_layers": N_LAYERS,
+        "num_attention_heads": N_HEADS,
+        "max_position_embeddings": 128,
+        "initializer_range": 0.2,
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0),
+    }
+    gated = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}
+    scaled = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
+    scaled |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+    kind, own = {
+        "llama3": (hf.LlamaConfig, gated),
+        "llama3.2": (hf.LlamaConfig, gated | {"rope_parameters": scaled, "tie_word_embeddings": True}),
+        "mistral": (hf.MistralConfig, gated | {"sliding_window": 4}),
+        "qwen3": (hf.Qwen3Config, gated),
+        "gemma2": (hf.Gemma2Config, gated | {"sliding_window": 100, "query_pre_attn_scalar": 8}),
+        "gpt2": (hf.GPT2Config, {}),
+        "pythia": (hf.GPTNeoXConfig, {"intermediate_size": 64}),
+        "opt": (hf.OPTConfig, {"ffn_dim": 64, "init_std": 0.2}),
+        "gptj": (hf.GPTJConfig, {"rotary_dim": 4}),
+        "bloom": (hf.BloomConfig, {}),
+    }[family]
+    return kind(**common | own | changes)
+
+
+def save(folder, family="llama3", *, seed=0, stop_ids=None, chat_template=None, **changes):
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        model = hf.AutoModelForCausalLM.from_config(config(family, **changes))
+    model.generation_config.eos_token_id = stop_ids or [0, 1]
+    model.save_pretrained(folder)
+    (tokenizer(chat_template) if chat_template else tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def plain(folder, **options):
+    return hf.AutoModelForCausalLM.from_pretrained(folder, **{"attn_implementation": "eager"} | options).eval()
+
+
+def load(folder, kind="bridge", dtype=torch.float32):
+    return al.load_model(folder, device="cpu", dtype=dtype) if kind == "bridge" else _hooked(folder, dtype)
+
+
+def _hooked(folder, dtype):
+    """`HookedTransformer.from_pretrained` knows no local folders, so convert the weights ourselves."""
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+    from transformer_lens.pretrained import weight_conversions as convert
+
+    source = plain(folder)
+    c = source.config
+    rotary = {"positional_embedding_type": "rotary", "rotary_dim": 8}
+    gated = rotary | {"normalization_type": "RMS", "final_rms": True, "gated_mlp": True, "act_fn": "silu"}
+    if c.model_type not in ("gpt2", "gpt_neox"):
+        gated |= {"n_key_value_heads": c.num_key_value_heads, "eps": c.rms_norm_eps}
+        gated |= {"rotary_base": int(c.rope_parameters["rope_theta"])}
+        if c.rope_parameters["rope_type"] == "llama3":
+            gated |= {"use_NTK_by_parts_rope": True, "NTK_by_parts_factor": 32.0, "NTK_original_ctx_len": 64}
+    local = {"use_local_attn": True, "window_size": getattr(c, "sliding_window", None)}
+    gemma = {"act_fn": "gelu_pytorch_tanh", "use_normalization_before_and_after": True}
+    gemma |= {"attn_scores_soft_cap": 50.0, "output_logits_soft_cap": 30.0}
+    weights, own = {
+        "llama": (convert.convert_llama_weights, gated),
+        "mistral": (convert.convert_mistral_weights, gated | local | {"attn_types": ["local"] * N_LAYERS}),
+        "qwen3": (convert.convert_qwen3_weights, gated | {"use_qk_norm": True}),
+        "gemma2": (convert.convert_gemma_weights, gated | local | gemma | {"attn_types": ["local", "global", "local"]}),
+        "gpt2": (convert.convert_gpt2_weights, {"act_fn": "gelu_new", "d_mlp": 4 * D_MODEL}),
+        "gpt_neox": (convert.convert_neox_weights, rotary | {"rotary_dim": 2, "act_fn": "gelu", "parallel_attn_mlp": True}),
+    }[c.model_type]
+    sizes = {"n_layers": N_LAYERS, "d_model": D_MODEL, "n_heads": N_HEADS, "d_head": 8, "d_mlp": 64, "d_vocab": VOCABULARY}
+    cfg = HookedTransformerConfig(
+        **sizes | own,
+        n_ctx=c.max_position_embeddings,
+        original_architecture=type(source).__name__,
+        tokenizer_name=folder,
+        init_weights=False,
+        device="cpu",
+    )
+    model = HookedTransformer(cfg, tokenizer=hf.AutoTokenizer.from_pretrained(folder))
+    model.load_state_dict(model.fill_missing_keys(weights(source, cfg)), strict=False)
+    return model if dtype == torch.float32 else model.to(dtype, print_details=False)
+
+
+def coin(question, response=None, answers=None):
+    """A grader whose labels mean nothing, for models that are never right."""
+    return zlib.crc32(question.encode()) // 7 % 2 == 0
+
+
+def questions(count=60):
+    """Rows for the model to answer."""
+    return builtin_rows("Countries")[::2][:count]
+
+
+def answered(count=60):
+    """Rows that bring their own response and label."""
+    return [row | {"response": row["answers"][0], "correct": coin(row["question"])} for row in questions(count)]
