@@ -1,0 +1,45 @@
+"""The table that compares detectors, from their out-of-fold scores."""
+
+import numpy as np
+import pandas as pd
+
+from anchorlens.analysis.baselines import relations
+from anchorlens.analysis.intervals import Bootstrap, auc_within
+from anchorlens.analysis.tables import build
+from anchorlens.detectors.linear import Mask, Scores
+from anchorlens.detectors.methods import METHODS
+
+REFERENCE = "probe"
+TABLE_COLUMNS = (
+    {"dataset": str, "detector": str, "n": "int64"}
+    | dict.fromkeys(("auc", "auc_low", "auc_high", "auc_within_relation", "ece"), float)
+    | {"passes": "int64"}
+    | dict.fromkeys(("gain", "gain_low", "gain_high"), float)
+)
+_BINS = 10
+
+
+def detector_table(dataset: str, rows: pd.DataFrame, scores: dict[str, Scores]) -> pd.DataFrame:
+    """One row for each detector in `scores`, which holds the reference too. NaN scores are left out."""
+    correct, relation = rows["correct"].to_numpy(dtype=bool), relations(rows)
+    bootstrap, blocks = Bootstrap(rows["group"]), []
+    for name, p in scores.items():
+        auc = bootstrap.auc(correct, p).interval()
+        gain = bootstrap.auc_gain(correct, p, scores[REFERENCE]).interval().scaled(100)
+        blocks.append(
+            {"dataset": dataset, "detector": name, "n": int(np.isfinite(p).sum())}
+            | {"auc": auc.value, "auc_low": auc.low, "auc_high": auc.high}
+            | {"auc_within_relation": np.nan if relation is None else auc_within(correct, p, relation)}
+            | {"ece": calibration_error(correct, p), "passes": METHODS[name].passes}
+            | {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high}
+        )
+    return build(blocks, TABLE_COLUMNS)
+
+
+def calibration_error(correct: Mask, p: Scores) -> float:
+    """The mean gap between P(right) and the share that is right, over ten bins of equal width."""
+    known = np.isfinite(p)
+    if not known.any():
+        return np.nan
+    bins = np.minimum((p[known] * _BINS).astype(int), _BINS - 1)
+    return float(np.abs(np.bincount(bins, weights=p[known] - correct[known])).sum() / known.sum())
