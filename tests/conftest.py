@@ -47,3 +47,12 @@ def plain(folder_of):
 def study(model):
     """A run of the tiny Llama on 60 answered questions, with no folder."""
     return al.run(model, {"Tiny": tiny.answered()}, progress=False)
+
+
+@pytest.fixture
+def quick_pictures(monkeypatch):
+    """Drawing takes most of a tiny run's time, so tests of other things write placeholders."""
+    monkeypatch.setattr("anchorlens.pipeline.outputs.render_report", lambda *_, **__: "report")
+    monkeypatch.setattr(
+        "anchorlens.visual.layout.Picture.savefig", lambda self, path: path.write_text("picture")
+    )

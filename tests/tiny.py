@@ -25,7 +25,9 @@ def tokenizer(chat_template="{{ bos_token }}" + CHAT):
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     texts = [f"Q: {row['question']}\nA: {row['answers'][0]}" for row in builtin_rows("Countries")]
-    texts += ["Answer each question in a few words. How many legs does a spider have? Eight bees make Honey"] * 20
+    texts += [
+        "Answer each question in a few words. How many legs does a spider have? Eight bees make Honey"
+    ] * 20
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY,
         special_tokens=["<s>", "<|end|>", "<|user|>", "<|system|>", "<|assistant|>"],
@@ -76,7 +78,9 @@ def save(folder, family="llama3", *, seed=0, stop_ids=None, chat_template=None, 
 
 
 def plain(folder, **options):
-    return hf.AutoModelForCausalLM.from_pretrained(folder, **{"attn_implementation": "eager"} | options).eval()
+    return hf.AutoModelForCausalLM.from_pretrained(
+        folder, **{"attn_implementation": "eager"} | options
+    ).eval()
 
 
 def load(folder, kind="bridge", dtype=torch.float32):
@@ -104,11 +108,24 @@ def _hooked(folder, dtype):
         "llama": (convert.convert_llama_weights, gated),
         "mistral": (convert.convert_mistral_weights, gated | local | {"attn_types": ["local"] * N_LAYERS}),
         "qwen3": (convert.convert_qwen3_weights, gated | {"use_qk_norm": True}),
-        "gemma2": (convert.convert_gemma_weights, gated | local | gemma | {"attn_types": ["local", "global", "local"]}),
+        "gemma2": (
+            convert.convert_gemma_weights,
+            gated | local | gemma | {"attn_types": ["local", "global", "local"]},
+        ),
         "gpt2": (convert.convert_gpt2_weights, {"act_fn": "gelu_new", "d_mlp": 4 * D_MODEL}),
-        "gpt_neox": (convert.convert_neox_weights, rotary | {"rotary_dim": 2, "act_fn": "gelu", "parallel_attn_mlp": True}),
+        "gpt_neox": (
+            convert.convert_neox_weights,
+            rotary | {"rotary_dim": 2, "act_fn": "gelu", "parallel_attn_mlp": True},
+        ),
     }[c.model_type]
-    sizes = {"n_layers": N_LAYERS, "d_model": D_MODEL, "n_heads": N_HEADS, "d_head": 8, "d_mlp": 64, "d_vocab": VOCABULARY}
+    sizes = {
+        "n_layers": N_LAYERS,
+        "d_model": D_MODEL,
+        "n_heads": N_HEADS,
+        "d_head": 8,
+        "d_mlp": 64,
+        "d_vocab": VOCABULARY,
+    }
     cfg = HookedTransformerConfig(
         **sizes | own,
         n_ctx=c.max_position_embeddings,
@@ -134,4 +151,6 @@ def questions(count=60):
 
 def answered(count=60):
     """Rows that bring their own response and label."""
-    return [row | {"response": row["answers"][0], "correct": coin(row["question"])} for row in questions(count)]
+    return [
+        row | {"response": row["answers"][0], "correct": coin(row["question"])} for row in questions(count)
+    ]

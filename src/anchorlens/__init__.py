@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from anchorlens import hooks
+    from anchorlens.detectors.fitted import Detector, load_detector
     from anchorlens.entry import load, plot_accuracy, plot_delta_p, run
     from anchorlens.errors import AnchorlensError
     from anchorlens.experiment import Experiment
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AnchorlensError",
+    "Detector",
     "Experiment",
     "Probe",
     "Settings",
@@ -27,6 +29,7 @@ __all__ = [
     "grade",
     "hooks",
     "load",
+    "load_detector",
     "load_model",
     "plot_accuracy",
     "plot_delta_p",
@@ -36,6 +39,7 @@ __all__ = [
 
 # Imported on first use: torch and TransformerLens take seconds, and `anchorlens --help` must not.
 _HOMES = {
+    "detectors.fitted": ("Detector", "load_detector"),
     "entry": ("load", "plot_accuracy", "plot_delta_p", "run"),
     "errors": ("AnchorlensError",),
     "experiment": ("Experiment",),

@@ -13,6 +13,8 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from anchorlens.detectors import compare
+from anchorlens.detectors.fitted import Detector, fit_detector
 from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.experiment import Experiment
 from anchorlens.patching import addons
@@ -27,6 +29,7 @@ from anchorlens.settings import Settings, check_integer
 from anchorlens.store.files import write_file
 from anchorlens.tracing import Trace, trace_example
 from anchorlens.visual import controls, curves, experiments
+from anchorlens.visual.detectors import plot_detectors, plot_transfer
 from anchorlens.visual.summary import study_summary
 
 Datasets = str | Sequence[str] | None
@@ -124,8 +127,13 @@ class Study:
         )
 
     def plot_control(self, name: str) -> Figure:
-        """One control: "flip_rates", "by_verdict", "auc", "agreement", "knowledge" or "self_awareness"."""
+        """One control: "flip_rates", "by_verdict", "auc", "agreement", "knowledge" or "self_awareness".
+
+        After `detect` there is also "transfer".
+        """
         results = self._workspace.results
+        if name == "transfer" and name in results.extras:
+            return plot_transfer(results.extras[name])
         tables = {"flip_rates": results.curves, "by_verdict": results.curves} | results.controls
         check_choice("name", name, tables)
         return getattr(controls, f"plot_{name}")(tables[name])
@@ -221,6 +229,24 @@ class Study:
         """Ask again with a prompt that allows "I don't know", and compare its rate between the pathways."""
         table = addons.add_table(self._workspace, "idk", ["dataset"], idk, datasets, limit)
         return Experiment(table, partial(experiments.plot_idk, self._workspace.results.controls["knowledge"]))
+
+    def detect(
+        self, detectors: str | Sequence[str] | None = None, *, datasets: Datasets = None
+    ) -> Experiment:
+        """Fit hallucination detectors on the run's folds, and compare each with the plain probe.
+
+        The out-of-fold scores go to `tables["detections"]`, and the AUC on other sets to `tables["transfer"]`.
+
+        Args:
+            detectors: One name or several. By default all, of which "p_true" and "reweighting" run the model.
+            datasets: The sets to compare them on.
+        """
+        table = compare.detect(self._workspace, detectors, datasets)[0]
+        return Experiment(table, partial(plot_detectors, table))
+
+    def detector(self, name: str = "combined", *, datasets: Datasets = None) -> Detector:
+        """Train one detector on all usable examples of the chosen sets, to score new answers."""
+        return fit_detector(self._workspace, name, datasets)
 
     def __repr__(self) -> str:
         record = self._workspace.results.record

@@ -2,10 +2,28 @@
 
 import sys
 
-from anchorlens.cli.commands import app
+from typer import Typer
+
+from anchorlens.cli import addons, commands
 from anchorlens.errors import AnchorlensError
 
-__all__ = ["app", "main"]
+app = Typer(
+    help="Shows where a language model's sense of being right comes from: the question or the answer.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    commands.run,
+    commands.inspect,
+    commands.plot,
+    commands.report,
+    addons.patch,
+    addons.experiment,
+    addons.detect,
+):
+    app.command()(command)
 
 
 def main() -> None:

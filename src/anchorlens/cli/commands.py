@@ -1,12 +1,12 @@
-"""The commands."""
+"""The commands that make a run or read one."""
 
 import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option
 
 import anchorlens as al
 from anchorlens.cli import options as flags
@@ -14,31 +14,15 @@ from anchorlens.cli import printing
 from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.settings import DEFAULT_MODEL, Settings
 
-app = Typer(
-    help="Shows where a language model's sense of being right comes from: the question or the answer.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
 
-# Each experiment's method of Study, and the start of its claims' names.
-_EXPERIMENTS = {
-    "token-patch": "token_patch",
-    "answer-only": "answer_only",
-    "saliency": "saliency",
-    "idk": "idk",
-}
-
-
-@app.command()
 def run(
     model: Annotated[str, Option(help="A hub name or a local folder.")] = DEFAULT_MODEL,
     data: Annotated[
         list[str] | None,
         Option(
             metavar="[NAME=]DATA",
-            help="A file, or popqa, triviaqa, hotpotqa, nq or a built-in set. Repeat for several. By default all built-in sets.",
+            help="A file, or popqa, triviaqa, hotpotqa, nq or a built-in set. Repeat for several. "
+            "By default all built-in sets.",
         ),
     ] = None,
     limit: flags.Limit = None,
@@ -118,7 +102,6 @@ def run(
     printing.print_files(out, "delta_p.png", "accuracy.png", "report.html")
 
 
-@app.command()
 def inspect(
     source: Annotated[str, Argument(metavar="FILE", help="A file, or a set's name.")],
     column: flags.Columns = None,
@@ -138,7 +121,6 @@ def inspect(
             print(f"Note: {note}", file=sys.stderr)
 
 
-@app.command()
 def plot(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Run folders.")],
     output: Annotated[Path, Option("--output", "-o", help="The figure's file: .png, .pdf or .svg.")],
@@ -151,104 +133,12 @@ def plot(
     flags.check_picture(output)
     check_choice("--figure", figure, ("delta_p", "accuracy"))
     draw = al.plot_delta_p if figure == "delta_p" else al.plot_accuracy
-    _save(draw([al.load(folder) for folder in folders], verdict=verdict), output)
+    printing.save_figure(draw([al.load(folder) for folder in folders], verdict=verdict), output)
 
 
-@app.command()
 def report(
     folder: flags.Folder,
     output: Annotated[Path | None, Option("--output", "-o", help="By default DIR/report.html.")] = None,
 ) -> None:
     """Write the report again. Loads no model."""
     print(f"Wrote {al.load(folder).report(output)}")
-
-
-@app.command()
-def patch(
-    folder: flags.Folder,
-    span: Annotated[
-        list[str] | None,
-        Option(help="question (the default), answer or last_prompt_token. Repeat for several."),
-    ] = None,
-    site: Annotated[
-        list[str] | None, Option(help="resid_post (the default), attn_out or mlp_out. Repeat for several.")
-    ] = None,
-    source: Annotated[str, Option(help="donor, mean or zero.")] = "donor",
-    readout: Annotated[
-        str, Option(help="probe, or answer for the probability of the model's own answer.")
-    ] = "probe",
-    read_layer: Annotated[
-        int | None, Option(help="The probe's layer. By default two thirds of the way up.")
-    ] = None,
-    dataset: flags.Datasets = None,
-    limit: flags.Limit = None,
-    output: flags.Picture = None,
-    model: flags.RunModel = None,
-    device: flags.Device = None,
-    device_map: flags.DeviceMap = None,
-    offload_folder: flags.OffloadFolder = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
-    batch_tokens: flags.BatchTokens = None,
-) -> None:
-    """Add an activation patching sweep to a run."""
-    result = open_study(**locals()).patch(
-        span=span or "question",
-        site=site or "resid_post",
-        source=source,
-        readout=readout,
-        read_layer=read_layer,
-        datasets=dataset,
-        limit=limit,
-    )
-    printing.print_files(folder, "patches.parquet", "report.html")
-    save_figures(result, folder / "patch.png", output)
-
-
-@app.command()
-def experiment(
-    folder: flags.Folder,
-    names: Annotated[list[str], Argument(metavar="NAME...", help=", ".join(_EXPERIMENTS) + ".")],
-    dataset: flags.Datasets = None,
-    limit: flags.Limit = None,
-    layer: Annotated[
-        int | None, Option(help="The probe's layer for saliency. By default two thirds of the way up.")
-    ] = None,
-    model: flags.RunModel = None,
-    device: flags.Device = None,
-    device_map: flags.DeviceMap = None,
-    offload_folder: flags.OffloadFolder = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
-    batch_tokens: flags.BatchTokens = None,
-) -> None:
-    """Add the paper's other experiments to a run."""
-    study = open_study(**locals())
-    for name in names:
-        check_choice("NAME", name, _EXPERIMENTS)
-    methods = tuple(_EXPERIMENTS[name] for name in names)
-    for method in methods:
-        extra = {"layer": layer} if method == "saliency" else {}
-        save_figures(getattr(study, method)(datasets=dataset, limit=limit, **extra), folder / f"{method}.png")
-    printing.print_table(study.findings[study.findings["claim"].str.startswith(methods)], printing.FINDINGS)
-    printing.print_files(folder, "report.html")
-
-
-def open_study(**given: Any) -> Any:
-    """The study that a command's flags name."""
-    flags.check_picture(given.get("output"))
-    names = ("device", "device_map", "offload_folder", "trust_remote_code", "batch_tokens")
-    return al.load(
-        given["folder"], model=given["model"], **flags.loading(**{name: given[name] for name in names})
-    )
-
-
-def save_figures(result: Any, *paths: Path | None) -> None:
-    figure = result.plot()
-    for path in filter(None, paths):
-        _save(figure, path)
-
-
-def _save(figure: Any, path: Path) -> None:
-    from anchorlens.store.files import write_file
-
-    write_file(path, figure.savefig)
-    print(f"Wrote {path}")

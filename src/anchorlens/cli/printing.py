@@ -1,4 +1,4 @@
-"""Short tables for the terminal."""
+"""What the commands print: short tables, and where their files are."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,6 +27,15 @@ FINDINGS = {
     "low": ("Low", "{:.2f}"),
     "high": ("High", "{:.2f}"),
 }
+DETECTORS = {
+    "dataset": ("Data set", "{}"),
+    "detector": ("Detector", "{}"),
+    "auc": ("AUC", "{:.3f}"),
+    "ece": ("ECE", "{:.3f}"),
+    "gain": ("Gain", "{:+.1f}"),
+    "gain_low": ("Low", "{:+.1f}"),
+    "gain_high": ("High", "{:+.1f}"),
+}
 
 
 def print_table(frame: Any, columns: Mapping[str, tuple[str, str]]) -> None:
@@ -47,3 +56,10 @@ def print_files(folder: Path, *names: str) -> None:
 
 def size(count: int) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
+
+
+def save_figure(figure: Any, path: Path) -> None:
+    from anchorlens.store.files import write_file
+
+    write_file(path, figure.savefig)
+    print(f"Wrote {path}")

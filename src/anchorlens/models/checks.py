@@ -1,5 +1,6 @@
 """Checks by effect: that interventions work on a model, and that each shortcut equals the plain pass."""
 
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -75,7 +76,10 @@ class Checker:
         if not self._works(
             lambda: runner.read(self._readings()[:1], "resid_post", "mask")[:, -1], self.clean[:1, -1]
         ):
-            raise self._refusal("it gives other activations with a key-value cache")
+            raise self._refusal(
+                "it gives other activations with a key-value cache, as the 3.9 bridge does with "
+                f"transformers 5.24 or later (this is {version('transformers')})"
+            )
 
     def tree_works(self) -> bool:
         from anchorlens.models.bridge import BridgeAdapter

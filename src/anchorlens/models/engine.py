@@ -141,7 +141,8 @@ class Engine:
                     raise
                 if len(chunk) == 1 and self._budget <= 16:
                     raise ModelError(
-                        'One example does not fit in memory. Try dtype="bfloat16", device_map="auto" or shorter prompts.'
+                        'One example does not fit in memory. Try dtype="bfloat16", '
+                        'device_map="auto" or shorter prompts.'
                     ) from error
             # Outside the handler, so that the failed pass's tensors are free.
             self._examples, self._budget = max(self._examples // 2, 1), max(self._budget // 2, 1)

@@ -20,6 +20,7 @@ MAX_NEWTON_STEPS = 60
 MAX_CG_STEPS = 500
 TOLERANCE = 5e-5  # on the standardised gradient's norm, or on the largest change of a logit in a step
 MAX_FLOAT32_OFFSET = 30  # in standard deviations: float32 loses digits on rows further from the shared centre
+ROUNDING = 1e-5  # a feature that varies by less than this share of a typical one counts as constant
 CHUNK_ELEMENTS = 2**21  # of a float64 temporary
 
 Parameters = Float[Tensor, "problem column"]
@@ -101,7 +102,9 @@ class LogisticSolver:
             mean += part.T @ centred
             square += part.T @ centred.square_()
         variance = square - mean**2
-        std = torch.where(variance > 1e-12 * square, variance, 0).sqrt()
+        # Equal activations from different batches differ by rounding, which scaling would blow up.
+        rounding = (ROUNDING * self._centre.double().abs().median()) ** 2
+        std = torch.where(variance > 1e-12 * square + rounding, variance, 0).sqrt()
         return torch.nn.functional.pad(mean, (0, 1)), torch.nn.functional.pad(std, (0, 1))
 
 

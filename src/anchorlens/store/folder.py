@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -45,7 +46,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Be the folder's only writer. The system frees the lock when a process dies."""
-        lock = FileLock(self.path / ".lock")
+        lock, is_new = FileLock(self.path / ".lock"), not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
@@ -64,6 +65,8 @@ class RunFolder:
             yield
         finally:
             lock.release()
+            if is_new and all(path.name == ".lock" for path in self.path.iterdir()):
+                shutil.rmtree(self.path, ignore_errors=True)  # a mistyped model name leaves nothing behind
 
     def started_record(self) -> dict[str, Any] | None:
         """The record of the run that has work in this folder, or None if the folder is free."""

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# A folder that holds popqa.tsv, triviaqa.jsonl, hotpotqa_dev.jsonl and nq_open_dev.jsonl. Empty: use the hub.
+DATA ?=
+FIGURES = $(BIN)/python scripts/figures.py $(if $(DATA),--data $(DATA))
+PYTEST = OMP_NUM_THREADS=1 $(1)/bin/pytest -q -n 2 --dist worksteal
+# What runs a model, and so depends on the version of TransformerLens.
+MODEL_TESTS = tests/hooks tests/models tests/pipeline tests/patching tests/detectors tests/text/test_positions.py
+
+.PHONY: demo test test-hooked lint docs notebooks bench results published
+
+demo: .venv/installed
+	$(BIN)/anchorlens run
+
+test: .venv/installed
+	$(call PYTEST,.venv)
+
+test-hooked: .venv-hooked/installed
+	$(call PYTEST,.venv-hooked) -m "not slow" $(MODEL_TESTS) "tests/test_notebooks.py::test_notebook_runs[3-your-own-analysis]"
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
+
+# With TransformerLens 3.9, so that the outputs show HookedTransformer too.
+notebooks: .venv-hooked/installed
+	.venv-hooked/bin/jupyter execute --inplace notebooks/*.ipynb
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/compare.py
+
+results: .venv/installed
+	$(FIGURES) small
+
+published: .venv/installed
+	$(FIGURES) published
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv-hooked/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-hooked
+	sed 's/^transformer-lens==.*/transformer-lens==3.9.0/' constraints.txt > .venv-hooked/constraints.txt
+	.venv-hooked/bin/pip install --quiet -c .venv-hooked/constraints.txt -e ".[hooked,test]"
+	touch $@

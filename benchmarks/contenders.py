@@ -1,0 +1,158 @@
+"""The three ways to run a study that compare.py times. Each prints one line of JSON.
+
+`anchorlens` runs first. The others take its prompts, spans, labels and folds for free, and are compared with it.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+import anchorlens as al
+from anchorlens.progress import Progress
+from anchorlens.settings import DEFAULT_MODEL
+
+BATCH = 32
+
+
+def anchorlens(run: Path, count: int) -> dict:
+    from anchorlens.data.builtin import BUILTIN_SETS, builtin_rows
+
+    model, run_study = al.load_model(DEFAULT_MODEL, device="cpu"), al.run  # imported before the clock starts
+    rows = [row for name in BUILTIN_SETS for row in builtin_rows(name)]
+    start = time.perf_counter()
+    study = run_study(model, rows, limit=count, out=run, progress=False)
+    return {"seconds": time.perf_counter() - start, "examples": count, "stages": study.record["seconds"]}
+
+
+def literal(run: Path, count: int) -> dict:
+    model, study = al.load_model(DEFAULT_MODEL, device="cpu"), al.load(run)
+    effects = study.effects.query("condition == 'knockout'").set_index(["id", "layer"])["p_after"]
+    examples, seconds, difference = (
+        study.examples.dropna(subset="fold").sample(count, random_state=0),
+        0.0,
+        0.0,
+    )
+    for example in examples.itertuples():
+
+        def block(scores, hook, keys=example.question_positions):
+            for key in keys:
+                scores[:, :, key + 1 :, key] = -torch.inf
+
+        for k in range(model.cfg.n_layers):
+            seen, (direction, bias) = [], study.probe(k, fold=example.fold)
+            edits = [(f"blocks.{layer}.attn.hook_attn_scores", block) for layer in range(k + 1)]
+            edits.append((f"blocks.{k}.hook_resid_post", lambda resid, hook, seen=seen: seen.append(resid)))
+            start = time.perf_counter()
+            model.run_with_hooks(torch.tensor([example.token_ids]), fwd_hooks=edits, stop_at_layer=k + 1)
+            p = float(torch.sigmoid(seen[0][0, example.probe_position] @ direction + bias))
+            seconds += time.perf_counter() - start
+            difference = max(difference, abs(p - effects[example.id, k]))
+    return {"seconds": seconds, "examples": count, "stages": {}, "difference": difference}
+
+
+def script(run: Path, count: int) -> dict:
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    examples, clock = pd.read_parquet(run / "examples.parquet"), Progress()
+    used = examples.dropna(subset="fold")
+    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    stops = [tokenizer.eos_token_id, *(token for token, text in enumerate(texts) if "\n" in text)]
+    with clock.timed("answers"):
+        other = sum(count_other_responses(model, batch, stops) for batch in batches(examples))
+    states = {}
+    for condition, column in (
+        ("clean", None),
+        ("knockout", "question_positions"),
+        ("random", "random_positions"),
+    ):
+        with clock.timed(condition):
+            states[condition] = np.concatenate([read(model, batch, column) for batch in batches(used)])
+    labels, folds = used["correct"].to_numpy(bool), used["fold"].to_numpy(int)
+    p = {condition: np.empty(state.shape[:2]) for condition, state in states.items()}
+    with clock.timed("probes"):
+        for fold, layer in np.ndindex(folds.max() + 1, p["clean"].shape[1]):
+            probe = make_pipeline(
+                StandardScaler(), LogisticRegression(C=0.01, class_weight="balanced", tol=1e-6)
+            )
+            probe.fit(states["clean"][folds != fold, layer], labels[folds != fold])
+            for condition, state in states.items():
+                p[condition][folds == fold, layer] = probe.predict_proba(state[folds == fold, layer])[:, 1]
+    ours = (
+        pd.read_parquet(run / "effects.parquet")
+        .pivot(index="id", columns=["condition", "layer"])
+        .loc[used["id"]]
+    )
+    expected = {"clean": ours["p_clean"]["knockout"]} | {
+        name: ours["p_after"][name] for name in ("knockout", "random")
+    }
+    difference = max(np.nanmax(np.abs(p[name] - table.to_numpy(float))) for name, table in expected.items())
+    return {
+        "seconds": sum(clock.seconds.values()),
+        "examples": count,
+        "stages": clock.seconds,
+        "difference": difference,
+        "other_responses": other,
+    }
+
+
+def batches(table: pd.DataFrame) -> list[list]:
+    rows = list(table.itertuples())
+    return [rows[first : first + BATCH] for first in range(0, len(rows), BATCH)]
+
+
+def padded(rows: list, side: str) -> torch.Tensor:
+    tensors = [torch.tensor(row) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side)
+
+
+def count_other_responses(model, batch: list, stops: list[int]) -> int:
+    prompts = padded([row.token_ids[: row.prompt_length] for row in batch], "left")
+    tokens = model.generate(
+        prompts.clamp(min=0),
+        attention_mask=prompts >= 0,
+        max_new_tokens=16,
+        do_sample=False,
+        eos_token_id=stops,
+    )
+    other = 0
+    for row, response in zip(batch, tokens[:, prompts.shape[1] :].tolist(), strict=True):
+        lines = (response, row.token_ids[row.prompt_length :].tolist())
+        first, second = (
+            line[: next((at for at, token in enumerate(line) if token in stops), None)] for line in lines
+        )
+        other += first != second
+    return other
+
+
+def read(model, batch: list, column: str | None) -> np.ndarray:
+    """Every layer's residual stream at the probed token, with no unembedding."""
+    tokens = padded([row.token_ids for row in batch], "right").clamp(min=0)
+    mask = torch.full((len(batch), 1, tokens.shape[1], tokens.shape[1]), -torch.inf).triu(1)
+    for index, row in enumerate(batch):
+        for key in getattr(row, column) if column else ():
+            mask[index, 0, key + 1 :, key] = -torch.inf
+    seen, probed = [], (range(len(batch)), [row.probe_position for row in batch])
+    handles = [
+        layer.register_forward_hook(lambda _, __, output: seen.append(output[probed]))
+        for layer in model.model.layers
+    ]
+    model.model(tokens, attention_mask=mask, use_cache=False)
+    for handle in handles:
+        handle.remove()
+    return torch.stack(seen, dim=1).double().numpy()
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    contender = {"anchorlens": anchorlens, "script": script, "literal": literal}[sys.argv[1]]
+    print(json.dumps(contender(Path(sys.argv[2]), int(sys.argv[3]))))

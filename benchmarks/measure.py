@@ -1,0 +1,18 @@
+"""The time and peak memory of a command."""
+
+import os
+import subprocess
+import sys
+import time
+
+
+def measure(command: list) -> tuple[float, float, str]:
+    """Seconds, peak resident gigabytes, and standard output."""
+    start = time.perf_counter()
+    with subprocess.Popen([str(part) for part in command], stdout=subprocess.PIPE, text=True) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{command} failed.")
+    unit = 1 if sys.platform == "darwin" else 1024
+    return time.perf_counter() - start, usage.ru_maxrss * unit / 1e9, output

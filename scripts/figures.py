@@ -1,0 +1,68 @@
+"""Run several models on the four published sets, and draw the two figures with one panel a model.
+
+    python scripts/figures.py small       # the figures in the docs
+    python scripts/figures.py published   # the paper's models; needs GPUs and access to gated weights
+
+Finished runs are kept in runs/, so the command can be stopped and started again.
+"""
+
+import argparse
+import gc
+from pathlib import Path
+
+import torch
+
+import anchorlens as al
+
+FILES = {
+    "PopQA": "popqa.tsv",
+    "TriviaQA": "triviaqa.jsonl",
+    "HotpotQA": "hotpotqa_dev.jsonl",
+    "NQ": "nq_open_dev.jsonl",
+}
+SMALL = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": {"limit": 1500, "dtype": "float32"},
+    "HuggingFaceTB/SmolLM2-360M-Instruct": {"limit": 1500, "dtype": "bfloat16"},
+}
+PUBLISHED_DELTA_P = [
+    "meta-llama/Meta-Llama-3-8B",
+    "meta-llama/Meta-Llama-3-70B",
+    "mistralai/Mistral-7B-v0.3",
+    "Qwen/Qwen3-8B",
+    "Qwen/Qwen3-32B",
+]
+PUBLISHED_ACCURACY = ["meta-llama/Llama-3.2-1B", "meta-llama/Llama-3.2-3B"]
+PUBLISHED = {
+    name: {"dtype": "bfloat16", "device_map": "auto"} for name in PUBLISHED_ACCURACY + PUBLISHED_DELTA_P
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", choices=["small", "published"])
+    parser.add_argument(
+        "--data", type=Path, help=f"a folder with {', '.join(FILES.values())}; by default the hub"
+    )
+    options = parser.parse_args()
+    small = options.models == "small"
+    data = {name: options.data / file if options.data else name for name, file in FILES.items()}
+    runs = Path("runs/results" if small else "runs/published")
+    for model, settings in (SMALL if small else PUBLISHED).items():
+        print(al.run(model, data, out=runs / Path(model).name, **settings).overview.to_string())
+        gc.collect()  # free one model's weights before the next loads
+        torch.cuda.empty_cache()
+    for name, draw, models in (
+        ("delta_p", al.plot_delta_p, PUBLISHED_DELTA_P),
+        ("accuracy", al.plot_accuracy, PUBLISHED_ACCURACY),
+    ):
+        path = (Path("docs/assets") if small else runs) / f"{name}.png"
+        draw([al.load(runs / Path(model).name) for model in (SMALL if small else models)]).savefig(
+            path, dpi=150 if small else 300
+        )
+        print(f"Wrote {path}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+
+import anchorlens as al
+
+
+@pytest.mark.parametrize(
+    ("hub_says", "message"),
+    [
+        ("You are trying to access a gated repo.", "gated. Accept its terms"),
+        (
+            "a/b is not a local folder and is not a valid model identifier listed on",
+            "the hub has no such model",
+        ),
+        ("We couldn't connect to the hub to load the files", "cannot be reached"),
+    ],
+)
+def test_hub_failures_get_one_clear_message(monkeypatch, hub_says, message):
+    def fail(*args, **options):
+        raise OSError(hub_says)
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", fail)
+    with pytest.raises(al.AnchorlensError, match=f"Cannot load the model a/b: .*{message}"):
+        al.load_model("a/b")
+
+
+def test_remote_code_is_not_run_by_default(tmp_path, folder_of):
+    folder = Path(shutil.copytree(folder_of(), tmp_path / "model"))
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(al.AnchorlensError, match="trust_remote_code"):
+        al.load_model(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_wrong_models_and_options(tmp_path, folder_of, plain, model):
+    for given, options, message in [
+        (tmp_path / "absent", {}, "no model folder"),
+        (tmp_path, {}, "no config.json"),
+        (plain, {}, "not a LlamaForCausalLM"),
+        (model, {"dtype": "bfloat16"}, "only for a model given by name"),
+        (folder_of(), {"dtype": "int4"}, "'float32', 'bfloat16', 'float16'"),
+        (folder_of(), {"device": "gpu"}, "device 'gpu' cannot be used"),
+    ]:
+        with pytest.raises(al.AnchorlensError, match=message):
+            al.run(given, tiny.answered(), progress=False, **options)
+
+
+@pytest.mark.skipif(tiny.HAS_HOOKED, reason="disk offload needs TransformerLens 4")
+def test_disk_offload_gives_the_same_run(tmp_path, folder_of):
+    places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb"), "cpu")
+    places |= dict.fromkeys(("model.layers.1", "model.layers.2", "lm_head"), "disk")
+    split = al.load_model(folder_of(), device_map=places, offload_folder=str(tmp_path))
+    assert any(weight.is_meta for weight in split.original_model.parameters())
+    options = {"data": tiny.questions(), "grader": tiny.coin, "max_new_tokens": 3, "progress": False}
+    found, expected = al.run(split, **options), al.run(folder_of(), device="cpu", **options)
+    assert found.examples["token_ids"].tolist() == expected.examples["token_ids"].tolist()
+    torch.testing.assert_close(
+        *(torch.tensor(one.effects["p_after"].to_numpy()) for one in (found, expected)), atol=1e-4, rtol=0
+    )

@@ -1,0 +1,136 @@
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import tiny
+
+import anchorlens as al
+from anchorlens.cli import main
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """`cli(*arguments)` gives the exit status, the output and the errors."""
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame(tiny.answered()).drop(columns="answers").to_csv("rows.csv", index=False)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["anchorlens", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_help_and_inspect_import_no_torch(tmp_path):
+    (tmp_path / "q.csv").write_text("Query;Gold\nWho?;1984\n")
+    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); import anchorlens.__main__"
+    for arguments in (
+        ["--help"],
+        ["inspect", tmp_path / "q.csv", "--column", "question=Query", "--column", "answers=Gold"],
+    ):
+        lines = subprocess.run(
+            [sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=True
+        ).stdout.splitlines()
+        assert lines[-1] == "False"
+    assert json.loads(lines[0]) == {"id": "0", "question": "Who?", "answers": ["1984"]}
+
+
+def test_a_run_and_everything_added_to_it(cli, folder_of, tmp_path):
+    status, output, errors = cli(
+        "run", "--model", folder_of(max_position_embeddings=256), "--data", "[b]Mine=rows.csv"
+    )
+    assert (status, "[b]Mine" in output, "probes: 100%" in errors) == (0, True, True)
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert all(
+        (folder / name).stat().st_size > 10_000 for name in ("delta_p.png", "accuracy.png", "report.html")
+    )
+    assert (
+        cli(
+            "patch",
+            folder,
+            "--span",
+            "question",
+            "--span",
+            "answer",
+            "--source",
+            "mean",
+            "--limit",
+            12,
+            "-o",
+            "p.svg",
+        )[0]
+        == 0
+    )
+    assert cli("experiment", folder, "token-patch", "answer-only", "saliency", "idk", "--limit", 30)[0] == 0
+    status, output, _ = cli("detect", folder, "--detector", "mixture", "--save", "detector")
+    assert (status, "mixture" in output, al.load_detector("detector").name) == (0, True, "mixture")
+    for name in ("a.png", "a.pdf", "a.svg"):
+        assert cli("plot", folder, folder, "-o", name, "--figure", "accuracy")[0] == 0
+    assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF")
+    (folder / "report.html").unlink()
+    assert cli("report", folder)[0] == 0
+    page = (folder / "report.html").read_text()
+    assert all(
+        title in page
+        for title in (
+            "Token patching",
+            "Answer only",
+            "Saliency",
+            "Activation patching",
+            "Hallucination detectors",
+        )
+    )
+    study = al.load(folder)
+    assert {"patches", "saliency", "idk"} <= study.tables.keys()
+    assert all(
+        study.plot_control(name).axes
+        for name in ("flip_rates", "by_verdict", "auc", "agreement", "knowledge", "self_awareness")
+    )
+
+
+def test_a_dry_run_needs_no_weights_and_writes_nothing(cli, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    transformers.LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8).save_pretrained("large")
+    status, output, _ = cli(
+        "run", "--model", "large", "--dtype", "bfloat16", "--data", "rows.csv", "--dry-run"
+    )
+    assert status == 0
+    assert "141.1 GB" in output
+    assert f"{3 * 60 * 80 * 8192 * 2 / 1e6:.0f} MB" in output
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "--data", "absent.csv"], "absent.csv"),
+        (["run", "--data", "empty.csv"], "empty.csv"),
+        (["run", "--model", "./absent"], "no model folder"),
+        (["run", "--limit", "0"], "limit must be"),
+        (["run", "--column", "question"], "FIELD=COLUMN"),
+        (["run", "--out", "rows.csv"], "Cannot write"),
+        (["report", "."], "no run folder"),
+        (["plot", ".", "-o", "figure.txt"], ".png, .pdf or .svg"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_status_2(cli, tmp_path, arguments, message):
+    (tmp_path / "empty.csv").write_text("question,answers\n")
+    status, _, errors = cli(*arguments)
+    assert (status, errors.count("Error:")) == (2, 1)
+    assert message in errors
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_too_few_right_answers_are_explained_and_kept(cli, folder_of):
+    status, _, errors = cli(
+        "run", "--model", folder_of(), "--data", "rows.csv", "--limit", 12, "--out", "few"
+    )
+    assert status == 2
+    assert "a probe needs at least 10 of each" in errors
+    assert len(al.load("few").examples) == 12
