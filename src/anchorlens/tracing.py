@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from html import escape
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 from jaxtyping import Int
@@ -149,7 +149,7 @@ def find_positions(
             for row, words in zip(ids, phrases, strict=True)
         ]
     decoded = decode(model.tokenizer, ids)
-    return decoded.overlapping([find_phrase(decoded.text, phrase, occurrence)])
+    return decoded.overlapping([find_phrase(decoded.text, cast(str, phrase), occurrence)])
 
 
 class Trace:

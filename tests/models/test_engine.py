@@ -37,7 +37,9 @@ def test_readings(model_of, folder_of, kind, family, mode, budget):
     )
     rng = random.Random(0)
     asked = [(row, rng.sample(range(1, len(row)), rng.randint(0, 2))) for row in sequences(budget)]
-    found = engine.read([Reading.at(row, len(row) - 1, blocked) for row, blocked in asked], "resid_post")
+    readings = [Reading.at(row, len(row) - 1, blocked) for row, blocked in asked]
+    engine.read([Reading(reading.tokens) for reading in readings[::2]], "resid_post")  # a partly filled cache
+    found = torch.cat([engine.read(part, "resid_post") for part in (readings[:8], readings[8:])])
     for activations, (row, blocked) in zip(found, asked, strict=True):
         expected = reference.forward(source, row, edit=reference.knocking_out(blocked, range(3), mode))[1][
             :, -1

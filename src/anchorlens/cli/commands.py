@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -60,7 +60,7 @@ def run(
     ] = False,
 ) -> None:
     """From questions to the ΔP and accuracy figures. The same command carries on a stopped run."""
-    given = locals() | {"prompt": prompt.replace("\\n", "\n")}
+    given: dict[str, Any] = locals() | {"prompt": prompt.replace("\\n", "\n")}
     settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__})
     loading = flags.loading(
         device=device,

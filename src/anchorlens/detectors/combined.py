@@ -1,53 +1,50 @@
-"""Our detector: probes at many layers, what knockout changes in them, and the token probabilities."""
+"""Our detector: probes at the best few layers, what knockout changes there, and the token probabilities.
+
+The design was settled on a development sample that shares no question or subject with the reported one.
+"""
 
 import numpy as np
+from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens.detectors.evidence import Evidence
 from anchorlens.detectors.linear import Features, Weights, fit_probes, project
-from anchorlens.detectors.training import Fit, Training
+from anchorlens.detectors.training import Basis, Fit, Training
 
-PROBE_PENALTY = 1e-3
-HEAD_PENALTY = 0.1
-_MOST_LAYERS = 8
+N_LAYERS = 3
 
 
 def fit(training: Training) -> list[Fit]:
-    evidence = training.evidence
-    layers = _layers(evidence.n_layers)
-    lines, scores = [], []
-    with evidence.progress.bar(f"{evidence.name}: combined", len(layers), "layer") as bar:
-        for layer in layers:
-            for view in _views(evidence, layer):
-                probes = fit_probes(
-                    training.solver(view), training.splits, training.correct, penalty=PROBE_PENALTY
-                )
-                lines.append([probe.final for probe in probes])
-                scores.append([probe.held_out(view) for probe in probes])
-            bar.update()
-    return [
-        Fit({"layers": layers, "layer_probes": own_lines}, _stack(evidence, own_scores, len(layers)))
-        for own_lines, own_scores in zip(np.swapaxes(lines, 0, 1), np.swapaxes(scores, 0, 1), strict=True)
-    ]
+    return [_fit(training, basis) for basis in training.bases]
 
 
 def features(weights: Weights, evidence: Evidence) -> Features:
-    views = (view for layer in weights["layers"] for view in _views(evidence, layer))
-    scores = [
-        project(line[None], view)[:, 0] for line, view in zip(weights["layer_probes"], views, strict=True)
-    ]
-    return _stack(evidence, np.array(scores), len(weights["layers"]))
+    views = _views(evidence, weights["layers"].tolist())
+    lines = weights["layer_probes"]
+    return _stack(
+        evidence, [project(line[None], view)[:, 0] for line, view in zip(lines, views, strict=True)]
+    )
 
 
-def _layers(n_layers: int) -> np.ndarray:
-    return np.unique(np.linspace(n_layers // 3, n_layers - 1, _MOST_LAYERS).round().astype(int))
+def _fit(training: Training, basis: Basis) -> Fit:
+    layers, lines, scores = basis.ranking[:N_LAYERS], [], []
+    for view in _views(training.evidence, layers):
+        [probe] = fit_probes(training.solver(view), [basis.split], training.correct, penalty=basis.penalty)
+        lines.append(probe.final)
+        scores.append(probe.held_out(view))
+    return Fit(
+        {"layers": np.array(layers), "layer_probes": np.stack(lines)}, _stack(training.evidence, scores)
+    )
 
 
-def _views(evidence: Evidence, layer: int) -> list[Tensor]:
-    clean, knocked = (evidence.read(condition, int(layer)).float() for condition in ("clean", "knockout"))
-    return [clean, clean - knocked]
+def _views(evidence: Evidence, layers: list[int]) -> list[Float[Tensor, "row d_model"]]:
+    """The clean activations of each layer, and then what knockout takes from them."""
+    clean = [evidence.read("clean", layer).float() for layer in layers]
+    knocked = [evidence.read("knockout", layer).float() for layer in layers]
+    return clean + [before - after for before, after in zip(clean, knocked, strict=True)]
 
 
-def _stack(evidence: Evidence, scores: np.ndarray, n_layers: int) -> Features:
+def _stack(evidence: Evidence, scores: list[np.ndarray]) -> Features:
+    """Each view's mean logit over the layers, beside how sure the model was of the answer's tokens."""
     tokens = evidence.rows[["min_logprob", "mean_logprob", "entropy"]].to_numpy(dtype=float)
-    return np.column_stack([scores.reshape(n_layers, -1, len(tokens)).mean(axis=0).T, tokens])
+    return np.column_stack([*np.reshape(scores, (2, -1, len(tokens))).mean(axis=1), tokens])

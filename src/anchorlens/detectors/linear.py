@@ -91,7 +91,7 @@ def project(
     return logits(activations, torch.tensor(lines[:, :-1]), torch.tensor(lines[:, -1])).numpy()
 
 
-def fit_head(features: Features, labels: Mask, train: Mask, *, penalty: float = 1.0) -> Line:
+def fit_head(features: Features, labels: Mask, train: Mask) -> Line:
     """Logistic regression with the classes at their true rates, so that it gives probabilities.
 
     On one feature this is Platt scaling. Rows with NaN are left out, and with one class it is a constant.
@@ -102,7 +102,7 @@ def fit_head(features: Features, labels: Mask, train: Mask, *, penalty: float = 
         return np.append(np.zeros(features.shape[1]), smoothed_log_odds(truth))
     mean, std = known.mean(axis=0), known.std(axis=0)
     scale = np.divide(1, std, out=np.zeros_like(std), where=std > 1e-9)
-    model = LogisticRegression(C=penalty, solver="newton-cholesky", tol=1e-8)
+    model = LogisticRegression(solver="newton-cholesky", tol=1e-8)
     weight = model.fit((known - mean) * scale, truth).coef_[0] * scale
     return np.append(weight, model.intercept_[0] - weight @ mean)
 

@@ -24,7 +24,6 @@ class Method:
     passes: int = 1  # over an example, counting the one that gives the answer
     runs_model: bool = False  # needs a pass that a run does not make
     uses_spans: bool = False
-    head_penalty: float = 1.0
 
 
 def _untrained(features: Callable[[Evidence], Features], passes: int = 1, runs_model: bool = False) -> Method:
@@ -55,9 +54,7 @@ METHODS = {
     "mixture_unsplit": _mixture(Mixture(split_experts=False)),
     "mixture_confidence_gate": _mixture(Mixture(gate="confidence")),
     "reweighting": Method(reweighting.fit, reweighting.features, passes=2, runs_model=True, uses_spans=True),
-    "combined": Method(
-        combined.fit, combined.features, passes=2, uses_spans=True, head_penalty=combined.HEAD_PENALTY
-    ),
+    "combined": Method(combined.fit, combined.features, passes=2, uses_spans=True),
 }
 
 
@@ -80,7 +77,7 @@ def train(name: str, training: Training) -> list[tuple[Weights, Scores]]:
     """Each split's detector and its P(right), which is held out for rows outside the training set."""
     method, trained = METHODS[name], []
     for basis, fit in zip(training.bases, method.fit(training), strict=True):
-        head = fit_head(fit.features, training.correct, basis.split.train, penalty=method.head_penalty)
+        head = fit_head(fit.features, training.correct, basis.split.train)
         trained.append((basis.weights | fit.weights | {"head": head}, expit(apply_head(head, fit.features))))
     return trained
 

@@ -60,7 +60,7 @@ class _Pool(DynamicCache):
 
 
 class TreeRunner:
-    """Runs passes of at most `budget` nodes, and remembers every node that it has computed."""
+    """Runs passes of at most `budget` nodes, and remembers the clean nodes that it has computed."""
 
     def __init__(self, adapter: Adapter, budget: int) -> None:
         self.adapter, self.budget = adapter, budget
@@ -76,6 +76,7 @@ class TreeRunner:
 
     def read(self, readings: Sequence[Reading], site: str, mode: str) -> Float[Tensor, "n layer d_model"]:
         assert mode == "mask" or not any(reading.blocked for reading in readings)
+        known = len(self)
         leaves = [self._path(reading.tokens, set(reading.blocked)) for reading in readings]
         found: dict[int, Tensor] = {}
         for nodes, slots in self._passes(leaves):
@@ -86,6 +87,8 @@ class TreeRunner:
 
             self._run(nodes, hooks=[(hook_name(layer, site), keep) for layer in range(self.adapter.n_layers)])
             found.update(zip((nodes[slot] for slot in slots), stack_layers(store), strict=True))
+        if any(reading.blocked for reading in readings):
+            self._forget(known)  # no later pass descends from a knockout, so its place in the pool is free
         return torch.stack([found[leaf] for leaf in leaves])
 
     def score(self, prompts: Sequence[Ids], responses: Sequence[Ids]) -> list[Response]:
@@ -120,6 +123,12 @@ class TreeRunner:
                 if rule.extend(responses[index], steps[node], len(prompts[index]))
             }
         return responses
+
+    def _forget(self, first: int) -> None:
+        self._computed.difference_update(range(first, len(self)))
+        del self._tokens[first:], self._positions[first:], self._lineages[first:]
+        while len(self._ids) > first:
+            self._ids.popitem()
 
     def _child(self, parent: int, token: int, position: int) -> int:
         node = self._ids.setdefault((parent, token, position), len(self._tokens))

@@ -27,7 +27,8 @@ def saliency(workspace: Workspace, dataset: str, limit: int | None, layer: int) 
         )
     rows, engine = workspace.examples(dataset, limit), workspace.engine()
     weight, bias = workspace.probe(dataset)
-    examples, values = list(rows.itertuples()), {}
+    examples = list(rows.itertuples())
+    values: dict[int, float] = {}
     with workspace.progress.bar(f"{dataset}: saliency", len(rows)) as bar:
 
         def work(chunk: Sequence[Any]) -> list[float]:
