@@ -29,7 +29,7 @@ docs: .venv/installed
 
 # With TransformerLens 3.9, so that the outputs show HookedTransformer too.
 notebooks: .venv-hooked/installed
-	.venv-hooked/bin/jupyter-execute --inplace notebooks/*.ipynb
+	.venv-hooked/bin/python scripts/save_notebooks.py notebooks/*.ipynb
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/compare.py

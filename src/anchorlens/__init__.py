@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from anchorlens.settings import Settings
     from anchorlens.study import Probe, Study
     from anchorlens.text.grading import grade
-    from anchorlens.tracing import Trace, find_positions, trace
+    from anchorlens.text.positions import find_positions
+    from anchorlens.tracing import Trace, trace
 
 __all__ = [
     "AnchorlensError",
@@ -48,7 +49,8 @@ _HOMES = {
     "settings": ("Settings",),
     "study": ("Probe", "Study"),
     "text.grading": ("grade",),
-    "tracing": ("Trace", "find_positions", "trace"),
+    "text.positions": ("find_positions",),
+    "tracing": ("Trace", "trace"),
 }
 
 

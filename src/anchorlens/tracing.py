@@ -3,12 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from html import escape
-from typing import Any, cast
+from typing import Any
 
 import pandas as pd
-from jaxtyping import Int
 from matplotlib.figure import Figure
-from torch import Tensor
 
 from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.experiment import Experiment
@@ -117,39 +115,6 @@ def trace_example(workspace: Workspace, id: str, dataset: str | None) -> "Trace"
     return Trace(
         engine, Marked(row.token_ids, int(row.prompt_length), *spans), scores if len(scores) else None, build
     )
-
-
-def find_positions(
-    model: Any,
-    tokens: str | Sequence[int] | Int[Tensor, "*batch pos"],
-    phrase: str | Sequence[str],
-    *,
-    occurrence: int | None = None,
-) -> Any:
-    """The positions of every token that overlaps `phrase`, ready for the hooks.
-
-    Args:
-        model: Anything with a `tokenizer`, such as a HookedTransformer or a TransformerBridge.
-        tokens: The very tokens that you will run, so that BOS and padding count. Text goes through
-            `model.to_tokens`, as it does when you run the model on text.
-        phrase: The words to find. For a batch, one phrase for all rows or one a row.
-        occurrence: Which copy is meant, if there are several. -1 is the last.
-
-    Returns:
-        A list of positions, or for [batch, pos] tokens one list a row.
-    """
-    ids: Any = model.to_tokens(tokens)[0] if isinstance(tokens, str) else tokens
-    ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
-    if ids and isinstance(ids[0], Iterable):
-        phrases = [phrase] * len(ids) if isinstance(phrase, str) else list(phrase)
-        if len(phrases) != len(ids):
-            raise AnchorlensError(f"There are {len(phrases)} phrases for {len(ids)} rows of tokens.")
-        return [
-            find_positions(model, row, words, occurrence=occurrence)
-            for row, words in zip(ids, phrases, strict=True)
-        ]
-    decoded = decode(model.tokenizer, ids)
-    return decoded.overlapping([find_phrase(decoded.text, cast(str, phrase), occurrence)])
 
 
 class Trace:

@@ -4,9 +4,13 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from anchorlens.errors import AnchorlensError
+
+if TYPE_CHECKING:
+    from jaxtyping import Int
+    from torch import Tensor
 
 Span = tuple[int, int]
 
@@ -73,3 +77,36 @@ def find_phrase(text: str, phrase: str, occurrence: int | None = None) -> Span:
             f"{phrase!r} occurs {len(found)} times in the prompt: set occurrence= from 0 to {len(found) - 1}."
         )
     return found[occurrence or 0].span()
+
+
+def find_positions(
+    model: Any,
+    tokens: 'str | Sequence[int] | Int[Tensor, "*batch pos"]',
+    phrase: str | Sequence[str],
+    *,
+    occurrence: int | None = None,
+) -> Any:
+    """The positions of every token that overlaps `phrase`, ready for the hooks.
+
+    Args:
+        model: Anything with a `tokenizer`, such as a HookedTransformer or a TransformerBridge.
+        tokens: The very tokens that you will run, so that BOS and padding count. Text goes through
+            `model.to_tokens`, as it does when you run the model on text.
+        phrase: The words to find. For a batch, one phrase for all rows or one a row.
+        occurrence: Which copy is meant, if there are several. -1 is the last.
+
+    Returns:
+        A list of positions, or for [batch, pos] tokens one list a row.
+    """
+    ids: Any = model.to_tokens(tokens)[0] if isinstance(tokens, str) else tokens
+    ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+    if ids and isinstance(ids[0], Iterable):
+        phrases = [phrase] * len(ids) if isinstance(phrase, str) else list(phrase)
+        if len(phrases) != len(ids):
+            raise AnchorlensError(f"There are {len(phrases)} phrases for {len(ids)} rows of tokens.")
+        return [
+            find_positions(model, row, words, occurrence=occurrence)
+            for row, words in zip(ids, phrases, strict=True)
+        ]
+    decoded = decode(model.tokenizer, ids)
+    return decoded.overlapping([find_phrase(decoded.text, cast(str, phrase), occurrence)])
