@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -59,15 +58,6 @@ def test_the_folder_follows_the_contract_and_needs_no_cache(run, tmp_path):
     assert record["format_version"] == 1
     assert {"revision", "model_class", "weight_processing"} <= record["model"].keys()
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "curves.csv"), study.curves, check_dtype=False)
-
-
-def test_a_folder_of_format_1_still_opens():
-    study = al.load(Path(__file__).parent / "format-1")
-    assert len(study.examples) == 60
-    assert len(study.effects) == study.overview.loc[0, "used"] * 3 * 2
-    assert study.probe(2, fold=0).direction.shape == (32,)
-    assert study.plot_delta_p().axes[0].lines
-    assert "<table" in study._repr_html_()
 
 
 def test_another_set_joins_the_folder(run, model_of, tmp_path):

@@ -1,0 +1,42 @@
+"""What each format's release stored still opens. These folders are never written again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import anchorlens as al
+
+FORMAT_1 = Path(__file__).parent / "format-1"
+
+
+def test_a_run_of_format_1_opens_whole():
+    study = al.load(FORMAT_1 / "run")
+    assert len(study.examples) == 60
+    counts = study.effects["condition"].value_counts()
+    assert counts["knockout"] == counts["random"] == study.overview.loc[0, "used"] * 3
+    assert {"answer_only", "token_patch"} <= set(counts.index)
+    assert {"patches", "saliency", "idk", "detections", "transfer", "auc"} <= study.tables.keys()
+    assert study.probe(2, fold=0).direction.shape == (32,)
+    assert study.plot_delta_p().axes[0].lines
+    assert "<table" in study._repr_html_()
+
+
+@pytest.mark.usefixtures("quick_pictures")
+def test_a_run_of_format_1_takes_new_experiments_without_its_cache(tmp_path):
+    folder = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+    study = al.load(folder, model=str(FORMAT_1 / "model"), progress=False)
+    stored = study.tables["detections"].query("detector == 'probe'")
+    study.detect("probe")
+    again = study.tables["detections"].query("detector == 'probe'")
+    np.testing.assert_allclose(again["score"], stored["score"], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["combined", "mixture", "reweighting"])
+def test_a_detector_of_format_1_gives_the_scores_that_it_gave(name):
+    stored = json.loads((FORMAT_1 / "scores.json").read_text())
+    detector = al.load_detector(FORMAT_1 / f"detector-{name}", model=str(FORMAT_1 / "model"))
+    scored = detector.score(stored["rows"], progress=False)
+    np.testing.assert_allclose(scored["p_right"], stored["p_right"][name], atol=1e-3)
