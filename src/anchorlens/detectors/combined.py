@@ -1,50 +1,55 @@
-"""Our detector: probes at the best few layers, what knockout changes there, and the token probabilities.
+"""Our detector: probes at all the later layers, clean and knocked out, beside the token probabilities.
 
-The design was settled on a development sample that shares no question or subject with the reported one.
+The design was settled on a development sample that shares no question or subject with the reported one. There,
+averaging the layers did better than picking the best few, as a pick from few right answers is noisy.
 """
+
+from itertools import product
 
 import numpy as np
 from jaxtyping import Float
-from torch import Tensor
 
 from anchorlens.detectors.evidence import Evidence
 from anchorlens.detectors.linear import Features, Weights, fit_probes, project
-from anchorlens.detectors.training import Basis, Fit, Training
+from anchorlens.detectors.training import Fit, Training
 
-N_LAYERS = 3
+_CONDITIONS = ("clean", "knockout")
 
 
 def fit(training: Training) -> list[Fit]:
-    return [_fit(training, basis) for basis in training.bases]
+    evidence, bases = training.evidence, training.bases
+    layers = np.arange(evidence.n_layers // 2, evidence.n_layers)
+    views = list(product(_CONDITIONS, layers.tolist()))
+    lines: list[list[np.ndarray]] = [[] for _ in bases]
+    scores = np.zeros((len(bases), len(views), len(evidence.rows)))
+    with evidence.progress.bar(f"{evidence.name}: combined", len(views), "probe") as bar:
+        for view, (condition, layer) in enumerate(views):
+            activations = evidence.read(condition, layer)
+            solver = training.solver(activations)
+            for penalty in sorted({basis.penalty for basis in bases}):
+                alike = [index for index, basis in enumerate(bases) if basis.penalty == penalty]
+                splits = [bases[index].split for index in alike]
+                probes = fit_probes(solver, splits, training.correct, penalty=penalty)
+                for index, probe in zip(alike, probes, strict=True):
+                    lines[index].append(probe.final)
+                    scores[index, view] = probe.held_out(activations)
+            bar.update()
+    return [
+        Fit({"layers": layers, "layer_probes": np.stack(own_lines)}, _stack(evidence, own_scores))
+        for own_lines, own_scores in zip(lines, scores, strict=True)
+    ]
 
 
 def features(weights: Weights, evidence: Evidence) -> Features:
-    views = _views(evidence, weights["layers"].tolist())
-    lines = weights["layer_probes"]
-    return _stack(
-        evidence, [project(line[None], view)[:, 0] for line, view in zip(lines, views, strict=True)]
-    )
+    views = product(_CONDITIONS, weights["layers"].tolist())
+    scores = [
+        project(line[None], evidence.read(*view))[:, 0]
+        for line, view in zip(weights["layer_probes"], views, strict=True)
+    ]
+    return _stack(evidence, np.stack(scores))
 
 
-def _fit(training: Training, basis: Basis) -> Fit:
-    layers, lines, scores = basis.ranking[:N_LAYERS], [], []
-    for view in _views(training.evidence, layers):
-        [probe] = fit_probes(training.solver(view), [basis.split], training.correct, penalty=basis.penalty)
-        lines.append(probe.final)
-        scores.append(probe.held_out(view))
-    return Fit(
-        {"layers": np.array(layers), "layer_probes": np.stack(lines)}, _stack(training.evidence, scores)
-    )
-
-
-def _views(evidence: Evidence, layers: list[int]) -> list[Float[Tensor, "row d_model"]]:
-    """The clean activations of each layer, and then what knockout takes from them."""
-    clean = [evidence.read("clean", layer).float() for layer in layers]
-    knocked = [evidence.read("knockout", layer).float() for layer in layers]
-    return clean + [before - after for before, after in zip(clean, knocked, strict=True)]
-
-
-def _stack(evidence: Evidence, scores: list[np.ndarray]) -> Features:
-    """Each view's mean logit over the layers, beside how sure the model was of the answer's tokens."""
+def _stack(evidence: Evidence, scores: Float[np.ndarray, "view row"]) -> Features:
+    """Each condition's mean logit over the layers, beside how sure the model was of the answer's tokens."""
     tokens = evidence.rows[["min_logprob", "mean_logprob", "entropy"]].to_numpy(dtype=float)
-    return np.column_stack([*np.reshape(scores, (2, -1, len(tokens))).mean(axis=1), tokens])
+    return np.column_stack([*scores.reshape(len(_CONDITIONS), -1, len(tokens)).mean(axis=1), tokens])

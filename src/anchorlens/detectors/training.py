@@ -42,17 +42,13 @@ class Basis:
     """One training set's plain probe and gate. Every score is held out. The run's pathways are not used."""
 
     split: Split
-    ranking: list[int]  # all layers, best first
+    layer: int
     penalty: float
     probe: CrossProbe
     logit: Scores
     q_anchored: Mask  # whether knockout flips the held-out verdict
     gate: CrossProbe
     p_q: Scores
-
-    @property
-    def layer(self) -> int:
-        return self.ranking[0]
 
     @property
     def weights(self) -> Weights:
@@ -86,8 +82,8 @@ class Training:
                 )
                 aucs.append([self._inner_auc(probe, clean) for probe in probes])
                 bar.update()
-        rankings = np.argsort(-np.transpose(aucs), kind="stable").tolist()
-        return [self._basis(split, ranking) for split, ranking in zip(self.splits, rankings, strict=True)]
+        best = np.argmax(aucs, axis=0).tolist()
+        return [self._basis(split, layer) for split, layer in zip(self.splits, best, strict=True)]
 
     def without_last(self) -> "Training":
         """The same choices for all splits but the last."""
@@ -99,8 +95,7 @@ class Training:
         train = probe.split.train
         return auc_within(self.correct[train], probe.held_out(clean)[train], None)
 
-    def _basis(self, split: Split, ranking: list[int]) -> Basis:
-        layer = ranking[0]
+    def _basis(self, split: Split, layer: int) -> Basis:
         clean = self.evidence.read("clean", layer)
         solver = self.solver(clean)
         candidates = {
@@ -116,7 +111,7 @@ class Training:
         else:
             gate = CrossProbe(split, np.zeros_like(probe.lines))
             gate.lines[:, -1] = smoothed_log_odds(q_anchored[split.train])
-        return Basis(split, ranking, penalty, probe, logit, q_anchored, gate, expit(gate.held_out(clean)))
+        return Basis(split, layer, penalty, probe, logit, q_anchored, gate, expit(gate.held_out(clean)))
 
 
 def read_lines(weights: Weights, evidence: Evidence, *names: str) -> Features:
