@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 from anchorlens.analysis.findings import CLAIMS
 from anchorlens.analysis.summary import analyse
@@ -107,3 +108,13 @@ def test_effects_are_means_over_the_later_half(planted):
     assert effect["knockout_beats_random"] == pytest.approx(100 * (rates["knockout"] - rates["random"]))
     auc = analysis.controls["auc"].dropna().query("predictor == 'probe' and layer >= 2")["auc"]
     assert effect["probe_reads_correctness"] == pytest.approx(100 * auc.mean() - 50)
+
+
+def test_saliency_at_one_layer_of_many_is_judged(simulate):
+    examples, effects, scores = simulate("planted", n=330, n_layers=6, seed=0)
+    rows = effects.query("condition == 'knockout' and layer == 4")[["dataset", "id", "layer", "pathway"]]
+    log = np.random.default_rng(0).normal(2.0 * (rows["pathway"] == "Q") - 4, 0.3)
+    findings = analyse(examples, effects, scores, saliency=rows.assign(saliency=10**log)).findings
+    coefficient = (stats.skew(log) ** 2 + 1) / stats.kurtosis(log, fisher=False)
+    assert findings.set_index("claim").loc["saliency_bimodal", "effect"] == pytest.approx(coefficient - 5 / 9)
+    assert {"saliency", "saliency_bimodal"} <= supported(findings)

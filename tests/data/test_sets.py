@@ -82,3 +82,9 @@ def test_fingerprint_is_stable_and_sees_every_change():
     assert fingerprint([row]) == fingerprint(read_questions([{"Query": "Q ", "gold": "A"}]).questions)
     changes = [{}, {"response": ""}, {"correct": False}, {"popularity": 0.0}, {"answers": ("A", "B")}]
     assert len({fingerprint([replace(row, **change)]) for change in changes}) == len(changes)
+
+
+def test_only_an_unnamed_set_is_told_that_its_name_is_a_guess():
+    rows = [{"question": "Who?", "answer": "Ann", "aliases": ["Anne"]}]
+    assert "Taken for TriviaQA" in load_sets(rows)["TriviaQA"].notes[0]
+    assert load_sets({"Mine": rows})["Mine"].notes == []

@@ -288,3 +288,13 @@ def test_one_prompts_curves_and_head_map():
     np.testing.assert_array_equal(single.plot_head_map(weights).axes[0].images[0].get_array(), weights)
     with pytest.raises(AnchorlensError, match=r"\[layer, head\]"):
         single.plot_head_map(weights[0])
+
+
+@pytest.mark.parametrize("plot", [experiments.plot_token_patch, experiments.plot_answer_only])
+def test_an_experiment_s_legend_has_only_the_sets_that_it_ran_on(plot):
+    name = CURVES["dataset"].iloc[0]
+    figure = plot(CURVES[(CURVES["dataset"] == name) | (CURVES["condition"] == "knockout")])
+    assert legend(figure) == [f"Q-Anchored ({name})", f"A-Anchored ({name})"]
+    whole = plot_delta_p([("Model", CURVES)], **MAIN)
+    colours = [line(drawn.axes[0], f"Q-Anchored ({name})").get_color() for drawn in (figure, whole)]
+    assert colours[0] == colours[1]

@@ -185,7 +185,10 @@ def _saliency_evidence(controls: Controls, saliency: np.ndarray | None) -> Itera
     moments = [controls.grid.bootstrap.mean(centred**power) for power in (1, 2, 3, 4)]
     value = _bimodality(*(moment.value for moment in moments))
     replicates = _bimodality(*(moment.replicates for moment in moments))
-    estimate = _later_mean(controls, Estimate(value, replicates, moments[0].n, moments[0].groups))
+    # Saliency is asked for one layer at a time, so most layers have none.
+    later = np.arange(len(value))[controls.grid.later]
+    measured = later[~np.isnan(value[later])]
+    estimate = Estimate(value, replicates, moments[0].n, moments[0].groups).average(measured)
     yield (
         "saliency_bimodal",
         (estimate.interval().scaled(1, origin=UNIFORM_BIMODALITY), float(estimate.groups[0])),

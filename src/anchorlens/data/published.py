@@ -11,6 +11,8 @@ from anchorlens.data.grids import unquote
 from anchorlens.data.table import Row, Table
 from anchorlens.errors import DataError
 
+GUESSED_NAME = "Taken for TriviaQA, by its fields. If it is another set, give it a name: --data NAME=FILE."
+
 
 @dataclass(frozen=True)
 class HubSet:
@@ -91,11 +93,10 @@ def recognise(table: Table) -> Shape:
         "answer",
         "aliases",
     }:
-        note = "Taken for TriviaQA, by its fields. If it is another set, give it a name: --data NAME=FILE."
         return Shape(
             "TriviaQA",
             repairs={"question": _without_csv_quotes, "answers": _without_unk},
-            notes=() if "questionid" in present else (note,),
+            notes=() if "questionid" in present else (GUESSED_NAME,),
         )
     has_hotpot_types = "type" in present and all(
         str(kind) in {"bridge", "comparison"} for kind in values("type")

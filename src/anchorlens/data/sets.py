@@ -9,6 +9,7 @@ from typing import Any
 
 from anchorlens.data.builtin import BUILTIN_SETS
 from anchorlens.data.columns import Columns
+from anchorlens.data.published import GUESSED_NAME
 from anchorlens.data.question import Question
 from anchorlens.data.sources import ALL_BUILTIN, QuestionSet, read_questions
 from anchorlens.data.table import shown
@@ -41,7 +42,8 @@ def load_sets(
                 f"Two data sets are named {shown(name)}: {sets[name].source} and {read.source}. "
                 "Give each its own name: --data NAME=FILE, or data={'NAME': source}."
             )
-        sets[name] = replace(read, name=name, questions=_sample(read.questions, limit, seed))
+        notes = [note for note in read.notes if given_name is None or note != GUESSED_NAME]
+        sets[name] = replace(read, name=name, notes=notes, questions=_sample(read.questions, limit, seed))
     if not sets:
         raise DataError("The data is empty: there are no rows of questions.")
     return sets

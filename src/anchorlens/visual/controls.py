@@ -21,6 +21,7 @@ from anchorlens.visual.series import (
     percent_axis,
     reference_line,
     set_colours,
+    shown_colours,
     split_legend,
 )
 
@@ -168,7 +169,7 @@ def plot_knowledge(knowledge: pd.DataFrame) -> Figure:
 
 def plot_measures(knowledge: pd.DataFrame, measures: list[str]) -> Figure:
     """One panel for each of the chosen measures of the knowledge table."""
-    colours = set_colours(knowledge["dataset"].unique())
+    colours = shown_colours(knowledge, knowledge["measure"].isin(measures))
     table = knowledge.rename(columns={"low": "value_low", "high": "value_high"})
     figure, panels = panel_grid(
         [_MEASURES[measure][0] for measure in measures], legend=paired_legend(colours, PATHWAYS)

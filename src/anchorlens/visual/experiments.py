@@ -20,6 +20,7 @@ from anchorlens.visual.series import (
     percent_axis,
     reference_line,
     set_colours,
+    shown_colours,
     split_legend,
 )
 
@@ -34,7 +35,7 @@ def plot_token_patch(curves: pd.DataFrame) -> Figure:
     """Each pathway's flip rate when another example's tokens are swapped into the question."""
     if curves.empty or not curves["condition"].isin(TOKEN_PATCHES).any():
         return empty_figure("Token patching", _NOT_RUN)
-    colours = set_colours(curves["dataset"].unique())
+    colours = shown_colours(curves, curves["condition"].isin(TOKEN_PATCHES))
     figure, panels = panel_grid(
         [CONDITIONS[condition] for condition in TOKEN_PATCHES],
         legend=paired_legend(colours, PATHWAYS),
@@ -60,7 +61,7 @@ def plot_answer_only(curves: pd.DataFrame) -> Figure:
     """Each pathway's flip rate and ΔP when the question is removed."""
     if curves.empty or not (curves["condition"] == "answer_only").any():
         return empty_figure("Answer only", _NOT_RUN)
-    colours = set_colours(curves["dataset"].unique())
+    colours = shown_colours(curves, curves["condition"] == "answer_only")
     rows = select(curves, "answer_only")
     figure, (flips, change) = panel_grid(
         ["Question removed: flip rate", "Question removed: ΔP"], legend=paired_legend(colours, PATHWAYS)

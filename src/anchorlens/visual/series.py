@@ -45,6 +45,12 @@ def set_colours(names: Iterable[str]) -> dict[str, str]:
     return {name: palette[rank.index(name)] for name in ordered}
 
 
+def shown_colours(table: pd.DataFrame, shown: pd.Series) -> dict[str, str]:
+    """The colours of the sets that have `shown` rows. They stay those of the whole table's figures."""
+    colours = set_colours(table["dataset"].unique())
+    return {name: colours[name] for name in table.loc[shown, "dataset"].unique()}
+
+
 def paired_legend(colours: Mapping[str, str], styles: Mapping[str, Style]) -> Legend:
     """An entry for every series, as in "Q-Anchored (PopQA)"."""
     return [
