@@ -106,12 +106,13 @@ def test_saved_probes_equal_scikit_learns(model, plain, tmp_path, quick_pictures
 def test_real_weights(kind):
     """SmolLM2 through the bridge, and distilgpt2 as a HookedTransformer."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct" if kind == "bridge" else "distilgpt2"
-    model = name
+    model, rows = name, tiny.questions(40)
     if kind == "hooked":
         from transformer_lens import HookedTransformer
 
         model = HookedTransformer.from_pretrained_no_processing(name, device="cpu")
+        rows = tiny.answered(40)  # by itself this model only repeats the question
     source = tiny.plain(name, dtype=torch.float32)
-    study = al.run(model, tiny.questions(40), grader=tiny.coin, max_new_tokens=3, progress=False)
+    study = al.run(model, rows, grader=tiny.coin, max_new_tokens=3, progress=False)
     last = study.record["model"]["n_layers"] - 1
     check_against_the_literal_protocol(study, source, count=2, layers=[last // 2, last])
