@@ -33,6 +33,8 @@ nav:
       - Limits: limits.md
   - Contributing: contributing.md
 
+extra_css: [assets/tables.css]
+
 hooks: [scripts/command_reference.py]
 
 plugins:
