@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -37,6 +38,14 @@ def test_help_and_inspect_import_no_torch(tmp_path):
         ).stdout.splitlines()
         assert lines[-1] == "False"
     assert json.loads(lines[0]) == {"id": "0", "question": "Who?", "answers": ["1984"]}
+
+
+def test_output_survives_an_ascii_terminal(tmp_path):
+    (tmp_path / "q.csv").write_text("question,answers\nWho?,Zoë\n", encoding="utf-8")
+    command, env = [sys.executable, "-m", "anchorlens"], os.environ | {"PYTHONIOENCODING": "ascii"}
+    line = subprocess.check_output([*command, "inspect", tmp_path / "q.csv"], env=env)
+    assert json.loads(line)["answers"] == ["Zoë"]
+    assert b"inspect" in subprocess.check_output([*command, "--help"], env=env)
 
 
 def test_a_run_and_everything_added_to_it(cli, folder_of, tmp_path):

@@ -1,5 +1,6 @@
 """The command line: flags to calls. Commands import the library only when they run, so that --help is quick."""
 
+import io
 import sys
 
 from typer import Typer
@@ -27,6 +28,8 @@ for command in (
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal's encoding has Δ
     try:
         app(prog_name="anchorlens")
     except AnchorlensError as error:

@@ -114,7 +114,7 @@ def inspect(
             print(
                 json.dumps(
                     {name: value for name, value in vars(question).items() if value is not None},
-                    ensure_ascii=False,
+                    ensure_ascii=not (sys.stdout.encoding or "").lower().startswith("utf"),
                 )
             )
         for note in questions.notes:

@@ -116,7 +116,7 @@ def _opening_layer(results: Results, layers: list[int]) -> int | None:
 def _settings(record: dict[str, Any]) -> dict[str, dict[str, str]]:
     groups = {
         "Run": {**record["settings"], "format_version": record["format_version"]},
-        "Model": record["model"],
+        "Model": {key: value for key, value in record["model"].items() if key != "signature"},
         "Data": {
             f"{name}: {key}": about.get(key)
             for name, about in record["datasets"].items()
