@@ -158,7 +158,7 @@ activations.SHARD_SIZE, writes = 20, []
 
 def fsync(descriptor):
     writes.append(os.environ.get("RANK"))
-    print("write by rank", writes[-1], flush=True)
+    os.write(1, f"write by rank {writes[-1]}\\n".encode())  # in one piece: the ranks share the pipe
     if len(writes) == int(os.environ.get("KILL_AT", 0)):
         os.kill(os.getpid(), signal.SIGKILL)
 
