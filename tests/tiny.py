@@ -11,6 +11,8 @@ import anchorlens as al
 from anchorlens.data.builtin import builtin_rows
 
 HAS_HOOKED = version("transformer-lens").startswith("3.")
+# With a GPU the models run on it, while the references in plain transformers stay on the CPU.
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 KINDS = ["bridge", "hooked"] if HAS_HOOKED else ["bridge"]
 FAMILIES = ["llama3", "llama3.2", "mistral", "qwen3", "gpt2", "pythia", "gemma2"]
 N_LAYERS, N_HEADS, D_MODEL, VOCABULARY = 3, 4, 32, 900
@@ -83,8 +85,10 @@ def plain(folder, **options):
     ).eval()
 
 
-def load(folder, kind="bridge", dtype=torch.float32):
-    return al.load_model(folder, device="cpu", dtype=dtype) if kind == "bridge" else _hooked(folder, dtype)
+def load(folder, kind="bridge", dtype=torch.float32, device=DEVICE):
+    if kind == "bridge":
+        return al.load_model(folder, device=device, dtype=dtype)
+    return _hooked(folder, dtype).to(device, print_details=False)
 
 
 def _hooked(folder, dtype):

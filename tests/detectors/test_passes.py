@@ -66,16 +66,17 @@ def test_the_batched_pass_equals_one_whole_example_at_a_time(model_of, kind, fam
             edits = [(f"blocks.{layer}.attn.hook_pattern", scale) for layer in range(variant.layer + 1)]
             with torch.no_grad():
                 model.run_with_hooks(
-                    torch.tensor([passage.tokens]), fwd_hooks=edits + al.hooks.capture(store)
+                    torch.tensor([passage.tokens], device=tiny.DEVICE),
+                    fwd_hooks=edits + al.hooks.capture(store),
                 )
             torch.testing.assert_close(
-                found[example, index], store[variant.layer][0, -1], atol=2e-4, rtol=2e-4
+                found[example, index], store[variant.layer][0, -1].cpu(), atol=2e-4, rtol=2e-4
             )
 
 
 def test_a_user_s_own_hook_gets_whole_rows(model):
     def steer(residual, hook):
-        return residual + (torch.arange(residual.shape[1]) == 2)[:, None]
+        return residual + (torch.arange(residual.shape[1], device=tiny.DEVICE) == 2)[:, None]
 
     with model.hooks(fwd_hooks=[("blocks.0.hook_resid_post", steer)]):
         evidence = evidence_of(model)

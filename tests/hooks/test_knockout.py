@@ -6,14 +6,16 @@ import torch
 import anchorlens as al
 from anchorlens import hooks
 
-TOKENS = torch.tensor([[0, 301, 402, 503, 604, 705, 306, 407], [0, 311, 412, 513, 614, 715, 316, 417]])
+TOKENS = torch.tensor(
+    [[0, 301, 402, 503, 604, 705, 306, 407], [0, 311, 412, 513, 614, 715, 316, 417]], device=tiny.DEVICE
+)
 
 
 def captured(model, edits, site="resid_post", tokens=TOKENS, **inputs):
     store = {}
     with torch.no_grad():
         model.run_with_hooks(tokens, fwd_hooks=edits + hooks.capture(store, site), **inputs)
-    return torch.stack([store[layer] for layer in range(tiny.N_LAYERS)])
+    return torch.stack([store[layer] for layer in range(tiny.N_LAYERS)]).cpu()
 
 
 def even(scores, hook):
@@ -71,7 +73,7 @@ def test_only_the_named_head_changes(folder_of, kind, key_heads):
 def test_blocked_weights_are_exactly_zero_beside_very_low_scores(folder_of, kind, dtype):
     def sink(scores, hook):
         lowest = max(-1e6, torch.finfo(scores.dtype).min / 2)
-        return torch.where((scores > -1e4) & (torch.arange(8) != 2), lowest, scores)
+        return torch.where((scores > -1e4) & (torch.arange(8, device=tiny.DEVICE) != 2), lowest, scores)
 
     edits = [("blocks.0.attn.hook_attn_scores", sink), *hooks.knockout([2])]
     pattern = captured(tiny.load(folder_of(), kind, dtype), edits, "pattern")[0]
@@ -90,7 +92,7 @@ def test_with_every_earlier_key_blocked_a_token_sees_only_itself(model, padding)
 
 @pytest.mark.parametrize("mode", ["mask", "zero"])
 def test_gradients_flow_and_masked_tokens_get_none(model, mode):
-    shift = torch.zeros(2, 8, tiny.D_MODEL, requires_grad=True)
+    shift = torch.zeros(2, 8, tiny.D_MODEL, device=tiny.DEVICE, requires_grad=True)
     edits = [("blocks.0.hook_resid_pre", lambda resid, hook: resid + shift), *hooks.knockout([2], mode=mode)]
     (gradient,) = torch.autograd.grad(model.run_with_hooks(TOKENS, fwd_hooks=edits)[:, -1, 5].sum(), shift)
     assert gradient.isfinite().all()

@@ -6,7 +6,7 @@ import torch
 import anchorlens as al
 from anchorlens import hooks
 
-TOKENS = torch.tensor([[0, 301, 402, 503, 604, 705], [0, 311, 412, 513, 614, 715]])
+TOKENS = torch.tensor([[0, 301, 402, 503, 604, 705], [0, 311, 412, 513, 614, 715]], device=tiny.DEVICE)
 DONORS = TOKENS + 9
 SITES = ["resid_post", "attn_out", "mlp_out"]
 
@@ -27,7 +27,7 @@ def test_patching_equals_plain_transformers(model_of, folder_of, kind, family, s
     for row in range(2):
         values = reference.forward(source, DONORS[row], site=site)[1][1, theirs[row]]
         expected = reference.forward(source, TOKENS[row], patch=(1, site, ours[row], values))[0]
-        torch.testing.assert_close(found[row], expected, atol=2e-4, rtol=0)
+        torch.testing.assert_close(found[row].cpu(), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("site", SITES)
@@ -39,9 +39,9 @@ def test_a_self_patch_changes_exactly_nothing(model, site):
 
 
 def test_the_last_residual_is_the_blocks_output_before_the_final_norm(model, plain):
-    last = capture(model, TOKENS[:1], "resid_post")[2]
+    last = capture(model, TOKENS[:1], "resid_post")[2].cpu()
     torch.testing.assert_close(
-        plain.lm_head(plain.model.norm(last)), plain(TOKENS[:1]).logits, atol=1e-4, rtol=0
+        plain.lm_head(plain.model.norm(last)), plain(TOKENS[:1].cpu()).logits, atol=1e-4, rtol=0
     )
     assert not torch.allclose(last, plain.model.norm(last), atol=0.1)
 

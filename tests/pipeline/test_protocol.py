@@ -110,7 +110,7 @@ def test_real_weights(kind):
     if kind == "hooked":
         from transformer_lens import HookedTransformer
 
-        model = HookedTransformer.from_pretrained_no_processing(name, device="cpu")
+        model = HookedTransformer.from_pretrained_no_processing(name, device=tiny.DEVICE)
         rows = tiny.answered(40)  # by itself this model only repeats the question
     source = tiny.plain(name, dtype=torch.float32)
     study = al.run(model, rows, grader=tiny.coin, max_new_tokens=3, progress=False)

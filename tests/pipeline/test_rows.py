@@ -161,7 +161,7 @@ def test_the_users_hooks_act_on_whole_rows_and_survive_an_interrupt(folder_of, k
         if len(calls) == 12:
             raise KeyboardInterrupt
         calls.append(0)
-        return resid.index_fill(1, torch.tensor([2]), 1.0)
+        return resid.index_fill(1, torch.tensor([2], device=resid.device), 1.0)
 
     model.add_hook("blocks.1.hook_resid_post", users_hook)
     before = (

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tiny
 import torch
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
@@ -22,7 +23,8 @@ def problems(n, d, seed=0):
 
 def largest_error(x, train, labels, penalty):
     features = torch.as_tensor(x)
-    ours = expit(logits(features, *LogisticSolver(features).fit(train, labels, penalty=penalty)).numpy())
+    fitted = LogisticSolver(features, device=tiny.DEVICE).fit(train, labels, penalty=penalty)
+    ours = expit(logits(features.to(tiny.DEVICE), *fitted).numpy())
     x, errors = features.double().numpy(), []
     for k, (rows, y) in enumerate(zip(train, labels, strict=True)):
         z = StandardScaler().fit(x[rows]).transform(x)

@@ -32,6 +32,7 @@ class Evidence:
     engine: Callable[[], Engine]
     cache: Cache
     progress: Progress
+    device: str | torch.device = "cpu"  # where probes are fitted
 
 
 def chosen_sets(workspace: Workspace, datasets: str | Sequence[str] | None) -> list[str]:
@@ -53,4 +54,5 @@ def from_run(workspace: Workspace, datasets: Sequence[str]) -> Evidence:
         engine=cache(workspace.engine),
         cache=workspace.cache,
         progress=workspace.progress,
+        device=workspace.device,
     )

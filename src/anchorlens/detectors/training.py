@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from jaxtyping import Float
 from scipy.special import expit
 from torch import Tensor
@@ -68,7 +67,7 @@ class Training:
         self.correct: Mask = evidence.rows["correct"].to_numpy(dtype=bool)
 
     def solver(self, activations: Float[Tensor, "row d_model"]) -> LogisticSolver:
-        return LogisticSolver(activations, device="cuda" if torch.cuda.is_available() else "cpu")
+        return LogisticSolver(activations, device=self.evidence.device)
 
     @cached_property
     def bases(self) -> list[Basis]:

@@ -16,7 +16,7 @@ from anchorlens.analysis.summary import analyse
 from anchorlens.errors import AnchorlensError, FolderError, ModelError, check_choice
 from anchorlens.models.engine import Engine
 from anchorlens.models.identity import difference
-from anchorlens.models.loading import adapt
+from anchorlens.models.loading import adapt, choose_device
 from anchorlens.pipeline.activations import Activations
 from anchorlens.pipeline.examples import usable
 from anchorlens.pipeline.outputs import write_pictures
@@ -90,6 +90,15 @@ class Workspace:
                 f"Pass that {recorded['model_class']} as load(folder, model=...)."
             )
         return self._model
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model is, or would be loaded."""
+        if isinstance(self._model, Engine):
+            return self._model.adapter.device
+        if isinstance(self._model, torch.nn.Module):
+            return adapt(self._model).device
+        return choose_device(self._options.get("device"))
 
     def datasets(self, chosen: str | Sequence[str] | None = None, *, probed: bool = True) -> list[str]:
         """The chosen sets' names. By default all of them, or with `probed` all that have a probe."""

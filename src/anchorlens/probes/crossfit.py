@@ -20,7 +20,7 @@ from torch import Tensor
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.probes.folds import NoProbe, assign_folds, check_enough
-from anchorlens.probes.solver import LogisticSolver, logits
+from anchorlens.probes.solver import LogisticSolver, float64_device, logits
 
 CONDITIONS = ("clean", "knockout", "random")
 MIN_PER_PATHWAY = 5  # training rows of each pathway, for the pathway probe
@@ -153,7 +153,7 @@ def _fit_layer(
                 f"The {condition} activations of layer {layer} have shape {tuple(activations.shape)}, "
                 f"but there are {len(rows)} examples."
             )
-        return activations
+        return activations.to(float64_device(device))
 
     features = checked("clean")
     solver = LogisticSolver(features, device=device)

@@ -30,7 +30,7 @@ class LogisticSolver:
     """Holds one feature matrix on a device, for any number of calls to `fit`."""
 
     def __init__(self, features: Float[Tensor, "row feature"], *, device: str | torch.device = "cpu") -> None:
-        self._features = features.detach().cpu()
+        self._features = features.detach().to(float64_device(device))
         n_rows, width = features.shape
         dtype = torch.promote_types(features.dtype, torch.float32)
         # A median, unlike a mean, stays near every training set when a held-out row is an outlier.
@@ -53,8 +53,9 @@ class LogisticSolver:
         """Weights and biases for the raw features, in float64 on the CPU. `penalty` is scikit-learn's C."""
         if not 0 < penalty < math.inf:
             raise AnchorlensError(f"penalty must be a positive number, not {penalty!r}.")
-        mask = torch.from_numpy(np.array(train, dtype=bool))
-        positive = torch.from_numpy(np.array(labels, dtype=bool)).expand_as(mask)
+        device = self._features.device
+        mask = torch.from_numpy(np.array(train, dtype=bool)).to(device)
+        positive = torch.from_numpy(np.array(labels, dtype=bool)).to(device).expand_as(mask)
         size = mask.sum(dim=1, keepdim=True).double()
         positives = (mask & positive).sum(dim=1, keepdim=True)
         if ((positives == 0) | (positives == size)).any():
@@ -64,30 +65,30 @@ class LogisticSolver:
         mean, std = self._moments(mask / size)
 
         solution = torch.zeros_like(mean)
-        solved = torch.zeros(len(mask), dtype=torch.bool)
+        solved = mask.new_zeros(len(mask))
 
         def attempt(which: Tensor, matrix: Tensor) -> None:
             problems = (part[which].to(matrix.dtype).to(matrix.device) for part in (cost, sign, mean, std))
             directions, variances = (part.to(matrix) for part in self._spectrum)
             found, converged = _Problems(matrix, directions, variances, *problems).solve()
-            solution[which], solved[which] = found.cpu().double(), converged.cpu()
+            solution[which], solved[which] = found.to(device).double(), converged.to(device)
 
         well_scaled = ((mean.abs() <= MAX_FLOAT32_OFFSET * std) | (std == 0)).all(dim=1)
         if well_scaled.any():
             attempt(well_scaled, self._matrix)
         if not solved.all():
-            attempt(~solved, self._centred(torch.float64, "cpu"))
+            attempt(~solved, self._centred(torch.float64, device))
         if not solved.all():
             raise AnchorlensError(
                 f"{int((~solved).sum())} of {len(solved)} probes did not converge with penalty={penalty:g}. "
                 "Use a smaller value, which regularises more."
             )
         weight = solution[:, :-1]
-        return weight, solution[:, -1] - weight @ self._centre.double()
+        return weight.cpu(), (solution[:, -1] - weight @ self._centre.double()).cpu()
 
     def _centred(self, dtype: torch.dtype, device: str | torch.device) -> Float[Tensor, "row column"]:
         """The features less their centre, then a column of ones for the bias."""
-        matrix = torch.ones(len(self._features), len(self._centre) + 1, dtype=dtype)
+        matrix = self._features.new_ones(len(self._features), len(self._centre) + 1, dtype=dtype)
         centre = self._centre.to(torch.promote_types(self._centre.dtype, dtype))
         for rows, target in zip(_chunks(self._features), _chunks(matrix, like=self._features), strict=True):
             target[:, :-1] = rows - centre
@@ -95,7 +96,7 @@ class LogisticSolver:
 
     def _moments(self, share: Float[Tensor, "problem row"]) -> tuple[Parameters, Parameters]:
         """Each training set's mean and standard deviation. The latter is 0 for constants and the bias."""
-        mean = torch.zeros(len(share), len(self._centre), dtype=torch.float64)
+        mean = share.new_zeros(len(share), len(self._centre))
         square = torch.zeros_like(mean)
         for rows, part in zip(_chunks(self._features), _chunks(share.T, like=self._features), strict=True):
             centred = rows - self._centre.double()
@@ -108,14 +109,21 @@ class LogisticSolver:
         return torch.nn.functional.pad(mean, (0, 1)), torch.nn.functional.pad(std, (0, 1))
 
 
+def float64_device(device: str | torch.device) -> torch.device:
+    """Where the float64 steps run for work on `device`. MPS has no float64."""
+    return torch.device(device if torch.device(device).type == "cuda" else "cpu")
+
+
 def logits(
     features: Float[Tensor, "row feature"],
     weight: Float[Tensor, "problem feature"],
     bias: Float[Tensor, " problem"],
 ) -> Float[Tensor, "row problem"]:
-    """Every probe's logit for every row, in float64: a folded-in bias cancels large activations."""
-    weight, bias = weight.cpu().double(), bias.cpu().double()
-    result = torch.cat([rows.cpu().double() @ weight.T + bias for rows in _chunks(features.detach())])
+    """Every probe's logit for every row, on the CPU. In float64: a folded-in bias cancels large activations."""
+    device = float64_device(features.device)
+    weight, bias = weight.to(device).double(), bias.to(device).double()
+    parts = [rows.to(device).double() @ weight.T + bias for rows in _chunks(features.detach())]
+    result = torch.cat(parts).cpu()
     if not result.isfinite().all():
         raise AnchorlensError(
             "The activations hold NaN or infinite values, so the probes cannot score them. "
@@ -137,8 +145,8 @@ def _leading_directions(
     sample /= torch.linalg.vector_norm(sample, dim=0).clamp_min(1e-20)
     start = torch.randn(len(sample), rank, generator=torch.Generator().manual_seed(0)).to(sample)
     sketch = sample.T @ (sample @ (sample.T @ start))
-    basis = torch.linalg.qr(sketch.cpu()).Q  # on the CPU, as MPS lacks these decompositions
-    projected = (sample @ basis.to(sample)).cpu().double()
+    basis = torch.linalg.qr(sketch.to(float64_device(matrix.device))).Q  # MPS lacks these decompositions too
+    projected = (sample @ basis.to(sample)).to(basis.device).double()
     variances, rotation = torch.linalg.eigh(projected.T @ projected)
     return basis @ rotation.float(), variances.clamp_min(0).float()
 
