@@ -67,6 +67,12 @@ def test_any_float_dtype_and_any_chunking(dtype, monkeypatch):
     assert largest_error(torch.tensor(x).to(dtype), train, labels, 0.01) < 1e-4
 
 
+@pytest.mark.parametrize("steps", [1, 4])
+def test_float64_finishes_what_float32_left(steps, monkeypatch):
+    monkeypatch.setattr(solver, "FLOAT32_STEPS", steps)
+    assert largest_error(*problems(150, 100), 1) < 1e-4
+
+
 def test_identical_rows_give_no_verdict():
     _, train, labels = problems(100, 5)
     weight, bias = LogisticSolver(torch.full((100, 5), 3.3)).fit(train, labels, penalty=0.01)
@@ -98,6 +104,7 @@ def test_bad_problems_and_non_convergence_are_refused(monkeypatch):
             fit(train, labels, penalty=penalty)
     with pytest.raises(AnchorlensError, match="both classes"):
         fit(labels, labels, penalty=1)
-    monkeypatch.setattr(solver, "MAX_NEWTON_STEPS", 2)
+    monkeypatch.setattr(solver, "FLOAT32_STEPS", 1)
+    monkeypatch.setattr(solver, "MAX_NEWTON_STEPS", 1)
     with pytest.raises(AnchorlensError, match="did not converge"):
         fit(train, labels, penalty=100)

@@ -17,6 +17,7 @@ from torch.nn.functional import softplus
 from anchorlens.errors import AnchorlensError
 
 MAX_NEWTON_STEPS = 60
+FLOAT32_STEPS = 12  # a problem that needs more has usually met rounding, so float64 carries on from there
 MAX_CG_STEPS = 500
 TOLERANCE = 5e-5  # on the standardised gradient's norm, or on the largest change of a logit in a step
 MAX_FLOAT32_OFFSET = 30  # in standard deviations: float32 loses digits on rows further from the shared centre
@@ -67,17 +68,18 @@ class LogisticSolver:
         solution = torch.zeros_like(mean)
         solved = mask.new_zeros(len(mask))
 
-        def attempt(which: Tensor, matrix: Tensor) -> None:
-            problems = (part[which].to(matrix.dtype).to(matrix.device) for part in (cost, sign, mean, std))
+        def attempt(which: Tensor, matrix: Tensor, steps: int) -> None:
+            parts = (solution.nan_to_num(0, 0, 0), cost, sign, mean, std)
+            start, *problems = (part[which].to(matrix.dtype).to(matrix.device) for part in parts)
             directions, variances = (part.to(matrix) for part in self._spectrum)
-            found, converged = _Problems(matrix, directions, variances, *problems).solve()
+            found, converged = _Problems(matrix, directions, variances, *problems).solve(start, steps)
             solution[which], solved[which] = found.to(device).double(), converged.to(device)
 
         well_scaled = ((mean.abs() <= MAX_FLOAT32_OFFSET * std) | (std == 0)).all(dim=1)
         if well_scaled.any():
-            attempt(well_scaled, self._matrix)
+            attempt(well_scaled, self._matrix, FLOAT32_STEPS)
         if not solved.all():
-            attempt(~solved, self._centred(torch.float64, device))
+            attempt(~solved, self._centred(torch.float64, device), MAX_NEWTON_STEPS)
         if not solved.all():
             raise AnchorlensError(
                 f"{int((~solved).sum())} of {len(solved)} probes did not converge with penalty={penalty:g}. "
@@ -160,12 +162,12 @@ class _Problems:
         self.ridge = std**2
         self.inverse_std = torch.where(std > 0, 1 / std, 0)  # so a constant feature keeps a weight of 0
 
-    def solve(self) -> tuple[Parameters, Bool[Tensor, " problem"]]:
+    def solve(self, start: Parameters, steps: int) -> tuple[Parameters, Bool[Tensor, " problem"]]:
         """The solutions, and which of them converged."""
-        parameters = torch.zeros_like(self.mean)
-        margin = torch.zeros_like(self.cost)
+        parameters = start.clone()
+        margin = self.sign * (parameters @ self.matrix.T)
         done = torch.zeros_like(self.cost[:, :1], dtype=torch.bool)
-        for _ in range(MAX_NEWTON_STEPS):
+        for _ in range(steps):
             miss = torch.sigmoid(-margin)
             gradient = self.ridge * parameters - (self.cost * self.sign * miss) @ self.matrix
             curvature = self.cost * miss * torch.sigmoid(margin)
