@@ -72,15 +72,17 @@ def test_the_default_dtype_follows_the_model_s_size(folder_of):
     assert choose_dtype(None, adapter.device, large, split=False, trust_remote_code=False).itemsize == 2
 
 
-@pytest.mark.parametrize("rest", ["cpu", "disk"])
-def test_a_model_split_beyond_the_gpu_gives_the_same_run(folder_of, tmp_path, rest):
-    if tiny.HAS_HOOKED:
-        pytest.skip("offloading needs TransformerLens 4")
-    places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb"), 0)
-    places |= dict.fromkeys(("model.layers.1", "model.layers.2", "lm_head"), rest)
-    loading = {"device_map": places, "offload_folder": str(tmp_path), "dtype": "float32"}
-    found = al.run(folder_of(), tiny.questions(), **loading | OPTIONS)
+def test_an_automatic_device_map_gives_the_same_run(folder_of):
+    found = al.run(folder_of(), tiny.questions(), device_map="auto", dtype="float32", **OPTIONS)
+    assert found.record["model"]["device"] == "cuda"
     assert_same(found, al.run(folder_of(), tiny.questions(), device="cpu", **OPTIONS))
+
+
+@pytest.mark.skipif(tiny.HAS_HOOKED, reason="offloading needs TransformerLens 4")
+@pytest.mark.parametrize("rest", ["cpu", "disk"])
+def test_a_split_between_the_gpu_and_the_host_is_refused(folder_of, tmp_path, rest):
+    with pytest.raises(al.AnchorlensError, match="between a GPU and the CPU or disk"):
+        al.load_model(folder_of(), device_map={"model": 0, "lm_head": rest}, offload_folder=str(tmp_path))
 
 
 def test_really_running_out_of_memory_shrinks_the_batch(folder_of, kind):

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import anchorlens as al
+from anchorlens.models.loading import choose_device, choose_dtype
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,23 @@ def test_wrong_models_and_options(tmp_path, folder_of, plain, model):
     ]:
         with pytest.raises(al.AnchorlensError, match=message):
             al.run(given, tiny.answered(), progress=False, **options)
+
+
+def test_overflow_in_float16_is_named(folder_of, kind):
+    model = tiny.load(folder_of(), kind, torch.float16)
+    for weight in model.parameters():
+        weight.data *= 1000
+    with pytest.raises(al.AnchorlensError, match=r"overflow\. If it runs in float16"):
+        al.check_model(model)
+
+
+def test_a_device_map_without_a_gpu_gets_float32(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    place = choose_device(None, {"model": "cpu", "lm_head": "disk"})
+    assert (
+        choose_dtype(None, place, tiny.config("llama3"), split=True, trust_remote_code=False) == torch.float32
+    )
+    assert choose_device(None, "auto").type == choose_device(None, {"model": 0}).type == "cuda"
 
 
 @pytest.mark.skipif(tiny.HAS_HOOKED, reason="disk offload needs TransformerLens 4")

@@ -82,7 +82,11 @@ def test_mean_and_zero_patching_on_other_families(model_of, folder_of, kind, fam
 @pytest.mark.parametrize("readout", ["probe", "answer"])
 def test_patching_an_example_with_itself_gives_exactly_zero(study, monkeypatch, readout):
     monkeypatch.setattr(Patcher, "_donor", lambda self, example: example)
-    assert (study.patch(readout=readout, limit=10).table["delta"] == 0).all()
+    table = study.patch(readout=readout, limit=10).table
+    if tiny.DEVICE == "cpu":
+        assert (table["delta"] == 0).all()
+    else:  # CUDA rounds by the batch's shape, and donors are read in a batch of their own
+        assert table["after"].tolist() == pytest.approx(table["before"].tolist(), rel=1e-4, abs=0)
 
 
 def test_sweeps_are_saved_and_replace_their_own_rows(folder_of, tmp_path, quick_pictures):

@@ -171,7 +171,7 @@ def test_the_users_hooks_act_on_whole_rows_and_survive_an_interrupt(folder_of, k
         torch.get_rng_state().tolist(),
     )
     with pytest.raises(KeyboardInterrupt):
-        al.run(model, tiny.answered(), progress=False)
+        al.run(model, tiny.answered(), batch_tokens=1024, progress=False)
     assert (
         model.tokenizer.padding_side,
         model.training,

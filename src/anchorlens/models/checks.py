@@ -58,6 +58,10 @@ class Checker:
         self.clean, self.masked = self._pass([]), self._pass(hooks.knockout(_BLOCKED))
 
     def knockout(self, mode: str) -> None:
+        if not self.clean.isfinite().all():
+            raise ModelError(
+                "The model's activations overflow. If it runs in float16, try bfloat16 or float32."
+            )
         if not self._close(self.clean[2, :-1], self.clean[0, :-1]):
             raise self._refusal("earlier positions can see later ones")
         edited = self.masked if mode == "mask" else self._pass(hooks.knockout(_BLOCKED, mode=mode))

@@ -32,7 +32,8 @@ def load_model(
         device: By default CUDA, then MPS, then the CPU.
         dtype: "float32", "bfloat16" or "float16". By default float32, except that on CUDA a model whose float32
             weights would fill over half of the GPU, or that has a `device_map`, gets bfloat16.
-        device_map: Splits the model over devices, as in transformers: "auto", or a dict of module to device.
+        device_map: Splits the model over GPUs, or over the CPU and disk, as in transformers: "auto", or a dict of
+            module to device.
         offload_folder: Where a `device_map` that names "disk" may write. Needs TransformerLens 4.
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Allow the model's repository to run its own Python code.
@@ -40,7 +41,7 @@ def load_model(
     name = os.fspath(name)
     if device is not None and device_map is not None:
         raise AnchorlensError("Set device or device_map, not both.")
-    place = choose_device(device)
+    place = choose_device(device, device_map)
     config = load_config(name, revision=revision, trust_remote_code=trust_remote_code)
     chosen = choose_dtype(
         dtype, place, config, split=device_map is not None, trust_remote_code=trust_remote_code
@@ -103,7 +104,9 @@ def count_parameters(config: Any, *, trust_remote_code: bool = False) -> int:
         return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code).num_parameters()
 
 
-def choose_device(device: str | torch.device | None) -> torch.device:
+def choose_device(device: str | torch.device | None, device_map: Any = None) -> torch.device:
+    if isinstance(device_map, dict) and {str(place) for place in device_map.values()} <= {"cpu", "disk"}:
+        return torch.device("cpu")
     if device is None:
         return torch.device(
             "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
@@ -156,6 +159,11 @@ def _explaining(name: str) -> Iterator[None]:
         elif "not a valid model identifier" in text:
             reason = (
                 "it is no local folder, and the hub has no such model. If it is private, run `hf auth login`."
+            )
+        elif "mixes CPU/disk offload" in text:
+            reason = (
+                "TransformerLens cannot split a model between a GPU and the CPU or disk. "
+                'Use more GPUs or dtype="bfloat16", or keep all of it off the GPU.'
             )
         elif "couldn't connect" in text:
             reason = "it is no local folder or cached model, and the hub cannot be reached or refuses it."

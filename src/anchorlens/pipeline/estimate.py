@@ -14,7 +14,8 @@ def estimate(model: str, sets: dict[str, QuestionSet], settings: Settings, **loa
     """Bytes for each large item."""
     trusted = bool(loading.get("trust_remote_code"))
     config = load_config(model, revision=loading.get("revision"), trust_remote_code=trusted)
-    device, split = choose_device(loading.get("device")), loading.get("device_map") is not None
+    device = choose_device(loading.get("device"), loading.get("device_map"))
+    split = loading.get("device_map") is not None
     width = choose_dtype(
         loading.get("dtype"), device, config, split=split, trust_remote_code=trusted
     ).itemsize

@@ -26,7 +26,8 @@ def warnings(results: Results) -> list[str]:
         if noise := record["noise_floor"]:
             found.append(
                 f"{name}: rounding in {results.record['model']['dtype']} alone flips {noise['flip_rate']:.1f}% "
-                f"of verdicts, and moves ΔP by up to {noise['max_abs_delta_p']:.1f} points."
+                f"of verdicts, and moves ΔP by up to {noise['max_abs_delta_p']:.1f} points. "
+                "That compares two passes in this dtype: a run in float32 can differ by more."
             )
     return found + summary.warnings(results.overview)
 

@@ -98,7 +98,7 @@ class Workspace:
             return self._model.adapter.device
         if isinstance(self._model, torch.nn.Module):
             return adapt(self._model).device
-        return choose_device(self._options.get("device"))
+        return choose_device(self._options.get("device"), self._options.get("device_map"))
 
     def datasets(self, chosen: str | Sequence[str] | None = None, *, probed: bool = True) -> list[str]:
         """The chosen sets' names. By default all of them, or with `probed` all that have a probe."""
