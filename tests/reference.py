@@ -64,9 +64,8 @@ def forward(model, tokens, *, site="resid_post", edit=None, patch=None):
             keep = lambda module, inputs, output: seen.append(first(output)[0].clone())  # noqa: E731
             handles.append(module_at(model, layer, site).register_forward_hook(keep))
         with torch.no_grad(), EditAttention(edit or knocking_out([], [])):
-            return model(torch.tensor([[int(token) for token in tokens]]), use_cache=False).logits[
-                0
-            ], torch.stack(seen)
+            batch = torch.tensor([[int(token) for token in tokens]])
+            return model(batch, use_cache=False).logits[0], torch.stack(seen)
     finally:
         for handle in handles:
             handle.remove()

@@ -36,6 +36,11 @@ def check_model(model: Any = None) -> None:
         checker.patching(site)
 
 
+def check_finite(activations: Float[Tensor, "... d_model"]) -> None:
+    if not activations.isfinite().all():
+        raise ModelError("The model's activations overflow. If it runs in float16, try bfloat16 or float32.")
+
+
 def tolerance(dtype: torch.dtype) -> float:
     """The relative difference between two routes to one activation that rounding can explain."""
     return {torch.bfloat16: 0.1, torch.float16: 0.02}.get(dtype, 0.003)
@@ -58,10 +63,7 @@ class Checker:
         self.clean, self.masked = self._pass([]), self._pass(hooks.knockout(_BLOCKED))
 
     def knockout(self, mode: str) -> None:
-        if not self.clean.isfinite().all():
-            raise ModelError(
-                "The model's activations overflow. If it runs in float16, try bfloat16 or float32."
-            )
+        check_finite(self.clean)
         if not self._close(self.clean[2, :-1], self.clean[0, :-1]):
             raise self._refusal("earlier positions can see later ones")
         edited = self.masked if mode == "mask" else self._pass(hooks.knockout(_BLOCKED, mode=mode))

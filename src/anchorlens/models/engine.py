@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anchorlens.errors import ModelError
 from anchorlens.models.adapter import Adapter
-from anchorlens.models.checks import Checker
+from anchorlens.models.checks import Checker, check_finite
 from anchorlens.models.decoding import Response, StopRule
 from anchorlens.models.identity import identify
 from anchorlens.models.rows import Ids, Reading, RowRunner
@@ -84,10 +84,7 @@ class Engine:
             return list(runner.read(chunk, site, self.mode))
 
         found = torch.stack(self.in_chunks(readings, read_chunk))
-        if not found.isfinite().all():
-            raise ModelError(
-                "The model's activations overflow. If it runs in float16, try bfloat16 or float32."
-            )
+        check_finite(found)
         return found
 
     def capture(
