@@ -44,11 +44,13 @@ def capture(
         raise AnchorlensError("A pattern is captured whole: leave out positions, and index it afterwards.")
     rows = None if positions is None else _outside_cache(Rows("positions", positions), cached)
 
-    def keep(activation: Tensor, layer: int, start: int) -> None:
+    def keep(activation: Tensor, layer: int, start: int) -> Tensor | None:
         activation = activation.detach() if detach else activation
         continues = start not in (0, cached)
         if rows is None and not continues:
-            store[layer] = activation
+            # Later hooks may edit in place. A tensor in the graph must stay in it, so there they get the copy.
+            store[layer] = activation.clone() if detach else activation
+            return None if detach else activation.clone()
         elif site == "pattern":
             raise AnchorlensError(
                 "Patterns cannot be captured in cached generation: use_past_kv_cache=False."
@@ -59,8 +61,9 @@ def capture(
             row, slot, position = _cells(rows, activation, start)
             kept = activation.new_full((len(activation), _width(rows), activation.shape[-1]), torch.nan)
             store[layer] = kept.index_put((row, slot), activation[row, position])
+        return None
 
-    return Wiring(site, layers, cached).hooks(keep)
+    return Wiring(site, layers, cached, rows).hooks(keep)
 
 
 def patch(
@@ -80,7 +83,7 @@ def patch(
 
             - A dict of layer to tensor, as `capture` fills it with the donor's positions.
             - One tensor: [batch, position, d_model], [position, d_model] or [d_model].
-            - A donor's `ActivationCache`, which is read at the same positions.
+            - A donor's `ActivationCache`, which is read at the same positions. It must not be cut by `pos_slice`.
             - "mean": the mean over all the patched positions in this batch.
             - "zero".
         layers: The layers to patch, counted from 0.
@@ -97,6 +100,8 @@ def patch(
         row, slot, position = _cells(rows, activation, start)
         if not isinstance(source, str):
             donor, whole = _donor(source, layer, site)
+            if whole:
+                _check_uncut(source, donor, start + activation.shape[1])
             expected = (len(activation), None if whole else _width(rows), activation.shape[-1])
             values = _pick(donor.to(activation), expected, row, position + start if whole else slot)
         elif source == "zero":
@@ -107,7 +112,7 @@ def patch(
             raise AnchorlensError("The mean of one position is itself. Pass a mean of your own as a tensor.")
         return activation.index_put((row, position), values)
 
-    return Wiring(site, layers, cached).hooks(replace)
+    return Wiring(site, layers, cached, rows).hooks(replace)
 
 
 def _outside_cache(rows: Rows, cached: int) -> Rows:
@@ -138,6 +143,18 @@ def _donor(source: Any, layer: int, site: str) -> tuple[Tensor, bool]:
         return source[hook_name(layer, site) if whole else layer], whole
     except (KeyError, TypeError, IndexError):
         raise AnchorlensError(f"The source holds no {site} tensor for layer {layer}.") from None
+
+
+def _check_uncut(cache: Any, donor: Tensor, length: int) -> None:
+    """A cache keeps no record of `pos_slice`, but its attention still has a key for every position."""
+    attention = [
+        held for name, held in cache.cache_dict.items() if name.endswith(("_pattern", "_attn_scores"))
+    ]
+    if donor.shape[-2] != (attention[0].shape[-1] if attention else length):
+        raise AnchorlensError(
+            f"The source cache {'was' if attention else 'has another length, and may have been'} cut by "
+            "pos_slice, so its positions are unknown. Use a whole cache, or hooks.capture(positions=...)."
+        )
 
 
 def _pick(donor: Tensor, expected: tuple[int, int | None, int], row: Tensor, column: Tensor) -> Tensor:

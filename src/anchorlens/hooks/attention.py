@@ -49,7 +49,8 @@ def knockout(
     def block(attention: Attention, layer: int, start: int) -> Attention:
         return attention.masked_fill(edges.select(attention, start), blocked_value)
 
-    return Wiring("attn_scores" if mode == "mask" else "pattern", layers, cached).hooks(block)
+    site = "attn_scores" if mode == "mask" else "pattern"
+    return Wiring(site, layers, cached, edges.keys, edges.queries).hooks(block)
 
 
 def reweight(
@@ -85,7 +86,7 @@ def reweight(
         scaled = (pattern * (1 + g * up - (1 - g) * down)).to(pattern.dtype)
         return torch.where(edges.select(pattern, start), scaled, pattern)
 
-    return Wiring("pattern", range(len(amplify)), cached).hooks(scale)
+    return Wiring("pattern", range(len(amplify)), cached, edges.keys, edges.queries).hooks(scale)
 
 
 class _Edges:
@@ -99,7 +100,8 @@ class _Edges:
 
     def select(self, attention: Attention, start: int) -> Bool[Tensor, "#batch #head query key"]:
         # Every layer asks for the same mask. One made in inference mode cannot serve a later backward pass.
-        layout = (attention.shape, attention.device, torch.is_inference_mode_enabled())
+        positions = (self.keys.lists, self.queries and self.queries.lists)
+        layout = (positions, attention.shape, attention.device, torch.is_inference_mode_enabled())
         if self._last is None or self._last[0] != layout:
             self._last = (layout, self._build(attention.shape, start).to(attention.device))
         return self._last[1]

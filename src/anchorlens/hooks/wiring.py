@@ -8,11 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from anchorlens.errors import AnchorlensError
+from anchorlens.hooks.calls import Call, current_call
 
 Hooks = list[tuple[str | Callable[[str], bool], Callable[..., Any]]]
 Positions = Sequence[int] | Sequence[Sequence[int]] | Tensor
 
-FIRST_HOOK = "blocks.0.hook_resid_pre"
+FIRST_HOOKS = ("hook_embed", "blocks.0.hook_resid_pre")  # with stop_at_layer=0, only the embedding runs
 LAST_HOOK = "unembed.hook_in"
 _BLOCK_NAME = re.compile(r"blocks\.(\d+)\.(.+)")
 
@@ -47,7 +48,25 @@ class Rows:
         self.name = name
         self.per_row = any(isinstance(item, Iterable) and getattr(item, "ndim", 1) > 0 for item in items)
         self.lists = [indices(name, row) for row in items] if self.per_row else [indices(name, items)]
-        self.flat = [position for row in self.lists for position in row]
+        self._given = self.lists
+        # `find_positions` notes how many pad tokens it counted in each row.
+        self._pads = [getattr(row, "leading_pads", -1) for row in items] if self.per_row else [-1]
+
+    @property
+    def flat(self) -> list[int]:
+        return [position for row in self.lists for position in row]
+
+    def align(self, call: Call) -> None:
+        """Move the positions past any left padding that TransformerLens added behind the caller's back."""
+        self.lists, padding = self._given, call.hidden_padding()
+        if len(padding) == len(self._pads) and min(self._pads) >= 0:
+            shifts = [new - (old - min(self._pads)) for new, old in zip(padding, self._pads, strict=True)]
+            self.lists = [[at + shift for at in row] for row, shift in zip(self._given, shifts, strict=True)]
+        elif padding and call.generating and self.flat:
+            raise AnchorlensError(
+                f"generate pads these prompts on the left, which moves their {self.name}. Give the hook "
+                "what find_positions returned for the prompts, unchanged, or generate from tokens."
+            )
 
     def check(self, batch: int, length: int) -> None:
         if self.per_row and len(self.lists) != batch:
@@ -66,8 +85,10 @@ class Wiring:
     previous pass is therefore refused.
     """
 
-    def __init__(self, site: str, layers: Iterable[int] | int | None, cached: int) -> None:
-        self.site = site
+    def __init__(
+        self, site: str, layers: Iterable[int] | int | None, cached: int, *rows: Rows | None
+    ) -> None:
+        self.site, self.rows = site, [part for part in rows if part]
         self.layers = None if layers is None else set(indices("layers", layers))
         self.cached = indices("cached", cached)[0]
         self._n_layers = 0
@@ -86,7 +107,7 @@ class Wiring:
             return action(activation, layer, self._starts[layer])
 
         return [
-            (FIRST_HOOK, self._check_layers),
+            (lambda name: name in FIRST_HOOKS, self._check_layers),
             (self._filter("attn_scores"), self._track),
             (self._filter(self.site), act),
             (LAST_HOOK, self._check_fired),
@@ -116,6 +137,9 @@ class Wiring:
                 "drops old keys: generate with use_past_kv_cache=False. If you filled the cache yourself, "
                 "pass its length as cached=."
             )
+        if start in (0, self.cached) and not self._fired:
+            for rows in self.rows:
+                rows.align(current_call())
         self._starts[layer], self._ends[layer] = start, n_keys
 
     def _check_layers(self, _: Tensor, hook: Any) -> None:
@@ -123,6 +147,12 @@ class Wiring:
         if self.layers and max(self.layers) >= self._n_layers:
             raise AnchorlensError(
                 f"There is no layer {max(self.layers)}: the model has layers 0 to {self._n_layers - 1}."
+            )
+        needed = {0} if self.layers is None else self.layers
+        stop = current_call().stop_at_layer
+        if stop is not None and (beyond := needed - set(range(self._n_layers)[:stop])):
+            raise AnchorlensError(
+                f"The {self.site} hook would never fire in layer {min(beyond)}: the pass has stop_at_layer={stop}."
             )
 
     def _check_fired(self, _: Tensor, hook: Any) -> None:

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens.errors import ModelError
-from anchorlens.hooks.wiring import LAST_HOOK, Hooks, hook_name
+from anchorlens.hooks.wiring import FIRST_HOOKS, LAST_HOOK, Hooks, hook_name
 from anchorlens.settings import SITES
 
 Keys = Float[Tensor, "batch head pos d_head"]
@@ -47,7 +47,11 @@ class Adapter(ABC):
         points = dict(model.hook_dict)
         self._all_points = list(points.values())
         sites = ("resid_pre", "attn_scores", "pattern", *SITES)
-        names = [LAST_HOOK, *(hook_name(layer, site) for layer in range(self.n_layers) for site in sites)]
+        names = [
+            *FIRST_HOOKS,
+            LAST_HOOK,
+            *(hook_name(layer, site) for layer in range(self.n_layers) for site in sites),
+        ]
         self._points = {name: points[name] for name in names if name in points}
 
     @property

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, cast
 
 from anchorlens.errors import AnchorlensError
@@ -79,6 +80,12 @@ def find_phrase(text: str, phrase: str, occurrence: int | None = None) -> Span:
     return found[occurrence or 0].span()
 
 
+class FoundPositions(list[int]):
+    """Positions in a row that opens with `leading_pads` pad tokens, so that hooks can follow other padding."""
+
+    leading_pads: int
+
+
 def find_positions(
     model: Any,
     tokens: 'str | Sequence[int] | Int[Tensor, "*batch pos"]',
@@ -109,4 +116,6 @@ def find_positions(
             for row, words in zip(ids, phrases, strict=True)
         ]
     decoded = decode(model.tokenizer, ids)
-    return decoded.overlapping([find_phrase(decoded.text, cast(str, phrase), occurrence)])
+    found = FoundPositions(decoded.overlapping([find_phrase(decoded.text, cast(str, phrase), occurrence)]))
+    found.leading_pads = len(list(takewhile(lambda token: token == model.tokenizer.pad_token_id, ids)))
+    return found
