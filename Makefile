@@ -5,7 +5,7 @@ DATA ?=
 FIGURES = $(BIN)/python scripts/figures.py $(if $(DATA),--data $(DATA))
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/pytest -q -n 2 --dist worksteal
 # What runs a model, and so depends on the version of TransformerLens.
-MODEL_TESTS = tests/hooks tests/models tests/pipeline tests/patching tests/detectors tests/golden tests/stored tests/text/test_positions.py tests/test_cuda.py
+MODEL_TESTS = tests/hooks tests/models tests/engine tests/experiments tests/pipeline tests/patching tests/detectors tests/golden tests/stored tests/text/test_positions.py tests/test_cuda.py
 
 .PHONY: demo test test-hooked lint docs notebooks bench results published
 

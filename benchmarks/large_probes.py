@@ -19,7 +19,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from sklearn.metrics import roc_auc_score
 
-from anchorlens import probes
+from anchorlens import Settings, probes
 
 DISTINCT_LAYERS = 2
 
@@ -32,7 +32,7 @@ def write_layer(folder: Path, layer: int, correct: np.ndarray, d_model: int) -> 
     loadings = torch.randn(256, d_model, generator=generator) / torch.arange(1, 257).sqrt()[:, None]
     noise = torch.randn(len(correct), d_model, generator=generator)
     noise[:, :4] += 100
-    for condition, disturbance in (("clean", 0), ("knockout", 1), ("random", 0.2)):
+    for condition, disturbance in (("clean", 0), ("knockout", 1)):
         disturbed = factors + disturbance * torch.randn(factors.shape, generator=generator)
         states = torch.addmm(noise, disturbed, loadings).bfloat16()
         save_file({"states": states}, folder / f"{condition}-{layer}.safetensors")
@@ -68,12 +68,10 @@ def main() -> None:
         fitted = probes.fit_set(
             examples,
             read,
+            Settings(),
             n_layers=options.layers,
-            penalty=0.01,
-            n_folds=5,
-            seed=0,
             device=options.device,
-            on_layer=lambda layer: print(f"layer {layer} done after {time.perf_counter() - start:.1f} s"),
+            on_layer=lambda: print(f"A layer is done after {time.perf_counter() - start:.1f} s"),
         )
         seconds = time.perf_counter() - start
 
@@ -82,7 +80,7 @@ def main() -> None:
     print(f"Peak memory: {peak_gigabytes():.2f} GB, imports and making the data included")
     if options.device.startswith("cuda"):
         print(f"Peak GPU memory: {torch.cuda.max_memory_allocated(options.device) / 1e9:.2f} GB")
-    print(f"Held-out AUC at the last layer: {roc_auc_score(correct, fitted.p['clean'][:, -1]):.3f}")
+    print(f"Held-out AUC at the last layer: {roc_auc_score(correct, fitted.clean[:, -1]):.3f}")
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def study(model):
 @pytest.fixture
 def quick_pictures(monkeypatch):
     """Drawing takes most of a tiny run's time, so tests of other things write placeholders."""
-    monkeypatch.setattr("anchorlens.pipeline.outputs.render_report", lambda *_, **__: "report")
+    monkeypatch.setattr("anchorlens.reporting.render_report", lambda *_, **__: "report")
     monkeypatch.setattr(
         "anchorlens.visual.layout.Picture.savefig", lambda self, path: path.write_text("picture")
     )

@@ -1,5 +1,7 @@
 """The method in plain transformers, one example at a time, sharing no code with the package."""
 
+from functools import partial
+
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -34,11 +36,16 @@ class EditAttention(TorchFunctionMode):
         return self.edit(self.layer, args[0], lambda scores: scores.softmax(-1))
 
 
-def knocking_out(blocked, layers, mode="mask"):
+def knocking_out(blocked, layers, mode="mask", *, heads=None, queries=None):
+    """`heads` are (layer, head) pairs."""
+
     def edit(layer, scores, softmax):
         edited = scores.clone() if mode == "mask" else softmax(scores)
         for key in blocked if layer in layers else []:
-            edited[..., key + 1 :, key] = -torch.inf if mode == "mask" else 0
+            later = [at for at in range(key + 1, scores.shape[-2]) if queries is None or at in queries]
+            for head in range(scores.shape[1]):
+                if heads is None or (layer, head) in heads:
+                    edited[:, head, later, key] = -torch.inf if mode == "mask" else 0
         return softmax(edited) if mode == "mask" else edited
 
     return edit
@@ -47,19 +54,19 @@ def knocking_out(blocked, layers, mode="mask"):
 def forward(model, tokens, *, site="resid_post", edit=None, patch=None):
     """The logits [pos, vocab] and the site's activations [layer, pos, d_model].
 
-    `patch` is (layer, site, positions, values).
+    `patch` is (layer, site, positions, values), or a list of them.
     """
     seen, handles = [], []
 
     def first(output):
         return output[0] if isinstance(output, tuple) else output
 
-    def overwrite(module, inputs, output):
-        first(output)[0, list(patch[2])] = patch[3]
+    def overwrite(positions, values, module, inputs, output):
+        first(output)[0, list(positions)] = values
 
     try:
-        if patch:
-            handles.append(module_at(model, *patch[:2]).register_forward_hook(overwrite))
+        for one in [patch] if isinstance(patch, tuple) else patch or []:
+            handles.append(module_at(model, *one[:2]).register_forward_hook(partial(overwrite, *one[2:])))
         for layer in range(len(blocks(model))):
             keep = lambda module, inputs, output: seen.append(first(output)[0].clone())  # noqa: E731
             handles.append(module_at(model, layer, site).register_forward_hook(keep))

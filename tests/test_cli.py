@@ -6,6 +6,7 @@ import sys
 import pandas as pd
 import pytest
 import tiny
+from drawing import has_data
 
 import anchorlens as al
 from anchorlens.cli import main
@@ -96,7 +97,7 @@ def test_a_run_and_everything_added_to_it(cli, folder_of, tmp_path):
     study = al.load(folder)
     assert {"patches", "saliency", "idk"} <= study.tables.keys()
     assert all(
-        study.plot_control(name).axes
+        has_data(study.plot_control(name))
         for name in ("flip_rates", "by_verdict", "auc", "agreement", "knowledge", "self_awareness")
     )
 

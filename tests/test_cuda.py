@@ -6,10 +6,11 @@ import tiny
 import torch
 
 import anchorlens as al
-from anchorlens.detectors import reweighting
-from anchorlens.models.engine import Engine
+from anchorlens.detectors.methods import reweighting
+from anchorlens.engine.engine import Engine
+from anchorlens.engine.passes import Block, Pass
+from anchorlens.engine.readouts import Activations
 from anchorlens.models.loading import adapt, choose_dtype
-from anchorlens.models.rows import Reading
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
@@ -88,19 +89,20 @@ def test_a_split_between_the_gpu_and_the_host_is_refused(folder_of, tmp_path, re
 def test_really_running_out_of_memory_shrinks_the_batch(folder_of, kind):
     model = tiny.load(folder_of(), kind)
     generator = torch.Generator().manual_seed(0)
-    readings = [
-        Reading(tuple(row), (1,)) for row in torch.randint(900, (384, 100), generator=generator).tolist()
+    passes = [
+        Pass(tuple(row), Block((1,), "mask"))
+        for row in torch.randint(900, (384, 100), generator=generator).tolist()
     ]
-    expected = Engine(adapt(model)).read(readings, "resid_post")
+    expected = Engine(adapt(model)).run(passes, Activations("resid_post"))
     engine = Engine(adapt(model), batch_tokens=40_000)
     torch.cuda.empty_cache()
     allowed = torch.cuda.memory_reserved() + 50e6
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(0).total_memory)
     try:
-        found = engine.read(readings, "resid_post")
+        found = engine.run(passes, Activations("resid_post"))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert engine.rows.budget < 40_000
+    assert engine._budget < 40_000
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
 
 

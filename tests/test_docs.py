@@ -13,7 +13,7 @@ import anchorlens as al
 from anchorlens import entry
 from anchorlens.cli import app
 from anchorlens.models import loading
-from anchorlens.pipeline.examples import Labeller
+from anchorlens.pipeline.labelling import Labeller
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,7 +33,7 @@ def scaled_down(monkeypatch, folder_of, tmp_path):
         entry, "load_sets", lambda data, **options: load_sets(data, **options | {"limit": 60})
     )
     monkeypatch.setattr(Labeller, "_label", lambda self, question, response: tiny.coin(question.question))
-    monkeypatch.setattr("anchorlens.pipeline.outputs.render_report", lambda *_, **__: "report")
+    monkeypatch.setattr("anchorlens.reporting.render_report", lambda *_, **__: "report")
     monkeypatch.chdir(tmp_path)
     return model
 

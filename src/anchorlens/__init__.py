@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from anchorlens.detectors.fitted import Detector, load_detector
     from anchorlens.entry import load, plot_accuracy, plot_delta_p, run
     from anchorlens.errors import AnchorlensError
-    from anchorlens.experiment import Experiment
+    from anchorlens.interventions import Knockout, Patch, Swap
     from anchorlens.models.checks import check_model
     from anchorlens.models.loading import load_model
+    from anchorlens.results import Experiment
     from anchorlens.settings import Settings
     from anchorlens.study import Probe, Study
     from anchorlens.text.grading import grade
@@ -21,9 +22,12 @@ __all__ = [
     "AnchorlensError",
     "Detector",
     "Experiment",
+    "Knockout",
+    "Patch",
     "Probe",
     "Settings",
     "Study",
+    "Swap",
     "Trace",
     "check_model",
     "find_positions",
@@ -43,9 +47,10 @@ _HOMES = {
     "detectors.fitted": ("Detector", "load_detector"),
     "entry": ("load", "plot_accuracy", "plot_delta_p", "run"),
     "errors": ("AnchorlensError",),
-    "experiment": ("Experiment",),
+    "interventions": ("Knockout", "Patch", "Swap"),
     "models.checks": ("check_model",),
     "models.loading": ("load_model",),
+    "results": ("Experiment",),
     "settings": ("Settings",),
     "study": ("Probe", "Study"),
     "text.grading": ("grade",),

@@ -6,14 +6,16 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from anchorlens import reporting
 from anchorlens.data import load_sets
+from anchorlens.engine.recorded import RecordedModel, check_options
 from anchorlens.errors import AnchorlensError
-from anchorlens.pipeline.examples import Extractor, Grader, Labeller
-from anchorlens.pipeline.outputs import panel
+from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.run import run_study
-from anchorlens.pipeline.workspace import Workspace
+from anchorlens.pipeline.runner import Runner
 from anchorlens.progress import Progress
-from anchorlens.settings import Settings
+from anchorlens.results import Results
+from anchorlens.settings import MODEL_OPTIONS, Settings, Verdict
 from anchorlens.store.cache import Cache
 from anchorlens.store.folder import RunFolder
 from anchorlens.study import Study
@@ -21,7 +23,6 @@ from anchorlens.visual import curves
 
 Folder = str | os.PathLike[str]
 Studies = Study | Sequence[Study] | Mapping[str, Study]
-_LOADING = ("device", "dtype", "device_map", "offload_folder", "revision", "trust_remote_code")
 
 
 def run(
@@ -53,10 +54,10 @@ def run(
         batch_tokens: The most new tokens in one pass: 1,024 on a CPU and 8,192 elsewhere. It halves by itself
             when memory runs out.
         progress: Show progress and warnings.
-        **options: Any field of [`Settings`][anchorlens.Settings], such as `limit` and `seed`, and for a model
+        **options: Any field of [`Settings`][anchorlens.Settings], such as `limit` and `probe`, and for a model
             given by name any keyword of [`load_model`][anchorlens.load_model], such as `device` and `dtype`.
     """
-    loading = {name: options.pop(name) for name in _LOADING if name in options}
+    loading = {name: options.pop(name) for name in MODEL_OPTIONS if name in options}
     settings = Settings.from_keywords(options)
     for role, function in (("grader", grader), ("extractor", extractor)):
         if function is not None and not callable(function):
@@ -64,20 +65,21 @@ def run(
     sets = load_sets(
         data, limit=settings.limit, seed=settings.seed, columns=columns, need_answers=grader is None
     )
-    workspace = run_study(
+    folder, earlier = (None if path is None else RunFolder(path) for path in (out, reuse))
+    labeller, loading["batch_tokens"] = Labeller(settings, grader, extractor), batch_tokens
+    results, runner = run_study(
         model,
         sets,
-        Labeller(settings, grader, extractor),
-        folder=None if out is None else RunFolder(out),
-        reuse=None if reuse is None else RunFolder(reuse),
+        labeller,
+        reporting.publish,
+        folder=folder,
+        reuse=earlier,
         show_progress=progress,
-        batch_tokens=batch_tokens,
         **loading,
     )
-    study = Study(workspace)
-    for warning in study.warnings:
-        workspace.progress.say(f"Note: {warning}")
-    return study
+    for warning in reporting.warnings(results):
+        runner.progress.say(f"Note: {warning}")
+    return Study(results, folder, runner)
 
 
 def load(folder: Folder, *, model: Any = None, progress: bool = True, **options: Any) -> Study:
@@ -89,41 +91,44 @@ def load(folder: Folder, *, model: Any = None, progress: bool = True, **options:
         progress: Show progress.
         **options: `batch_tokens`, and any keyword of [`load_model`][anchorlens.load_model].
     """
-    if unknown := options.keys() - {*_LOADING, "batch_tokens"}:
-        raise AnchorlensError(
-            f"load has no option {min(unknown)!r}. It takes batch_tokens, {', '.join(_LOADING)}."
-        )
+    check_options("load", options)
     place, shown = RunFolder(folder), Progress(progress)
-    return Study(Workspace(*place.read(), place, Cache(place.cache, shown), shown, model, **options))
+    results = place.read()
+    settings, about = Settings(**results.record["settings"]), results.record["model"]
+    cache = Cache(None if about.get("hooks") else place.cache, shown)
+    return Study(
+        results,
+        place,
+        Runner(settings, RecordedModel(model, settings.mode, shown, about, **options), cache, shown),
+    )
 
 
 def plot_delta_p(
-    studies: Studies, *, condition: str = "knockout", grouped_by: str = "knockout", verdict: str = "all"
+    studies: Studies, *, condition: str = "knockout", grouped_by: str = "knockout", verdict: Verdict = "all"
 ) -> Figure:
-    """ΔP against layer, one panel a study. A dict's keys are the titles. See `Study.plot_delta_p`."""
-    return curves.plot_delta_p(_panels(studies), condition=condition, grouped_by=grouped_by, verdict=verdict)
+    """ΔP against layer, one panel per study. A dict's keys are the titles. See `Study.plot_delta_p`."""
+    options = {"condition": condition, "grouped_by": grouped_by, "verdict": verdict}
+    return reporting.plot_panels(curves.plot_delta_p, _panels(studies), **options)
 
 
-def plot_accuracy(studies: Studies, *, grouped_by: str = "knockout", verdict: str = "all") -> Figure:
-    """Answer accuracy against layer, one panel a study. A dict's keys are the titles."""
-    return curves.plot_accuracy(_panels(studies), grouped_by=grouped_by, verdict=verdict)
-
-
-def _panels(studies: Studies) -> list[tuple[str, Any]]:
-    listed = list(
-        studies.values()
-        if isinstance(studies, Mapping)
-        else [studies]
-        if isinstance(studies, Study)
-        else studies
+def plot_accuracy(studies: Studies, *, grouped_by: str = "knockout", verdict: Verdict = "all") -> Figure:
+    """Answer accuracy against layer, one panel per study. A dict's keys are the titles."""
+    return reporting.plot_panels(
+        curves.plot_accuracy, _panels(studies), grouped_by=grouped_by, verdict=verdict
     )
+
+
+def _panels(studies: Studies) -> list[tuple[str, Results]]:
+    given = [studies] if isinstance(studies, Study) else studies
+    listed = list(given.values() if isinstance(given, Mapping) else given)
     if not listed or not all(isinstance(study, Study) for study in listed):
         raise AnchorlensError("Pass one or more studies, from run or load.")
-    panels = [panel(study._workspace.results) for study in listed]
-    titles = list(studies) if isinstance(studies, Mapping) else [title for title, _ in panels]
+    titles = (
+        list(given) if isinstance(given, Mapping) else [reporting.title(study._results) for study in listed]
+    )
     if len(set(titles)) < len(titles):  # several runs of one model
         titles = [
             f"{title} ({study.folder.name if study.folder else index + 1})"
             for index, (title, study) in enumerate(zip(titles, listed, strict=True))
         ]
-    return [(str(title), table) for title, (_, table) in zip(titles, panels, strict=True)]
+    return [(str(title), study._results) for title, study in zip(titles, listed, strict=True)]

@@ -19,6 +19,10 @@ class FolderError(AnchorlensError):
     """A folder that cannot be read or written, or that holds another run."""
 
 
+class Skip(Exception):
+    """One example cannot be used, for the reason given. It is counted, and the others go on."""
+
+
 def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
     """Raise unless `value` is one of `choices`, naming the valid ones."""
     valid = list(choices)

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
@@ -16,11 +17,9 @@ class Progress:
         self.enabled = enabled
         self.seconds: dict[str, float] = defaultdict(float)
 
-    def bar(self, label: str, total: int, unit: str = "example") -> tqdm:
-        interval = 0.2 if sys.stderr.isatty() else 10
-        return tqdm(
-            desc=label, total=total, unit=unit, disable=not self.enabled, mininterval=interval, ncols=100
-        )
+    def bar(self, label: str, total: int, unit: str = "example", **options: Any) -> tqdm:
+        options |= {"disable": not self.enabled, "mininterval": 0.2 if sys.stderr.isatty() else 10}
+        return tqdm(desc=label, total=total, unit=unit, ncols=100, **options)
 
     def say(self, text: str) -> None:
         if self.enabled:

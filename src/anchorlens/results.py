@@ -1,9 +1,30 @@
-"""Everything that a run knows, as plain tables: what the store saves and the report draws."""
+"""What a run knows, as a record and plain tables: what the store saves and the report draws."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NotRequired, TypedDict
 
+import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
+
+from anchorlens.errors import AnchorlensError, check_choice
+
+Names = str | Sequence[str] | None
+
+
+class Record(TypedDict):
+    """run.json. docs/run-folder.md describes the entries. Older folders lack those that are not required."""
+
+    format_version: int
+    settings: dict[str, Any]
+    functions: dict[str, str | None]
+    packages: dict[str, str]
+    model: dict[str, Any]
+    datasets: dict[str, dict[str, Any]]
+    interventions: NotRequired[dict[str, dict[str, Any]]]
+    routes: NotRequired[dict[str, list[dict[str, Any]]]]
+    seconds: NotRequired[dict[str, float]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,18 +43,75 @@ class AttentionSample:
     knocked_out: list[list[list[float]]]
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Results:
     """The tables of one run. docs/run-folder.md lists their columns."""
 
-    record: dict[str, Any]
+    record: Record
     examples: pd.DataFrame
     effects: pd.DataFrame
     scores: pd.DataFrame
-    curves: pd.DataFrame
-    overview: pd.DataFrame
-    findings: pd.DataFrame
-    controls: dict[str, pd.DataFrame]
+    probes: dict[str, np.ndarray] = field(default_factory=dict)
     attention: list[AttentionSample] = field(default_factory=list)
     # Added on request: saliency, idk, patches, patch_curves, detections, detectors, transfer.
     extras: dict[str, pd.DataFrame] = field(default_factory=dict)
+    # These follow from the tables above.
+    curves: pd.DataFrame = field(default_factory=pd.DataFrame)
+    overview: pd.DataFrame = field(default_factory=pd.DataFrame)
+    findings: pd.DataFrame = field(default_factory=pd.DataFrame)
+    controls: dict[str, pd.DataFrame] = field(default_factory=dict)
+
+    @property
+    def interventions(self) -> dict[str, dict[str, Any]]:
+        """The record of each condition that the user has added."""
+        return self.record.get("interventions", {})
+
+    def datasets(self, chosen: Names = None, *, probed: bool = True) -> list[str]:
+        """The chosen sets' names, once each. By default all of them, or with `probed` all that have a probe."""
+        records = self.record["datasets"]
+        names = [chosen] if isinstance(chosen, str) else list(records if chosen is None else chosen)
+        if not names:
+            raise AnchorlensError("datasets must name at least one set, or be None for all of them.")
+        for name in names:
+            check_choice("dataset", name, records)
+        lacking = [name for name in names if probed and records[name]["no_probe"]]
+        if lacking and (chosen is not None or lacking == names):
+            raise AnchorlensError(f"{lacking[0]} has no probe: {records[lacking[0]]['no_probe']}")
+        return [name for name in dict.fromkeys(names) if name not in lacking]
+
+    def without_summaries(self) -> "Results":
+        """Marks the tables that follow from the others as out of date."""
+        return replace(self, overview=pd.DataFrame())
+
+    def with_rows(self, table: str, rows: pd.DataFrame, keys: Sequence[str]) -> "Results":
+        """These results with `rows` in the effects or an extra table, in place of any with the same `keys`."""
+        old = self.effects if table == "effects" else self.extras.get(table)
+        if old is not None and len(old):
+            found = old[list(keys)].merge(rows[list(keys)].drop_duplicates(), how="left", indicator=True)
+            rows = pd.concat([old[(found["_merge"] == "left_only").to_numpy()], rows], ignore_index=True)
+        changed: Any = {"effects": rows} if table == "effects" else {"extras": self.extras | {table: rows}}
+        return replace(self, **changed)
+
+
+class Experiment:
+    """The result of one experiment.
+
+    Attributes:
+        table: Its numbers, as a DataFrame.
+        curves: For an intervention or a patching sweep, the means by layer and pathway, with 95% intervals.
+    """
+
+    def __init__(
+        self, table: pd.DataFrame, draw: Callable[[], Figure], *, curves: pd.DataFrame | None = None
+    ) -> None:
+        self.table, self._draw, self.curves = table, draw, curves
+
+    def plot(self) -> Figure:
+        """Draw the experiment's figure."""
+        return self._draw()
+
+    def __repr__(self) -> str:
+        return f"<Experiment with {len(self.table):,} rows: see .table and .plot()>"
+
+    def _repr_png_(self) -> object:
+        return self.plot()._repr_png_()  # type: ignore[attr-defined]

@@ -4,16 +4,33 @@ import difflib
 import math
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, get_args
 
 from anchorlens.errors import AnchorlensError, check_choice
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SITES = ("resid_post", "attn_out", "mlp_out")
-MODES = ("mask", "zero")
-POSITIONS = ("answer", "before_answer", "last")
-BLOCKS = ("question", "context", "both")
+MODEL_OPTIONS = (
+    "batch_tokens",
+    "device",
+    "dtype",
+    "device_map",
+    "offload_folder",
+    "revision",
+    "trust_remote_code",
+)
 PROMPTS = ("short", "chat", "raw")
+PROBES = ("logistic", "mass_mean")
+
+Site = Literal["resid_post", "attn_out", "mlp_out"]
+Mode = Literal["mask", "zero"]
+Position = Literal["answer", "before_answer", "last"]
+Blocked = Literal["question", "context", "both"]
+Span = Literal[
+    "question", "subject", "property", "context", "answer", "last_prompt_token", "whole_question", "random"
+]
+Source = Literal["donor", "mean", "zero"]
+Verdict = Literal["all", "right", "wrong"]
+SITES, MODES = get_args(Site), get_args(Mode)
 
 
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
@@ -23,6 +40,27 @@ def check_integer(name: str, value: Any, low: int, high: int | None = None) -> i
         valid = f"of at least {low}" if high is None else f"from {low} to {high}"
         raise AnchorlensError(f"{name} must be a whole number {valid}, not {value!r}.")
     return int(value)
+
+
+class Classifier(str):
+    """A scikit-learn classifier's repr, which is what run.json keeps of it, with the object itself."""
+
+    estimator: Any
+
+    @classmethod
+    def of(cls, estimator: Any) -> "Classifier":
+        from numpy import printoptions
+        from sklearn import config_context
+        from sklearn.base import BaseEstimator, clone
+
+        if not isinstance(estimator, BaseEstimator):
+            raise AnchorlensError(
+                f"probe must be 'logistic', 'mass_mean' or a linear scikit-learn classifier, not {estimator!r}."
+            )
+        with config_context(print_changed_only=True), printoptions(legacy="1.25"):
+            named = cls(" ".join(estimator.__repr__(N_CHAR_MAX=math.inf).split()))
+        named.estimator = clone(estimator)
+        return named
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +81,10 @@ class Settings:
         site: What the probe reads: "resid_post", "attn_out" or "mlp_out".
         position: Where it reads: the last exact "answer" token, the token "before_answer", or the
             response's "last" token.
-        penalty: scikit-learn's C for the probes. Smaller is stronger.
+        penalty: scikit-learn's C for "logistic" probes. Smaller is stronger.
         folds: Number of cross-fitting folds.
         probe_seed: Seeds the folds, and leaves the sample as it is.
+        probe: "logistic", "mass_mean", or a linear scikit-learn classifier, which is recorded as its repr.
     """
 
     limit: int | None = None
@@ -55,17 +94,18 @@ class Settings:
     system: str | None = None
     thinking: bool = False
     max_new_tokens: int | None = None
-    block: str = "question"
-    mode: str = "mask"
-    site: str = "resid_post"
-    position: str = "answer"
+    block: Blocked = "question"
+    mode: Mode = "mask"
+    site: Site = "resid_post"
+    position: Position = "answer"
     penalty: float = 0.01
     folds: int = 5
     probe_seed: int = 0
+    probe: Literal["logistic", "mass_mean"] | Any = "logistic"
 
     def __post_init__(self) -> None:
-        for name, choices in (("block", BLOCKS), ("mode", MODES), ("site", SITES), ("position", POSITIONS)):
-            check_choice(name, getattr(self, name), choices)
+        for name, kind in (("block", Blocked), ("mode", Mode), ("site", Site), ("position", Position)):
+            check_choice(name, getattr(self, name), get_args(kind))
         for name in ("chat", "thinking"):
             check_choice(name, getattr(self, name), (False, True))
         if not isinstance(self.prompt, str) or (
@@ -86,10 +126,11 @@ class Settings:
         # Plain Python values, so that equal settings compare equal after a trip through run.json.
         resolved = {
             "chat": chat,
+            "probe": self.probe if isinstance(self.probe, str) else Classifier.of(self.probe),
             "penalty": float(self.penalty),
             "limit": None if self.limit is None else check_integer("limit", self.limit, 1),
             "max_new_tokens": check_integer("max_new_tokens", longest, 1),
-            "folds": check_integer("folds", self.folds, 3, 20),
+            "folds": check_integer("folds", self.folds, 3, 20),  # choosing a layer leaves two folds out
             "seed": check_integer("seed", self.seed, 0, 2**31 - 1),
             "probe_seed": check_integer("probe_seed", self.probe_seed, 0, 2**31 - 1),
         }

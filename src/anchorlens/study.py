@@ -2,7 +2,9 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -13,26 +15,27 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from anchorlens import reporting
+from anchorlens.analysis.curves import SWEEP_KEYS, patch_curves
 from anchorlens.detectors import compare
 from anchorlens.detectors.fitted import Detector, fit_detector
-from anchorlens.errors import AnchorlensError, check_choice
-from anchorlens.experiment import Experiment
-from anchorlens.patching import addons
-from anchorlens.patching.activations import Plan
-from anchorlens.patching.answer_only import answer_only
-from anchorlens.patching.idk import idk
-from anchorlens.patching.saliency import saliency
-from anchorlens.patching.tokens import token_patch
-from anchorlens.pipeline import outputs
-from anchorlens.pipeline.workspace import Workspace
-from anchorlens.settings import Settings, check_integer
+from anchorlens.detectors.registry import METHODS, check_method
+from anchorlens.errors import AnchorlensError, FolderError, check_choice
+from anchorlens.experiments import RECIPES, intervene
+from anchorlens.hooks.wiring import Hooks
+from anchorlens.interventions import Batch, Intervention, as_intervention
+from anchorlens.patching.layers import Plan, Reads, SweptSpan, patch_layers
+from anchorlens.pipeline.example_set import ExampleSet, choose_layer
+from anchorlens.pipeline.runner import Runner
+from anchorlens.probes import Probes
+from anchorlens.progress import Progress
+from anchorlens.results import Experiment, Names, Results
+from anchorlens.settings import Settings, Site, Source, Verdict, check_integer
 from anchorlens.store.files import write_file
+from anchorlens.store.folder import RunFolder
 from anchorlens.tracing import Trace, trace_example
 from anchorlens.visual import controls, curves, experiments
 from anchorlens.visual.detectors import plot_detectors, plot_transfer
-from anchorlens.visual.summary import study_summary
-
-Datasets = str | Sequence[str] | None
 
 
 class Probe(NamedTuple):
@@ -47,41 +50,41 @@ class Study:
 
     The experiments add their rows to the study, and to its folder and report if it has one. Each takes `datasets`
     (one name or several; by default all that have a probe) and `limit` (a seeded sample of each set). Running one
-    again replaces its earlier rows.
+    again replaces its earlier rows, and one that was stopped carries on from the cache.
     """
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(self, results: Results, folder: RunFolder | None, runner: Runner) -> None:
+        self._results, self._folder, self._runner = results, folder, runner
 
     @property
     def examples(self) -> pd.DataFrame:
-        """One row an input row: the response, its label, its spans, or why it was skipped."""
-        return self._workspace.results.examples.copy()
+        """One row per input row: the response, its label, its spans, or why it was skipped."""
+        return self._results.examples.copy()
 
     @property
     def effects(self) -> pd.DataFrame:
-        """One row an example, layer and condition: the probe before and after, ΔP and the pathway."""
-        return self._workspace.results.effects.copy()
+        """One row per example, layer and condition: the probe before and after, ΔP and the pathway."""
+        return self._results.effects.copy()
 
     @property
     def curves(self) -> pd.DataFrame:
         """Mean ΔP, flip rate and accuracy by layer and pathway, with 95% intervals."""
-        return self._workspace.results.curves.copy()
+        return self._results.curves.copy()
 
     @property
     def overview(self) -> pd.DataFrame:
-        """One row a data set: counts, accuracy, probe AUC and flip rates."""
-        return self._workspace.results.overview.copy()
+        """One row per data set: counts, accuracy, probe AUC and flip rates."""
+        return self._results.overview.copy()
 
     @property
     def findings(self) -> pd.DataFrame:
         """Each of the paper's claims, with its status, effect and interval."""
-        return self._workspace.results.findings.copy()
+        return self._results.findings.copy()
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
         """The other tables by name: the controls, the probes' scores, and what experiments have added."""
-        results = self._workspace.results
+        results = self._results
         return {
             name: table.copy()
             for name, table in (results.controls | {"scores": results.scores} | results.extras).items()
@@ -90,48 +93,49 @@ class Study:
     @property
     def settings(self) -> Settings:
         """The settings of the run."""
-        return self._workspace.settings
+        return self._runner.settings
 
     @property
     def record(self) -> dict[str, Any]:
         """The contents of run.json."""
-        return copy.deepcopy(self._workspace.results.record)
+        return dict(copy.deepcopy(self._results.record))
 
     @property
     def warnings(self) -> list[str]:
         """What to know before trusting the numbers, such as why a set has no probe."""
-        return outputs.warnings(self._workspace.results)
+        return reporting.warnings(self._results)
 
     @property
     def folder(self) -> Path | None:
         """The run folder, if there is one."""
-        return self._workspace.folder.path if self._workspace.folder else None
+        return self._folder.path if self._folder else None
 
     def plot_delta_p(
-        self, *, condition: str = "knockout", grouped_by: str = "knockout", verdict: str = "all"
+        self, *, condition: str = "knockout", grouped_by: str = "knockout", verdict: Verdict = "all"
     ) -> Figure:
         """ΔP against layer, for each data set and pathway.
 
         Args:
-            condition: The intervention whose ΔP is drawn, such as "random".
-            grouped_by: The condition whose flips make the groups: "knockout", or for "random" also "random".
+            condition: The intervention whose ΔP is drawn, such as "random" or a name given to `intervene`.
+            grouped_by: The condition whose flips make the groups. They differ by construction under that condition.
             verdict: Only examples whose first verdict was "right" or "wrong", or "all".
         """
-        panels = [outputs.panel(self._workspace.results)]
-        return curves.plot_delta_p(panels, condition=condition, grouped_by=grouped_by, verdict=verdict)
-
-    def plot_accuracy(self, *, grouped_by: str = "knockout", verdict: str = "all") -> Figure:
-        """The accuracy of each pathway's original answers against layer."""
-        return curves.plot_accuracy(
-            [outputs.panel(self._workspace.results)], grouped_by=grouped_by, verdict=verdict
+        panels = [(reporting.title(self._results), self._results)]
+        return reporting.plot_panels(
+            curves.plot_delta_p, panels, condition=condition, grouped_by=grouped_by, verdict=verdict
         )
+
+    def plot_accuracy(self, *, grouped_by: str = "knockout", verdict: Verdict = "all") -> Figure:
+        """The accuracy of each pathway's original answers against layer."""
+        panels = [(reporting.title(self._results), self._results)]
+        return reporting.plot_panels(curves.plot_accuracy, panels, grouped_by=grouped_by, verdict=verdict)
 
     def plot_control(self, name: str) -> Figure:
         """One control: "flip_rates", "by_verdict", "auc", "agreement", "knowledge" or "self_awareness".
 
         After `detect` there is also "transfer".
         """
-        results = self._workspace.results
+        results = self._results
         if name == "transfer" and name in results.extras:
             return plot_transfer(results.extras[name])
         tables = {"flip_rates": results.curves, "by_verdict": results.curves} | results.controls
@@ -144,7 +148,7 @@ class Study:
             if self.folder is None:
                 raise AnchorlensError("This study has no folder: give the report a path.")
             path = self.folder / "report.html"
-        write_file(Path(path), outputs.report_page(self._workspace.results))
+        write_file(Path(path), reporting.report_page(self._results))
         return Path(path)
 
     def probe(self, layer: int, *, dataset: str | None = None, fold: int | None = None) -> Probe:
@@ -156,83 +160,126 @@ class Study:
             fold: The probe that never saw this fold, and gave its examples' `p_clean`. By default the mean of all
                 folds' probes, which suits new text but has seen every example of the study.
         """
-        names = self._workspace.datasets(dataset)
-        if len(names) > 1:
-            raise AnchorlensError(
-                f"Each data set has its own probe: set dataset to one of {', '.join(names)}."
-            )
-        weight, bias = (
-            part[:, self._workspace.layer("layer", layer)] for part in self._workspace.probe(names[0])
-        )
+        probes = Probes.stored(self._results.probes, self._one_set(dataset, probed=True))
+        weight, bias = (part[:, self._layer("layer", layer)] for part in probes)
         if fold is None:
             return Probe(weight.mean(0), float(bias.mean()))
         fold = check_integer("fold", fold, 0, len(bias) - 1)
         return Probe(weight[fold].clone(), float(bias[fold]))
 
+    def activations(
+        self, layer: int, *, dataset: str | None = None, condition: str = "clean"
+    ) -> Float[Tensor, "example d_model"]:
+        """What the probe reads at one layer, for the set's unskipped rows of `examples`, in their order.
+
+        They come from the cache, in float32. A row is NaN if the condition left that example out.
+
+        Args:
+            layer: Counted from 0.
+            dataset: Needed if the study has several sets.
+            condition: "clean", or any condition of `effects`.
+        """
+        examples = self._examples(self._runner.fresh(), self._one_set(dataset, probed=False))
+        return intervene.activations(self._results, examples, condition, self._layer("layer", layer))
+
     def trace(self, id: str | int, *, dataset: str | None = None) -> Trace:
         """One example, with its probe scores and pathway by layer. Name the set if several have this id."""
-        return trace_example(self._workspace, str(id), dataset)
+        return trace_example(self._results, self._runner, str(id), dataset)
+
+    def intervene(
+        self,
+        intervention: Intervention | Callable[[Batch], Hooks],
+        *,
+        name: str | None = None,
+        datasets: Names = None,
+        limit: int | None = None,
+    ) -> Experiment:
+        """Run any intervention over the examples, and read every layer with the probes that never saw them.
+
+        As in `study.intervene(al.Knockout("subject", layers=range(6)), name="early")`. The table has the columns of
+        `effects`. Almost any disturbance flips some verdicts, so compare it with the same edit of "random" tokens.
+
+        Args:
+            intervention: A `Knockout`, a `Patch`, a `Swap`, or a function from a batch to a hook list. The batch has
+                `.examples`, `.tokens` and `.positions(span)`. Its rows have no padding, and end at the probed token.
+                A function cannot be recognised again, so after a stop it starts afresh.
+            name: The condition's name in the tables and plots. By default the intervention's `label`.
+            datasets: The sets to run it on.
+            limit: The most examples per set.
+        """
+        value = as_intervention(intervention)
+        name = intervene.check_name(value.label if name is None else name, self.settings)
+        limit = None if limit is None else check_integer("limit", limit, 1)
+        with self._editing() as runner:
+            sets = [self._examples(runner, one).sample(limit) for one in self._results.datasets(datasets)]
+            try:
+                results, table = intervene.run(self._results, sets, name, value, limit)
+                self._commit(results.without_summaries(), runner)
+            finally:
+                intervene.forget_functions(
+                    self._folder.read_record() if self._folder else self._results.record, runner.cache
+                )
+        return self._effects(table, partial(experiments.plot_intervention, self.curves, name, value.label))
 
     def patch(
         self,
         *,
-        span: str | Sequence[str] = "question",
-        site: str | Sequence[str] = "resid_post",
-        source: str = "donor",
-        readout: str = "probe",
+        span: SweptSpan | Sequence[SweptSpan] = "question",
+        site: Site | Sequence[Site] = "resid_post",
+        source: Source = "donor",
+        readout: Reads = "probe",
         read_layer: int | None = None,
-        datasets: Datasets = None,
+        datasets: Names = None,
         limit: int | None = None,
     ) -> Experiment:
-        """Patch each layer alone, and read the change downstream. The table has a row an example and layer.
+        """Patch each layer alone, and read the change downstream. The table has a row per example and layer.
 
         Args:
             span: "question", "answer" or "last_prompt_token", or several.
             site: "resid_post", "attn_out" or "mlp_out", or several.
-            source: "donor" (an example of the same fold and span length with the opposite verdict), "mean" (over
-                the span's tokens in all patched examples) or "zero".
+            source: "donor", "mean" or "zero", as for `Patch`.
             readout: "probe" reads the probe at `read_layer` and patches the layers below it. "answer" reads the
                 probability of the model's own answer, patches every layer, and needs no probe.
             read_layer: The layer of the verdicts and pathways. By default two thirds of the way up.
             datasets: The sets to patch.
-            limit: The most examples a set.
+            limit: The most examples per set.
         """
-        spans, sites = ([value] if isinstance(value, str) else list(value) for value in (span, site))
-        layer = self._workspace.layer("read_layer", read_layer)
-        plans = [
-            Plan(one_span, one_site, source, readout, layer) for one_span, one_site in product(spans, sites)
-        ]
-        table, means = addons.add_patches(self._workspace, list(dict.fromkeys(plans)), datasets, limit)
-        return Experiment(table, partial(experiments.plot_patch, means))
+        choices: list[Any] = [[value] if isinstance(value, str) else value for value in (span, site)]
+        layer, tables = self._layer("read_layer", read_layer), []
+        plans = dict.fromkeys(Plan(one, place, source, readout, layer) for one, place in product(*choices))
+        for plan in plans:
+            plan.check(self.settings.position)
+        with self._editing() as runner:
+            for plan, name in product(plans, self._results.datasets(datasets, probed=readout == "probe")):
+                tables.append(patch_layers(self._examples(runner, name).sample(limit), plan))
+                results = self._results.with_rows("patches", tables[-1], SWEEP_KEYS)
+                extras = results.extras | {"patch_curves": patch_curves(results.extras["patches"])}
+                self._commit(replace(results, extras=extras), runner, draw=False)
+            self._commit(self._results, runner)
+        table = pd.concat(tables, ignore_index=True)
+        means = patch_curves(table)
+        return Experiment(table, partial(experiments.plot_patch, means), curves=means)
 
-    def token_patch(self, *, datasets: Datasets = None, limit: int | None = None) -> Experiment:
+    def token_patch(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Give right answers the subject, the property, both, or random tokens of a wrong answer's question."""
-        table = addons.add_effects(self._workspace, token_patch, datasets, limit)
-        return Experiment(table, partial(experiments.plot_token_patch, self.curves))
+        return self._effects(*self._follow("token_patch", datasets, limit))
 
-    def answer_only(self, *, datasets: Datasets = None, limit: int | None = None) -> Experiment:
+    def answer_only(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Drop the question, keep the template and the answer, and read the probes again."""
-        table = addons.add_effects(self._workspace, answer_only, datasets, limit)
-        return Experiment(table, partial(experiments.plot_answer_only, self.curves))
+        return self._effects(*self._follow("answer_only", datasets, limit))
 
     def saliency(
-        self, *, layer: int | None = None, datasets: Datasets = None, limit: int | None = None
+        self, *, layer: int | None = None, datasets: Names = None, limit: int | None = None
     ) -> Experiment:
         """How much the probe at `layer` (by default two thirds up) depends on attention from answer to question."""
-        experiment = partial(saliency, layer=self._workspace.layer("layer", layer))
-        table = addons.add_table(
-            self._workspace, "saliency", ["dataset", "layer"], experiment, datasets, limit
-        )
+        table, _ = self._follow("saliency", datasets, limit, layer=self._layer("layer", layer))
         return Experiment(table, partial(experiments.plot_saliency, table))
 
-    def idk(self, *, datasets: Datasets = None, limit: int | None = None) -> Experiment:
+    def idk(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Ask again with a prompt that allows "I don't know", and compare its rate between the pathways."""
-        table = addons.add_table(self._workspace, "idk", ["dataset"], idk, datasets, limit)
-        return Experiment(table, partial(experiments.plot_idk, self._workspace.results.controls["knowledge"]))
+        return Experiment(*self._follow("idk", datasets, limit))
 
-    def detect(
-        self, detectors: str | Sequence[str] | None = None, *, datasets: Datasets = None
-    ) -> Experiment:
+    def detect(self, detectors: Names = None, *, datasets: Names = None) -> Experiment:
         """Fit hallucination detectors on the run's folds, and compare each with the plain probe.
 
         The out-of-fold scores go to `tables["detections"]`, and the AUC on other sets to `tables["transfer"]`.
@@ -241,17 +288,78 @@ class Study:
             detectors: One name or several. By default all, of which "p_true" and "reweighting" run the model.
             datasets: The sets to compare them on.
         """
-        table = compare.detect(self._workspace, detectors, datasets)[0]
-        return Experiment(table, partial(plot_detectors, table))
+        names = compare.choose(detectors, self.settings, self._runner.progress)
+        with self._editing() as runner:
+            chosen, new = self._results.datasets(datasets), replace(self._results, extras={})
+            sets = {name: self._examples(runner, name) for name in self._results.datasets()}
+            for name in chosen:
+                for tables in compare.compare(sets[name], names, [sets[one] for one in sets if one != name]):
+                    new = compare.added(new, tables)
+                    self._commit(compare.added(self._results, tables), runner, draw=False)
+            self._commit(self._results, runner)
+        return Experiment(new.extras["detectors"], partial(plot_detectors, new.extras["detectors"]))
 
-    def detector(self, name: str = "combined", *, datasets: Datasets = None) -> Detector:
+    def detector(self, name: str = "combined", *, datasets: Names = None) -> Detector:
         """Train one detector on all usable examples of the chosen sets, to score new answers."""
-        return fit_detector(self._workspace, name, datasets)
+        check_method(name, self.settings)
+        # Its passes are kept in the folder's cache, which has one writer.
+        with self._editing() if METHODS[name].runs_model else nullcontext(self._runner.fresh()) as runner:
+            return fit_detector(
+                name, self._examples(runner, *self._results.datasets(datasets)), self._results.record
+            )
 
     def __repr__(self) -> str:
-        record = self._workspace.results.record
+        record = self._results.record
         sizes = ", ".join(f"{name} ({entry['rows']:,})" for name, entry in record["datasets"].items())
         return f"<Study of {record['model']['name']} on {sizes}>"
 
     def _repr_html_(self) -> str:
-        return study_summary(self._workspace.results, warnings=self.warnings)
+        return reporting.notebook_summary(self._results)
+
+    def _layer(self, name: str, value: int | None) -> int:
+        return choose_layer(name, value, self._results.record["model"]["n_layers"])
+
+    def _one_set(self, dataset: str | None, *, probed: bool) -> str:
+        first, *others = self._results.datasets(dataset, probed=probed)
+        if others:
+            raise AnchorlensError(
+                f"The study has several data sets: set dataset to one of {', '.join([first, *others])}."
+            )
+        return first
+
+    def _examples(self, runner: Runner, *names: str) -> ExampleSet:
+        return ExampleSet.from_results(self._results, names, runner)
+
+    def _follow(
+        self, name: str, datasets: Names, limit: int | None, **options: int
+    ) -> tuple[pd.DataFrame, Callable[[], Figure]]:
+        """Run one of the paper's experiments and keep its rows. Returns them, and a way to draw them."""
+        recipe = RECIPES[name]
+        with self._editing() as runner:
+            sets = [self._examples(runner, one).sample(limit) for one in self._results.datasets(datasets)]
+            table = pd.concat([recipe.run(examples, **options) for examples in sets], ignore_index=True)
+            self._commit(
+                self._results.with_rows(recipe.table, table, recipe.keys).without_summaries(), runner
+            )
+        return table, partial(recipe.plot, self._results)
+
+    def _effects(self, table: pd.DataFrame, draw: Callable[[], Figure]) -> Experiment:
+        return Experiment(
+            table, draw, curves=self.curves.merge(table[["dataset", "condition"]].drop_duplicates())
+        )
+
+    @contextmanager
+    def _editing(self) -> Iterator[Runner]:
+        """Hold the folder, and start from what is in it now, so that nobody's additions are lost."""
+        with self._folder.locked() if self._folder else nullcontext():
+            if self._folder:
+                found, own = self._folder.read(), self._results.record
+                if (found.record["settings"], found.record["model"]) != (own["settings"], own["model"]):
+                    raise FolderError(f"{self._folder.path} now holds another run.")
+                self._results = found
+            yield self._runner.fresh()
+
+    def _commit(self, results: Results, runner: Runner, *, draw: bool = True) -> None:
+        self._results = reporting.publish(
+            runner.with_routes(results), self._folder, Progress(False), draw=draw
+        )

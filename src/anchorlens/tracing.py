@@ -1,27 +1,29 @@
 """One prompt: its tokens, knockout, patching and attention."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from anchorlens.engine.decoding import StopRule
+from anchorlens.engine.passes import Pass
+from anchorlens.engine.patterns import attention_patterns
+from anchorlens.engine.readouts import Attention
+from anchorlens.engine.recorded import RecordedModel
 from anchorlens.errors import AnchorlensError, check_choice
-from anchorlens.experiment import Experiment
-from anchorlens.models.decoding import StopRule
-from anchorlens.models.engine import Engine
-from anchorlens.models.loading import adapt
-from anchorlens.models.patterns import attention_between, attention_patterns
-from anchorlens.patching.prompt import Marked, knockout_windows, patch_map
-from anchorlens.pipeline.workspace import Workspace, default_layer
+from anchorlens.example import Example, from_table
+from anchorlens.patching.prompt import knockout_windows, patch_map
+from anchorlens.pipeline.example_set import choose_layer
+from anchorlens.pipeline.runner import Runner
 from anchorlens.progress import Progress
-from anchorlens.settings import MODES, SITES, check_integer
+from anchorlens.results import Experiment, Results
+from anchorlens.settings import MODES, SITES, Mode, Settings, Site, check_integer
 from anchorlens.text.answers import find_answer
 from anchorlens.text.keywords import find_keywords
 from anchorlens.text.positions import decode, encode, find_phrase, to_text, token_labels
-from anchorlens.text.prompts import Prompt, Prompter, continue_prompt
+from anchorlens.text.prompts import Prompter, continue_prompt
 from anchorlens.visual import single
 from anchorlens.visual.attention import attention_view
 from anchorlens.visual.html import Html
@@ -36,7 +38,7 @@ def trace(
     property: str | None = None,
     answer: str | None = None,
     occurrence: int | None = None,
-    mode: str = "mask",
+    mode: Mode = "mask",
     max_new_tokens: int = 12,
 ) -> "Trace":
     """Look at one raw prompt, with no data set, labels or probe.
@@ -63,10 +65,11 @@ def trace(
     if not spans:
         keywords = find_keywords(prompt)
         spans = [*keywords.subject, *keywords.property]
-    engine = Engine(adapt(model), mode=mode)
+    recorded = RecordedModel(model, mode, Progress(False))
+    engine = recorded.engine()
     adapter = engine.adapter
     tokens = encode(adapter.tokenizer, prompt, bos=adapter.bos)
-    question = [position for position in tokens.overlapping(spans) if position > 0]
+    question = tuple(position for position in tokens.overlapping(spans) if position > 0)
     if not question:
         raise AnchorlensError("The subject has no token after position 0, which is never knocked out.")
     given = None if answer is None else continue_prompt(adapter.tokenizer, tokens, answer)
@@ -83,38 +86,35 @@ def trace(
         )
     span = None if given else find_answer(prompt, response.text)
     steps = response.overlapping([span]) if span else range(len(response.ids))
-    positions = [len(tokens.ids) + step for step in steps]
-    return Trace(
-        engine, Marked(tokens.ids + response.ids, len(tokens.ids), question, positions, blocked=question)
+    example = Example(
+        question=prompt,
+        token_ids=(*tokens.ids, *response.ids),
+        prompt_length=len(tokens.ids),
+        question_positions=question,
+        blocked_positions=question,
+        answer_positions=tuple(len(tokens.ids) + step for step in steps),
     )
+    return Trace(recorded, example, Settings(prompt="raw"))
 
 
-def trace_example(workspace: Workspace, id: str, dataset: str | None) -> "Trace":
-    examples, effects = workspace.results.examples, workspace.results.effects
-    examples = examples[examples["dataset"].isin(workspace.datasets(dataset, probed=False))]
-    found = list(examples[examples["id"] == id].itertuples())
+def trace_example(results: Results, runner: Runner, id: str, dataset: str | None) -> "Trace":
+    examples = results.examples[results.examples["dataset"].isin(results.datasets(dataset, probed=False))]
+    found = from_table(examples[examples["id"] == id])
     if not found:
         raise AnchorlensError(
             f"No example has the id {id!r}. Ids look like {', '.join(map(repr, examples['id'][:3]))}."
         )
     if len(found) > 1:
         raise AnchorlensError(
-            f"Set dataset: the id {id!r} is in {' and '.join(row.dataset for row in found)}."
+            f"Set dataset: the id {id!r} is in {' and '.join(one.dataset for one in found)}."
         )
-    row = found[0]
-    if pd.notna(row.skipped):
-        raise AnchorlensError(f"The example {id!r} was skipped: {row.skipped}.")
-    scores = effects[
-        (effects["dataset"] == row.dataset) & (effects["id"] == id) & (effects["condition"] == "knockout")
+    if found[0].skipped:
+        raise AnchorlensError(f"The example {id!r} was skipped: {found[0].skipped}.")
+    own = results.effects[
+        (results.effects[["dataset", "id", "condition"]] == [found[0].dataset, id, "knockout"]).all(axis=1)
     ]
-    scores = scores[["layer", "p_clean", "p_after", "delta_p", "pathway"]].reset_index(drop=True)
-    spans = (row.question_positions, row.answer_positions, row.context_positions, row.blocked_positions)
-    engine = workspace.engine()
-    prompter = Prompter(engine.adapter.tokenizer, workspace.settings, engine.adapter.bos)
-    build = partial(prompter.build, context=None if pd.isna(row.context) else row.context)
-    return Trace(
-        engine, Marked(row.token_ids, int(row.prompt_length), *spans), scores if len(scores) else None, build
-    )
+    scores = own[["layer", "p_clean", "p_after", "delta_p", "pathway"]].reset_index(drop=True)
+    return Trace(runner.model, found[0], runner.settings, scores if len(scores) else None)
 
 
 class Trace:
@@ -131,36 +131,31 @@ class Trace:
     """
 
     def __init__(
-        self,
-        engine: Engine,
-        marked: Marked,
-        scores: pd.DataFrame | None = None,
-        build: Callable[[str], Prompt] | None = None,
+        self, model: RecordedModel, example: Example, settings: Settings, scores: pd.DataFrame | None = None
     ) -> None:
-        self._engine, self._marked, self._build, self.scores = engine, marked, build, scores
-        tokenizer = engine.adapter.tokenizer
-        self.token_ids, self.tokens = marked.tokens, token_labels(tokenizer, marked.tokens)
-        self.question_positions, self.answer_positions = marked.question, marked.answer
-        self.response = to_text(tokenizer, marked.tokens[marked.prompt_length :])
-        self.answer = to_text(tokenizer, [marked.tokens[position] for position in marked.answer]).strip()
+        self._model, self._example, self._settings, self.scores = model, example, settings, scores
+        tokenizer = model.engine().adapter.tokenizer
+        self.token_ids, self.tokens = list(example.token_ids), token_labels(tokenizer, example.token_ids)
+        self.question_positions = list(example.question_positions)
+        self.answer_positions = list(example.answer_positions)
+        self.response = to_text(tokenizer, self.token_ids[example.prompt_length :])
+        self.answer = to_text(tokenizer, [self.token_ids[at] for at in self.answer_positions]).strip()
 
     def show_tokens(self) -> Html:
         """The tokens that the model really got, with the spans marked."""
         spans = {
-            "question": self._marked.question,
-            "context": list(self._marked.context),
-            "answer": self._marked.answer,
+            name: list(getattr(self._example, f"{name}_positions"))
+            for name in ("question", "context", "answer")
         }
         return token_view(self.tokens, {name: positions for name, positions in spans.items() if positions})
 
     def knockout(self, *, window: int = 5) -> Experiment:
         """The answer's probability with the question knocked out in `window` layers round each layer."""
-        self._engine.reset()
-        table = knockout_windows(self._engine, self._marked, check_integer("window", window, 1))
+        table = knockout_windows(self._model.engine(), self._example, check_integer("window", window, 1))
         return Experiment(table, lambda: single.plot_knockout_windows(table))
 
     def patch(
-        self, donor: str | None = None, *, site: str = "resid_post", progress: bool = True
+        self, donor: str | None = None, *, site: Site = "resid_post", progress: bool = True
     ) -> Experiment:
         """The answer's probability after patching each layer and position alone, as a heatmap.
 
@@ -173,15 +168,12 @@ class Trace:
             progress: Show a progress bar.
         """
         check_choice("site", site, SITES)
-        self._engine.reset()
-        self._engine.checker.patching(site)
-        table = patch_map(
-            self._engine,
-            self._marked,
-            None if donor is None else self._encode(donor),
-            site,
-            Progress(progress),
-        )
+        if donor is not None and (not isinstance(donor, str) or not donor.strip()):
+            raise AnchorlensError(f"The donor must be some text, not {donor!r}.")
+        engine = self._model.engine()
+        prompter = Prompter(engine.adapter.tokenizer, self._settings, engine.adapter.bos)
+        tokens = None if donor is None else prompter.build(donor, self._example.context).tokens.ids
+        table = patch_map(engine, self._example, tokens, site, Progress(progress))
         title = f"{site} from “{donor}”" if donor else f"{site} set to zero"
         return Experiment(table, lambda: single.plot_patch_map(table, title=title))
 
@@ -192,23 +184,16 @@ class Trace:
             layer: By default two thirds of the way up.
             head: One head or several. All by default.
         """
-        adapter = self._engine.adapter
-        layer = (
-            default_layer(adapter.n_layers)
-            if layer is None
-            else check_integer("layer", layer, 0, adapter.n_layers - 1)
-        )
+        engine = self._model.engine()
+        adapter, layer = engine.adapter, choose_layer("layer", layer, engine.adapter.n_layers)
         asked = range(adapter.n_heads) if head is None else head if isinstance(head, Iterable) else [head]
         heads = [check_integer("head", one, 0, adapter.n_heads - 1) for one in asked]
-        end = max(self.answer_positions) + 1
-        clean, knocked_out = attention_patterns(
-            self._engine, self.token_ids[:end], self._marked.blocked, layer
-        )[:, heads].numpy()
+        clean, knocked_out = attention_patterns(engine, self._example, layer)[:, heads].numpy()
         return attention_view(
-            self.tokens[:end],
+            self.tokens[: clean.shape[-1]],
             clean,
             knocked_out,
-            question_positions=list(self._marked.blocked),
+            question_positions=list(self._example.blocked_positions),
             answer_positions=self.answer_positions,
             layer=layer,
             heads=heads,
@@ -216,9 +201,12 @@ class Trace:
 
     def head_map(self) -> Experiment:
         """Each head's attention from the answer to the question, as a layer × head map."""
-        flow = attention_between(
-            self._engine, self.token_ids, self.answer_positions, self.question_positions
-        ).numpy()
+        engine, asked = (
+            self._model.engine(),
+            Pass(self._example.token_ids, read=self._example.answer_positions),
+        )
+        [patterns] = engine.run([asked], Attention(layers=range(engine.adapter.n_layers)))
+        flow = patterns[..., self.question_positions].sum(-1).mean(-1).numpy()
         table = (
             pd.DataFrame(flow)
             .rename_axis(index="layer", columns="head")
@@ -233,14 +221,6 @@ class Trace:
         if self.scores is None:
             raise AnchorlensError("This trace has no probe. Use study.trace(id) on a data set that has one.")
         return single.plot_probe_scores(self.scores)
-
-    def _encode(self, donor: str) -> list[int]:
-        if not isinstance(donor, str) or not donor.strip():
-            raise AnchorlensError(f"The donor must be some text, not {donor!r}.")
-        adapter = self._engine.adapter
-        return (
-            self._build(donor).tokens if self._build else encode(adapter.tokenizer, donor, bos=adapter.bos)
-        ).ids
 
     def __repr__(self) -> str:
         return f"<Trace of {len(self.token_ids)} tokens, answer {self.answer!r}>"

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from anchorlens import probes
+from anchorlens import Settings, probes
 from anchorlens.analysis.pathways import effects_table
 
 
@@ -62,23 +62,22 @@ def simulate(kind, *, n=600, seed=0, dataset="set", n_layers=4, d_model=12):
         examples["popularity"] *= np.where(hidden, 10, 1)
 
     def fit():
-        states = {"clean": clean, "knockout": knockout, "random": random}
+        states = {"clean": clean, "knockout": knockout}
         return probes.fit_set(
             examples,
             lambda condition, layer: torch.tensor(states[condition][:, layer]),
-            n_layers=n_layers,
-            penalty=0.01,
-            n_folds=5,
-            seed=0,
+            Settings(),
+            n_layers,
         )
 
     if kind.endswith("verdict"):
-        chosen = ((fit().p["clean"] > 0.5) == (kind == "verdict")) & (rng.random((n, 1)) < 0.8)
+        chosen = ((fit().clean > 0.5) == (kind == "verdict")) & (rng.random((n, 1)) < 0.8)
         knockout = clean.copy()
         knockout[..., 0] = np.where(chosen, -9 if kind == "verdict" else 9, clean[..., 0])
     fitted = fit()
     examples["fold"] = pd.array(fitted.fold, dtype="Int64")
-    p = fitted.p
+    by_layer = [fitted.probes.p_right(k, fitted.fold, torch.tensor(random[:, k])) for k in range(n_layers)]
+    p = {"clean": fitted.clean, "knockout": fitted.knockout, "random": np.column_stack(by_layer)}
     effects = [
         effects_table(dataset, examples["id"], name, p["clean"], p[name], p["knockout"])
         for name in ("knockout", "random")

@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from anchorlens.analysis.findings import CLAIMS
 from anchorlens.analysis.summary import analyse
+from anchorlens.reporting import all_claims
 
+CLAIMS = [claim.name for claim in all_claims()]
 RUNS = int(os.environ.get("NULL_RUNS", "15"))
 ON_REQUEST = {"token_patch", "token_patch_beats_random", "answer_only", "saliency", "saliency_bimodal", "idk"}
 
@@ -34,7 +35,13 @@ def with_experiments(run, driver, seed=0):
     )
     last = (rows["layer"] == rows["layer"].max()).to_numpy()
     idk = rows.assign(refused=rng.random(n) < np.where(high, 0.1, 0.6))[last][["dataset", "id", "refused"]]
-    return analyse(examples, pd.concat([effects, *more]), scores, saliency=saliency, idk=idk)
+    return analyse(
+        examples,
+        pd.concat([effects, *more]),
+        scores,
+        extras={"saliency": saliency, "idk": idk},
+        claims=all_claims(),
+    )
 
 
 def test_a_planted_pathway_supports_every_claim(planted):
@@ -114,7 +121,9 @@ def test_saliency_at_one_layer_of_many_is_judged(simulate):
     examples, effects, scores = simulate("planted", n=330, n_layers=6, seed=0)
     rows = effects.query("condition == 'knockout' and layer == 4")[["dataset", "id", "layer", "pathway"]]
     log = np.random.default_rng(0).normal(2.0 * (rows["pathway"] == "Q") - 4, 0.3)
-    findings = analyse(examples, effects, scores, saliency=rows.assign(saliency=10**log)).findings
+    findings = analyse(
+        examples, effects, scores, extras={"saliency": rows.assign(saliency=10**log)}, claims=all_claims()
+    ).findings
     coefficient = (stats.skew(log) ** 2 + 1) / stats.kurtosis(log, fisher=False)
     assert findings.set_index("claim").loc["saliency_bimodal", "effect"] == pytest.approx(coefficient - 5 / 9)
     assert {"saliency", "saliency_bimodal"} <= supported(findings)

@@ -1,18 +1,27 @@
+from dataclasses import dataclass
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
-from anchorlens.detectors.evidence import Evidence
+from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.runner import Runner
 from anchorlens.progress import Progress
 from anchorlens.settings import Settings
-from anchorlens.store.cache import Cache
 
 WIDTH = 12
 
 
-def _no_model():
-    raise AssertionError("This detector must not ask for the model.")
+@dataclass(frozen=True, eq=False)
+class Planted(ExampleSet):
+    """Its activations are made up, and it has no model to ask."""
+
+    activations: dict | None = None
+
+    def read(self, condition, layer):
+        return self.activations[condition][layer]
 
 
 def _planted(n=600, *, seed=0, meaningless=False, width=WIDTH, name="Planted"):
@@ -52,12 +61,8 @@ def _planted(n=600, *, seed=0, meaningless=False, width=WIDTH, name="Planted"):
         }
     )
     activations = {"clean": torch.tensor(clean).float(), "knockout": torch.tensor(knockout).float()}
-    quiet = Progress(False)
-
-    def read(condition, layer):
-        return activations[condition][layer]
-
-    return Evidence(name, rows, read, 2, Settings(), _no_model, Cache(None, quiet), quiet)
+    model = SimpleNamespace(record={"n_layers": 2}, device="cpu")
+    return Planted(name, rows, [], Runner(Settings(), model, None, Progress(False)), activations=activations)
 
 
 @pytest.fixture(scope="session")

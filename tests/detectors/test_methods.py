@@ -11,13 +11,14 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from anchorlens.detectors.compare import DETECTORS, Comparison
-from anchorlens.detectors.linear import Split, apply_head, fit_head
-from anchorlens.detectors.methods import METHODS, predict, train
+from anchorlens.detectors.compare import Comparison
+from anchorlens.detectors.heads import apply_head, fit_head
 from anchorlens.detectors.metrics import calibration_error
+from anchorlens.detectors.registry import METHODS, predict, train
 from anchorlens.detectors.training import Training, p_q_anchored
+from anchorlens.probes.crossfit import Split
 
-FREE = [name for name in DETECTORS if not METHODS[name].runs_model]
+FREE = [name for name in METHODS if not METHODS[name].runs_model]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,7 @@ def test_the_mixture_beats_the_probe_and_its_ablations_on_two_planted_pathways(t
 
 
 def test_the_informative_layer_and_the_planted_pathway_are_found(comparison):
-    planted_q = comparison.evidence.rows["planted_q"]
+    planted_q = comparison.examples.rows["planted_q"]
     for basis in comparison.training.bases:
         assert basis.layer == 1
         assert roc_auc_score(planted_q, basis.p_q) > 0.95
@@ -52,10 +53,10 @@ def test_every_detector_is_at_chance_on_meaningless_labels(planted):
 
 
 def test_a_fold_s_labels_do_not_affect_its_scores(planted):
-    evidence = planted(300)
-    held_out = (evidence.rows["fold"] == 0).to_numpy()
-    changed = replace(evidence, rows=evidence.rows.assign(correct=evidence.rows["correct"] ^ held_out))
-    before, after = Comparison(evidence), Comparison(changed)
+    examples = planted(300)
+    held_out = (examples.rows["fold"] == 0).to_numpy()
+    changed = replace(examples, rows=examples.rows.assign(correct=examples.rows["correct"] ^ held_out))
+    before, after = Comparison(examples), Comparison(changed)
     for name in FREE:
         np.testing.assert_allclose(before.scores(name)[held_out], after.scores(name)[held_out], atol=1e-3)
     assert np.abs(before.scores("probe") - after.scores("probe"))[~held_out].max() > 0.05
@@ -63,7 +64,7 @@ def test_a_fold_s_labels_do_not_affect_its_scores(planted):
 
 def test_the_probe_equals_nested_scikit_learn(comparison):
     basis, correct = comparison.training.bases[0], comparison.training.correct
-    x, fold = comparison.evidence.read("clean", basis.layer).numpy().astype(float), comparison.fold
+    x, fold = comparison.examples.read("clean", basis.layer).numpy().astype(float), comparison.fold
 
     def logits(train, test):
         model = LogisticRegression(C=basis.penalty, class_weight="balanced", tol=1e-10)
@@ -80,25 +81,27 @@ def test_the_probe_equals_nested_scikit_learn(comparison):
 
 @pytest.mark.parametrize("name", FREE)
 def test_the_kept_weights_give_the_held_out_scores(comparison, name):
-    training = Training(comparison.evidence, comparison.training.splits[:1])
+    training = Training(comparison.examples, comparison.training.splits[:1])
     training.bases = comparison.training.bases[:1]
     [(weights, _)], test = train(name, training), comparison.fold == 0
-    found = predict(name, weights, comparison.evidence)
+    found = predict(name, weights, comparison.examples)
     np.testing.assert_allclose(found[test], comparison.scores(name)[test], atol=1e-3)
 
 
 def test_the_mixture_follows_its_formula(comparison):
-    evidence = comparison.evidence
+    examples = comparison.examples
     weights, _ = train("mixture", comparison.training)[0]
-    x, g = evidence.read("clean", 1).numpy(), p_q_anchored(weights, evidence)
+    x, g = examples.read("clean", 1).numpy(), p_q_anchored(weights, examples)
     p_q, p_a = (expit(apply_head(weights[name], x)) for name in ("expert_q", "expert_a"))
-    found = expit(METHODS["mixture"].features(weights, evidence)[:, 0])
+    found = expit(METHODS["mixture"].features(weights, examples)[:, 0])
     np.testing.assert_allclose(found, g * p_q + (1 - g) * p_a, atol=1e-9)
 
 
 def test_with_one_pathway_the_mixture_is_the_plain_probe(planted):
-    evidence = planted(300)
-    unmoved = Comparison(replace(evidence, read=lambda condition, layer: evidence.read("clean", layer)))
+    examples = planted(300)
+    unmoved = Comparison(
+        replace(examples, activations=dict.fromkeys(("clean", "knockout"), examples.activations["clean"]))
+    )
     for name in ("mixture", "mixture_random_gate", "mixture_confidence_gate"):
         np.testing.assert_allclose(unmoved.scores(name), unmoved.scores("probe"), atol=1e-6)
     assert unmoved.training.bases[0].p_q.max() < 0.01
@@ -111,7 +114,7 @@ def test_scores_are_calibrated_although_the_classes_are_not_balanced(comparison,
 
 
 def test_the_table_agrees_with_scikit_learn(comparison, table):
-    rows, p = comparison.evidence.rows.assign(p=comparison.scores("combined")), comparison.scores("combined")
+    rows, p = comparison.examples.rows.assign(p=comparison.scores("combined")), comparison.scores("combined")
     auc, row = roc_auc_score(rows["correct"], p), table.loc["combined"]
     assert row["auc"] == pytest.approx(auc)
     assert row["gain"] == pytest.approx(100 * (auc - table.loc["probe", "auc"]))
@@ -130,7 +133,7 @@ def test_transfer_leaves_out_shared_questions(comparison, planted, table):
     other = planted(400, seed=1, name="Other")
     copies = other.rows.index < 200
     rows = other.rows.assign(
-        question=other.rows["question"].mask(copies, comparison.evidence.rows["question"]),
+        question=other.rows["question"].mask(copies, comparison.examples.rows["question"]),
         correct=other.rows["correct"] ^ copies,  # counted, these would bring the AUC down to chance
     )
     auc = comparison.transfer(["mixture"], [replace(other, rows=rows)]).set_index("tested_on")["auc"]
@@ -138,9 +141,9 @@ def test_transfer_leaves_out_shared_questions(comparison, planted, table):
     assert auc["Other"] > 0.8
 
 
-def test_no_problem_of_a_split_sees_the_rows_that_it_scores():
+def test_no_problem_of_a_split_sees_the_everyonethat_it_scores():
     fold = np.arange(20) % 4
-    split = Split(fold != 2, fold)
+    split = Split(fold != 2, fold, fold > 0)
     assert not split.problems[:, fold == 2].any()
     for row in range(20):
         assert not split.problems[split.scorer[row], fold == fold[row]].any()

@@ -10,23 +10,24 @@ import tiny
 from sklearn.metrics import roc_auc_score
 
 import anchorlens as al
-from anchorlens.detectors import compare, reweighting, saving
-from anchorlens.detectors.compare import DETECTORS, detect
-from anchorlens.detectors.evidence import from_run
-from anchorlens.detectors.fitted import fit_detector, load_detector
-from anchorlens.detectors.methods import predict
+from anchorlens import load_detector
+from anchorlens.detectors import compare, saving
+from anchorlens.detectors.methods import reweighting
+from anchorlens.detectors.registry import METHODS, predict
 from anchorlens.errors import AnchorlensError, FolderError, ModelError
-from anchorlens.pipeline import workspace as workspaces
 
 ROWS = tiny.answered(100)
 SETS = {"First": ROWS[:50], "Second": ROWS[50:]}
-WRITE_PICTURES = workspaces.write_pictures
+DETECTORS = tuple(METHODS)
+
+
+def detect(study, names, datasets):
+    return study.detect(names, datasets=datasets).table, study.tables["detections"], study.tables["transfer"]
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch):
+def quick(monkeypatch, quick_pictures):
     monkeypatch.setattr(reweighting, "STEPS", 2)
-    monkeypatch.setattr(workspaces, "write_pictures", lambda *_: None)
 
 
 @pytest.fixture(scope="module")
@@ -35,84 +36,85 @@ def finished(tmp_path_factory, model_of):
 
 
 @pytest.fixture
-def workspace(finished, tmp_path, model_of):
-    return al.load(shutil.copytree(finished, tmp_path / "run"), model=model_of(), progress=False)._workspace
+def opened(finished, tmp_path, model_of):
+    return al.load(shutil.copytree(finished, tmp_path / "run"), model=model_of(), progress=False)
 
 
 @pytest.fixture
-def saved(workspace, tmp_path):
-    return fit_detector(workspace, "mixture").save(tmp_path / "detector")
+def saved(opened, tmp_path):
+    return opened.detector("mixture").save(tmp_path / "detector")
 
 
-def test_all_detectors_reach_the_folder_and_the_report(workspace, monkeypatch):
-    monkeypatch.setattr(workspaces, "write_pictures", WRITE_PICTURES)
-    table, detections, transfer = detect(workspace, None, "First")
+def test_all_detectors_reach_the_folder_and_the_report(opened, monkeypatch):
+    monkeypatch.undo()  # the real report
+    monkeypatch.setattr(reweighting, "STEPS", 2)
+    table, detections, transfer = detect(opened, None, "First")
     assert tuple(table["detector"]) == DETECTORS
-    pd.testing.assert_frame_equal(pd.read_parquet(workspace.folder.path / "detections.parquet"), detections)
+    pd.testing.assert_frame_equal(pd.read_parquet(opened.folder / "detections.parquet"), detections)
     assert list(detections.columns) == ["dataset", "id", "detector", "score"]
     assert detections["score"].between(0, 1).all()
-    labelled = detections.merge(workspace.examples("First"), on=["dataset", "id"])
+    labelled = detections.merge(opened.examples, on=["dataset", "id"])
     for row in table.itertuples():
         own = labelled[labelled["detector"] == row.detector]
         assert row.auc == pytest.approx(roc_auc_score(own["correct"].astype(bool), own["score"]))
     assert set(transfer["detector"]) == set(DETECTORS) - {"p_true", "reweighting"}
     diagonal = transfer[transfer["tested_on"] == "First"].merge(table, on="detector")
     np.testing.assert_allclose(diagonal["auc_x"], diagonal["auc_y"])
-    assert "mixture_confidence_gate" in (workspace.folder.path / "report.html").read_text(encoding="utf-8")
+    assert "mixture_confidence_gate" in (opened.folder / "report.html").read_text(encoding="utf-8")
 
 
-def test_later_calls_add_to_earlier_ones_without_the_model(workspace):
-    unloadable = al.load(workspace.folder.path, model=object(), progress=False)._workspace
+def test_later_calls_add_to_earlier_ones_without_the_model(opened):
+    unloadable = al.load(opened.folder, model=object(), progress=False)
     detect(unloadable, ["combined", "entropy"], "Second")
     table, _, _ = detect(unloadable, "entropy", None)
     assert list(table["detector"]) == ["entropy", "probe"] * 2
-    tables = al.load(workspace.folder.path).tables
+    tables = al.load(opened.folder).tables
     assert list(tables["detectors"]["detector"]) == ["entropy", "probe", "entropy", "probe", "combined"]
     assert not tables["detections"].duplicated(["dataset", "id", "detector"]).any()
     assert len(tables["transfer"]) == 5 * 2
 
 
-def test_a_stop_keeps_what_was_finished(workspace, monkeypatch):
-    def interrupted(self):
+def test_a_stop_keeps_what_was_finished(opened, monkeypatch):
+    def interrupted(self, engine):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(reweighting.Learner, "learn", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        detect(workspace, ["reweighting", "p_true"], None)
-    assert list(al.load(workspace.folder.path).tables["detectors"]["detector"]) == ["p_true", "probe"]
+        detect(opened, ["reweighting", "p_true"], None)
+    assert list(al.load(opened.folder).tables["detectors"]["detector"]) == ["p_true", "probe"]
 
 
-def test_reweighting_carries_on_from_the_cache(workspace):
-    first = detect(workspace, "reweighting", "First")[1]
-    unloadable = al.load(workspace.folder.path, model=object(), progress=False)._workspace
+def test_reweighting_carries_on_from_the_cache(opened):
+    first = detect(opened, "reweighting", "First")[1]
+    unloadable = al.load(opened.folder, model=object(), progress=False)
     pd.testing.assert_frame_equal(detect(unloadable, "reweighting", "First")[1], first)
 
 
-def test_bad_choices_are_refused_before_any_work(workspace, model_of, monkeypatch):
+def test_bad_choices_are_refused_before_any_work(opened, model_of, monkeypatch):
     monkeypatch.setattr(compare, "Comparison", None)
     with pytest.raises(AnchorlensError, match=r"detector must be one of .*'combined', not 'mop'"):
-        detect(workspace, ["probe", "mop"], None)
+        detect(opened, ["probe", "mop"], None)
     with pytest.raises(AnchorlensError, match="dataset must be one of 'First', 'Second'"):
-        detect(workspace, None, "Third")
+        detect(opened, None, "Third")
     with pytest.raises(AnchorlensError, match="at least one"):
-        detect(workspace, None, [])
-    early = al.run(model_of(), SETS["First"], position="before_answer", progress=False)._workspace
+        detect(opened, None, [])
+    early = al.run(model_of(), SETS["First"], position="before_answer", progress=False)
     with pytest.raises(AnchorlensError, match="reads the token before"):
-        fit_detector(early, "reweighting")
+        early.detector("reweighting")
 
 
 @pytest.mark.parametrize(
     "name", ["min_probability", "p_true", "mixture_random_gate", "reweighting", "combined"]
 )
 def test_a_saved_detector_scores_text_as_the_run_would(model, tmp_path, name):
-    workspace = al.run(model, SETS, folds=3, progress=False)._workspace
-    detector = fit_detector(workspace, name, "First")
+    opened = al.run(model, SETS, folds=3, progress=False)
+    detector = opened.detector(name, datasets="First")
     loaded = load_detector(detector.save(tmp_path), model=model)
     bare = [{key: row[key] for key in row.keys() - {"answers", "correct"}} for row in SETS["Second"]]
     scored = loaded.score(bare, progress=False)
     assert loaded.name == name
     assert list(scored["question"]) == [row["question"] for row in bare]
-    expected = predict(name, detector._weights, from_run(workspace, ["Second"]))
+    expected = predict(name, detector._weights, opened._examples(opened._runner, "Second"))
     np.testing.assert_allclose(scored["p_right"], expected, atol=1e-3)
     assert expected.std() > 1e-4
     assert list(scored["pathway"] == "Q") == list(scored["p_q_anchored"] > 0.5)
@@ -149,15 +151,15 @@ def test_the_run_s_extractor_is_asked_for(model_of):
         return question.rstrip("?").split()[-1], None
 
     rows = [{key: row[key] for key in ("question", "response", "correct")} for row in ROWS[:50]]
-    detector = fit_detector(al.run(model_of(), rows, folds=3, extractor=last_word, progress=False)._workspace)
+    detector = al.run(model_of(), rows, folds=3, extractor=last_word, progress=False).detector()
     with pytest.raises(AnchorlensError, match=r"last_word: pass it as extractor="):
         detector.score(rows)
     assert detector.score(rows[:3], extractor=last_word, progress=False)["p_right"].notna().all()
 
 
-def test_saving_replaces_only_a_detector_and_never_half_of_one(saved, workspace, monkeypatch):
-    probe, write_file = fit_detector(workspace, "probe"), saving.write_file
-    for place in (workspace.folder.path, saved / "detector.json"):
+def test_saving_replaces_only_a_detector_and_never_half_of_one(saved, opened, monkeypatch):
+    probe, write_file = opened.detector("probe"), saving.write_file
+    for place in (opened.folder, saved / "detector.json"):
         with pytest.raises(FolderError, match=r"other files|is a file"):
             probe.save(place)
 

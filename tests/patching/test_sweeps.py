@@ -6,7 +6,7 @@ import tiny
 import torch
 
 import anchorlens as al
-from anchorlens.patching.activations import Patcher
+from anchorlens.pipeline.example_set import ExampleSet
 
 
 def by_id(study):
@@ -81,7 +81,7 @@ def test_mean_and_zero_patching_on_other_families(model_of, folder_of, kind, fam
 
 @pytest.mark.parametrize("readout", ["probe", "answer"])
 def test_patching_an_example_with_itself_gives_exactly_zero(study, monkeypatch, readout):
-    monkeypatch.setattr(Patcher, "_donor", lambda self, example: example)
+    monkeypatch.setattr(ExampleSet, "patch_donors", lambda *_: lambda example: example)
     table = study.patch(readout=readout, limit=10).table
     if tiny.DEVICE == "cpu":
         assert (table["delta"] == 0).all()

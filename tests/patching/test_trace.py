@@ -72,8 +72,10 @@ def test_an_example_of_a_study(study):
         trace.scores["p_after"].tolist()
         == study.effects.query("id == @example.id and condition == 'knockout'")["p_after"].tolist()
     )
-    assert trace.patch("What is the capital of Qx?", progress=False).plot().axes
-    assert trace.plot_scores().axes
+    patched = trace.patch("What is the capital of Qx?", progress=False)
+    assert patched.plot().axes[0].images[0].get_array().size == len(patched.table)
+    heights = [list(line.get_ydata()) for line in trace.plot_scores().axes[0].lines]
+    assert all(trace.scores[column].tolist() in heights for column in ("p_clean", "p_after"))
     assert "Q-anchored at layers" in trace._repr_html_()
 
 

@@ -12,8 +12,9 @@ import pytest
 import tiny
 
 import anchorlens as al
-from anchorlens.models.engine import Engine
-from anchorlens.pipeline import activations
+from anchorlens.engine.engine import Engine
+from anchorlens.engine.readouts import Attention
+from anchorlens.pipeline import runner
 from anchorlens.store.folder import RunFolder
 
 OPTIONS = {"grader": tiny.coin, "max_new_tokens": 3, "progress": False}
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("quick_pictures")
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(activations, "SHARD_SIZE", 20)
+    monkeypatch.setattr(runner, "SHARD_SIZE", 20)
 
 
 @pytest.fixture
@@ -32,12 +33,12 @@ def run(model_of):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The engine's calls of generate and read."""
+    """The engine's calls of generate and run, but for the attention views."""
     seen = []
-    for name in ("generate", "read"):
+    for name in ("generate", "run"):
 
         def counted(self, *args, name=name, method=getattr(Engine, name), **options):  # noqa: B008
-            seen.append(name)
+            seen.extend([] if isinstance(args[1], Attention) else [name])
             return method(self, *args, **options)
 
         monkeypatch.setattr(Engine, name, counted)
@@ -125,7 +126,7 @@ def test_a_damaged_shard_is_computed_again(run, tmp_path, calls, damage):
     shard.write_bytes(damage(shard.read_bytes()))
     calls.clear()
     assert_same(run(tmp_path / "b", reuse=tmp_path / "a"), expected)
-    assert calls == ["read"]
+    assert calls == ["run"]
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
@@ -152,9 +153,9 @@ def test_a_run_carries_on_after_a_fault_at_any_stage(run, tmp_path, monkeypatch,
 SCRIPT = """
 import os, signal, sys
 from anchorlens.cli import main
-from anchorlens.pipeline import activations
+from anchorlens.pipeline import runner
 
-activations.SHARD_SIZE, writes = 20, []
+runner.SHARD_SIZE, writes = 20, []
 
 def fsync(descriptor):
     writes.append(os.environ.get("RANK"))

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from anchorlens import probes
+from anchorlens import Settings, probes
 from anchorlens.errors import AnchorlensError
 
 N, LAYERS = 200, 3
@@ -31,9 +31,12 @@ def states(examples):
     return {name: torch.tensor(clean + s * rng.normal(size=clean.shape)).float() for name, s in noise.items()}
 
 
-def fit(examples, states, **options):
-    options = {"n_layers": LAYERS, "penalty": 0.01, "n_folds": 5, "seed": 0} | options
-    return probes.fit_set(examples, lambda condition, layer: states[condition][:, layer], **options)
+def fit(examples, states, **settings):
+    return probes.fit_set(examples, lambda name, layer: states[name][:, layer], Settings(**settings), LAYERS)
+
+
+def p_right(fitted, state):
+    return np.column_stack([fitted.probes.p_right(k, fitted.fold, state[:, k]) for k in range(LAYERS)])
 
 
 def column(fitted, name):
@@ -62,7 +65,9 @@ def test_equals_the_protocol_in_scikit_learn(examples, states):
                 )
             inner_auc.append(roc_auc_score(y[~test], inner[~test]))
             for name, expected in probe(~test, y, layer).items():
-                np.testing.assert_allclose(fitted.p[name][test, layer], expected[test], atol=1e-4)
+                np.testing.assert_allclose(
+                    p_right(fitted, states[name])[test, layer], expected[test], atol=1e-4
+                )
             shuffled = column(fitted, "shuffled_label")[:, layer]
             for name, labels in (("p_shuffled", shuffled), ("p_pathway", inner_flip)):
                 expected = probe(~test, labels, layer)["clean"]
@@ -72,19 +77,13 @@ def test_equals_the_protocol_in_scikit_learn(examples, states):
 
 def test_the_saved_weights_give_the_reported_numbers(examples, states):
     fitted = fit(examples, states)
-    assert fitted.weight.dtype == fitted.bias.dtype == torch.float32
-    for name, state in states.items():
-        again = probes.apply(fitted.weight, fitted.bias, fitted.fold, state)
-        np.testing.assert_allclose(again, fitted.p[name], atol=1e-12)
-    flipped = (fitted.p["clean"] > 0.5) != (fitted.p["knockout"] > 0.5)
+    assert fitted.probes.weight.dtype == fitted.probes.bias.dtype == torch.float32
+    for name in ("clean", "knockout"):
+        np.testing.assert_allclose(p_right(fitted, states[name]), getattr(fitted, name), atol=1e-12)
+    flipped = (fitted.clean > 0.5) != (fitted.knockout > 0.5)
     assert np.array_equal(column(fitted, "pathway") == "Q", flipped)
     for name in ("pathway_seed1", "pathway_seed2"):
         assert 0.7 < (column(fitted, name) == column(fitted, "pathway"))[:, 1:].mean() < 1
-    assert probes.apply(fitted.weight, fitted.bias, [], states["clean"][:0]).shape == (0, LAYERS)
-    with pytest.raises(AnchorlensError, match="shape"):
-        probes.apply(fitted.weight, fitted.bias, fitted.fold, states["clean"][1:])
-    with pytest.raises(AnchorlensError, match="between 0 and 4"):
-        probes.apply(fitted.weight, fitted.bias, fitted.fold - 1, states["clean"])
 
 
 def test_row_order_does_not_matter(examples, states):
@@ -101,7 +100,7 @@ def test_memorising_a_subject_earns_nothing(examples):
     examples["correct"] = (rng.random(N // 2) < 0.5).repeat(2)
     twins = torch.tensor(rng.normal(size=(N // 2, LAYERS, 300)).repeat(2, axis=0))
     fitted = fit(examples, dict.fromkeys(("clean", "knockout", "random"), twins), penalty=1)
-    assert abs(np.mean([roc_auc_score(examples["correct"], p) for p in fitted.p["clean"].T]) - 0.5) < 0.1
+    assert abs(np.mean([roc_auc_score(examples["correct"], p) for p in fitted.clean.T]) - 0.5) < 0.1
     assert fitted.scores["p_pathway"].isna().all()  # nothing flips
 
 
@@ -112,8 +111,8 @@ def test_reads_each_layer_once_in_order(examples, states):
         events.append((condition, layer))
         return states[condition][:, layer].bfloat16()
 
-    probes.fit_set(examples, read, n_layers=2, penalty=0.01, n_folds=3, seed=0, on_layer=events.append)
-    assert events == [event for k in range(2) for event in (*((name, k) for name in states), k)]
+    probes.fit_set(examples, read, Settings(folds=3), 2, on_layer=lambda: events.append("done"))
+    assert events == [event for k in range(2) for event in (("clean", k), ("knockout", k), "done")]
 
 
 def test_says_why_there_is_no_probe(examples, states):
@@ -123,10 +122,6 @@ def test_says_why_there_is_no_probe(examples, states):
         fit(examples.head(0), states)
     with pytest.raises(probes.NoProbe, match="cover 1 distinct"):
         fit(examples.assign(group="one"), states)
-    with pytest.raises(AnchorlensError, match="at least 3"):
-        fit(examples, states, n_folds=2)
-    with pytest.raises(AnchorlensError, match="199 examples"):
-        fit(examples.iloc[1:], states)
     states["knockout"][5, 1, 0] = torch.nan
     with pytest.raises(AnchorlensError, match="NaN"):
         fit(examples, states)

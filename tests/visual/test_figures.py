@@ -99,7 +99,7 @@ def test_an_empty_panel_says_why(curves, options, reason):
     [
         ({"condition": "nockout"}, "'knockout', 'random'"),
         ({"verdict": "true"}, "'all', 'right', 'wrong'"),
-        ({"grouped_by": "random"}, "needs condition='random'"),
+        ({"grouped_by": "early"}, "'knockout', 'random'"),
     ],
 )
 def test_bad_options_name_the_valid_ones(options, message):

@@ -9,7 +9,7 @@ def test_the_report_of_a_real_run_works_in_a_browser(model_of, tmp_path, open_pa
     rows = [row | {"question": f"{row['question']} {HOSTILE}"} for row in tiny.answered()]
     study = al.run(model_of(), {HOSTILE: rows}, out=tmp_path, prompt="raw", progress=False)
     page = open_page(tmp_path / "report.html")
-    wait_until_drawn(page, len(study._workspace.results.attention))
+    wait_until_drawn(page, len(study._results.attention))
     assert HOSTILE in page.inner_text("#examples-table")
     page.select_option("#examples-layer", "2")
     page.select_option("#examples-pathway", "Q")

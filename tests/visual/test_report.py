@@ -5,7 +5,10 @@ import pytest
 from playwright.sync_api import expect
 from visual.synthetic import HOSTILE, make_results
 
+from anchorlens.analysis.findings import Claim
+from anchorlens.experiments import RECIPES
 from anchorlens.visual.example_table import pack_examples
+from anchorlens.visual.gallery import Exhibit
 from anchorlens.visual.report import render_report
 from anchorlens.visual.summary import study_summary
 
@@ -14,7 +17,10 @@ RESULTS = make_results(extras=True)
 
 def save(results, folder, **options):
     path = folder / "report.html"
-    path.write_text(render_report(results, **options), encoding="utf-8")
+    done = [
+        Exhibit(one.title, one.caption, one.plot(results)) for one in RECIPES.values() if one.has_run(results)
+    ]
+    path.write_text(render_report(results, experiments=done, **options), encoding="utf-8")
     return path
 
 
@@ -116,7 +122,11 @@ def test_the_summary_escapes_text_and_keeps_a_claim_on_one_row():
         low=-0.06,
         high=20,
     )
-    summary = study_summary(replace(RESULTS, findings=findings), warnings=["a<b"])
+    summary = study_summary(
+        replace(RESULTS, findings=findings),
+        warnings=["a<b"],
+        claims=[Claim("supported", "It wins.", "points", None)],
+    )
     assert summary.count("It wins.") == 1
     for text in ["the closest is entropy", "12.3 [−0.1, 20.0]", "48.7%", "a&lt;b", "tiny-$1$&lt;b&gt;"]:
         assert text in summary

@@ -21,11 +21,6 @@ def free_baselines(examples: pd.DataFrame) -> dict[str, Float[np.ndarray, " exam
     """Scores for "right" from each baseline that the usable examples of one set allow."""
     correct, fold = examples["correct"].to_numpy(dtype=bool), examples["fold"].to_numpy(dtype=int)
     answers = zip(examples["answer"], examples["token_ids"], examples["answer_positions"], strict=True)
-    lengths = [
-        numbers(examples, "question_length"),
-        examples["answer_positions"].map(len),
-        examples["token_ids"].map(len) - examples["prompt_length"],
-    ]
     features = {}
     if (relation := relations(examples)) is not None:
         features["relation_only"] = _indicators([str(name)] for name in relation)
@@ -34,12 +29,19 @@ def free_baselines(examples: pd.DataFrame) -> dict[str, Float[np.ndarray, " exam
         [*_words(text), f"whole {text}", *(f"last token {ids[at]}" for at in positions[-1:])]
         for text, ids, positions in answers
     )
-    features["length"] = csr_matrix(np.log1p(np.column_stack(lengths).astype(float)))
+    features["length"] = csr_matrix(log_lengths(examples))
     scores = {name: _cross_fit(matrix, correct, fold) for name, matrix in features.items()}
     for kind in ("min", "mean"):
         if not np.isnan(logprob := numbers(examples, f"{kind}_logprob")).all():
             scores[f"{kind}_token_probability"] = logprob
     return scores
+
+
+def log_lengths(examples: pd.DataFrame) -> Float[np.ndarray, "example 3"]:
+    """The logarithms of the question's, the answer's and the response's lengths in tokens."""
+    response = examples["token_ids"].map(len) - examples["prompt_length"]
+    counts = [numbers(examples, "question_length"), examples["answer_positions"].map(len), response]
+    return np.log1p(np.column_stack(counts).astype(float))
 
 
 def relations(examples: pd.DataFrame) -> pd.Series | None:

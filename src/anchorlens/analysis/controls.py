@@ -1,6 +1,6 @@
 """The controls of one data set that need no further pass through the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import pandas as pd
 
 from anchorlens.analysis.baselines import free_baselines, pathway_from_score, relations
 from anchorlens.analysis.estimates import Estimate, ratio
-from anchorlens.analysis.grid import Grid, numbers
+from anchorlens.analysis.grid import Effects, Grid, numbers
 from anchorlens.analysis.pathways import says_right
 from anchorlens.analysis.tables import SCORE_COLUMNS
 from anchorlens.errors import AnchorlensError
@@ -17,10 +17,12 @@ Rows = Iterator[dict[str, Any]]
 
 
 class Controls:
-    """Computes each estimate once, for the control tables and for the findings."""
+    """Computes each estimate once, for the control tables and for the claims. `extras` are the experiments' tables."""
 
-    def __init__(self, grid: Grid, scores: pd.DataFrame, idk: pd.DataFrame | None) -> None:
-        self.grid = grid
+    def __init__(
+        self, grid: Grid, scores: pd.DataFrame, effects: Effects, extras: Mapping[str, pd.DataFrame]
+    ) -> None:
+        self.grid, self.effects, self.extras = grid, effects, extras
         self._scores = grid.spread(
             scores, [name for name in SCORE_COLUMNS if name not in ("dataset", "id", "layer")]
         )
@@ -54,8 +56,8 @@ class Controls:
             "accuracy": grid.correct.astype(float),
             "log10_popularity": np.log10(1 + np.where(known, popularity, np.nan)),
         }
-        if idk is not None:
-            measures["idk_rate"] = numbers(idk.set_index("id").reindex(grid.ids), "refused")
+        if "idk" in extras:
+            measures["idk_rate"] = numbers(extras["idk"].set_index("id").reindex(grid.ids), "refused")
         self.measures = {name: values for name, values in measures.items() if not np.isnan(values).all()}
 
     def tables(self) -> dict[str, list[dict[str, Any]]]:

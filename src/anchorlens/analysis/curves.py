@@ -1,6 +1,6 @@
 """Mean effects by layer and pathway, with intervals."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from anchorlens.analysis.estimates import ratio
-from anchorlens.analysis.grid import Grid
+from anchorlens.analysis.grid import Effects, Grid
 from anchorlens.analysis.intervals import Bootstrap
 from anchorlens.analysis.pathways import says_right
 from anchorlens.analysis.tables import PATCH_CURVE_COLUMNS, build
@@ -17,14 +17,25 @@ from anchorlens.errors import AnchorlensError
 SWEEP_KEYS = ["dataset", "span", "site", "source", "readout", "read_layer"]
 
 
-def effect_curves(grid: Grid, condition: str, effect: Mapping[str, np.ndarray]) -> Iterator[dict[str, Any]]:
-    """One condition's rows of the curves table. An empty group keeps its row, so that plots show a gap."""
-    present, right = ~np.isnan(effect["delta_p"]), says_right(effect["p_clean"])
-    flipped = effect["flipped"] == 1
-    groupings = {"knockout": effect["pathway"] == 1} | ({"random": flipped} if condition == "random" else {})
+def effect_curves(
+    grid: Grid, effects: Effects, condition: str, groupings: Iterable[str]
+) -> Iterator[dict[str, Any]]:
+    """A condition's rows of the curves table, with the groups made by the flips under each of `groupings`.
+
+    An empty group keeps its row, so that plots show a gap.
+    """
+    effect = effects[condition]
+    present, right, flipped = (
+        ~np.isnan(effect["delta_p"]),
+        says_right(effect["p_clean"]),
+        effect["flipped"] == 1,
+    )
     verdicts = {"all": present, "right": present & right, "wrong": present & ~right}
-    for (grouped_by, q), (verdict, shown) in product(groupings.items(), verdicts.items()):
-        for pathway, members in {"Q": shown & q, "A": shown & ~q, "all": shown}.items():
+    for grouped_by, (verdict, shown) in product(groupings, verdicts.items()):
+        flips = effects[grouped_by][
+            "flipped"
+        ]  # NaN for an example that it skipped, which is in neither group
+        for pathway, members in {"Q": shown & (flips == 1), "A": shown & (flips == 0), "all": shown}.items():
             delta = grid.bootstrap.mean(effect["delta_p"], where=members).interval()
             accuracy = grid.bootstrap.rate(grid.correct, where=members).interval().scaled(100)
             yield {

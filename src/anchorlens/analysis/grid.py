@@ -1,12 +1,14 @@
 """One data set's long tables as [example, layer] arrays, joined by id."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from anchorlens.analysis.intervals import Bootstrap
 from anchorlens.errors import AnchorlensError
+
+Effects = Mapping[str, Mapping[str, np.ndarray]]  # condition, column, then [example, layer]
 
 
 class Grid:
@@ -26,6 +28,10 @@ class Grid:
     def later(self) -> slice:
         """The later half of the layers, with the middle one of an odd number."""
         return slice(len(self.layers) // 2, None)
+
+    def by_condition(self, effects: pd.DataFrame) -> Effects:
+        conditions = effects.groupby("condition", observed=True)
+        return {str(name): self.spread(rows, ["p_clean", "delta_p", "flipped"]) for name, rows in conditions}
 
     def spread(self, table: pd.DataFrame, columns: Sequence[str]) -> dict[str, np.ndarray]:
         """Each column as floats, NaN where the table has no row. A pathway column is 1 for Q and 0 for A."""

@@ -1,16 +1,17 @@
 """All the tables that follow from a run's examples, effects and probe scores."""
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from anchorlens.analysis import tables
+from anchorlens.analysis.claims import CLAIMS
 from anchorlens.analysis.controls import Controls
 from anchorlens.analysis.curves import effect_curves
-from anchorlens.analysis.findings import judge
+from anchorlens.analysis.findings import Claim, judge
 from anchorlens.analysis.grid import Grid, numbers
 
 # Percentages above which `warnings` speaks up.
@@ -19,8 +20,7 @@ MANY_LOST = 10
 RANDOM_OFTEN_SHORT = 25
 
 
-@dataclass(frozen=True)
-class Analysis:
+class Analysis(NamedTuple):
     """A set with no probe has a row in `overview` and in no other table."""
 
     curves: pd.DataFrame
@@ -34,10 +34,14 @@ def analyse(
     effects: pd.DataFrame,
     scores: pd.DataFrame,
     *,
-    saliency: pd.DataFrame | None = None,
-    idk: pd.DataFrame | None = None,
+    extras: Mapping[str, pd.DataFrame] | None = None,
+    claims: Sequence[Claim] = CLAIMS,
+    self_grouped: Collection[str] = (),
 ) -> Analysis:
-    """Curves, controls, findings and an overview for each data set, in order of first appearance."""
+    """Curves, controls, findings and an overview for each data set, in order of first appearance.
+
+    Curves are grouped by the knockout's flips. Those of "random" and of `self_grouped` are also grouped by their own.
+    """
     curves: list[dict[str, Any]] = []
     findings: list[dict[str, Any]] = []
     control_rows: dict[str, list[dict[str, Any]]] = {name: [] for name in tables.CONTROL_COLUMNS}
@@ -50,24 +54,23 @@ def analyse(
         if own_effects is None:
             continue
         grid = Grid(dataset, used, own_effects["layer"])
-        by_condition = {
-            str(condition): grid.spread(table, ["p_clean", "delta_p", "flipped", "pathway"])
-            for condition, table in own_effects.groupby("condition", observed=True)
-        }
-        for condition, effect in by_condition.items():
-            curves.extend(effect_curves(grid, condition, effect))
+        by_condition = grid.by_condition(own_effects)
+        for condition in by_condition:
+            groupings = ["knockout", condition] if condition in ("random", *self_grouped) else ["knockout"]
+            curves.extend(effect_curves(grid, by_condition, condition, groupings))
         for column, condition in (("flip_rate", "knockout"), ("random_flip_rate", "random")):
             if condition in by_condition:
                 overview[-1][column] = _percent(by_condition[condition]["flipped"][:, grid.later])
         if own_scores is None:
             continue
-        controls = Controls(grid, own_scores, _rows_of(idk, dataset))
+        own_extras = {name: _rows_of(table, dataset) for name, table in (extras or {}).items()}
+        controls = Controls(
+            grid, own_scores, by_condition, {name: own for name, own in own_extras.items() if own is not None}
+        )
         overview[-1]["probe_auc"] = controls.auc_overall["probe_best_layer"].value[0]
         for name, blocks in controls.tables().items():
             control_rows[name].extend(blocks)
-        own_saliency = _rows_of(saliency, dataset)
-        by_layer = None if own_saliency is None else grid.spread(own_saliency, ["saliency"])["saliency"]
-        findings.extend(judge(controls, by_condition, by_layer))
+        findings.extend(judge(controls, claims))
     return Analysis(
         curves=tables.build(curves, tables.CURVE_COLUMNS),
         controls={
@@ -76,6 +79,22 @@ def analyse(
         findings=tables.build(findings, tables.FINDING_COLUMNS),
         overview=tables.build(overview, tables.OVERVIEW_COLUMNS),
     )
+
+
+def regrouped(examples: pd.DataFrame, effects: pd.DataFrame, condition: str, grouped_by: str) -> pd.DataFrame:
+    """One condition's curves, grouped by the flips under another, for each set that has both."""
+    curves: list[dict[str, Any]] = []
+    for dataset, own in effects[effects["condition"].isin([condition, grouped_by])].groupby(
+        "dataset", sort=False
+    ):
+        if {condition, grouped_by} == set(own["condition"].unique()):
+            grid = Grid(
+                str(dataset),
+                examples[(examples["dataset"] == dataset) & examples["skipped"].isna()],
+                own["layer"],
+            )
+            curves.extend(effect_curves(grid, grid.by_condition(own), condition, [grouped_by]))
+    return tables.build(curves, tables.CURVE_COLUMNS)
 
 
 def warnings(overview: pd.DataFrame) -> list[str]:
@@ -114,8 +133,8 @@ def warnings(overview: pd.DataFrame) -> list[str]:
     return found
 
 
-def _rows_of(table: pd.DataFrame | None, dataset: str) -> pd.DataFrame | None:
-    if table is None or table.empty:
+def _rows_of(table: pd.DataFrame, dataset: str) -> pd.DataFrame | None:
+    if "dataset" not in table:
         return None
     rows = table[table["dataset"] == dataset]
     return None if rows.empty else rows

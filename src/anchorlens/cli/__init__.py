@@ -20,6 +20,7 @@ for command in (
     commands.inspect,
     commands.plot,
     commands.report,
+    addons.intervene,
     addons.patch,
     addons.experiment,
     addons.detect,

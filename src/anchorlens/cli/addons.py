@@ -1,5 +1,9 @@
 """The commands that add to a finished run."""
 
+import inspect
+import re
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,19 +12,109 @@ from typer import Argument, Option
 import anchorlens as al
 from anchorlens.cli import options as flags
 from anchorlens.cli import printing
-from anchorlens.errors import check_choice
+from anchorlens.errors import AnchorlensError, check_choice
 
-# Each experiment's method of Study, which is also the start of its claims' names.
-_EXPERIMENTS = {
-    "token-patch": "token_patch",
-    "answer-only": "answer_only",
-    "saliency": "saliency",
-    "idk": "idk",
-}
+_EXPERIMENTS = ("token-patch", "answer-only", "saliency", "idk")
+_SPANS = "question, subject, property, context, answer, last_prompt_token, whole_question or random"
 
 
-def patch(
+def _open(
     folder: flags.Folder,
+    model: flags.RunModel = None,
+    device: flags.Device = None,
+    device_map: flags.DeviceMap = None,
+    offload_folder: flags.OffloadFolder = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    batch_tokens: flags.BatchTokens = None,
+) -> Any:
+    return al.load(folder, model=model, **flags.loading(locals()))
+
+
+def _on_a_run(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags of `_open`, and calls it with the study and its folder."""
+    folder, *shared = inspect.signature(_open).parameters.values()
+
+    @wraps(command)
+    def wrapped(**given: Any) -> None:
+        flags.check_picture(given.get("output"))
+        command(_open(given["folder"], **{flag.name: given.pop(flag.name) for flag in shared}), **given)
+
+    own = list(inspect.signature(command).parameters.values())[2:]
+    wrapped.__signature__ = inspect.Signature([folder, *own, *shared])  # type: ignore[attr-defined]
+    return wrapped
+
+
+@_on_a_run
+def intervene(
+    study: Any,
+    folder: Path,
+    knockout: Annotated[
+        list[str] | None, Option(metavar="SPAN", help=f"Block attention to {_SPANS}.")
+    ] = None,
+    patch: Annotated[list[str] | None, Option(metavar="SPAN", help="Replace a span's activations.")] = None,
+    swap: Annotated[list[str] | None, Option(metavar="SPAN", help="Replace a span's tokens.")] = None,
+    name: Annotated[
+        str | None, Option(help="The condition's name. By default what it does, in words.")
+    ] = None,
+    layers: Annotated[list[str] | None, Option(help="As in 0-5,9. All by default.")] = None,
+    heads: Annotated[list[str] | None, Option(help="As in 0,3, or LAYER.HEAD pairs as in 5.1,7.3.")] = None,
+    queries: Annotated[
+        list[str] | None, Option(metavar="SPAN", help="Block only this span's attention.")
+    ] = None,
+    mode: Annotated[str | None, Option(help="mask or zero. By default the run's.")] = None,
+    site: Annotated[str | None, Option(help="resid_post (the default), attn_out or mlp_out.")] = None,
+    source: Annotated[
+        str | None, Option(help="donor (the default); for a patch mean or zero; for a swap nothing.")
+    ] = None,
+    examples: Annotated[
+        str | None, Option(help="Swap in all (the default) or only in right answers.")
+    ] = None,
+    dataset: flags.Datasets = None,
+    limit: flags.Limit = None,
+    output: flags.Picture = None,
+) -> None:
+    """Add a knockout, a patch or a swap to a run. Repeat its flag for several spans at once."""
+    chosen: list[Any] = [
+        (kind, spans)
+        for kind, spans in ((al.Knockout, knockout), (al.Patch, patch), (al.Swap, swap))
+        if spans
+    ]
+    if len(chosen) != 1:
+        raise AnchorlensError(f"Give one of --knockout, --patch and --swap, with a span: {_SPANS}.")
+    [(kind, spans)] = chosen
+    given: dict[str, Any] = {
+        "layers": flags.numbers("--layers", layers),
+        "heads": flags.numbers("--heads", heads),
+    }
+    given |= {"queries": queries, "mode": mode, "site": site, "source": source, "examples": examples}
+    given, known = (
+        {flag: value for flag, value in given.items() if value},
+        list(kind.__dataclass_fields__)[1:],
+    )
+    if wrong := given.keys() - known:
+        raise AnchorlensError(
+            f"--{kind.__name__.lower()} takes --{', --'.join(known)}, and not --{min(wrong)}."
+        )
+    result = study.intervene(kind(spans, **given), name=name, datasets=dataset, limit=limit)
+    name, later = (
+        result.table["condition"][0],
+        result.table["layer"] >= study.record["model"]["n_layers"] // 2,
+    )
+    means = (
+        result.table[later]
+        .groupby("dataset", sort=False)
+        .agg(n=("id", "nunique"), flips=("flipped", "mean"), delta_p=("delta_p", "mean"))
+    )
+    printing.print_table(means.reset_index(), printing.INTERVENTION)
+    print("These are means over the later half of the layers. curves.csv has the intervals.")
+    printing.print_files(folder, "effects.parquet", "curves.csv", "report.html")
+    _save(result, folder / f"intervene-{re.sub(r'[^A-Za-z0-9_]+', '-', name)[:80]}.png", output)
+
+
+@_on_a_run
+def patch(
+    study: Any,
+    folder: Path,
     span: Annotated[
         list[str] | None,
         Option(help="question (the default), answer or last_prompt_token. Repeat for several."),
@@ -30,64 +124,49 @@ def patch(
     ] = None,
     source: Annotated[str, Option(help="donor, mean or zero.")] = "donor",
     readout: Annotated[
-        str, Option(help="probe, or answer for the probability of the model's own answer.")
+        str, Option(help="probe, or answer for the probability of the model's answer.")
     ] = "probe",
-    read_layer: Annotated[
-        int | None, Option(help="The probe's layer. By default two thirds of the way up.")
-    ] = None,
+    read_layer: Annotated[int | None, Option(help="The probe's layer. By default two thirds up.")] = None,
     dataset: flags.Datasets = None,
     limit: flags.Limit = None,
     output: flags.Picture = None,
-    model: flags.RunModel = None,
-    device: flags.Device = None,
-    device_map: flags.DeviceMap = None,
-    offload_folder: flags.OffloadFolder = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
-    batch_tokens: flags.BatchTokens = None,
 ) -> None:
     """Add an activation patching sweep to a run."""
-    result = _open(**locals()).patch(
-        span=span or "question",
-        site=site or "resid_post",
-        source=source,
-        readout=readout,
-        read_layer=read_layer,
-        datasets=dataset,
-        limit=limit,
-    )
+    sweeps = {"span": span or "question", "site": site or "resid_post", "source": source, "readout": readout}
+    result = study.patch(**sweeps, read_layer=read_layer, datasets=dataset, limit=limit)
     printing.print_files(folder, "patches.parquet", "report.html")
     _save(result, folder / "patch.png", output)
 
 
+@_on_a_run
 def experiment(
-    folder: flags.Folder,
+    study: Any,
+    folder: Path,
     names: Annotated[list[str], Argument(metavar="NAME...", help=", ".join(_EXPERIMENTS) + ".")],
     dataset: flags.Datasets = None,
     limit: flags.Limit = None,
     layer: Annotated[
-        int | None, Option(help="The probe's layer for saliency. By default two thirds of the way up.")
+        int | None, Option(help="The probe's layer for saliency. By default two thirds up.")
     ] = None,
-    model: flags.RunModel = None,
-    device: flags.Device = None,
-    device_map: flags.DeviceMap = None,
-    offload_folder: flags.OffloadFolder = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
-    batch_tokens: flags.BatchTokens = None,
 ) -> None:
     """Add the paper's other experiments to a run."""
-    study = _open(**locals())
+    from anchorlens.experiments import RECIPES
+
     for name in names:
         check_choice("NAME", name, _EXPERIMENTS)
-    methods = tuple(_EXPERIMENTS[name] for name in names)
+    methods = [name.replace("-", "_") for name in names]
     for method in methods:
         extra = {"layer": layer} if method == "saliency" else {}
         _save(getattr(study, method)(datasets=dataset, limit=limit, **extra), folder / f"{method}.png")
-    printing.print_table(study.findings[study.findings["claim"].str.startswith(methods)], printing.FINDINGS)
+    claims = [claim.name for method in methods for claim in RECIPES[method].claims]
+    printing.print_table(study.findings[study.findings["claim"].isin(claims)], printing.FINDINGS)
     printing.print_files(folder, "report.html")
 
 
+@_on_a_run
 def detect(
-    folder: flags.Folder,
+    study: Any,
+    folder: Path,
     detector: Annotated[
         list[str] | None, Option(help="Only this detector, beside the plain probe. Repeat for several.")
     ] = None,
@@ -97,15 +176,8 @@ def detect(
         Option(help="Also train one on all examples and save it here: the last one named, or combined."),
     ] = None,
     output: flags.Picture = None,
-    model: flags.RunModel = None,
-    device: flags.Device = None,
-    device_map: flags.DeviceMap = None,
-    offload_folder: flags.OffloadFolder = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
-    batch_tokens: flags.BatchTokens = None,
 ) -> None:
     """Fit and compare hallucination detectors on a run."""
-    study = _open(**locals())
     result = study.detect(detector, datasets=dataset)
     printing.print_table(result.table, printing.DETECTORS)
     print("Gain is in AUC points over the plain probe, with its 95% interval.")
@@ -115,15 +187,6 @@ def detect(
         print(
             f"Wrote {study.detector(detector[-1] if detector else 'combined', datasets=dataset).save(save)}"
         )
-
-
-def _open(**given: Any) -> Any:
-    """The study that a command's flags name."""
-    flags.check_picture(given.get("output"))
-    names = ("device", "device_map", "offload_folder", "trust_remote_code", "batch_tokens")
-    return al.load(
-        given["folder"], model=given["model"], **flags.loading(**{name: given[name] for name in names})
-    )
 
 
 def _save(result: Any, *paths: Path | None) -> None:

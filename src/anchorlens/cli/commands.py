@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,6 +49,9 @@ def run(
     penalty: Annotated[float, Option(help="The probes' C. Smaller is stronger.")] = Settings.penalty,
     folds: Annotated[int, Option(help="Cross-fitting folds.")] = Settings.folds,
     probe_seed: Annotated[int, Option(help="Seeds the folds, and keeps the sample.")] = Settings.probe_seed,
+    probe: Annotated[
+        str, Option(help="logistic, mass_mean, or a scikit-learn classifier such as 'LinearSVC(C=0.01)'.")
+    ] = Settings.probe,
     device: flags.Device = None,
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None,
     device_map: flags.DeviceMap = None,
@@ -62,14 +66,7 @@ def run(
     """From questions to the ΔP and accuracy figures. The same command carries on a stopped run."""
     given: dict[str, Any] = locals() | {"prompt": prompt.replace("\\n", "\n")}
     settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__})
-    loading = flags.loading(
-        device=device,
-        dtype=dtype,
-        device_map=device_map,
-        offload_folder=offload_folder,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-    )
+    loading = flags.loading(given)
     sources, columns = flags.named_data(data), flags.column_map(column)
     if dry_run:
         from anchorlens.data import load_sets
@@ -87,11 +84,10 @@ def run(
         out=out,
         reuse=reuse,
         columns=columns,
-        batch_tokens=batch_tokens,
         **asdict(settings),
         **loading,
     )
-    if not study._workspace.progress.enabled:  # another rank does the talking
+    if not study._runner.progress.enabled:  # another rank does the talking
         return
     printing.print_table(study.overview, printing.OVERVIEW)
     if study.effects.empty:
@@ -106,7 +102,7 @@ def inspect(
     source: Annotated[str, Argument(metavar="FILE", help="A file, or a set's name.")],
     column: flags.Columns = None,
 ) -> None:
-    """Print the questions as read, one JSON object a line. Loads no model."""
+    """Print the questions as read, one JSON object per line. Loads no model."""
     from anchorlens.data import load_sets
 
     for questions in load_sets(source, columns=flags.column_map(column)).values():
@@ -128,12 +124,22 @@ def plot(
     verdict: Annotated[
         str, Option(help="Only examples whose first verdict was right or wrong, or all.")
     ] = "all",
+    condition: Annotated[
+        str, Option(help="Whose ΔP is drawn, such as random or an intervention's name.")
+    ] = "knockout",
+    grouped_by: Annotated[str, Option(help="The condition whose flips make the groups.")] = "knockout",
 ) -> None:
-    """Draw a figure with one panel a run. Loads no model."""
+    """Draw a figure with one panel per run. Loads no model."""
     flags.check_picture(output)
     check_choice("--figure", figure, ("delta_p", "accuracy"))
-    draw = al.plot_delta_p if figure == "delta_p" else al.plot_accuracy
-    printing.save_figure(draw([al.load(folder) for folder in folders], verdict=verdict), output)
+    if figure == "accuracy" and condition != "knockout":
+        raise AnchorlensError(
+            "Accuracy is that of the original answers: choose its groups with --grouped-by."
+        )
+    draw: Any = partial(al.plot_delta_p, condition=condition) if figure == "delta_p" else al.plot_accuracy
+    printing.save_figure(
+        draw([al.load(one) for one in folders], grouped_by=grouped_by, verdict=verdict), output
+    )
 
 
 def report(

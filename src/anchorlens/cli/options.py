@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.settings import Settings
+from anchorlens.settings import MODEL_OPTIONS, Settings
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
 Columns = Annotated[
@@ -31,6 +31,8 @@ TrustRemoteCode = Annotated[
 ]
 BatchTokens = Annotated[int | None, Option(help="The most new tokens in one pass.")]
 
+_ALWAYS_HASHED = 14  # the first release's settings, which come first
+
 
 def named_data(values: list[str] | None) -> list[tuple[str | None, str]] | None:
     """Each `[NAME=]DATA` as a pair. An existing file whose name holds "=" is still a file."""
@@ -50,21 +52,42 @@ def column_map(values: list[str] | None) -> dict[str, str | None] | None:
     } or None
 
 
-def loading(*, device_map: str | None, **options: Any) -> dict[str, Any]:
-    """The model's options that were given."""
-    if device_map is not None:
+def loading(given: dict[str, Any]) -> dict[str, Any]:
+    """The model's options among a command's flags, where they were set."""
+    options = {
+        name: given[name]
+        for name in MODEL_OPTIONS
+        if given.get(name) is not None and given[name] is not False
+    }
+    if options.get("device_map", "").lstrip().startswith("{"):
         try:
-            options["device_map"] = (
-                json.loads(device_map) if device_map.lstrip().startswith("{") else device_map
-            )
+            options["device_map"] = json.loads(options["device_map"])
         except ValueError as error:
             raise AnchorlensError(f"--device-map is not valid JSON: {error}.") from None
-    return {name: value for name, value in options.items() if value not in (None, False)}
+    return options
+
+
+def numbers(flag: str, values: list[str] | None) -> list[Any] | None:
+    """Each value is a list such as 0-5,9. An entry such as 5.1 is a pair."""
+    found: list[Any] = []
+    for entry in ",".join(values).split(",") if values else ():
+        if not (parts := re.fullmatch(r"\s*(\d{1,4})(?:([-.:])(\d{1,4}))?\s*", entry)):
+            raise AnchorlensError(f"{flag} takes numbers from 0 and ranges, as in 0-5,9, not {entry!r}.")
+        first, last = int(parts[1]), int(parts[3] or parts[1])
+        if parts[2] == "-" and last < first:
+            raise AnchorlensError(f"{flag} has the empty range {entry}.")
+        found += [(first, last)] if parts[2] in (".", ":") else range(first, last + 1)
+    return found or None
 
 
 def default_folder(model: str, settings: Settings, *more: object) -> Path:
     """The same command finds its folder again, and other settings get another."""
-    digest = hashlib.sha256(json.dumps([model, asdict(settings), *more]).encode()).hexdigest()[:6]
+    # A later setting counts only if it is set, so that earlier folders keep their names.
+    items = enumerate(asdict(settings).items())
+    named = {
+        key: value for at, (key, value) in items if at < _ALWAYS_HASHED or value != getattr(Settings, key)
+    }
+    digest = hashlib.sha256(json.dumps([model, named, *more]).encode()).hexdigest()[:6]
     return Path("runs") / (re.sub(r"[^\w.-]+", "-", Path(model).name) + f"-{digest}")
 
 

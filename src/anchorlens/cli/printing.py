@@ -19,6 +19,12 @@ OVERVIEW = {
     "flip_rate": ("Flips", "{:.1f}%"),
     "random_flip_rate": ("Random flips", "{:.1f}%"),
 }
+INTERVENTION = {
+    "dataset": ("Data set", "{}"),
+    "n": ("Examples", "{:,}"),
+    "flips": ("Flips", "{:.1%}"),
+    "delta_p": ("ΔP", "{:+.1f}"),
+}
 FINDINGS = {
     "dataset": ("Data set", "{}"),
     "claim": ("Claim", "{}"),

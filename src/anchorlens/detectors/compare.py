@@ -1,22 +1,25 @@
 """Comparing detectors on a run's own folds, and across its data sets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from anchorlens.analysis.intervals import auc_within
 from anchorlens.analysis.tables import build
-from anchorlens.detectors.evidence import Evidence, chosen_sets, from_run
-from anchorlens.detectors.linear import Mask, Scores, Split, Weights
-from anchorlens.detectors.methods import METHODS, check_method, obstacle, predict, train
+from anchorlens.detectors.heads import Scores, Weights
 from anchorlens.detectors.metrics import REFERENCE, detector_table
+from anchorlens.detectors.registry import METHODS, check_method, obstacle, predict, train
 from anchorlens.detectors.training import Training
-from anchorlens.pipeline.workspace import Workspace, merged
+from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.probes import assign_groups
+from anchorlens.probes.crossfit import Mask, Split
+from anchorlens.progress import Progress
+from anchorlens.results import Names, Results
+from anchorlens.settings import Settings
 
-DETECTORS = tuple(METHODS)
-Names = str | Sequence[str] | None
+Tables = dict[str, pd.DataFrame]
 
 _TRANSFER_COLUMNS = {"detector": str, "trained_on": str, "tested_on": str, "auc": float}
 # What a new result replaces in each table.
@@ -27,45 +30,23 @@ _KEYS = {
 }
 
 
-def detect(
-    workspace: Workspace, names: Names = None, datasets: Names = None
-) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """Fit the detectors on each set, and add them to the run. Returns the new rows of its three tables.
-
-    They are the comparison, the out-of-fold scores, and the AUC on each of the run's other sets.
-    """
-    chosen = _choose(workspace, names)
-    found: dict[str, pd.DataFrame] = {}
-
-    def keep(tables: dict[str, pd.DataFrame]) -> None:
-        found.update(_added(workspace, found, tables))
-        saved = _added(workspace, workspace.results.extras, tables)
-        workspace.commit(effects=None, draw=False, **saved)
-
-    with workspace.editing():
-        sets = chosen_sets(workspace, datasets)
-        evidence = {name: from_run(workspace, [name]) for name in workspace.datasets()}
-        for dataset in sets:
-            comparison = Comparison(evidence[dataset])
-            others = [other for name, other in evidence.items() if name != dataset]
-            free = [name for name in chosen if not METHODS[name].runs_model]
-            tables = comparison.tables(free)
-            keep(tables | {"transfer": comparison.transfer(free, others)})
-            for name in chosen:
-                if name not in free:
-                    keep(comparison.tables([name]))
-        workspace.commit()
-    return found["detectors"], found["detections"], found["transfer"]
+def compare(examples: ExampleSet, names: list[str], others: list[ExampleSet]) -> Iterator[Tables]:
+    """One set's new rows, as they are finished: first those of the detectors that need no model."""
+    comparison = Comparison(examples)
+    free = [name for name in names if not METHODS[name].runs_model]
+    yield comparison.tables(free) | {"transfer": comparison.transfer(free, others)}
+    yield from (comparison.tables([name]) for name in names if name not in free)
 
 
 class Comparison:
     """One set's detectors: for each fold one that never saw it, and for transfer one that saw every fold."""
 
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
-        self.fold = evidence.rows["fold"].to_numpy(dtype=int)
-        splits = [Split(self.fold != held_out, self.fold) for held_out in np.unique(self.fold)]
-        self.training = Training(evidence, [*splits, Split(np.ones(len(self.fold), dtype=bool), self.fold)])
+    def __init__(self, examples: ExampleSet) -> None:
+        self.examples, self.fold = examples, examples.rows["fold"].to_numpy(dtype=int)
+        everything = Split(
+            np.ones(len(self.fold), dtype=bool), self.fold, examples.rows["correct"].to_numpy(bool)
+        )
+        self.training = Training(examples, [*everything.nested(), everything])
         self._scores: dict[str, Scores] = {}
         self._on_all_folds: dict[str, Weights] = {}
 
@@ -82,47 +63,47 @@ class Comparison:
                 self._on_all_folds[name] = trained[-1][0]
         return self._scores[name]
 
-    def tables(self, names: list[str]) -> dict[str, pd.DataFrame]:
-        rows, scores = self.evidence.rows, {name: self.scores(name) for name in (REFERENCE, *names)}
+    def tables(self, names: list[str]) -> Tables:
+        rows, scores = self.examples.rows, {name: self.scores(name) for name in (REFERENCE, *names)}
         detections = [rows[["dataset", "id"]].assign(detector=name, score=p) for name, p in scores.items()]
         return {
-            "detectors": detector_table(self.evidence.name, rows, scores),
+            "detectors": detector_table(self.examples.name, rows, scores),
             "detections": pd.concat(detections, ignore_index=True),
         }
 
-    def transfer(self, names: list[str], others: list[Evidence]) -> pd.DataFrame:
+    def transfer(self, names: list[str], others: list[ExampleSet]) -> pd.DataFrame:
         """The out-of-fold AUC on this set, and the AUC on each other set's unseen subjects and questions."""
         aucs = {
-            (name, self.evidence.name): auc_within(self.training.correct, self.scores(name), None)
+            (name, self.examples.name): auc_within(self.training.correct, self.scores(name), None)
             for name in names
         }
         for other in others:
-            unseen, correct = _unseen(self.evidence.rows, other.rows), other.rows["correct"].to_numpy(bool)
+            unseen, correct = _unseen(self.examples.rows, other.rows), other.rows["correct"].to_numpy(bool)
             if shared := (~unseen).sum():
-                self.evidence.progress.say(
-                    f"Transfer from {self.evidence.name} to {other.name} leaves out {shared} examples "
-                    "whose subject or question is in both."
+                self.examples.say(
+                    f"transfer to {other.name} leaves out {shared} examples whose subject or question is in both."
                 )
             for name in names:
                 p = predict(name, self._on_all_folds[name], other)
                 aucs[name, other.name] = auc_within(correct[unseen], p[unseen], None)
         blocks = [
-            {"detector": name, "trained_on": self.evidence.name, "tested_on": tested_on, "auc": auc}
+            {"detector": name, "trained_on": self.examples.name, "tested_on": tested_on, "auc": auc}
             for (name, tested_on), auc in aucs.items()
         ]
         return build(blocks, _TRANSFER_COLUMNS)
 
 
-def _choose(workspace: Workspace, names: Names) -> list[str]:
+def choose(names: Names, settings: Settings, progress: Progress) -> list[str]:
+    """The named detectors and the reference, or by default all that the run allows."""
     if names is None:
-        reasons = {name: obstacle(name, workspace.settings) for name in DETECTORS}
+        reasons = {name: obstacle(name, settings) for name in METHODS}
         for reason in filter(None, reasons.values()):
-            workspace.progress.say(f"Skipped: {reason}")
+            progress.say(f"Skipped: {reason}")
         return [name for name, reason in reasons.items() if not reason]
     asked = [names] if isinstance(names, str) else list(names)
     for name in asked:
-        check_method(name, workspace.settings)
-    return [name for name in DETECTORS if name in asked or name == REFERENCE]
+        check_method(name, settings)
+    return [name for name in METHODS if name in asked or name == REFERENCE]
 
 
 def _unseen(train: pd.DataFrame, test: pd.DataFrame) -> Mask:
@@ -132,19 +113,17 @@ def _unseen(train: pd.DataFrame, test: pd.DataFrame) -> Mask:
     return np.array([group not in seen for group in groups[len(train) :]])
 
 
-def _added(
-    workspace: Workspace, old: dict[str, pd.DataFrame], new: dict[str, pd.DataFrame]
-) -> dict[str, pd.DataFrame]:
-    """The tables with their new rows, in one order however many calls made them."""
-    sets = list(workspace.results.record["datasets"])
+def added(results: Results, tables: Tables) -> Results:
+    """The results with new rows, in one order however many calls made them."""
 
     def rank(column: pd.Series) -> pd.Series:
-        order = DETECTORS if column.name == "detector" else sets
+        order = METHODS if column.name == "detector" else results.record["datasets"]
         return column.map({value: index for index, value in enumerate(order)})
 
-    return {
-        name: merged(old.get(name), table, _KEYS[name]).sort_values(
+    for name, table in tables.items():
+        merged = results.with_rows(name, table, _KEYS[name]).extras[name]
+        merged = merged.sort_values(
             _KEYS[name] + ["tested_on"] * (name == "transfer"), key=rank, ignore_index=True
         )
-        for name, table in new.items()
-    }
+        results = replace(results, extras=results.extras | {name: merged})
+    return results

@@ -6,8 +6,9 @@ import pandas as pd
 from anchorlens.analysis.baselines import relations
 from anchorlens.analysis.intervals import Bootstrap, auc_within
 from anchorlens.analysis.tables import build
-from anchorlens.detectors.linear import Mask, Scores
-from anchorlens.detectors.methods import METHODS
+from anchorlens.detectors.heads import Scores
+from anchorlens.detectors.registry import METHODS
+from anchorlens.probes.crossfit import Mask
 
 REFERENCE = "probe"
 TABLE_COLUMNS = (

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from anchorlens.detectors.linear import Weights
+from anchorlens.detectors.heads import Weights
 from anchorlens.errors import FolderError
 from anchorlens.store.files import write_file
 

@@ -1,6 +1,7 @@
-"""The shared choices, each made inside a training set: layer, penalty, pathway labels and gate."""
+"""What a detector is, and the choices that all share inside a training set: layer, penalty, pathways and gate."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,21 +11,10 @@ from scipy.special import expit
 from torch import Tensor
 
 from anchorlens.analysis.intervals import auc_within
-from anchorlens.detectors.evidence import Evidence
-from anchorlens.detectors.linear import (
-    CrossProbe,
-    Features,
-    Mask,
-    Scores,
-    Split,
-    Weights,
-    calibrated,
-    can_fit,
-    fit_probes,
-    project,
-    smoothed_log_odds,
-)
-from anchorlens.probes.solver import LogisticSolver
+from anchorlens.detectors.heads import Features, Scores, Weights, calibrated, smoothed_log_odds
+from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.probes.crossfit import CrossProbe, Mask, Split, cross_fit, project
+from anchorlens.probes.fitters import Fitter, fitter
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1)
 
@@ -34,6 +24,21 @@ class Fit(NamedTuple):
 
     weights: Weights
     features: Features
+
+
+@dataclass(frozen=True)
+class Method:
+    """A detector makes a few features, and a head turns them into a calibrated P(right).
+
+    `features` gives them for new examples. `fit` gives one `Fit` per split, and is left out if nothing is trained.
+    """
+
+    features: Callable[[Weights, ExampleSet], Features]
+    fit: Callable[["Training"], list[Fit]] | None = None
+    passes: int = 1  # over an example, counting the one that gives the answer
+    runs_model: bool = False  # needs a pass that a run does not make
+    uses_spans: bool = False
+    edits_answer: bool = False  # so it cannot change a probe that reads the token before the answer
 
 
 @dataclass(frozen=True)
@@ -60,64 +65,65 @@ class Basis:
 
 
 class Training:
-    """Several training sets among the same rows. They are fitted together, as they share most of the work."""
+    """Several training sets among the same examples. They are fitted together, as they share most of the work."""
 
-    def __init__(self, evidence: Evidence, splits: list[Split]) -> None:
-        self.evidence, self.splits = evidence, splits
-        self.correct: Mask = evidence.rows["correct"].to_numpy(dtype=bool)
+    def __init__(self, examples: ExampleSet, splits: list[Split]) -> None:
+        self.examples, self.splits, self.correct = examples, splits, splits[0].labels
 
-    def solver(self, activations: Float[Tensor, "row d_model"]) -> LogisticSolver:
-        return LogisticSolver(activations, device=self.evidence.device)
+    def fitter(self, activations: Float[Tensor, "row d_model"]) -> Fitter:
+        """For probes of the run's kind."""
+        return fitter(self.examples.settings, activations, self.examples.runner.model.device)
 
     @cached_property
     def bases(self) -> list[Basis]:
         """For each split: the best layer at the run's penalty, then the best penalty at that layer."""
-        evidence, aucs = self.evidence, []
-        with evidence.progress.bar(f"{evidence.name}: choosing a layer", evidence.n_layers, "layer") as bar:
-            for layer in range(evidence.n_layers):
-                clean = evidence.read("clean", layer)
-                probes = fit_probes(
-                    self.solver(clean), self.splits, self.correct, penalty=evidence.settings.penalty
-                )
-                aucs.append([self._inner_auc(probe, clean) for probe in probes])
+        examples, aucs = self.examples, []
+        with examples.runner.progress.bar(
+            f"{examples.name}: choosing a layer", examples.n_layers, "layer"
+        ) as bar:
+            for layer in range(examples.n_layers):
+                clean = examples.read("clean", layer)
+                probes = cross_fit(self.fitter(clean), self.splits, penalty=examples.settings.penalty)
+                aucs.append([_inner_auc(probe, clean) for probe in probes])
                 bar.update()
         best = np.argmax(aucs, axis=0).tolist()
         return [self._basis(split, layer) for split, layer in zip(self.splits, best, strict=True)]
 
     def without_last(self) -> "Training":
         """The same choices for all splits but the last."""
-        fewer = Training(self.evidence, self.splits[:-1])
+        fewer = Training(self.examples, self.splits[:-1])
         fewer.bases = self.bases[:-1]
         return fewer
 
-    def _inner_auc(self, probe: CrossProbe, clean: Tensor) -> float:
-        train = probe.split.train
-        return auc_within(self.correct[train], probe.held_out(clean)[train], None)
-
     def _basis(self, split: Split, layer: int) -> Basis:
-        clean = self.evidence.read("clean", layer)
-        solver = self.solver(clean)
-        candidates = {
-            penalty: fit_probes(solver, [split], self.correct, penalty=penalty)[0]
-            for penalty in sorted({*PENALTIES, self.evidence.settings.penalty})
-        }
-        penalty, probe = max(candidates.items(), key=lambda item: self._inner_auc(item[1], clean))
+        clean, settings = self.examples.read("clean", layer), self.examples.settings
+        fit, penalties = (
+            self.fitter(clean),
+            {settings.penalty, *(PENALTIES if settings.probe == "logistic" else ())},
+        )
+        candidates = {penalty: cross_fit(fit, [split], penalty=penalty)[0] for penalty in sorted(penalties)}
+        penalty, probe = max(candidates.items(), key=lambda item: _inner_auc(item[1], clean))
         logit = probe.held_out(clean)
-        q_anchored = (logit > 0) != (probe.held_out(self.evidence.read("knockout", layer)) > 0)
-        if can_fit(split, q_anchored):
-            gate = fit_probes(solver, [split], q_anchored, penalty=penalty)[0]
-            gate = calibrated(gate, gate.held_out(clean), q_anchored, split.train)
+        q_anchored = (logit > 0) != (probe.held_out(self.examples.read("knockout", layer)) > 0)
+        if (pathways := replace(split, labels=q_anchored)).can_fit:
+            [gate] = cross_fit(fit, [pathways], penalty=penalty)
+            gate = calibrated(gate, gate.held_out(clean))
         else:
-            gate = CrossProbe(split, np.zeros_like(probe.lines))
+            gate = CrossProbe(pathways, np.zeros_like(probe.lines))
             gate.lines[:, -1] = smoothed_log_odds(q_anchored[split.train])
         return Basis(split, layer, penalty, probe, logit, q_anchored, gate, expit(gate.held_out(clean)))
 
 
-def read_lines(weights: Weights, evidence: Evidence, *names: str) -> Features:
+def _inner_auc(probe: CrossProbe, clean: Tensor) -> float:
+    train = probe.split.train
+    return auc_within(probe.split.labels[train], probe.held_out(clean)[train], None)
+
+
+def read_lines(weights: Weights, examples: ExampleSet, *names: str) -> Features:
     """The logits of the named lines, on the clean activations of the detector's layer."""
-    clean = evidence.read("clean", int(weights["layer"][0]))
+    clean = examples.read("clean", int(weights["layer"][0]))
     return project(np.stack([weights[name] for name in names]), clean)
 
 
-def p_q_anchored(weights: Weights, evidence: Evidence) -> Scores:
-    return expit(read_lines(weights, evidence, "gate")[:, 0])
+def p_q_anchored(weights: Weights, examples: ExampleSet) -> Scores:
+    return expit(read_lines(weights, examples, "gate")[:, 0])

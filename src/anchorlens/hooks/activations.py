@@ -1,7 +1,7 @@
 """Hooks that read or replace activations."""
 
 from collections.abc import Iterable, MutableMapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Float
@@ -9,14 +9,14 @@ from torch import Tensor
 
 from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.hooks.wiring import Hooks, Positions, Rows, Wiring, hook_name
-from anchorlens.settings import SITES
+from anchorlens.settings import SITES, Site
 
 Activation = Float[Tensor, "batch pos d_model"]
 
 
 def capture(
     store: MutableMapping[int, Tensor],
-    site: str = "resid_post",
+    site: Site | Literal["pattern"] = "resid_post",
     *,
     positions: Positions | None = None,
     layers: Iterable[int] | int | None = None,
@@ -67,7 +67,7 @@ def capture(
 
 
 def patch(
-    site: str,
+    site: Site,
     positions: Positions,
     source: Any,
     *,

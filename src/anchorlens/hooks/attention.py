@@ -1,4 +1,4 @@
-"""Hooks that edit attention edges."""
+"""Hooks that edit attention edges, as in Geva et al. (arXiv:2304.14767) and Luo et al. (arXiv:2601.07422)."""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.hooks.wiring import Hooks, Positions, Rows, Wiring, indices
-from anchorlens.settings import MODES
+from anchorlens.settings import MODES, Mode
 
 Attention = Float[Tensor, "batch head query key"]
 
@@ -20,7 +20,7 @@ def knockout(
     layers: Iterable[int] | int | None = None,
     queries: Positions | None = None,
     heads: Iterable[int] | int | None = None,
-    mode: str = "mask",
+    mode: Mode = "mask",
     cached: int = 0,
 ) -> Hooks:
     """Stop later positions from attending to `keys`. A token always still sees itself.

@@ -22,6 +22,11 @@ def hook_name(layer: int, site: str) -> str:
     return f"blocks.{layer}.{_suffix(site)}"
 
 
+def is_ours(function: object) -> bool:
+    """Whether a hook or a filter was made by this module, which checks them itself."""
+    return getattr(function, "__module__", None) == __name__
+
+
 def _suffix(site: str) -> str:
     return f"attn.hook_{site}" if site in ("attn_scores", "pattern") else f"hook_{site}"
 

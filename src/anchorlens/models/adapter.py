@@ -1,5 +1,6 @@
 """One way to run a forward pass, whichever TransformerLens class holds the model."""
 
+import difflib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,11 +12,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens.errors import ModelError
-from anchorlens.hooks.wiring import FIRST_HOOKS, LAST_HOOK, Hooks, hook_name
+from anchorlens.hooks.wiring import FIRST_HOOKS, LAST_HOOK, Hooks, hook_name, is_ours
 from anchorlens.settings import SITES
 
 Keys = Float[Tensor, "batch head pos d_head"]
-Past = list[tuple[Keys, Keys]]  # keys and values, one pair a layer
+KVCache = list[tuple[Keys, Keys]]  # keys and values, one pair per layer
 
 # Our hooks are added at a context level of their own, so removing them leaves the user's.
 _LEVEL = 1 << 20
@@ -44,15 +45,14 @@ class Adapter(ABC):
         self.d_vocab: int = cfg.d_vocab
         self.n_ctx: int = cfg.n_ctx
         self.bos: int | None = self.tokenizer.bos_token_id if cfg.default_prepend_bos else None
-        points = dict(model.hook_dict)
-        self._all_points = list(points.values())
+        self.points: dict[str, Any] = dict(model.hook_dict)
         sites = ("resid_pre", "attn_scores", "pattern", *SITES)
         names = [
             *FIRST_HOOKS,
             LAST_HOOK,
             *(hook_name(layer, site) for layer in range(self.n_layers) for site in sites),
         ]
-        self._points = {name: points[name] for name in names if name in points}
+        self._our_names = [name for name in names if name in self.points]  # far fewer for our filters to test
 
     @property
     @abstractmethod
@@ -76,14 +76,14 @@ class Adapter(ABC):
     def configured_stop_ids(self) -> int | list[int] | None: ...
 
     @abstractmethod
-    def new_cache(self, past: Past | None, batch: int) -> Any:
+    def new_cache(self, past: KVCache | None, batch: int) -> Any:
         """A cache of this class's kind that starts from `past`, which it leaves unchanged.
 
         A past of one row serves every row of the batch, however many reach a layer.
         """
 
     @abstractmethod
-    def read_cache(self, cache: Any) -> Past: ...
+    def read_cache(self, cache: Any) -> KVCache: ...
 
     @abstractmethod
     def _forward(self, tokens: Int[Tensor, "batch pos"], cache: Any, **inputs: Tensor) -> Tensor: ...
@@ -102,15 +102,12 @@ class Adapter(ABC):
         listed = configured if isinstance(configured, list) else [configured]
         return {token for token in (*listed, self.tokenizer.eos_token_id) if token is not None}
 
-    def has_user_hooks(self) -> bool:
-        return any(point.fwd_hooks for point in self._all_points)
-
     def run(
         self,
         tokens: Sequence[Sequence[int]] | Int[Tensor, "batch pos"],
         *,
         hooks: Hooks | None = None,
-        past: Past | None = None,
+        past: KVCache | None = None,
         cache: Any = None,
         until: int | None = None,
         unembed: Callable[[Tensor], Tensor] | None = None,
@@ -144,15 +141,27 @@ class Adapter(ABC):
         used = set()
         try:
             for target, function in hooks:
-                for name in [target] if isinstance(target, str) else filter(target, self._points):
-                    if name not in self._points:
-                        raise ModelError(f"{self.architecture} has no hook point {name}.")
-                    used.add(name)
-                    self._points[name].add_hook(function, level=_LEVEL)
+                for point in self._find(target):
+                    used.add(point)
+                    point.add_hook(function, level=_LEVEL)
             yield
         finally:
-            for name in used:
-                self._points[name].remove_hooks("fwd", level=_LEVEL)
+            for point in used:
+                point.remove_hooks("fwd", level=_LEVEL)
+
+    def _find(self, target: str | Callable[[str], bool]) -> set[Any]:
+        """A set, because a bridge knows one hook point by several names."""
+        if not isinstance(target, str):
+            return {
+                self.points[name]
+                for name in filter(target, self._our_names if is_ours(target) else self.points)
+            }
+        if target not in self.points:
+            raise ModelError(
+                f"{self.architecture} has no hook point {target}. Its layers are 0 to {self.n_layers - 1}, and "
+                f"the closest names are {', '.join(difflib.get_close_matches(target, self.points, 3, 0))}."
+            )
+        return {self.points[target]}
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -166,6 +175,11 @@ class Adapter(ABC):
         finally:
             for module in training:
                 module.training = True
+
+
+def stack_layers(store: dict[int, Tensor]) -> Tensor:
+    """[batch, layer, ...] on the CPU, from layers that may be on several devices."""
+    return torch.stack([store[layer].cpu() for layer in sorted(store)], dim=1)
 
 
 def _finish(_: Tensor, hook: Any) -> None:

@@ -7,7 +7,7 @@ from jaxtyping import Int
 from torch import Tensor
 from transformers import DynamicCache
 
-from anchorlens.models.adapter import Adapter, Keys, Past
+from anchorlens.models.adapter import Adapter, Keys, KVCache
 
 
 class _SharedCache(DynamicCache):
@@ -47,13 +47,13 @@ class BridgeAdapter(Adapter):
     def configured_stop_ids(self) -> int | list[int] | None:
         return getattr(getattr(self.network, "generation_config", None), "eos_token_id", None)
 
-    def new_cache(self, past: Past | None, batch: int) -> DynamicCache:
+    def new_cache(self, past: KVCache | None, batch: int) -> DynamicCache:
         cache = _SharedCache()  # given a config, it would drop keys outside a sliding window
         for layer, (keys, values) in enumerate(past or []):
             cache.update(keys, values, layer)
         return cache
 
-    def read_cache(self, cache: Any) -> Past:
+    def read_cache(self, cache: Any) -> KVCache:
         return [(layer.keys, layer.values) for layer in cache.layers]
 
     def _forward(self, tokens: Int[Tensor, "batch pos"], cache: Any, **inputs: Tensor) -> torch.Tensor:

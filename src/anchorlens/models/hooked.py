@@ -8,7 +8,7 @@ from torch import Tensor
 from transformer_lens import TransformerLensKeyValueCache, TransformerLensKeyValueCacheEntry
 from transformers import GenerationConfig
 
-from anchorlens.models.adapter import Adapter, Past
+from anchorlens.models.adapter import Adapter, KVCache
 
 
 class _SharedEntry(TransformerLensKeyValueCacheEntry):
@@ -56,7 +56,7 @@ class HookedAdapter(Adapter):
         except (OSError, ValueError):
             return None
 
-    def new_cache(self, past: Past | None, batch: int) -> Any:
+    def new_cache(self, past: KVCache | None, batch: int) -> Any:
         cache = TransformerLensKeyValueCache.init_cache(self.model.cfg, self.device, batch)
         cache.entries = [_SharedEntry(entry.past_keys, entry.past_values) for entry in cache.entries]
         if past:
@@ -66,7 +66,7 @@ class HookedAdapter(Adapter):
             cache.previous_attention_mask = cache.previous_attention_mask.new_ones(batch, past[0][0].shape[2])
         return cache
 
-    def read_cache(self, cache: Any) -> Past:
+    def read_cache(self, cache: Any) -> KVCache:
         return [
             (entry.past_keys.transpose(1, 2), entry.past_values.transpose(1, 2)) for entry in cache.entries
         ]

@@ -2,64 +2,100 @@
 
 import hashlib
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
+from accelerate.utils import align_module_device
+from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens import hooks
-from anchorlens.models.adapter import Adapter
+from anchorlens.models.adapter import Adapter, stack_layers
 from anchorlens.models.checks import sample_tokens, tolerance
 from anchorlens.models.loading import DTYPES
-from anchorlens.models.rows import stack_layers
+from anchorlens.models.user_hooks import TRIAL_LENGTH
+from anchorlens.text.positions import encode
 
 
-def identify(adapter: Adapter) -> dict[str, Any]:
-    return {
-        **adapter.describe(),
+def identify(adapter: Adapter, user_hooks: dict[str, bool], text: str = "") -> dict[str, Any]:
+    """Under hooks, the sketch is also taken of `text`, which should be like the run's own."""
+    about = adapter.describe()
+    local = Path(about["name"]).absolute() if Path(about["name"]).is_dir() else None
+    long = (encode(adapter.tokenizer, text).ids + sample_tokens(adapter, TRIAL_LENGTH))[
+        : min(TRIAL_LENGTH, adapter.n_ctx)
+    ]
+    return about | {
+        "name": local.name if local else about["name"],
+        "source": str(local or about["name"]),
         "architecture": adapter.architecture,
         "model_class": type(adapter.model).__name__,
         "transformer_lens": version("transformer-lens"),
         "dtype": str(adapter.dtype).removeprefix("torch."),
-        "n_layers": adapter.n_layers,
-        "n_heads": adapter.n_heads,
-        "d_model": adapter.d_model,
-        "weights": _weights_digest(adapter),
-        "signature": _signature(adapter),
+        "device": adapter.device.type,
+        **{name: getattr(adapter, name) for name in ("n_layers", "n_heads", "d_model", "n_ctx")},
+        "weights": _corners_digest(adapter),
+        "all_weights": _digest(adapter),
+        "hooks": [{"name": name, "edits": edits} for name, edits in user_hooks.items()],
+        "signature": _rounded(_sketch(adapter, sample_tokens(adapter, 8))[:, -1]),
+        "hooks_text": text if user_hooks else "",
+        "hooks_signature": _rounded(_sketch(adapter, long)[-1].sum(-1)) if user_hooks else [],
     }
 
 
-def difference(recorded: dict[str, Any], found: dict[str, Any]) -> str | None:
+def difference(recorded: dict[str, Any], found: dict[str, Any], *, any_dtype: bool = False) -> str | None:
     """How the model `found` differs from the `recorded` one, or None. Names do not count: folders move."""
-    for key in ("n_layers", "d_model"):
+    for key in ("n_layers", "d_model", *([] if any_dtype else ["dtype"])):
         if recorded[key] != found[key]:
             return f"its {key} is {found[key]}, not {recorded[key]}"
-    comparable = all(recorded[key] == found[key] for key in ("model_class", "transformer_lens", "dtype"))
-    if comparable and recorded["weights"] and found["weights"] and recorded["weights"] != found["weights"]:
-        return "its weights differ"
+    if all(recorded[key] == found[key] for key in ("model_class", "transformer_lens", "dtype")):
+        for key in ("weights", "all_weights"):
+            if recorded.get(key) and found[key] and recorded[key] != found[key]:
+                return "its weights differ"
+    was, now = ({hook["name"] for hook in one.get("hooks", []) if hook["edits"]} for one in (recorded, found))
+    if was != now:
+        return f"it {'has' if now - was else 'lacks'} the hook {min(now - was or was - now)}"
     allowed = max(tolerance(DTYPES.get(model["dtype"], torch.float32)) for model in (recorded, found))
-    old, new = torch.tensor(recorded["signature"]), torch.tensor(found["signature"])
-    if not (old - new).norm() <= allowed * old.norm():
-        return "its activations differ, through other weights, weight processing or hooks"
+    for key in (
+        ("signature", "hooks_signature") if recorded.get("hooks") and found["hooks"] else ("signature",)
+    ):
+        old, new = torch.tensor(recorded[key]), torch.tensor(found[key])
+        if old.shape != new.shape or not (old - new).norm() <= allowed * old.norm():
+            return "its activations differ, through other weights, weight processing or hooks"
     return None
 
 
-def _weights_digest(adapter: Adapter) -> str | None:
-    """A hash of a few entries of each block matrix, in no order, which tells light fine-tunes apart."""
+def _digest(adapter: Adapter) -> str:
+    """A hash of every entry of every weight, offloaded ones included, in no order."""
     parts = set()
-    for weight in adapter.network.parameters():
-        if weight.is_meta:
-            return None
-        if weight.ndim >= 2:
-            corner = weight.detach()[(slice(0, 8),) * weight.ndim]
-            parts.add(corner.float().cpu().numpy().tobytes())
+    for module in adapter.network.modules():
+        with align_module_device(module):
+            for weight in module.parameters(recurse=False):
+                if not weight.is_meta:
+                    parts.add(
+                        xxhash.xxh3_128_digest(weight.detach().flatten().cpu().view(torch.uint8).numpy().data)
+                    )
+    return xxhash.xxh3_64_hexdigest(b"".join(sorted(parts)))
+
+
+def _corners_digest(adapter: Adapter) -> str | None:
+    """A hash of a few entries of each matrix: all that older folders and detectors have to compare."""
+    matrices = [weight.detach() for weight in adapter.network.parameters() if weight.ndim >= 2]
+    if any(weight.is_meta for weight in matrices):
+        return None
+    parts = {weight[(slice(0, 8),) * weight.ndim].float().cpu().numpy().tobytes() for weight in matrices}
     return hashlib.sha256(b"".join(sorted(parts))).hexdigest()[:16]
 
 
-def _signature(adapter: Adapter) -> list[float]:
-    """A sketch of the residual stream on fixed tokens, which is comparable across classes and devices."""
+def _sketch(adapter: Adapter, tokens: list[int]) -> Float[Tensor, "layer pos 4"]:
+    """The residual stream, in a form that is comparable across classes and devices."""
     store: dict[int, Tensor] = {}
-    adapter.run([sample_tokens(adapter, 8)], hooks=hooks.capture(store, positions=[7]))
-    residual = stack_layers(store)[0, :, 0].float()
+    adapter.run([tokens], hooks=hooks.capture(store))
+    residual = stack_layers(store)[0].float()
     sums = torch.stack([part.sum(-1) for part in residual.tensor_split(4, dim=-1)], dim=-1)
-    return [round(value, 6) for value in (sums / residual.norm(dim=-1, keepdim=True)).flatten().tolist()]
+    return sums / residual.norm(dim=-1, keepdim=True)
+
+
+def _rounded(values: Tensor) -> list[float]:
+    return [round(value, 6) for value in values.flatten().tolist()]

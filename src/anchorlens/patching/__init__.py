@@ -1,1 +1,1 @@
-"""The experiments that are added to a finished run on request, one a file."""
+"""Knockout and activation patching, layer by layer: over a data set, and for one prompt."""

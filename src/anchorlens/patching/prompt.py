@@ -1,52 +1,31 @@
-"""Knockout and patching for a single prompt, read as the probability of its answer."""
+"""Knockout and patching for a single prompt, read as the probability of its answer.
+
+Knockout in a window of layers is from Geva et al., "Dissecting Recall of Factual Associations" (arXiv:2304.14767).
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import pandas as pd
 import torch
 
-from anchorlens import hooks
+from anchorlens.engine.engine import Engine
+from anchorlens.engine.passes import Block, Edit, Overwrite, Pass
+from anchorlens.engine.readouts import Activations, LogProbability
+from anchorlens.engine.rows import shared_length
 from anchorlens.errors import AnchorlensError
-from anchorlens.models.engine import Engine
-from anchorlens.models.rows import shared_length
-from anchorlens.patching.activations import patch_layers
+from anchorlens.example import Example
+from anchorlens.patching.layers import answer_pass, sweep
 from anchorlens.progress import Progress
+from anchorlens.settings import Site
 from anchorlens.text.positions import token_labels
 
 
-@dataclass(frozen=True)
-class Marked:
-    """A prompt and its response as token ids, and the positions that matter."""
-
-    tokens: list[int]
-    prompt_length: int
-    question: list[int]
-    answer: list[int]
-    context: Sequence[int] = ()
-    blocked: Sequence[int] = ()
-
-
-def knockout_windows(engine: Engine, marked: Marked, width: int) -> pd.DataFrame:
+def knockout_windows(engine: Engine, example: Example, width: int) -> pd.DataFrame:
     """One row for each layer, knocking out the `width` layers round it. Windows shrink at the ends."""
-    n_layers = engine.adapter.n_layers
-    windows = [
-        range(max(centre - (width - 1) // 2, 0), min(centre + width // 2 + 1, n_layers))
-        for centre in range(n_layers)
-    ]
-    # A token after the last one that is read cannot be seen anyway.
-    blocked = [position for position in marked.blocked if position < max(marked.answer)]
-    pairs = engine.sweep(
-        marked.tokens,
-        blocked,
-        windows,
-        lambda rows, layer, cut: hooks.knockout(rows, layers=layer, mode=engine.mode, cached=cut),
-        lambda sweep: sweep.probability(marked.answer),
-    )
-    rows = [
-        (layer, window[0], window[-1], *pair)
-        for layer, (window, pair) in enumerate(zip(windows, pairs, strict=True))
-    ]
+    layers = range(engine.adapter.n_layers)
+    windows = [layers[max(centre - (width - 1) // 2, 0) : centre + width // 2 + 1] for centre in layers]
+    before, *after = _probabilities(engine, example, Block(example.blocked_positions, engine.mode), windows)
+    rows = [(layer, windows[layer][0], windows[layer][-1], before, after[layer]) for layer in layers]
     return pd.DataFrame(rows, columns=["layer", "first_layer", "last_layer", "before", "after"])
 
 
@@ -72,41 +51,34 @@ def align(own: Sequence[int], donor: Sequence[int], labels: tuple[list[str], lis
 
 
 def patch_map(
-    engine: Engine, marked: Marked, donor: Sequence[int] | None, site: str, progress: Progress
+    engine: Engine, example: Example, donor: Sequence[int] | None, site: Site, progress: Progress
 ) -> pd.DataFrame:
     """Patch each layer and prompt position alone, with the donor's activation or with zeros."""
-    adapter, own = engine.adapter, marked.tokens[: marked.prompt_length]
-    labels = token_labels(adapter.tokenizer, own)
-    first = min(marked.question, default=1)
-    if donor is None:
-        zeros = torch.zeros(adapter.n_layers, adapter.d_model)
-        values = dict.fromkeys(range(first, len(own)), zeros)
-        shared = first
-    else:
+    adapter, own = engine.adapter, example.token_ids[: example.prompt_length]
+    labels, layers = token_labels(adapter.tokenizer, own), range(adapter.n_layers)
+    shared = first = min(example.question_positions, default=1)
+    values = dict.fromkeys(range(first, len(own)), torch.zeros(adapter.n_layers, 1, adapter.d_model))
+    if donor is not None:
         matched = align(own, donor, (labels, token_labels(adapter.tokenizer, donor)))
-        captured = engine.capture([donor], [list(matched.values())], site)[0].unbind(1) if matched else ()
-        values = dict(zip(matched, captured, strict=True))
-        shared = shared_length([own, donor])
-    response = engine.score([own], [marked.tokens[len(own) :]])[0]
-    clean = float(
-        torch.tensor([response.logprobs[at - len(own)] for at in marked.answer]).double().sum().exp()
-    )
-    # Show the question, and of a long shared opening only its last tokens.
-    shown = range(max(min(first, shared) - 4, 0) if donor is not None else first, len(own))
-    rows = []
+        [found] = engine.run(
+            [Pass(tuple(donor), read=tuple(matched.values()))], Activations(site, layers=layers)
+        )
+        values, shared = dict(zip(matched, found.split(1, dim=1), strict=False)), shared_length([own, donor])
+    clean, rows = float(engine.run([answer_pass(example)], LogProbability())[0].exp()), []
     with progress.bar("Patching", len(values), "position") as bar:
-        for position in shown:
+        # Show the question, and of a long shared prefix only its last tokens.
+        for position in range(max(min(first, shared) - 4, 0) if donor is not None else first, len(own)):
             # Before the prompts differ their activations are the same, and a patch changes nothing.
-            pairs = [(clean, clean if position < shared else float("nan"))] * adapter.n_layers
+            before, after = clean, [clean if position < shared else float("nan")] * len(layers)
             if position in values:
-                pairs = patch_layers(
-                    engine,
-                    marked.tokens,
-                    [position],
-                    site,
-                    values[position],
-                    lambda sweep: sweep.probability(marked.answer),
-                )
+                edit = Overwrite(site, (position,), dict(enumerate(values[position])))
+                before, *after = _probabilities(engine, example, edit, [[layer] for layer in layers])
                 bar.update()
-            rows += [(layer, position, labels[position], *pair) for layer, pair in enumerate(pairs)]
+            rows += [(layer, position, labels[position], before, after[layer]) for layer in layers]
     return pd.DataFrame(rows, columns=["layer", "position", "token", "before", "after"])
+
+
+def _probabilities(
+    engine: Engine, example: Example, edit: Edit, windows: Sequence[Sequence[int]]
+) -> list[float]:
+    return sweep(engine, [answer_pass(example, edit)], windows, LogProbability())[0].exp().tolist()

@@ -3,8 +3,9 @@
 from typing import Any
 
 from anchorlens.data import QuestionSet
+from anchorlens.interventions import OWN_CONDITIONS
 from anchorlens.models.loading import choose_device, choose_dtype, count_parameters, load_config
-from anchorlens.pipeline.activations import CONDITIONS, SHARD_SIZE
+from anchorlens.pipeline.runner import SHARD_SIZE
 from anchorlens.settings import Settings
 
 _TOKENS_AN_EXAMPLE = 64  # what the token tree holds before it starts afresh
@@ -31,6 +32,6 @@ def estimate(model: str, sets: dict[str, QuestionSet], settings: Settings, **loa
         "Device memory: keys and values": shard * _TOKENS_AN_EXAMPLE * layers * 2 * d_keys * width,
         "Device memory: one layer's probes": max(sizes) * d_model * 4 * 5,
         "Main memory: one shard": 3 * shard * layers * d_model * width,
-        "Disk: cached activations": len(CONDITIONS) * sum(sizes) * layers * d_model * width,
+        "Disk: cached activations": len(OWN_CONDITIONS) * sum(sizes) * layers * d_model * width,
         "Disk: results": len(sizes) * settings.folds * layers * d_model * 4 + sum(sizes) * layers * 80,
     }

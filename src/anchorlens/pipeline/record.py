@@ -4,20 +4,20 @@ import hashlib
 import json
 from dataclasses import asdict
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from anchorlens.data import QuestionSet, fingerprint
 from anchorlens.errors import FolderError
-from anchorlens.models.engine import Engine
 from anchorlens.models.identity import difference
-from anchorlens.pipeline.examples import Labeller
+from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.sets import SetResult
+from anchorlens.results import Record
+from anchorlens.settings import Settings
 from anchorlens.store.folder import FORMAT_VERSION, RunFolder
 
-Record = dict[str, Any]
 _PACKAGES = ("anchorlens", "transformer-lens", "transformers", "torch", "numpy", "pandas", "scikit-learn")
 
 
@@ -31,22 +31,12 @@ def new_record(labeller: Labeller) -> Record:
             for role, function in functions.items()
         },
         "packages": {name: version(name) for name in _PACKAGES},
+        "model": {},
         "datasets": {},
     }
 
 
-def model_record(engine: Engine) -> Record:
-    model = engine.identify()
-    local = Path(model["name"]).is_dir()
-    source = Path(model["name"]).absolute() if local else model["name"]
-    return model | {
-        "name": Path(source).name if local else source,
-        "source": str(source),
-        "device": engine.adapter.device.type,
-    }
-
-
-def set_record(questions: QuestionSet, result: SetResult) -> Record:
+def set_record(questions: QuestionSet, result: SetResult) -> dict[str, Any]:
     return {
         "source": questions.source,
         "hash": _data_hash(questions),
@@ -59,11 +49,10 @@ def set_record(questions: QuestionSet, result: SetResult) -> Record:
 
 
 def check_same_settings(folder: RunFolder, old: Record, new: Record, sets: dict[str, QuestionSet]) -> None:
-    was, now = old["settings"] | old["functions"], new["settings"] | new["functions"]
+    # A setting that an older folder lacks had its default there.
+    was, now = asdict(Settings(**old["settings"])) | old["functions"], new["settings"] | new["functions"]
     changed = [
-        f"{name} is {was[name]!r} there and {now[name]!r} here"
-        for name in now
-        if was.get(name, now[name]) != now[name]
+        f"{name} is {was[name]!r} there and {now[name]!r} here" for name in now if was[name] != now[name]
     ]
     changed += [
         f"its {name} has other rows"
@@ -75,20 +64,31 @@ def check_same_settings(folder: RunFolder, old: Record, new: Record, sets: dict[
 
 
 def check_same_model(folder: RunFolder, old: Record, new: Record) -> None:
-    was, now = old["model"], new["model"]
-    reason = difference(was, now) or (
-        was["dtype"] != now["dtype"] and f"its dtype is {now['dtype']}, not {was['dtype']}"
-    )
-    if reason:
+    was = old["model"]
+    if reason := difference(was, new["model"]):
         raise FolderError(
             f"{folder.path} holds another run, of {was['name']}, and this model is not that one: {reason}."
         )
 
 
-def check_same_examples(folder: RunFolder, recorded: Record, name: str, examples: pd.DataFrame) -> None:
+def check_same_examples(
+    folder: RunFolder, recorded: dict[str, Any], name: str, examples: pd.DataFrame
+) -> None:
     """A function's name does not show that its code is unchanged, but its results do."""
     if recorded["examples_hash"] != _examples_hash(examples):
-        raise _another_run(folder, f"the grader or extractor now gives other labels or spans on {name}")
+        raise _another_run(
+            folder, f"your functions or hooks now give other answers, other labels or spans on {name}"
+        )
+
+
+def check_same_effects(
+    folder: RunFolder, recorded: pd.DataFrame, name: str, effects: list[pd.DataFrame]
+) -> None:
+    """Nor does a hook's name show what it does."""
+    for table in effects:
+        both = table.merge(recorded, on=["dataset", "id", "layer", "condition"])
+        if not np.allclose(both[["p_clean_x", "p_after_x"]], both[["p_clean_y", "p_after_y"]], atol=1e-3):
+            raise _another_run(folder, f"the model's hooks now give other results on {name}")
 
 
 def _data_hash(questions: QuestionSet) -> str:

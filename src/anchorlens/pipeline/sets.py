@@ -1,24 +1,25 @@
 """One data set through steps 1 to 6: answers, labels, spans, knockouts, probes and ΔP."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
+import torch
 
 from anchorlens import probes
-from anchorlens.analysis.pathways import delta_p, effects_table
-from anchorlens.data import QuestionSet
-from anchorlens.models.engine import Engine
-from anchorlens.models.patterns import attention_patterns
-from anchorlens.pipeline.activations import CONDITIONS, Activations, reading_of, split_into_shards
-from anchorlens.pipeline.examples import Labeller, Row, examples_table, usable
+from anchorlens.analysis.pathways import delta_p, effects_table, flipped
+from anchorlens.data import Question, QuestionSet
+from anchorlens.engine.passes import Pass
+from anchorlens.engine.patterns import attention_patterns
+from anchorlens.engine.readouts import Activations
+from anchorlens.engine.tree import Tree
+from anchorlens.example import Example, to_table
+from anchorlens.interventions import OWN_CONDITIONS
+from anchorlens.pipeline.example_set import ExampleSet, choose_layer
+from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.responses import Responder
-from anchorlens.pipeline.workspace import default_layer
-from anchorlens.progress import Progress
+from anchorlens.pipeline.runner import Runner, Shards
 from anchorlens.results import AttentionSample
-from anchorlens.store.cache import Cache
-from anchorlens.store.folder import Probes
 from anchorlens.text.positions import token_labels
 
 _NOISE_SAMPLE = 128
@@ -31,141 +32,104 @@ class SetResult:
     examples: pd.DataFrame
     effects: list[pd.DataFrame] = field(default_factory=list)
     scores: list[pd.DataFrame] = field(default_factory=list)
-    weights: Probes = field(default_factory=dict)
+    probes: dict[str, np.ndarray] = field(default_factory=dict)
     attention: list[AttentionSample] = field(default_factory=list)
     no_probe: str | None = None
     noise_floor: dict[str, float] | None = None
 
 
-class SetRunner:
-    def __init__(self, engine: Engine, labeller: Labeller, cache: Cache, progress: Progress) -> None:
-        self.engine, self.labeller, self.settings, self.progress = (
-            engine,
-            labeller,
-            labeller.settings,
-            progress,
-        )
-        self.responder = Responder(engine, self.settings, cache)
-        self.activations = Activations(cache, self.settings, lambda: engine)
+def run_model(
+    runner: Runner, labeller: Labeller, name: str, asked: QuestionSet, shards: Shards | None = None
+) -> pd.DataFrame:
+    """Fill the cache for a set, or for some of its shards, and return their examples."""
+    responder = Responder(runner, labeller)
 
-    def run_model(
-        self, name: str, questions: QuestionSet, rank: int = 0, ranks: int = 1, first: int = 0
-    ) -> pd.DataFrame:
-        """Fill the cache for this rank's shards, and return their examples. Shards are dealt out from `first`."""
-        asked = questions.questions
-        shards = split_into_shards([row.question for row in asked], [row.id for row in asked])
-        shards = shards[(rank - first) % ranks :: ranks]
-        rows: dict[int, Row] = {}
-        with self.progress.bar(f"{name}: answers, knockouts", sum(map(len, shards))) as bar:
-            for shard in shards:
-                self.engine.reset()
-                bar.set_postfix_str("answering")
-                with self.progress.timed("answers"):
-                    answered = self.responder.respond([asked[index] for index in shard])
-                    described = [self.labeller.describe(name, row) for row in answered]
-                rows.update(zip(shard, described, strict=True))
-                good = list(usable(examples_table(described)).itertuples())
-                for condition in CONDITIONS if good else ():
-                    bar.set_postfix_str(condition)
-                    with self.progress.timed(condition):
-                        self.activations.shard([reading_of(example, condition) for example in good])
-                bar.set_postfix_str("", refresh=False)
-                bar.update(len(shard))
-        self.engine.reset()
-        return examples_table([rows[index] for index in sorted(rows)])
+    def work(questions: list[Question]) -> list[Example]:
+        with runner.progress.timed("answers"):
+            examples = responder.respond(name, questions)
+        shard = ExampleSet.of(name, to_table(examples), runner)
+        for condition in OWN_CONDITIONS:
+            with runner.progress.timed(condition):
+                shard.store(condition)
+        return examples
 
-    def fit(self, name: str, examples: pd.DataFrame, views: int) -> SetResult:
-        """Probes and their verdicts for a set whose shards are in the cache."""
-        subjects = [None if pd.isna(subject) else subject for subject in examples["subject"]]
-        examples = examples.assign(
-            group=pd.array(probes.assign_groups(examples["question"].tolist(), subjects), dtype="string")
+    return to_table(runner.map(f"{name}: answers, knockouts", asked.questions, work, shards))
+
+
+def fit(runner: Runner, name: str, examples: pd.DataFrame, views: int) -> SetResult:
+    """Probes and their verdicts for a set whose shards are in the cache."""
+    groups = probes.assign_groups(examples["question"], examples["subject"])
+    examples, progress = examples.assign(group=pd.array(groups, dtype="string")), runner.progress
+    used = ExampleSet.of(name, examples, runner)
+    if used.rows.empty:
+        return SetResult(
+            examples, no_probe=f"Every row was skipped, most often for: {examples['skipped'].mode()[0]}."
         )
-        rows, n_layers = usable(examples), self.engine.adapter.n_layers
-        if rows.empty:
-            return SetResult(
-                examples, no_probe=f"Every row was skipped, most often for: {examples['skipped'].mode()[0]}."
+    try:
+        with progress.timed("probes"), progress.bar(f"{name}: probes", used.n_layers, "layer") as bar:
+            fitted = probes.fit_set(
+                used.rows, used.read, runner.settings, used.n_layers, runner.model.device, bar.update
             )
-        readers = {condition: self.activations.by_layer(examples, condition) for condition in CONDITIONS}
-        try:
-            with (
-                self.progress.timed("probes"),
-                self.progress.bar(f"{name}: probes", n_layers, "layer") as bar,
-            ):
-                fitted = probes.fit_set(
-                    rows,
-                    lambda condition, layer: readers[condition](layer),
-                    n_layers=n_layers,
-                    penalty=self.settings.penalty,
-                    n_folds=self.settings.folds,
-                    seed=self.settings.probe_seed,
-                    device=self.engine.adapter.device,
-                    on_layer=lambda *_: bar.update(),
-                )
-        except probes.NoProbe as reason:
-            return SetResult(examples, no_probe=str(reason))
-        examples.loc[examples["skipped"].isna(), "fold"] = fitted.fold
-        ids, clean, knocked = rows["id"].to_numpy(), fitted.p["clean"], fitted.p["knockout"]
-        drawn = (rows["random_positions"].map(len) > 0).to_numpy()
-        effects = [
-            effects_table(name, ids, "knockout", clean, knocked, knocked),
-            effects_table(
-                name, ids[drawn], "random", clean[drawn], fitted.p["random"][drawn], knocked[drawn]
-            ),
-        ]
-        weights = {
-            "layers": np.arange(n_layers),
-            "weight": fitted.weight.numpy(),
-            "bias": fitted.bias.numpy(),
-        }
-        with self.progress.timed("attention views and noise floor"):
-            attention, noise = self._attention(rows, effects[0], views), self._noise_floor(rows, fitted)
-        named = {f"{name}/{key}": np.ascontiguousarray(value) for key, value in weights.items()}
-        return SetResult(examples, effects, [fitted.scores], named, attention, None, noise)
+    except probes.NoProbe as reason:
+        return SetResult(examples, no_probe=str(reason))
+    examples.loc[examples["skipped"].isna(), "fold"] = fitted.fold
+    knockout = effects_table(
+        name, used.rows["id"], "knockout", fitted.clean, fitted.knockout, fitted.knockout
+    )
+    used = replace(used, rows=used.rows.assign(fold=fitted.fold), probes=fitted.probes, knockout=knockout)
+    effects = [knockout, used.effects("random", delay=1)[0]]
+    with progress.timed("attention views and noise floor"):
+        attention, noise = _attention(used, views), _noise_floor(used, fitted)
+    return SetResult(examples, effects, [fitted.scores], fitted.probes.named(name), attention, None, noise)
 
-    def _noise_floor(self, rows: pd.DataFrame, fitted: probes.FittedSet) -> dict[str, float] | None:
-        """In half precision, what an empty knockout does when it is batched another way."""
-        if self.engine.adapter.dtype.itemsize >= 4:
-            return None
-        chosen = np.unique(np.linspace(0, len(rows) - 1, _NOISE_SAMPLE).astype(int))
-        readings = [reading_of(example, "clean") for example in rows.iloc[chosen].itertuples()]
-        again = self.engine.read(readings, self.settings.site, plain=True)
-        before, after = (
-            fitted.p["clean"][chosen],
-            probes.apply(fitted.weight, fitted.bias, fitted.fold[chosen], again),
-        )
-        return {
-            "n": len(chosen),
-            "flip_rate": float(100 * ((before > 0.5) != (after > 0.5)).mean()),
-            "max_abs_delta_p": float(np.abs(delta_p(before, after)).max()),
-        }
 
-    def _attention(self, rows: pd.DataFrame, effects: pd.DataFrame, count: int) -> list[AttentionSample]:
-        layer = default_layer(self.engine.adapter.n_layers)
-        placed = rows.merge(effects.loc[effects["layer"] == layer, ["id", "pathway"]], on="id")
-        chosen = (
-            placed.sort_values("id")
-            .groupby("pathway", observed=True)
-            .head(count)
-            .sort_values("pathway", ascending=False)
-        )
-        return [self._sample(example, layer) for example in chosen.itertuples()]
+def _noise_floor(used: ExampleSet, fitted: probes.FittedSet) -> dict[str, float] | None:
+    """In half precision, what an empty knockout does when it is batched another way."""
+    engine = used.runner.engine
+    if engine.adapter.dtype.itemsize >= 4:
+        return None
+    chosen = np.unique(np.linspace(0, len(used.rows) - 1, _NOISE_SAMPLE).astype(int))
+    passes = [Pass(used.examples[row].probed_tokens()) for row in chosen]
+    again = torch.cat(engine.run(passes, Activations(used.settings.site), without=Tree.name), dim=1)
+    before = fitted.clean[chosen]
+    after = np.column_stack(
+        [fitted.probes.p_right(k, fitted.fold[chosen], own) for k, own in enumerate(again)]
+    )
+    return {
+        "n": len(chosen),
+        "flip_rate": float(100 * flipped(before, after).mean()),
+        "max_abs_delta_p": float(np.abs(delta_p(before, after)).max()),
+    }
 
-    def _sample(self, example: Any, layer: int) -> AttentionSample:
-        tokens = example.token_ids[: max(example.answer_positions) + 1]
-        first = max(len(tokens) - _VIEW_TOKENS, 0)
-        both = attention_patterns(self.engine, tokens, example.blocked_positions, layer)
-        flow = both[0][:, example.answer_positions][:, :, example.blocked_positions].sum((1, 2))
-        heads = sorted(flow.argsort(descending=True)[:_VIEW_HEADS].tolist())
-        clean, knocked_out = both[:, heads, first:, first:].double().round(decimals=3).tolist()
-        return AttentionSample(
-            dataset=example.dataset,
-            id=example.id,
-            pathway=example.pathway,
-            layer=layer,
-            tokens=token_labels(self.engine.adapter.tokenizer, tokens)[first:],
-            question_positions=[at - first for at in example.blocked_positions if at >= first],
-            answer_positions=[at - first for at in example.answer_positions if at >= first],
-            heads=heads,
-            clean=clean,
-            knocked_out=knocked_out,
-        )
+
+def _attention(used: ExampleSet, count: int) -> list[AttentionSample]:
+    layer = choose_layer("layer", None, used.n_layers)
+    placed = sorted(
+        zip(used.examples, used.under_knockout("pathway")[:, layer], strict=True), key=lambda pair: pair[0].id
+    )
+    return [
+        _sample(used.runner, example, layer, pathway)
+        for pathway in "QA"
+        for example in [example for example, own in placed if own == pathway][:count]
+    ]
+
+
+def _sample(runner: Runner, example: Example, layer: int, pathway: str) -> AttentionSample:
+    both = attention_patterns(runner.engine, example, layer, last=_VIEW_TOKENS)
+    first = both.shape[-1] - both.shape[-2]
+    answer = [at - first for at in example.answer_positions if at >= first]
+    flow = both[0][:, answer][:, :, list(example.blocked_positions)].sum((1, 2))
+    heads = sorted(flow.argsort(descending=True)[:_VIEW_HEADS].tolist())
+    clean, knocked_out = both[:, heads, :, first:].double().round(decimals=3).tolist()
+    return AttentionSample(
+        dataset=example.dataset,
+        id=example.id,
+        pathway=pathway,
+        layer=layer,
+        tokens=token_labels(runner.engine.adapter.tokenizer, example.token_ids[: both.shape[-1]])[first:],
+        question_positions=[at - first for at in example.blocked_positions if at >= first],
+        answer_positions=answer,
+        heads=heads,
+        clean=clean,
+        knocked_out=knocked_out,
+    )

@@ -11,7 +11,6 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.text.normalize import normalize
 
 MIN_PER_CLASS = 10
-MIN_FOLDS = 3  # choosing a layer inside the training folds leaves two folds out
 
 
 class NoProbe(AnchorlensError):
@@ -67,8 +66,6 @@ def assign_folds(
 
 def check_enough(groups: np.ndarray, correct: Bool[np.ndarray, " row"], *, n_folds: int) -> None:
     """Raise `NoProbe` unless right and wrong answers are both common enough to cross-fit."""
-    if n_folds < MIN_FOLDS:
-        raise AnchorlensError(f"The number of folds must be at least {MIN_FOLDS}, not {n_folds}.")
     right, wrong = int(correct.sum()), int((~correct).sum())
     needed = max(MIN_PER_CLASS, n_folds)
     if min(right, wrong) < needed:

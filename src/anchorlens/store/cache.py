@@ -8,9 +8,12 @@ import hashlib
 import json
 import zlib
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
@@ -31,7 +34,7 @@ class Cache:
 
     def ensure(self, kind: str, inputs: object, compute: Callable[[], Tensors]) -> str:
         """The name of the shard for these inputs, which is computed unless it is there and whole."""
-        name = f"{kind}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]}.safetensors"
+        name = f"{kind}-{hashlib.sha256(json.dumps(inputs, default=_content).encode()).hexdigest()[:24]}.safetensors"
         if self.folder is None:
             if name not in self._memory:
                 self._memory[name] = self._read(self.borrowed, name) or compute()
@@ -53,6 +56,12 @@ class Cache:
         with safe_open(self.folder / name, "pt") as file:
             return file.get_slice("activations")[layer].clone()
 
+    def discard(self, unwanted: Callable[[str], bool]) -> None:
+        self._memory = {name: shard for name, shard in self._memory.items() if not unwanted(name)}
+        for path in self.folder.glob("*.safetensors") if self.folder else ():
+            if unwanted(path.name):
+                path.unlink()
+
     def _read(self, folder: Path | None, name: str) -> Tensors | None:
         if folder is None or not (folder / name).exists():
             return None
@@ -65,6 +74,17 @@ class Cache:
             pass
         self.progress.say(f"{folder / name} is damaged, and is computed again.")
         return None
+
+
+def _content(value: Any) -> object:
+    """A tensor or a dataclass as part of a key. Every field that is compared counts, so none can be forgotten."""
+    if isinstance(value, Tensor):
+        data = value.detach().contiguous().flatten().view(torch.uint8).numpy().data
+        return [str(value.dtype), value.shape, xxhash.xxh3_128_hexdigest(data)]
+    return [
+        type(value).__name__,
+        {field.name: getattr(value, field.name) for field in fields(value) if field.compare},
+    ]
 
 
 def _checksum(tensors: Tensors) -> str:

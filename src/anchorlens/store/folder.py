@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,11 +15,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from anchorlens.errors import FolderError
-from anchorlens.results import AttentionSample, Results
+from anchorlens.results import AttentionSample, Record, Results
 from anchorlens.store.files import PARTIAL, to_csv, write_file
 
 FORMAT_VERSION = 1
-Probes = dict[str, np.ndarray]
 
 _CORE = ("examples", "effects", "scores", "curves", "overview", "findings")
 _CONTROLS = ("auc", "agreement", "knowledge", "self_awareness")
@@ -68,7 +66,7 @@ class RunFolder:
             if is_new and all(path.name == ".lock" for path in self.path.iterdir()):
                 shutil.rmtree(self.path, ignore_errors=True)  # a mistyped model name leaves nothing behind
 
-    def started_record(self) -> dict[str, Any] | None:
+    def started_record(self) -> Record | None:
         """The record of the run that has work in this folder, or None if the folder is free."""
         has_cache = any(self.cache.glob("*.safetensors"))
         if (self.path / "run.json").exists():
@@ -80,7 +78,7 @@ class RunFolder:
             )
         return None
 
-    def read_record(self) -> dict[str, Any]:
+    def read_record(self) -> Record:
         if not (self.path / "run.json").is_file():
             raise FolderError(f"{self.path} is no run folder: it has no run.json.")
         with self._reading("run.json") as path:
@@ -95,10 +93,10 @@ class RunFolder:
             raise FolderError(f"{path} is damaged: it has no {min(missing)}.")
         return record
 
-    def write_record(self, record: dict[str, Any]) -> None:
+    def write_record(self, record: Record) -> None:
         write_file(self.path / "run.json", json.dumps(record, indent=2).encode())
 
-    def read(self) -> tuple[Results, Probes]:
+    def read(self) -> Results:
         record = self.read_record()
         finished = list(record["datasets"])
         if not finished:
@@ -112,22 +110,22 @@ class RunFolder:
         with self._reading("attention.json") as path:
             samples = [AttentionSample(**sample) for sample in json.loads(path.read_bytes())]
         extras = [name for name in _EXTRAS if (self.path / _file(name)).exists()]
-        results = Results(
+        return Results(
             record=record,
+            probes=probes,
             **{name: self._read_table(name, finished) for name in _CORE},
             controls={name: self._read_table(name, finished) for name in _CONTROLS},
             extras={name: self._read_table(name, finished) for name in extras},
             attention=[sample for sample in samples if sample.dataset in finished],
         )
-        return results, probes
 
-    def write(self, results: Results, probes: Probes) -> None:
+    def write(self, results: Results) -> None:
         tables = {name: getattr(results, name) for name in _CORE} | results.controls | results.extras
         for name, table in tables.items():
             write_file(self.path / _file(name), table.to_parquet(index=False))
         write_file(self.path / "curves.csv", to_csv(results.curves))
         write_file(self.path / "findings.csv", to_csv(results.findings))
-        write_file(self.path / "probes.safetensors", save(probes))
+        write_file(self.path / "probes.safetensors", save(results.probes))
         write_file(
             self.path / "attention.json",
             json.dumps([asdict(sample) for sample in results.attention]).encode(),

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from anchorlens.text import lexicon
 from anchorlens.text.keywords import asked_words, find_options, is_yes_no, question_word
-from anchorlens.text.normalize import Span, Word, name_around, split_words
+from anchorlens.text.normalize import Chars, Word, name_around, split_words
 
 # An answer that has not begun this many characters after the reasoning is not looked for.
 _REACH = 1000
@@ -32,7 +32,7 @@ _CLAUSE_WORDS = (
 ) - {"and", "or"}
 
 
-def find_answer(question: str, response: str) -> Span | None:
+def find_answer(question: str, response: str) -> Chars | None:
     """The character span of the exact answer in `response`, or None if it gives no answer."""
     asked = split_words(question)
     for start, end, refuses in _statements(response):
@@ -93,7 +93,7 @@ def _abbreviates(response: str, stop: re.Match[str]) -> bool:
     return (short or (key in lexicon.MONTHS and len(key) < 5 and after[0].numeric)) and not opens
 
 
-def _answer_in(response: str, start: int, end: int, asked: Sequence[Word]) -> Span | None:
+def _answer_in(response: str, start: int, end: int, asked: Sequence[Word]) -> Chars | None:
     words = split_words(response, start, end)
     if not words:
         return _symbols(response, start, end)
@@ -110,7 +110,7 @@ def _answer_in(response: str, start: int, end: int, asked: Sequence[Word]) -> Sp
     return first.start, last.end + (dotted and response[last.end : last.end + 1] == ".")
 
 
-def _symbols(response: str, start: int, end: int) -> Span | None:
+def _symbols(response: str, start: int, end: int) -> Chars | None:
     """An answer such as "#". Stray quotation marks, dots and markup are none."""
     symbols = response[start:end].strip()
     at = response.find(symbols, start)

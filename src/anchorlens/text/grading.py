@@ -8,7 +8,7 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.text import lexicon
 from anchorlens.text.answers import find_answer
 from anchorlens.text.keywords import find_options
-from anchorlens.text.normalize import Span, Word, comparison_words, split_words
+from anchorlens.text.normalize import Chars, Word, comparison_words, split_words
 
 # An alias may run this many characters past the exact answer, into words that repeat the question.
 _MARGIN = 100
@@ -72,7 +72,7 @@ def _check_answers(answers: str | Iterable[str]) -> list[str]:
     return aliases
 
 
-def _is_right(question: str, response: str, span: Span, aliases: Sequence[str]) -> bool:
+def _is_right(question: str, response: str, span: Chars, aliases: Sequence[str]) -> bool:
     answer = response[span[0] : span[1]]
     asked = split_words(question)
     said = comparison_words(split_words(response, max(span[0] - _MARGIN, 0), span[1] + _MARGIN))

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.text import lexicon
-from anchorlens.text.normalize import Span, Word, name_around, split_words
+from anchorlens.text.normalize import Chars, Word, name_around, split_words
 
 _QUOTED = re.compile(r"""(?<!\w)(?:["“]{1,3}+[^"“”]{1,80}+["”]|['‘]\S.{0,79}?['’](?!\w))""")
 _PROPERTY_WORDS = 2
@@ -19,11 +19,11 @@ _TITLE_WORDS = 8
 class Keywords:
     """Character spans in the question. They are in order, and none overlaps another."""
 
-    subject: tuple[Span, ...]
-    property: tuple[Span, ...]
+    subject: tuple[Chars, ...]
+    property: tuple[Chars, ...]
 
 
-def locate(text: str, phrase: str) -> Span | None:
+def locate(text: str, phrase: str) -> Chars | None:
     """Where `phrase` is in `text`: as whole words, else in any case, else as a bare substring."""
     places = _places(text, phrase)
     return places[-1] if places else None
@@ -139,7 +139,7 @@ def find_options(words: Sequence[Word]) -> tuple[range, range] | None:
     return None
 
 
-def _places(text: str, phrase: str) -> list[Span]:
+def _places(text: str, phrase: str) -> list[Chars]:
     """Every place of `phrase`, the most plausible last: a template puts its own words before the subject."""
     if not phrase.strip():
         return []
@@ -151,8 +151,8 @@ def _places(text: str, phrase: str) -> list[Span]:
     return []
 
 
-def _given(question: str, name: str, value: str | Sequence[str] | None, taken: list[Span]) -> list[Span]:
-    spans: list[Span] = []
+def _given(question: str, name: str, value: str | Sequence[str] | None, taken: list[Chars]) -> list[Chars]:
+    spans: list[Chars] = []
     phrases = value if isinstance(value, list | tuple) else [] if value is None else [value]
     for phrase in phrases:
         if not isinstance(phrase, str):
@@ -173,7 +173,7 @@ def _given(question: str, name: str, value: str | Sequence[str] | None, taken: l
     return spans
 
 
-def _overlaps(span: Span, others: Iterable[Span]) -> bool:
+def _overlaps(span: Chars, others: Iterable[Chars]) -> bool:
     return any(span[0] < end and start < span[1] for start, end in others)
 
 
@@ -262,8 +262,8 @@ def _longest_chunk(words: Sequence[Word], content: Sequence[int], allowed: set[i
     return [i for i in chunk if i >= first]
 
 
-def _spans(words: Sequence[Word], indices: Sequence[int]) -> list[Span]:
-    spans: list[Span] = []
+def _spans(words: Sequence[Word], indices: Sequence[int]) -> list[Chars]:
+    spans: list[Chars] = []
     for n, i in enumerate(indices):
         if n and indices[n - 1] == i - 1:
             spans[-1] = (spans[-1][0], words[i].end)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from jaxtyping import Int
     from torch import Tensor
 
-Span = tuple[int, int]
+Chars = tuple[int, int]  # a stretch of text, as [start, end)
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Tokens:
 
     text: str
     ids: list[int]
-    offsets: list[Span]
+    offsets: list[Chars]
 
-    def overlapping(self, spans: Iterable[Span]) -> list[int]:
+    def overlapping(self, spans: Iterable[Chars]) -> list[int]:
         """The positions of all tokens that share a character with any span."""
         wanted = list(spans)
         return [
@@ -65,7 +65,7 @@ def token_labels(tokenizer: Any, ids: Sequence[int]) -> list[str]:
     return [tokens.text[start:end] for start, end in tokens.offsets]
 
 
-def find_phrase(text: str, phrase: str, occurrence: int | None = None) -> Span:
+def find_phrase(text: str, phrase: str, occurrence: int | None = None) -> Chars:
     """Where `phrase` stands in `text`, as whole words if it ever does. Ambiguity is an error."""
     if not isinstance(phrase, str) or not phrase.strip():
         raise AnchorlensError(f"The phrase to find must be some text, not {phrase!r}.")

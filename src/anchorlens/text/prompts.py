@@ -6,7 +6,7 @@ from typing import Any
 
 from anchorlens.errors import AnchorlensError, ModelError
 from anchorlens.settings import Settings
-from anchorlens.text.positions import Span, Tokens, encode
+from anchorlens.text.positions import Chars, Tokens, encode
 
 # The examples' answers are no names or places: small models copy those into their own answers.
 _EXAMPLES = "Q: How many legs does a spider have?\nA: Eight\n\nQ: What do bees make?\nA: Honey\n\n"
@@ -30,8 +30,8 @@ class Prompt:
     """A tokenised prompt, with the characters of the question and of the context in its text."""
 
     tokens: Tokens
-    question: Span | None
-    context: Span | None = None
+    question: Chars | None
+    context: Chars | None = None
 
 
 class Prompter:
@@ -86,7 +86,7 @@ class Prompter:
             raise ModelError(f"The model's chat template refuses this prompt: {error}") from error
 
 
-def _fill(template: str, values: dict[str, str]) -> tuple[str, dict[str, Span]]:
+def _fill(template: str, values: dict[str, str]) -> tuple[str, dict[str, Chars]]:
     # Not str.format: other braces, in the template or in a question, are plain text.
     text, spans = "", {}
     for index, part in enumerate(_FIELD.split(template)):

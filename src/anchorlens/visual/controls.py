@@ -5,7 +5,7 @@ from functools import partial
 import pandas as pd
 from matplotlib.figure import Figure
 
-from anchorlens.visual.curves import CONDITIONS, select
+from anchorlens.visual.curves import TITLES, select
 from anchorlens.visual.layout import GREY, empty_figure, label_axes, panel_grid
 from anchorlens.visual.series import (
     DASHED,
@@ -27,8 +27,8 @@ from anchorlens.visual.series import (
 
 FLIP_RATE = "Verdicts flipped (%)"
 _KNOCKOUTS = {
-    "knockout": Style(CONDITIONS["knockout"], SOLID),
-    "random": Style(CONDITIONS["random"], DOTTED, filled=False),
+    "knockout": Style(TITLES["knockout"], SOLID),
+    "random": Style(TITLES["random"], DOTTED, filled=False),
 }
 _LAYER_PREDICTORS = {
     "probe": Style("Probe", SOLID),

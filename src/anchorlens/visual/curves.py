@@ -1,11 +1,13 @@
-"""The two main figures: ΔP and answer accuracy against layer, with one panel a model."""
+"""The two main figures: ΔP and answer accuracy against layer, with one panel per model."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, get_args
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from anchorlens.errors import AnchorlensError, check_choice
+from anchorlens.errors import check_choice
+from anchorlens.settings import Verdict
 from anchorlens.visual.layout import label_axes, panel_grid
 from anchorlens.visual.series import (
     NO_PROBE,
@@ -21,7 +23,7 @@ from anchorlens.visual.series import (
 
 Panels = Sequence[tuple[str, pd.DataFrame]]
 
-CONDITIONS = {
+TITLES = {
     "knockout": "Question knockout",
     "random": "Random knockout",
     "token_patch": "Subject and property swapped",
@@ -30,18 +32,16 @@ CONDITIONS = {
     "token_patch_random": "Random tokens swapped",
     "answer_only": "Question removed",
 }
-# Groups made by random flips are not pathways, so they do not get the pathways' names.
-_RANDOM_GROUPS = {
+# Groups made by other flips than the knockout's are not pathways, so they do not get the pathways' names.
+_FLIP_GROUPS = {
     "Q": PATHWAYS["Q"]._replace(label="Flipped"),
     "A": PATHWAYS["A"]._replace(label="Not flipped"),
 }
 
 
-def plot_delta_p(
-    panels: Panels, *, condition: str = "knockout", grouped_by: str = "knockout", verdict: str = "all"
-) -> Figure:
+def plot_delta_p(panels: Panels, *, condition: str = "knockout", **options: Any) -> Figure:
     """Mean ΔP of each pathway against layer. `panels` holds a title and a curves table for each model."""
-    figure = _plot(panels, "delta_p", "ΔP", condition=condition, grouped_by=grouped_by, verdict=verdict)
+    figure = _plot(panels, "delta_p", "ΔP", condition, **options)
     for axes in figure.axes:
         if axes.lines:
             reference_line(axes)
@@ -50,15 +50,10 @@ def plot_delta_p(
     return figure
 
 
-def plot_accuracy(panels: Panels, *, grouped_by: str = "knockout", verdict: str = "all") -> Figure:
+def plot_accuracy(panels: Panels, **options: Any) -> Figure:
     """The share of each pathway's original answers that are right, against layer."""
     figure = _plot(
-        panels,
-        "accuracy",
-        "Answer accuracy (%)",
-        condition=grouped_by,
-        grouped_by=grouped_by,
-        verdict=verdict,
+        panels, "accuracy", "Answer accuracy (%)", options.get("grouped_by", "knockout"), **options
     )
     percent_axis(figure.axes[0])
     return figure
@@ -76,18 +71,24 @@ def select(
     return rows.assign(flip_rate=rows["flip_rate"].where(rows["delta_p"].notna()))
 
 
-def _plot(panels: Panels, value: str, label: str, *, condition: str, grouped_by: str, verdict: str) -> Figure:
-    check_choice("grouped_by", grouped_by, ["knockout", "random"])
-    check_choice("condition", condition, CONDITIONS)
-    check_choice("verdict", verdict, ["all", "right", "wrong"])
-    if grouped_by == "random" and condition != "random":
-        raise AnchorlensError(f"grouped_by='random' needs condition='random', not {condition!r}.")
-    if not panels:
-        raise AnchorlensError("There is nothing to plot: give at least one study.")
-
-    styles: Mapping[str, Style] = _RANDOM_GROUPS if grouped_by == "random" else PATHWAYS
+def _plot(
+    panels: Panels,
+    value: str,
+    label: str,
+    condition: str,
+    grouped_by: str = "knockout",
+    verdict: Verdict = "all",
+    added: Sequence[str] = (),
+) -> Figure:
+    """`added` are the names of the user's own conditions."""
+    titles = TITLES | {name: name for name in added}
+    check_choice("grouped_by", grouped_by, titles)
+    check_choice("condition", condition, titles)
+    check_choice("verdict", verdict, get_args(Verdict))
+    styles: Mapping[str, Style] = PATHWAYS if grouped_by == "knockout" else _FLIP_GROUPS
     colours = set_colours(name for _, curves in panels if len(curves) for name in curves["dataset"].unique())
-    notes = [CONDITIONS[condition]] * (condition != "knockout")
+    notes = [titles[condition]] * (condition != "knockout" or grouped_by != "knockout")
+    notes += [f"Grouped by flips under: {titles[grouped_by]}"] * (grouped_by not in ("knockout", condition))
     notes += [f"First verdict: {verdict}"] * (verdict != "all")
     figure, all_axes = panel_grid(
         ["\n".join([str(title), *notes]) for title, _ in panels],
@@ -102,8 +103,8 @@ def _plot(panels: Panels, value: str, label: str, *, condition: str, grouped_by:
         else:
             rows = select(curves, condition, grouped_by=grouped_by, verdict=verdict)
             layers = curves["layer"].unique().tolist()
-            was_run = (curves["condition"] == condition).any()
-            why = TOO_SMALL if was_run else f"This run has no results for the condition {condition!r}."
+            absent = [name for name in (condition, grouped_by) if not (curves["condition"] == name).any()]
+            why = f"This run has no results for the condition {absent[0]!r}." if absent else TOO_SMALL
         draw_lines(
             axes, rows, value, by="pathway", styles=styles, colours=colours, layers=layers, why_empty=why
         )

@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 
 from anchorlens.errors import check_choice
 from anchorlens.visual.controls import FLIP_RATE, plot_measures
-from anchorlens.visual.curves import CONDITIONS, select
+from anchorlens.visual.curves import TITLES, select
 from anchorlens.visual.layout import empty_figure, label_axes, panel_grid, say_why
+from anchorlens.visual.lettering import shorten
 from anchorlens.visual.series import (
     PATHWAYS,
     UNGROUPED,
@@ -37,7 +38,7 @@ def plot_token_patch(curves: pd.DataFrame) -> Figure:
         return empty_figure("Token patching", _NOT_RUN)
     colours = shown_colours(curves, curves["condition"].isin(TOKEN_PATCHES))
     figure, panels = panel_grid(
-        [CONDITIONS[condition] for condition in TOKEN_PATCHES],
+        [TITLES[condition] for condition in TOKEN_PATCHES],
         legend=paired_legend(colours, PATHWAYS),
         share_y=True,
     )
@@ -71,6 +72,29 @@ def plot_answer_only(curves: pd.DataFrame) -> Figure:
         label_axes(axes, "Layer", label)
     percent_axis(flips)
     reference_line(change)
+    return figure
+
+
+def plot_intervention(curves: pd.DataFrame, name: str, label: str) -> Figure:
+    """A user's intervention: ΔP for the knockout's pathways, then ΔP and the flip rate over all examples."""
+    colours, rows = shown_colours(curves, curves["condition"] == name), select(curves, name)
+    figure, panels = panel_grid(
+        [
+            f"{shorten(name, 28)}\n{what}"
+            for what in ("ΔP by pathway", "ΔP, all examples", "Flip rate, all examples")
+        ],
+        legend=split_legend(colours, PATHWAYS | UNGROUPED),
+        heading=label,
+    )
+    panels[1].sharey(panels[0])
+    for axes, value, styles in zip(
+        panels, ("delta_p", "delta_p", "flip_rate"), (PATHWAYS, UNGROUPED, UNGROUPED), strict=True
+    ):
+        draw_lines(
+            axes, rows, value, by="pathway", styles=styles, colours=colours, layers=curves["layer"].unique()
+        )
+        label_axes(axes, "Layer", "ΔP" if value == "delta_p" else FLIP_RATE)
+        reference_line(axes)
     return figure
 
 

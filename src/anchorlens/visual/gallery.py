@@ -88,36 +88,16 @@ def control_figures(results: Results) -> Iterator[Exhibit]:
 
 
 def further_figures(results: Results) -> Iterator[Exhibit]:
-    """The experiments that were run on request."""
-    conditions = set() if results.curves.empty else set(results.curves["condition"].unique())
-    if conditions.intersection(experiments.TOKEN_PATCHES):
-        yield Exhibit(
-            "Token patching",
-            "Right answers get the key words of another question. The paper finds that this flips "
-            "Q-anchored verdicts far more often than A-anchored ones; the last panel is the control.",
-            experiments.plot_token_patch(results.curves),
-        )
-    if "answer_only" in conditions:
-        yield Exhibit(
-            "Answer only",
-            "The question is removed and the answer stays. A-anchored verdicts should hardly move.",
-            experiments.plot_answer_only(results.curves),
-        )
-    if "idk" in results.extras and "knowledge" in results.controls:
-        yield Exhibit(
-            "“I don't know”",
-            "How often the model declines under a second prompt that allows it. The paper finds that it "
-            "declines Q-anchored questions less often.",
-            experiments.plot_idk(results.controls["knowledge"]),
-        )
+    """The user's interventions, the patching sweeps and the detectors."""
+    for name, entry in results.interventions.items():
+        counts = [
+            f"{dataset}: {about['examples']:,} examples"
+            + "".join(f", {n:,} skipped ({why})" for why, n in about["skipped"].items())
+            for dataset, about in entry["datasets"].items()
+        ]
+        meaning = f"{entry['label']}. The pathways are those of question knockout. {'. '.join(counts)}."
+        yield Exhibit(name, meaning, experiments.plot_intervention(results.curves, name, entry["label"]))
     extras: list[tuple[str, Callable[..., Figure], str, str]] = [
-        (
-            "saliency",
-            experiments.plot_saliency,
-            "Saliency",
-            "How strongly the probe's loss depends on attention from the answer to the question. The paper "
-            "finds two peaks, which should then match the two pathways.",
-        ),
         (
             "patch_curves",
             experiments.plot_patch,

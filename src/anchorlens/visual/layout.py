@@ -44,6 +44,7 @@ def panel_grid(
     titles: Sequence[str],
     *,
     legend: Legend = (),
+    heading: str = "",
     max_columns: int = 4,
     size: tuple[float, float] | None = None,
     share_y: bool = False,
@@ -63,7 +64,9 @@ def panel_grid(
     total_width = left + columns * width + (columns - 1) * gap + right
     entries, legend_columns = _arrange(legend, total_width)
     legend_height = _LINE_HEIGHT * len(entries) / legend_columns + 0.1 if entries else 0
-    total_height = rows * (top + height + bottom) + legend_height
+    heading = _wrap(plain(heading), total_width - 0.4)
+    heading_height = _LINE_HEIGHT * (heading.count("\n") + 1.5) if heading else 0
+    total_height = rows * (top + height + bottom) + legend_height + heading_height
 
     figure = Picture(figsize=(total_width, total_height))
     figure.set_layout_engine("none")
@@ -72,7 +75,7 @@ def panel_grid(
         columns,
         left=left / total_width,
         right=1 - right / total_width,
-        top=1 - top / total_height,
+        top=1 - (top + heading_height) / total_height,
         bottom=(bottom + legend_height) / total_height,
         wspace=gap / width,
         hspace=(top + bottom) / height,
@@ -86,6 +89,8 @@ def panel_grid(
         axes.yaxis.label.set_visible(not (share_y and index % columns))
         axes.set_axisbelow(True)
         panels.append(axes)
+    if heading:
+        figure.suptitle(heading, fontsize=LABEL_SIZE, y=1 - 0.1 / total_height, **literal())
     if entries:
         _draw_legend(figure, entries, legend_columns)
     return figure, panels

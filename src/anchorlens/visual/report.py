@@ -9,7 +9,8 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup
 
-from anchorlens.results import AttentionSample, Results
+from anchorlens.analysis.findings import Claim
+from anchorlens.results import AttentionSample, Record, Results
 from anchorlens.visual import gallery
 from anchorlens.visual.attention import attention_view
 from anchorlens.visual.example_table import pack_examples
@@ -22,12 +23,18 @@ _FEWEST_TABLE_BYTES = 1_000_000
 _MOST_SKIP_REASONS = 30
 
 
-def render_report(results: Results, *, warnings: Iterable[str] = ()) -> str:
+def render_report(
+    results: Results,
+    *,
+    warnings: Iterable[str] = (),
+    claims: Iterable[Claim] = (),
+    experiments: Iterable[gallery.Exhibit] = (),
+) -> str:
     """The whole page. To stay under 10 MB, a very large run's table of examples is shortened and says so."""
     figures = {
         "main": _images(gallery.main_figures(results)),
         "controls": _images(gallery.control_figures(results)),
-        "further": _images(gallery.further_figures(results)),
+        "further": _images([*experiments, *gallery.further_figures(results)]),
     }
     samples = _attention_views(results.attention)
     views = sum((view for _, view in samples), Html("", scripts=(script("unpack.js"), script("examples.js"))))
@@ -36,7 +43,7 @@ def render_report(results: Results, *, warnings: Iterable[str] = ()) -> str:
     table = pack_examples(
         results.examples, results.effects, budget=max(_MOST_BYTES - used, _FEWEST_TABLE_BYTES)
     )
-    values = summary_values(results, warnings)
+    values = summary_values(results, warnings, claims)
     sets = results.record["datasets"]
     content = render(
         "report.html",
@@ -113,18 +120,30 @@ def _opening_layer(results: Results, layers: list[int]) -> int | None:
     return next((int(layer) for layer in chosen if layer in layers), layers[len(layers) // 2])
 
 
-def _settings(record: dict[str, Any]) -> dict[str, dict[str, str]]:
-    groups = {
+def _settings(record: Record) -> dict[str, dict[str, str]]:
+    groups: dict[str, dict[str, Any]] = {
         "Run": {**record["settings"], "format_version": record["format_version"]},
-        "Model": {key: value for key, value in record["model"].items() if key != "signature"},
+        "Model": {
+            key: value for key, value in record["model"].items() if not key.endswith(("signature", "text"))
+        },
         "Data": {
             f"{name}: {key}": about.get(key)
             for name, about in record["datasets"].items()
             for key in ["source", "rows", "hash"]
         },
+        "Routes": {step: "; ".join(map(_route, taken)) for step, taken in record.get("routes", {}).items()},
         "Packages": record["packages"],
     }
-    return {title: {key: _as_text(value) for key, value in group.items()} for title, group in groups.items()}
+    return {
+        title: {key: _as_text(value) for key, value in group.items()}
+        for title, group in groups.items()
+        if group
+    }
+
+
+def _route(taken: dict[str, Any]) -> str:
+    declined = "".join(f". Not the {name}: {reason}" for name, reason in taken["declined"].items())
+    return f"{taken['route']} ({taken['sequences']:,}){declined}"
 
 
 def _as_text(value: Any) -> str:

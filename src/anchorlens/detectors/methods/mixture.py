@@ -1,0 +1,85 @@
+"""Mixture-of-Probes: p = g·p_Q + (1 − g)·p_A, with g the predicted P(Q-anchored), and its three ablations.
+
+From Luo et al. (arXiv:2601.07422). The gate and both experts are calibrated first. Class-balanced experts
+would forget that one pathway is right far more often than the other, and their mean would be no probability.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from scipy.special import log_expit, logit
+
+from anchorlens.detectors.heads import Features, Scores, Weights, apply_head, calibrated, fit_head
+from anchorlens.detectors.training import Basis, Fit, Method, Training, read_lines
+from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.probes.crossfit import CrossProbe, Mask, cross_fit
+from anchorlens.seeding import generator
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Without `split_experts`, both experts train on every row."""
+
+    gate: Literal["pathway", "random", "confidence"] = "pathway"
+    split_experts: bool = True
+
+    def fit(self, training: Training) -> list[Fit]:
+        return [self._fit(training, basis) for basis in training.bases]
+
+    def features(self, weights: Weights, examples: ExampleSet) -> Features:
+        probe, gate, q, a = read_lines(weights, examples, "probe", "gate", "expert_q", "expert_a").T
+        return _mix(self._route(weights, examples, probe, gate), q, a)
+
+    def _fit(self, training: Training, basis: Basis) -> Fit:
+        clean = training.examples.read("clean", basis.layer)
+        fitter = training.fitter(clean)
+
+        def expert(members: Mask) -> CrossProbe:
+            split = replace(basis.split, among=members)
+            if not split.can_fit:
+                return calibrated(basis.probe, basis.logit)
+            probe = (
+                cross_fit(fitter, [split], penalty=basis.penalty)[0] if self.split_experts else basis.probe
+            )
+            return calibrated(probe, probe.held_out(clean), members)
+
+        q, a = expert(basis.q_anchored), expert(~basis.q_anchored)
+        weights = {"expert_q": q.final, "expert_a": a.final}
+        if self.gate == "confidence":
+            weights["confidence_gate"] = fit_head(
+                _confidence(basis.logit), basis.q_anchored, basis.split.train
+            )
+        gate = self._route(weights, training.examples, basis.logit, basis.gate.held_out(clean))
+        return Fit(weights, _mix(gate, q.held_out(clean), a.held_out(clean)))
+
+    def _route(self, weights: Weights, examples: ExampleSet, probe: Scores, gate: Scores) -> Scores:
+        if self.gate == "confidence":
+            return apply_head(weights["confidence_gate"], _confidence(probe))
+        if self.gate == "random":
+            seed = examples.settings.seed
+            return logit([generator(seed, "gate", text).random() for text in examples.rows["question"]])
+        return gate
+
+
+def _confidence(probe: Scores) -> Features:
+    """One line on each side of the probe's threshold: flips may favour either verdict, or weak verdicts."""
+    return np.column_stack([probe, np.abs(probe), probe > 0])
+
+
+def _mix(gate: Scores, q: Scores, a: Scores) -> Features:
+    """The mixture's logit from its parts' logits, exact even where they saturate."""
+    right, wrong = (
+        np.logaddexp(log_expit(gate) + log_expit(sign * q), log_expit(-gate) + log_expit(sign * a))
+        for sign in (1, -1)
+    )
+    return (right - wrong)[:, None]
+
+
+_VARIANTS = {
+    "mixture": Mixture(),
+    "mixture_random_gate": Mixture(gate="random"),
+    "mixture_unsplit": Mixture(split_experts=False),
+    "mixture_confidence_gate": Mixture(gate="confidence"),
+}
+METHODS = {name: Method(variant.features, variant.fit) for name, variant in _VARIANTS.items()}

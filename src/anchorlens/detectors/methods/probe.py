@@ -1,0 +1,10 @@
+"""The plain probe, at the layer and penalty that its training set picks. Other detectors are compared with it."""
+
+from anchorlens.detectors.training import Fit, Method, read_lines
+
+METHODS = {
+    "probe": Method(
+        lambda weights, examples: read_lines(weights, examples, "probe"),
+        lambda training: [Fit({}, basis.logit[:, None]) for basis in training.bases],
+    )
+}

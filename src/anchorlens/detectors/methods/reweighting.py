@@ -1,0 +1,164 @@
+"""Pathway Reweighting: a probe on the pass with attention from answer to question times 1 + g·a − (1 − g)·b.
+
+From Luo et al. (arXiv:2601.07422). The model is frozen throughout.
+
+1. a and b, one of each per layer, start at 0. They take a fixed number of Adam steps on the plain probe's
+   cross-entropy. Each example is read by a probe that never saw it: one that had would have no error to fix.
+2. The probe is fitted again on the reweighted activations.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from anchorlens.detectors.heads import Features, Scores, Weights, calibrated
+from anchorlens.detectors.training import Fit, Method, Training, p_q_anchored
+from anchorlens.engine.engine import Engine
+from anchorlens.engine.passes import Pass, Scale, Target, alike
+from anchorlens.engine.readouts import Activations, Gradient
+from anchorlens.example import Example
+from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.probes.crossfit import cross_fit, project
+from anchorlens.seeding import generator
+from anchorlens.store.cache import Tensors
+
+STEPS = 16
+EXAMPLES_A_STEP = 32
+LEARNING_RATE = 0.05
+_GROUP = 16
+
+Strengths = Float[Tensor, "2 layer"]  # a and b, from layer 0 up to the one that is read
+
+
+def fit(training: Training) -> list[Fit]:
+    examples, learner, fits = training.examples, Learner(training), []
+    learned = examples.runner.cached("strengths", learner.inputs(), learner.learn)
+    variants = [(learned[str(index)], basis.p_q) for index, basis in enumerate(training.bases)]
+    for basis, (strengths, _), found in zip(
+        training.bases, variants, reweighted(examples, variants), strict=True
+    ):
+        [probe] = cross_fit(training.fitter(found), [basis.split], penalty=basis.penalty)
+        fits.append(
+            Fit(
+                {"strengths": strengths.numpy(), "reweighted_probe": probe.final},
+                probe.held_out(found)[:, None],
+            )
+        )
+    return fits
+
+
+def features(weights: Weights, examples: ExampleSet) -> Features:
+    variant = torch.tensor(weights["strengths"]), p_q_anchored(weights, examples)
+    return project(weights["reweighted_probe"][None], reweighted(examples, [variant])[0])
+
+
+def reweighted(
+    examples: ExampleSet, variants: Sequence[tuple[Strengths, Scores]]
+) -> Float[Tensor, "variant example d_model"]:
+    """Every example's probed activation, under each variant's strengths and gates, at that variant's layer."""
+    layers = [strengths.shape[1] - 1 for strengths, _ in variants]
+    readout = Activations(examples.settings.site, layers=sorted(set(layers)))
+
+    def work(rows: list[int]) -> Tensor:
+        passes = [
+            _pass(examples.examples[row], strengths, gate[row])
+            for row in rows
+            for strengths, gate in variants
+        ]
+
+        def read(engine: Engine) -> Tensors:
+            found = zip(engine.run(passes, readout), cycle(layers))
+            return {
+                "activations": torch.stack([own[sorted(set(layers)).index(layer), 0] for own, layer in found])
+            }
+
+        return examples.runner.cached("reweighted", [readout, passes], read)["activations"].unflatten(
+            0, (len(rows), -1)
+        )
+
+    label, rows = f"{examples.name}: reweighted pass", range(len(examples.rows))
+    return torch.stack(examples.runner.map(label, rows, work, examples.shards), dim=1)
+
+
+class Learner:
+    """Trains the strengths of all splits in the same passes. A split's loss has only its training rows."""
+
+    def __init__(self, training: Training) -> None:
+        self.examples, self.bases = training.examples, training.bases
+        # Calibrated, or the strengths would be spent on making an underconfident probe surer.
+        self.lines = [torch.tensor(calibrated(basis.probe, basis.logit).lines) for basis in self.bases]
+        self.strengths = [torch.zeros(2, basis.layer + 1) for basis in self.bases]
+
+    def inputs(self) -> list[object]:
+        """All that the strengths depend on, to name them in the cache."""
+        by_row = [torch.tensor(np.stack([basis.p_q, basis.split.scorer])) for basis in self.bases]
+        steps = [STEPS, LEARNING_RATE, list(self._steps()), self.examples.settings.site]
+        return [steps, self.examples.examples, self.strengths, self.lines, by_row]
+
+    def learn(self, engine: Engine) -> Tensors:
+        optimiser = torch.optim.Adam(self.strengths, lr=LEARNING_RATE)
+        with self.examples.runner.progress.bar(f"{self.examples.name}: reweighting", STEPS, "step") as bar:
+            for rows in self._steps():
+                for strengths, gradient in zip(self.strengths, self.gradients(engine, rows), strict=True):
+                    strengths.grad = gradient
+                optimiser.step()
+                for strengths in self.strengths:
+                    strengths.clamp_(min=0)[1].clamp_(max=1)  # b above 1 would make attention negative
+                bar.update()
+        return {str(index): strengths.detach() for index, strengths in enumerate(self.strengths)}
+
+    def gradients(self, engine: Engine, rows: Sequence[int]) -> list[Strengths]:
+        """Each split's gradient of the loss, summed over its training examples among `rows`."""
+        cells = [
+            (row, index) for row in rows for index, basis in enumerate(self.bases) if basis.split.train[row]
+        ]
+        passes, totals = [], [torch.zeros_like(strengths) for strengths in self.strengths]
+        for row, index in cells:
+            basis, example = self.bases[index], self.examples.examples[row]
+            line = self.lines[index][basis.split.scorer[row]]
+            target = Target(basis.layer, line[:-1], float(line[-1]), bool(example.correct))
+            passes.append(_pass(example, self.strengths[index], basis.p_q[row], target))
+        readout = Gradient(
+            self.examples.settings.site, torch.flatten, layers=sorted({one.layer for one in self.bases})
+        )
+        for (row, index), on_factor in zip(cells, engine.run(passes, readout), strict=True):
+            gate = float(self.bases[index].p_q[row])
+            totals[index] += torch.stack([gate * on_factor, (gate - 1) * on_factor])
+        return totals
+
+    def _steps(self) -> Iterator[list[int]]:
+        """The rows of each step, in a seeded order that no label affects. Answers that start together run faster."""
+        examples = self.examples.examples
+        tokens, starts = (
+            [one.probed_tokens() for one in examples],
+            [one.answer_positions[0] for one in examples],
+        )
+        kinds = [(start, (len(own) - start) // 5) for own, start in zip(tokens, starts, strict=True)]
+        order = sorted(range(len(examples)), key=lambda row: (kinds[row], len(tokens[row]), tokens[row]))
+        groups = [
+            [order[at] for at in same[first : first + _GROUP]]
+            for same in alike(kinds[row] for row in order)
+            for first in range(0, len(same), _GROUP)
+        ]
+        generator(self.examples.settings.probe_seed, "reweighting").shuffle(groups)
+        stream = cycle(groups)
+        for _ in range(STEPS):
+            step: list[int] = []
+            while len(step) < min(EXAMPLES_A_STEP, len(examples)):
+                step += next(stream)
+            yield step
+
+
+def _pass(example: Example, strengths: Strengths, gate: float, target: Target | None = None) -> Pass:
+    factor = 1 + float(gate) * strengths[0] - (1 - float(gate)) * strengths[1]
+    edit = Scale(example.answer_positions, example.blocked_positions, factor[:, None, None, None])
+    return Pass(example.probed_tokens(), edit, target=target)
+
+
+METHODS = {
+    "reweighting": Method(features, fit, passes=2, runs_model=True, uses_spans=True, edits_answer=True)
+}

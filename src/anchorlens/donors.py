@@ -1,0 +1,51 @@
+"""Which example lends its activations or its tokens to another. The draws are seeded by the example's id."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from anchorlens.errors import Skip
+from anchorlens.example import Example
+from anchorlens.seeding import generator
+from anchorlens.settings import Span
+
+Donors = Callable[[Example], Example]
+
+
+def patch_donors(
+    examples: Sequence[Example], span: Span | Sequence[Span], verdicts: Mapping[str, bool], seed: int
+) -> Donors:
+    """The same fold and span length, and the opposite verdict. With no verdicts: another subject and answer."""
+    by_kind = defaultdict(list)
+    for example in sorted(examples, key=lambda example: example.id):
+        by_kind[len(example.span(span)), example.fold, verdicts.get(example.id, True)].append(example)
+
+    def donor(example: Example) -> Example:
+        options = by_kind[len(example.span(span)), example.fold, not verdicts.get(example.id, False)]
+        if not verdicts:
+            options = [one for one in options if one.group != example.group and one.answer != example.answer]
+        if not options:
+            needs = "fold and span length with the opposite verdict" if verdicts else "span length"
+            raise Skip(f"no donor of the same {needs}")
+        return generator(seed, "donor", example.id).choice(options)
+
+    return donor
+
+
+def swap_donors(examples: Sequence[Example], seed: int) -> Donors:
+    """A wrong answer on another subject, and if possible with another property."""
+    wrong = sorted((example for example in examples if not example.correct), key=lambda example: example.id)
+
+    def asks(example: Example) -> list[int]:
+        return [example.token_ids[at] for at in example.property_positions]
+
+    def donor(example: Example) -> Example:
+        start = generator(seed, "token donor", example.id).randrange(len(wrong))
+        fallback = None
+        for one in (wrong[at % len(wrong)] for at in range(start, start + len(wrong))):
+            if one.group != example.group:
+                if asks(one) != asks(example):
+                    return one
+                fallback = fallback or one
+        return fallback or example
+
+    return donor

@@ -1,0 +1,1 @@
+"""The one door to the model: passes go in, and each takes the fastest route that can express it."""

@@ -1,0 +1,179 @@
+"""The engine: it gives each pass a route, checks that route by effect, and keeps the reason."""
+
+import gc
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from anchorlens.engine.decoding import Response, StopRule
+from anchorlens.engine.passes import Block, Overwrite, Pass, alike
+from anchorlens.engine.readouts import Activations, LogProbability, Readout
+from anchorlens.engine.rows import Ids, PrefixRows, WholeRows
+from anchorlens.engine.sweep import LayerSweep
+from anchorlens.engine.tree import Tree
+from anchorlens.errors import ModelError
+from anchorlens.models.adapter import Adapter
+from anchorlens.models.checks import BLOCKED, Checker
+from anchorlens.models.user_hooks import UserHooks
+from anchorlens.settings import Mode, check_integer
+
+Found = TypeVar("Found")
+Route = Tree | PrefixRows
+Choice = tuple[str, tuple[tuple[str, str], ...]]  # a route's name, and each faster one with why it declined
+
+_FASTEST_FIRST: tuple[type[Route], ...] = (Tree, LayerSweep, PrefixRows, WholeRows)
+_MOST_EXAMPLES = 384
+
+
+class Engine:
+    """The one door to a model: `run`, `generate` and `score`. Every route gives the same result up to rounding.
+
+    A model on which knockout in `mode` does not work is refused. A batch has at most `batch_tokens` new tokens.
+    `choices` counts the sequences that took each route.
+    """
+
+    def __init__(self, adapter: Adapter, *, mode: Mode = "mask", batch_tokens: int | None = None) -> None:
+        self.adapter, self.mode, self.choices = adapter, mode, Counter[Choice]()
+        default = 1024 if adapter.device.type == "cpu" else 8192
+        self._budget = default if batch_tokens is None else check_integer("batch_tokens", batch_tokens, 1)
+        self._examples, self._failures = _MOST_EXAMPLES, dict[str, str | None]()
+        self.checker = Checker(adapter)
+        self.checker.knockout(mode)
+        self.refresh()
+        if not self.user_hooks.active and (failure := self._failure(PrefixRows)):
+            raise self.checker.refusal(  # generation cannot do without one
+                f"with a KV cache {failure}, as happens to the 3.9 bridge with transformers 5.24 or later "
+                f"(this is {version('transformers')})"
+            )
+
+    def refresh(self) -> None:
+        """Look at the model again, whose owner may have changed it."""
+        self.user_hooks = UserHooks(self.adapter).try_out(self.checker.rows[0])
+        self.release()
+
+    def release(self) -> None:
+        """Free all cached keys and values."""
+        budget = 0 if self.user_hooks.active else self._budget  # under the user's hooks, one row at a time
+        self._routes = {kind.name: kind(self.adapter, budget) for kind in _FASTEST_FIRST}
+
+    def run(self, passes: Sequence[Pass], readout: Readout, *, without: str = "") -> list[Tensor]:
+        """The readout of each pass. `without` names a route to leave out."""
+        for one in passes:
+            if isinstance(one.edit, Block):
+                self.checker.knockout(one.edit.mode)
+            elif isinstance(one.edit, Overwrite):
+                self.checker.patching(one.edit.site)
+        indices = alike((one.tokens, one.read) for one in passes)
+        groups = [[passes[index] for index in group] for group in indices]
+
+        def work(route: Route, chunk: list[int]) -> list[list[Tensor]]:
+            found = iter(route.run(self._with_donors([one for at in chunk for one in groups[at]]), readout))
+            return [[next(found) for _ in groups[at]] for at in chunk]
+
+        found = self._route([self._choose(len(one[0].needed), one, readout, without) for one in groups], work)
+        placed = {
+            at: value for pair in zip(indices, found, strict=True) for at, value in zip(*pair, strict=True)
+        }
+        return [placed[index] for index in range(len(passes))]
+
+    def generate(self, prompts: Sequence[Ids], rule: StopRule) -> list[Response]:
+        choices = [self._choose(len(prompt) + rule.max_new_tokens) for prompt in prompts]
+        return self._route(choices, lambda route, chunk: route.generate([prompts[at] for at in chunk], rule))
+
+    def score(self, prompts: Sequence[Ids], responses: Sequence[Ids]) -> list[Response]:
+        """The log-probability and entropy at each token of given responses, none of which is empty."""
+        return self._route(
+            [
+                self._choose(len(prompt) + len(response))
+                for prompt, response in zip(prompts, responses, strict=True)
+            ],
+            lambda route, chunk: route.score([prompts[at] for at in chunk], [responses[at] for at in chunk]),
+        )
+
+    def _choose(
+        self, length: int, passes: Sequence[Pass] = (), readout: Readout | None = None, without: str = ""
+    ) -> Choice:
+        declined: list[tuple[str, str]] = []
+        for name, route in list(self._routes.items())[:-1]:
+            reason = "" if name == without else route.declines(length, passes, readout)
+            if reason is None:
+                reason = (
+                    "the model has hooks of its own" if self.user_hooks.active else self._failure(type(route))
+                )
+            if reason is None:
+                return name, tuple(declined)
+            declined += [(name, reason)] * bool(reason)
+        return WholeRows.name, tuple(declined)
+
+    def _route(self, choices: list[Choice], work: Callable[[Route, list[int]], list[Found]]) -> list[Found]:
+        """Do the work route by route, in chunks. When memory runs out, halve the chunks and batches for good."""
+        found: dict[int, Found] = {}
+        for waiting in alike(name for name, _ in choices):
+            while chunk := waiting[: self._examples]:
+                tree = self._routes[Tree.name]
+                if isinstance(tree, Tree) and len(tree) > 64 * self._examples:
+                    self.release()
+                try:
+                    with self.user_hooks.guarded():
+                        found.update(zip(chunk, work(self._routes[choices[chunk[0]][0]], chunk), strict=True))
+                    del waiting[: len(chunk)]
+                    continue
+                except RuntimeError as error:
+                    if not any(sign in str(error) for sign in ("out of memory", "can't allocate memory")):
+                        raise
+                    if len(chunk) == 1 and self._budget <= 16:
+                        raise ModelError(
+                            'One example does not fit in memory. Try dtype="bfloat16", '
+                            'device_map="auto" or shorter prompts.'
+                        ) from error
+                # Outside the handler, so that the failed pass's tensors are free.
+                self._examples, self._budget = max(self._examples // 2, 1), max(self._budget // 2, 1)
+                self.release()
+                gc.collect()
+                torch.cuda.empty_cache()
+        self.choices.update(choices)
+        return [found[index] for index in range(len(choices))]
+
+    def _with_donors(self, passes: list[Any]) -> list[Pass]:
+        """The passes, with each donor's pass replaced by the activations that it reads."""
+        takers = [i for i, one in enumerate(passes) if isinstance(getattr(one.edit, "values", None), Pass)]
+        for group in alike(passes[index].edit.site for index in takers):
+            edits = {takers[at]: passes[takers[at]].edit for at in group}
+            donors = list(dict.fromkeys(edit.values for edit in edits.values()))
+            layers = sorted({layer for edit in edits.values() for layer in edit.layers})
+            found = self.run(donors, Activations(edits[takers[group[0]]].site, layers=layers))
+            values = {
+                donor: dict(zip(layers, own, strict=True)) for donor, own in zip(donors, found, strict=True)
+            }
+            for index, edit in edits.items():
+                passes[index] = replace(passes[index], edit=replace(edit, values=values[edit.values]))
+        return passes
+
+    def _failure(self, kind: type[Route]) -> str | None:
+        """How a route's result differs from that of whole rows on this model, if it does."""
+        if kind.name not in self._failures:
+            rows, last = self.checker.rows, self.adapter.n_layers - 1
+            readout: Readout = Activations("resid_post")
+            passes = [Pass(row, edit) for edit in (None, Block(BLOCKED, "mask")) for row in rows]
+            if kind is LayerSweep:
+                edits = [None, *(Block(BLOCKED, "mask", layers=(layer,)) for layer in (0, last))]
+                readout, passes = (
+                    LogProbability(),
+                    [Pass((*rows[0], rows[0][0]), edit, (3,)) for edit in edits],
+                )
+            expected = torch.stack(WholeRows(self.adapter, 64).run(passes, readout))
+            try:
+                found = torch.stack(kind(self.adapter, 64).run(passes, readout))
+                self._failures[kind.name] = (
+                    None if self.checker.close(found, expected) else "it gives other results"
+                )
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # an architecture may reject a shortcut's inputs in any way
+                self._failures[kind.name] = f"it fails on this model ({type(error).__name__}: {error})"
+        return self._failures[kind.name]

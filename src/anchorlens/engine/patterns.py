@@ -1,0 +1,20 @@
+"""One example's attention, clean beside knocked out."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from anchorlens.engine.engine import Engine
+from anchorlens.engine.passes import Block, Pass
+from anchorlens.engine.readouts import Attention
+from anchorlens.example import Example
+
+
+def attention_patterns(
+    engine: Engine, example: Example, layer: int, last: int = 0
+) -> Float[Tensor, "2 head query key"]:
+    """One layer's pattern up to the answer's end, for all queries or the `last` ones."""
+    tokens = example.token_ids[: max(example.answer_positions) + 1]
+    queries = tuple(range(len(tokens))[-last:])
+    passes = [Pass(tokens, edit, queries) for edit in (None, Block(example.blocked_positions, engine.mode))]
+    return torch.cat(engine.run(passes, Attention(layers=[layer])))

@@ -1,0 +1,87 @@
+"""The model of a run or a detector: loaded when first needed, and never another one in its place."""
+
+import os
+from typing import Any
+
+import torch
+
+from anchorlens.engine.engine import Engine
+from anchorlens.errors import AnchorlensError, ModelError
+from anchorlens.models.identity import difference, identify
+from anchorlens.models.loading import adapt, choose_device
+from anchorlens.progress import Progress
+from anchorlens.settings import DEFAULT_MODEL, MODEL_OPTIONS, Mode
+
+
+def check_options(caller: str, options: dict[str, Any]) -> None:
+    if unknown := options.keys() - MODEL_OPTIONS:
+        raise AnchorlensError(
+            f"{caller} has no option {min(unknown)!r}. It takes {', '.join(MODEL_OPTIONS)}."
+        )
+
+
+class RecordedModel:
+    """`given` is the user's model, a name, or None for the one in `record`. With no record, any model will do.
+
+    A detector keeps no activations, so unlike a run it may be used in another dtype.
+    """
+
+    def __init__(
+        self,
+        given: Any,
+        mode: Mode,
+        progress: Progress,
+        record: dict[str, Any] | None = None,
+        *,
+        for_detector: bool = False,
+        batch_tokens: int | None = None,
+        **loading: Any,
+    ) -> None:
+        self.record, self._given, self._mode, self._progress = record, given, mode, progress
+        self._for_detector, self._batch_tokens, self._loading = for_detector, batch_tokens, loading
+        self._by_name = given is None or isinstance(given, str | os.PathLike)
+        self._engine: Engine | None = None
+        self._trusted = False
+
+    def engine(self) -> Engine:
+        """A model that the user holds is compared on every call: it may have new weights or hooks."""
+        if self._engine is None:
+            self._engine = self._load()
+        else:
+            self._engine.refresh()
+        if self.record is not None and not self._trusted:
+            found = identify(
+                self._engine.adapter, self._engine.user_hooks.active, self.record.get("hooks_text", "")
+            )
+            if reason := difference(self.record, found, any_dtype=self._for_detector):
+                raise ModelError(
+                    f"This detector is for {self.record['name']}, and this model is not that one: {reason}."
+                    if self._for_detector
+                    else f"This is not the model that the run used: {reason}. Pass that {self.record['model_class']} "
+                    "as load(folder, model=...). To measure what a hook does, give it to study.intervene."
+                )
+            self._engine.user_hooks.allowed = {hook["name"] for hook in self.record.get("hooks", [])}
+        self._trusted = self._by_name
+        return self._engine
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model is, or would be loaded."""
+        if self._engine is not None:
+            return self._engine.adapter.device
+        if isinstance(self._given, torch.nn.Module):
+            return adapt(self._given).device
+        return choose_device(self._loading.get("device"), self._loading.get("device_map"))
+
+    def _load(self) -> Engine:
+        model, loading = (
+            self._given,
+            {name: value for name, value in self._loading.items() if value is not None},
+        )
+        if self._by_name and self.record is not None:
+            loading = {"dtype": self.record["dtype"]} | loading
+            if model is None:
+                model, loading = self.record["source"], {"revision": self.record["revision"]} | loading
+        if self._by_name:
+            self._progress.say(f"Loading {model or DEFAULT_MODEL}")
+        return Engine(adapt(model, **loading), mode=self._mode, batch_tokens=self._batch_tokens)

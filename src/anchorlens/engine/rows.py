@@ -1,0 +1,204 @@
+"""The routes with one sequence per row. They work on every model.
+
+Rows are padded on the right only. Attention is causal, so no real token sees the padding, and no mask is needed
+that could upset learned positions or a sliding window.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor
+
+from anchorlens.engine.decoding import Response, StopRule, to_steps
+from anchorlens.engine.passes import Custom, Pass, alike, hooks_for
+from anchorlens.engine.readouts import Gradient, Readout
+from anchorlens.hooks.wiring import Hooks
+from anchorlens.models.adapter import Adapter, KVCache
+
+Ids = Sequence[int]
+
+
+def shared_length(rows: Sequence[Ids]) -> int:
+    """How many tokens all rows open with."""
+    first, last = min(map(tuple, rows)), max(map(tuple, rows))
+    return next((at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+
+
+def pad(rows: Sequence[Ids]) -> list[list[int]]:
+    width = max(map(len, rows))
+    return [[*row, *[row[-1]] * (width - len(row))] for row in rows]
+
+
+class PrefixRows:
+    """Batches of at most `budget` new tokens, after a prefix that is computed once."""
+
+    name = "shared prefix"
+
+    def __init__(self, adapter: Adapter, budget: int) -> None:
+        self.adapter, self.budget = adapter, budget
+        self._prefix: list[int] = []
+        self._prefix_cache: KVCache = []
+
+    def declines(self, length: int, passes: Sequence[Pass], readout: Readout | None) -> str | None:
+        """Why this route cannot take passes over the same `length` tokens. Decoding has no readout."""
+        return (
+            "a function's hooks need whole rows"
+            if any(isinstance(one.edit, Custom) for one in passes)
+            else None
+        )
+
+    def run(self, passes: Sequence[Pass], readout: Readout) -> list[Tensor]:
+        rows, starts = [self._tokens(one) for one in passes], [one.start for one in passes]
+        # A prefix of each row's own costs a second pass. It pays if rows repeat, or to shorten a backward pass.
+        grad = isinstance(readout, Gradient)
+        own = grad or 2 * len(set(rows)) <= len(rows)
+        cuts = starts if own else [min(shared_length(rows), *starts)] * len(rows)
+        found: dict[int, Tensor] = {}
+        for batch in self.batches(rows, cuts, weight=3 if grad else 1):
+            chosen, tokens, start = (
+                [passes[i] for i in batch],
+                [rows[i] for i in batch],
+                min(starts[i] for i in batch),
+            )
+            cut, past, rest = self.split(tokens, start)
+            if own and cut < start:
+                cut, past, rest = self._own_prefixes(tokens, start, readout.until)
+            forward = partial(self._forward, chosen, cut, past, rest)
+            found.update(zip(batch, readout.read(chosen, cut, forward), strict=True))
+        return [found[index] for index in range(len(passes))]
+
+    def prefix(self, tokens: Ids) -> KVCache | None:
+        """The keys and values of `tokens`, reusing what they share with the previous prefix."""
+        if not len(tokens):
+            return None
+        known = shared_length([self._prefix, tokens])
+        past = [(keys[:, :, :known], values[:, :, :known]) for keys, values in self._prefix_cache]
+        if known < len(tokens):
+            output = self.adapter.run([list(tokens[known:])], past=past if known else None)
+            past = self.adapter.read_cache(output.cache)
+            self._prefix, self._prefix_cache = list(tokens), past
+        return past
+
+    def split(self, rows: Sequence[Ids], at_most: int) -> tuple[int, KVCache | None, list[list[int]]]:
+        """The length and the KV cache of the rows' shared prefix, and the padded rest of each row."""
+        cut = min(shared_length(rows), at_most)
+        return cut, self.prefix(rows[0][:cut]), pad([row[cut:] for row in rows])
+
+    def batches(
+        self, rows: Sequence[Ids], cuts: Sequence[int] = (), *, extra: int = 0, weight: int = 1
+    ) -> Iterator[list[int]]:
+        """Indices of rows with one cut and similar lengths. A row costs `weight` per new token, plus `extra`."""
+        shared, copies = shared_length(rows), Counter(map(tuple, rows))
+        cuts = cuts or [shared] * len(rows)
+        batch: list[int] = []
+        for index in sorted(range(len(rows)), key=lambda index: (cuts[index], len(rows[index]))):
+            row, cut = rows[index], cuts[index]
+            # Cached tokens cost no compute once they are there, but each row holds a copy of their keys.
+            cost = weight * (len(row) - cut) + max(cut - shared, 0) // copies[tuple(row)] + cut // 8 + extra
+            if batch and ((len(batch) + 1) * cost > self.budget or cut != cuts[batch[0]]):
+                yield batch
+                batch = []
+            batch.append(index)
+        yield batch
+
+    def score(self, prompts: Sequence[Ids], responses: Sequence[Ids]) -> list[Response]:
+        scored = [Response() for _ in prompts]
+        rows = [[*prompt, *response[:-1]] for prompt, response in zip(prompts, responses, strict=True)]
+        for batch in self.batches(rows):
+            cut, past, rest = self.split([rows[i] for i in batch], min(len(prompts[i]) for i in batch) - 1)
+            cells = [
+                (row, len(prompts[i]) - 1 - cut + step, i, token)
+                for row, i in enumerate(batch)
+                for step, token in enumerate(responses[i])
+            ]
+            row, column, owners, forced = (list(part) for part in zip(*cells, strict=True))
+            logits = self.logits(rest, past, row, column)[0]
+            for owner, step in zip(owners, to_steps(logits, forced), strict=True):
+                scored[owner].add(step)
+        return scored
+
+    def generate(self, prompts: Sequence[Ids], rule: StopRule) -> list[Response]:
+        responses = [Response() for _ in prompts]
+        for live in self.batches(prompts, extra=rule.max_new_tokens // 8):
+            # All rows start at the shortest prompt's end. Longer prompts feed their own tokens until they run out.
+            length = len(prompts[live[0]])
+            _, past, fed = self.split([prompts[i][:length] for i in live], length - 1)
+            while live:
+                logits, past = self.logits(fed, past, list(range(len(live))), [-1] * len(live))
+                kept = [
+                    row
+                    for row, (i, step) in enumerate(zip(live, to_steps(logits), strict=True))
+                    if length < len(prompts[i]) or rule.extend(responses[i], step, len(prompts[i]))
+                ]
+                if len(kept) < len(live):
+                    live, past = [live[row] for row in kept], [(k[kept], v[kept]) for k, v in past]
+                fed = [
+                    [prompts[i][length] if length < len(prompts[i]) else responses[i].ids[-1]] for i in live
+                ]
+                length += 1
+        return responses
+
+    def logits(
+        self, tokens: list[list[int]], past: KVCache | None, row: list[int], column: list[int]
+    ) -> tuple[Float[Tensor, "n d_vocab"], KVCache]:
+        output = self.adapter.run(tokens, past=past, unembed=lambda final: final[row, column][None])
+        assert output.logits is not None
+        return output.logits[0], self.adapter.read_cache(output.cache)
+
+    def _tokens(self, one: Pass) -> tuple[int, ...]:
+        return one.needed
+
+    def _own_prefixes(
+        self, rows: Sequence[Ids], cut: int, until: int | None
+    ) -> tuple[int, Any, list[list[int]]]:
+        """Like `split`, with each distinct prefix of length `cut` computed once."""
+        distinct = list(dict.fromkeys(row[:cut] for row in rows))
+        _, past, rest = self.split(distinct, cut - 1)
+        cache = self.adapter.read_cache(self.adapter.run(rest, past=past, until=until).cache)
+        owners = [distinct.index(row[:cut]) for row in rows]
+        reached = cache[: None if until is None else until + 1]
+        return (
+            cut,
+            [(keys[owners], values[owners]) for keys, values in reached],
+            pad([row[cut:] for row in rows]),
+        )
+
+    def _forward(
+        self,
+        passes: Sequence[Pass],
+        cut: int,
+        past: Any,
+        tokens: list[list[int]],
+        reading: Hooks,
+        **ending: Any,
+    ) -> Any:
+        edits = hooks_for([one.edit for one in passes], cut, [len(passes)] * self.adapter.n_layers)
+        return self.adapter.run(tokens, past=past, hooks=edits + reading, **ending).logits
+
+
+class WholeRows(PrefixRows):
+    """Rows of one length, from position 0 and with no padding, so that a user's hook can count from either end."""
+
+    name = "whole rows"
+
+    def declines(self, length: int, passes: Sequence[Pass], readout: Readout | None) -> str | None:
+        return None
+
+    def split(self, rows: Sequence[Ids], at_most: int) -> tuple[int, KVCache | None, list[list[int]]]:
+        return super().split(rows, 0)
+
+    def batches(self, rows: Sequence[Ids], cuts: Sequence[int] = (), **_: int) -> Iterator[list[int]]:
+        for group in alike(map(len, rows)):
+            size = max(self.budget // len(rows[group[0]]), 1)
+            yield from (group[first : first + size] for first in range(0, len(group), size))
+
+    def _tokens(self, one: Pass) -> tuple[int, ...]:
+        return one.tokens
+
+    def _own_prefixes(
+        self, rows: Sequence[Ids], cut: int, until: int | None
+    ) -> tuple[int, Any, list[list[int]]]:
+        return self.split(rows, 0)

@@ -1,0 +1,71 @@
+"""The layer sweep: a route for one sequence under edits in different layers, in a single pass.
+
+Row 0 is clean, and each edit has a row of its own. What an edit cannot change is computed once: the tokens
+before its first position come from a KV cache, and its row joins the batch, as a copy of the clean row, only
+at its first layer.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from anchorlens.engine.passes import Block, Overwrite, Pass, alike, hooks_for
+from anchorlens.engine.readouts import LogProbability, Readout
+from anchorlens.engine.rows import PrefixRows
+from anchorlens.hooks.wiring import Hooks, hook_name
+
+
+class LayerSweep(PrefixRows):
+    name = "layer sweep"
+
+    def declines(self, length: int, passes: Sequence[Pass], readout: Readout | None) -> str | None:
+        edits = [one.edit for one in passes if one.edit]
+        is_sweep = 0 < len(edits) < len(passes) and all(isinstance(edit, Block | Overwrite) for edit in edits)
+        return None if is_sweep else ""  # it would be no faster, so there is nothing to explain
+
+    def run(self, passes: Sequence[Any], readout: Readout) -> list[Tensor]:
+        def joins(index: int) -> int:
+            read = [] if isinstance(readout, LogProbability) else readout.layers or [0]
+            return min([*(passes[index].edit.layers or [0]), *read])
+
+        found: dict[int, Tensor] = {}
+        # In token order, each sequence reuses most of the previous one's prefix.
+        for group in sorted(
+            alike((one.tokens, one.read) for one in passes), key=lambda g: passes[g[0]].tokens
+        ):
+            clean, cut = replace(passes[group[0]], edit=None), min(passes[index].start for index in group)
+            edited = sorted((index for index in group if passes[index].edit), key=joins)
+            size = max(2 * self.budget // (len(clean.needed) - cut), 1)  # half the rows are there on average
+            for first in range(0, len(edited), size):
+                part = edited[first : first + size]
+                rows = [clean, *(passes[index] for index in part)]
+                before, *after = readout.read(
+                    rows, cut, partial(self._sweep, rows, list(map(joins, part)), cut)
+                )
+                found.update(zip(part, after, strict=True))
+            found.update({index: before for index in group if not passes[index].edit})
+        return [found[index] for index in range(len(passes))]
+
+    def _sweep(self, rows: list[Pass], joins: list[int], cut: int, reading: Hooks, **ending: Any) -> Any:
+        rows_at = [1 + bisect_right(joins, layer) for layer in range(self.adapter.n_layers)]
+        edits: Hooks = [
+            (hook_name(layer, "resid_pre"), _copy_clean_row(rows_at[layer])) for layer in set(joins)
+        ]
+        edits += hooks_for([row.edit for row in rows], cut, rows_at)
+        tokens = rows[0].needed
+        return self.adapter.run(
+            [tokens[cut:]], past=self.prefix(tokens[:cut]), hooks=edits + reading, **ending
+        ).logits
+
+
+def _copy_clean_row(rows: int) -> Callable[..., Tensor]:
+    def grow(residual: Float[Tensor, "row pos d_model"], hook: Any) -> Tensor:
+        return torch.cat([residual, residual[:1].expand(rows - len(residual), -1, -1)])
+
+    return grow

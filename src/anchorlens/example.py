@@ -1,0 +1,104 @@
+"""One row of a study, and the table that holds them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import get_args
+
+import pandas as pd
+
+from anchorlens.errors import check_choice
+from anchorlens.settings import Span
+
+UNSET = -1  # null in the table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    """A question, its response and their tokens. The fields are the columns of `Study.examples`."""
+
+    dataset: str = ""
+    id: str = ""
+    question: str
+    answers: tuple[str, ...] = ()
+    response: str | None = None
+    answer: str | None = None
+    correct: bool | None = None
+    truncated: bool = False
+    retokenized: bool = False
+    skipped: str | None = None
+    subject: str | None = None
+    property: str | None = None
+    relation: str | None = None
+    context: str | None = None
+    group: str | None = None
+    popularity: float | None = None
+    mean_logprob: float | None = None
+    min_logprob: float | None = None
+    entropy: float | None = None
+    fold: int = UNSET
+    prompt_length: int = UNSET
+    question_start: int = UNSET
+    question_length: int = UNSET
+    probe_position: int = UNSET
+    token_ids: tuple[int, ...] = ()
+    question_positions: tuple[int, ...] = ()
+    subject_positions: tuple[int, ...] = ()
+    property_positions: tuple[int, ...] = ()
+    context_positions: tuple[int, ...] = ()
+    blocked_positions: tuple[int, ...] = ()
+    random_positions: tuple[int, ...] = ()
+    answer_positions: tuple[int, ...] = ()
+
+    def probed_tokens(self) -> tuple[int, ...]:
+        """The tokens up to the probed one. Later ones cannot change what the probe reads."""
+        return self.token_ids[: self.probe_position + 1]
+
+    def span(self, name: Span | Sequence[Span]) -> list[int]:
+        """The positions of one span or several, among `probed_tokens`."""
+        computed = {
+            "last_prompt_token": [self.prompt_length - 1],
+            "whole_question": range(self.question_start, self.question_start + self.question_length),
+        }
+        parts = [computed.get(one, getattr(self, f"{one}_positions", ())) for one in span_names(name)]
+        return sorted({at for part in parts for at in part if at <= self.probe_position})
+
+
+def span_names(spans: Span | Sequence[Span], what: str = "span") -> tuple[Span, ...]:
+    """One span or several, checked."""
+    names = tuple(spans) if isinstance(spans, list | tuple) and spans else (spans,)
+    for name in names:
+        check_choice(what, name, get_args(Span))
+    return names
+
+
+_DTYPES: dict[object, object] = {
+    str: "string",
+    str | None: "string",
+    bool: bool,
+    bool | None: "boolean",
+    float | None: float,
+}
+
+
+def to_table(examples: Sequence[Example]) -> pd.DataFrame:
+    columns = {}
+    for field in fields(Example):
+        cells = [getattr(example, field.name) for example in examples]
+        if field.type is int:
+            columns[field.name] = pd.Series(
+                [None if cell == UNSET else cell for cell in cells], dtype="Int64"
+            )
+        elif field.type in _DTYPES:
+            columns[field.name] = pd.Series(cells, dtype=_DTYPES[field.type])
+        else:
+            columns[field.name] = pd.Series([list(cell) for cell in cells], dtype=object)
+    return pd.DataFrame(columns)
+
+
+def from_table(table: pd.DataFrame) -> list[Example]:
+    def known(row: dict[str, object]) -> Iterable[tuple[str, object]]:
+        for name, cell in row.items():
+            if isinstance(cell, list) or pd.notna(cell):
+                yield name, tuple(cell) if isinstance(cell, list) else cell
+
+    return [Example(**dict(known(row))) for row in table.to_dict("records")]  # type: ignore[arg-type]

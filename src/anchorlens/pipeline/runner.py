@@ -1,0 +1,104 @@
+"""The shard loop: work goes to the engine a shard at a time, through the cache, so that it can carry on."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+from tqdm import tqdm
+
+from anchorlens.engine.engine import Choice, Engine
+from anchorlens.engine.recorded import RecordedModel
+from anchorlens.progress import Progress
+from anchorlens.results import Results
+from anchorlens.settings import Settings
+from anchorlens.store.cache import Cache, Tensors
+
+Item = TypeVar("Item")
+Found = TypeVar("Found")
+Shards = list[list[int]]
+
+SHARD_SIZE = 384
+
+
+def split_into_shards(rows: Iterable[Any], size: int | None = None) -> Shards:
+    """The indices of questions or examples, in equal shards. Sorting brings shared prefixes together."""
+    keys = [(row.question, row.id) for row in rows]
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    count = math.ceil(len(order) / (size or SHARD_SIZE))
+    return [part.tolist() for part in np.array_split(order, count)] if count else []
+
+
+class Runner:
+    """One job's way to the model, which is loaded and checked only if the cache lacks something."""
+
+    def __init__(self, settings: Settings, model: RecordedModel, cache: Cache, progress: Progress) -> None:
+        self.settings, self.model, self.cache, self.progress = settings, model, cache, progress
+        self._choices: dict[str, Counter[Choice]] = defaultdict(Counter)
+        self._bar: tqdm | None = None
+
+    def fresh(self) -> "Runner":
+        """The runner of a new job, which checks the model again."""
+        return Runner(self.settings, self.model, self.cache, self.progress)
+
+    @cached_property
+    def engine(self) -> Engine:
+        return self.model.engine()
+
+    def map(
+        self,
+        label: str,
+        items: Sequence[Item],
+        work: Callable[[list[Item]], Iterable[Found]],
+        shards: Shards | None = None,
+        delay: float = 0,
+    ) -> list[Found]:
+        """What `work` gives for each item of the `shards`, in the items' order. The bar shows after `delay` seconds."""
+        shards = split_into_shards(items) if shards is None else shards
+        found: dict[int, Found] = {}
+        # A loop inside another shares the outer one's bar, and the keys and values of its shard.
+        outer = self._bar
+        with (self.progress if outer is None else Progress(False)).bar(
+            label, sum(map(len, shards)), delay=delay
+        ) as bar:
+            self._bar = bar if outer is None else outer
+            try:
+                for shard in filter(None, shards):
+                    found.update(zip(shard, work([items[index] for index in shard]), strict=True))
+                    bar.set_postfix_str("", refresh=False)
+                    bar.update(len(shard))
+                    if outer is None and "engine" in vars(self):
+                        self.engine.release()
+            finally:
+                self._bar = outer
+        return [found[index] for index in sorted(found)]
+
+    def ensure(self, step: str, kind: str, inputs: object, work: Callable[[Engine], Tensors]) -> str:
+        """The name of the cached result of `work`, which `inputs` must determine. Its routes count for `step`."""
+
+        def compute() -> Tensors:
+            if self._bar is not None:
+                self._bar.set_postfix_str(step)
+            before = self.engine.choices.copy()
+            tensors = work(self.engine)
+            self._choices[step] += self.engine.choices - before
+            return tensors
+
+        return self.cache.ensure(kind, inputs, compute)
+
+    def cached(self, step: str, inputs: object, work: Callable[[Engine], Tensors], kind: str = "") -> Tensors:
+        return self.cache.load(self.ensure(step, kind or step, inputs, work))
+
+    def with_routes(self, results: Results) -> Results:
+        """The results, whose record says for each step that ran the model which routes it took, and why."""
+        record = results.record.copy()
+        record["routes"] = record.get("routes", {}) | {
+            step: [
+                {"route": name, "sequences": n, "declined": dict(why)} for (name, why), n in counts.items()
+            ]
+            for step, counts in self._choices.items()
+        }
+        return replace(results, record=record)

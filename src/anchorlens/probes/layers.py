@@ -1,0 +1,164 @@
+"""A data set's probes, one layer at a time, with the probes that its controls need.
+
+Beside the probe itself there are one on shuffled labels, two under other fold splits, and one inside each fold's
+training set. That last kind picks the best layer and labels the pathway probe's training rows, without the fold.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from scipy.special import expit
+from torch import Tensor
+
+from anchorlens.analysis.intervals import auc_within
+from anchorlens.analysis.pathways import flipped
+from anchorlens.probes.crossfit import MIN_PER_CLASS, Split, cross_fit, held_out
+from anchorlens.probes.fitters import fitter
+from anchorlens.probes.folds import NoProbe, assign_folds, check_enough
+from anchorlens.probes.solver import float64_device, logits
+from anchorlens.settings import Settings
+
+Read = Callable[[str, int], Float[Tensor, "example d_model"]]
+_PATHWAYS = ("pathway", "pathway_seed1", "pathway_seed2")
+
+
+class Probes(NamedTuple):
+    """One set's probes. Row f scores the examples of fold f, and never saw them."""
+
+    weight: Float[Tensor, "fold layer d_model"]
+    bias: Float[Tensor, "fold layer"]
+
+    @classmethod
+    def stored(cls, arrays: dict[str, np.ndarray], dataset: str) -> "Probes":
+        return cls(torch.tensor(arrays[f"{dataset}/weight"]), torch.tensor(arrays[f"{dataset}/bias"]))
+
+    def p_right(
+        self, layer: int, fold: Int[np.ndarray, " example"], activations: Float[Tensor, "example d_model"]
+    ) -> Float[np.ndarray, " example"]:
+        return expit(
+            logits(activations, self.weight[:, layer], self.bias[:, layer]).numpy()[
+                np.arange(len(fold)), fold
+            ]
+        )
+
+    def named(self, dataset: str) -> dict[str, np.ndarray]:
+        """As probes.safetensors holds them."""
+        parts = {
+            "layers": np.arange(self.bias.shape[1]),
+            "weight": self.weight.numpy(),
+            "bias": self.bias.numpy(),
+        }
+        return {f"{dataset}/{name}": np.ascontiguousarray(part) for name, part in parts.items()}
+
+
+@dataclass(frozen=True)
+class FittedSet:
+    fold: Int[np.ndarray, " example"]
+    probes: Probes
+    clean: Float[np.ndarray, "example layer"]  # P(right), like the next field
+    knockout: Float[np.ndarray, "example layer"]
+    scores: pd.DataFrame
+
+
+def fit_set(
+    examples: pd.DataFrame,
+    read: Read,
+    settings: Settings,
+    n_layers: int,
+    device: str | torch.device = "cpu",
+    on_layer: Callable[[], object] = lambda: None,
+) -> FittedSet:
+    """Fit the probes of one set's usable `examples`, or raise `NoProbe`.
+
+    `read(condition, layer)` gives the "clean" or "knockout" activations, in the order of `examples`.
+    """
+    splits, layers = _splits(examples, settings), []
+    for layer in range(n_layers):
+        clean, knockout = (read(name, layer).to(float64_device(device)) for name in ("clean", "knockout"))
+        layers.append(_fit_layer(splits, clean, knockout, settings, device))
+        on_layer()
+    found = {name: np.stack([own[name] for own in layers], axis=1) for name in layers[0]}
+    fold = splits["pathway"].fold
+    by_layer = {
+        "layer": np.tile(np.arange(n_layers), len(examples)),
+        "p_clean": found["clean"],
+        "chosen": found["inner_auc"].argmax(axis=1)[fold, None] == np.arange(n_layers),
+        "p_shuffled": found["shuffled"],
+        "shuffled_label": splits["shuffled"].labels.repeat(n_layers),
+        **{name: np.where(found[name], "Q", "A") for name in _PATHWAYS},
+        "p_pathway": found["p_pathway"],
+    }
+    keys = examples[["dataset", "id"]].iloc[np.arange(len(examples)).repeat(n_layers)].reset_index(drop=True)
+    lines = torch.from_numpy(found["lines"]).float()
+    scores = keys.assign(**{name: values.ravel() for name, values in by_layer.items()})
+    return FittedSet(fold, Probes(lines[..., :-1], lines[..., -1]), found["clean"], found["knockout"], scores)
+
+
+def _splits(examples: pd.DataFrame, settings: Settings) -> dict[str, Split]:
+    groups, correct = examples["group"].to_numpy(dtype=object), examples["correct"].to_numpy(dtype=bool)
+    check_enough(groups, correct, n_folds=settings.folds)
+    folds = (
+        assign_folds(groups, correct, n_folds=settings.folds, seed=[settings.probe_seed, k]) for k in range(3)
+    )
+    splits = {
+        name: Split(np.ones_like(correct), fold, correct) for name, fold in zip(_PATHWAYS, folds, strict=True)
+    }
+    main = splits["pathway"]
+    splits["shuffled"] = replace(main, labels=_shuffled(examples["id"], main, settings.probe_seed))
+    if len(set(main.fold)) < settings.folds or any(
+        one.rarer_class.min() == 0 for one in (*splits.values(), *main.nested())
+    ):
+        raise NoProbe(
+            f"The {correct.sum()} right and {(~correct).sum()} wrong answers cannot be spread "
+            f"over {settings.folds} folds with each subject kept in one: add questions about other subjects."
+        )
+    return splits
+
+
+def _fit_layer(
+    splits: dict[str, Split], clean: Tensor, knockout: Tensor, settings: Settings, device: str | torch.device
+) -> dict[str, np.ndarray]:
+    fit, main = fitter(settings, clean, device), splits["pathway"]
+    every = splits | {f"inside {fold}": split for fold, split in enumerate(main.nested())}
+    probes = cross_fit(fit, list(every.values()), penalty=settings.penalty)
+    before, after = (dict(zip(every, expit(held_out(probes, one)), strict=True)) for one in (clean, knockout))
+    flips = {name: flipped(before[name], after[name]) for name in every}
+
+    inside = [name for name in every if name not in splits]
+    train, inner_flips = (
+        np.stack([every[name].train for name in inside]),
+        np.stack([flips[name] for name in inside]),
+    )
+    p_pathway = np.full(len(clean), np.nan)
+    if min((train & side).sum(axis=1).min() for side in (inner_flips, ~inner_flips)) >= MIN_PER_CLASS:
+        pathway_logits = logits(clean, *fit(train, inner_flips, penalty=settings.penalty)).numpy()
+        p_pathway = expit(pathway_logits[np.arange(len(clean)), main.fold])
+    return {
+        "lines": probes[0].lines[:-1],
+        "clean": before["pathway"],
+        "knockout": after["pathway"],
+        "shuffled": before["shuffled"],
+        **{name: flips[name] for name in _PATHWAYS},
+        "p_pathway": p_pathway,
+        "inner_auc": np.array(
+            [
+                auc_within(main.labels[rows], before[name][rows], None)
+                for name, rows in zip(inside, train, strict=True)
+            ]
+        ),
+    }
+
+
+def _shuffled(ids: pd.Series, split: Split, seed: int) -> np.ndarray:
+    """Within folds, so that the folds stay stratified; in id order, so that row order does not matter."""
+    rng, shuffled = np.random.default_rng([seed, 3]), split.labels.copy()
+    by_id = np.argsort(ids.to_numpy(dtype=object), kind="stable")
+    for fold in np.unique(split.fold):
+        members = by_id[split.fold[by_id] == fold]
+        shuffled[members] = rng.permutation(split.labels[members])
+    return shuffled
