@@ -10,6 +10,7 @@ from anchorlens import reporting
 from anchorlens.data import load_sets
 from anchorlens.engine.recorded import RecordedModel, check_options
 from anchorlens.errors import AnchorlensError
+from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.run import run_study
 from anchorlens.pipeline.runner import Runner
@@ -95,7 +96,7 @@ def load(folder: Folder, *, model: Any = None, progress: bool = True, **options:
     place, shown = RunFolder(folder), Progress(progress)
     results = place.read()
     settings, about = Settings(**results.record["settings"]), results.record["model"]
-    cache = Cache(None if about.get("hooks") else place.cache, shown)
+    cache = Cache(None if editing_hooks(about) else place.cache, shown)
     return Study(
         results,
         place,

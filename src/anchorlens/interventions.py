@@ -3,22 +3,18 @@
 Knockout, token patching and answer-only are from Luo et al., "Two Pathways to Truthfulness" (arXiv:2601.07422).
 """
 
-import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass
 from itertools import groupby, product
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
-from jaxtyping import Int
-from torch import Tensor
 
 from anchorlens.donors import Donors, swap_donors
-from anchorlens.engine.passes import Block, Custom, Overwrite, Pass
+from anchorlens.engine.passes import Block, Overwrite, Pass
 from anchorlens.errors import AnchorlensError, Skip, check_choice
 from anchorlens.example import Example, span_names
-from anchorlens.hooks.wiring import Hooks, hook_name, is_ours
 from anchorlens.settings import MODES, SITES, Mode, Settings, Site, Source, Span, check_integer
 
 if TYPE_CHECKING:
@@ -143,13 +139,9 @@ class Patch(Intervention):
 
     @property
     def label(self) -> str:
-        parts = [
-            f"Patch of {_words(self.span)}",
-            self.site,
-            _listed("layer", self.layers),
-            f"source: {self.source}",
-        ]
-        return ", ".join(filter(None, parts))
+        parts = [f"Patch of {_words(self.span)}", self.site, _listed("layer", self.layers)]
+        ceiling = self.site == "resid_post" and "answer" in span_names(self.span)
+        return ", ".join(filter(None, parts)) + f", source: {self.source}" + " (a ceiling)" * ceiling
 
     def bind(self, examples: "ExampleSet", donors: Donors | None = None) -> Apply:
         layers, donors = _layers(self.layers, examples), donors or examples.patch_donors(self.span)
@@ -158,10 +150,8 @@ class Patch(Intervention):
         values = {layer: by_layer[layer] for layer in layers}
 
         def apply(example: Example) -> Pass:
-            positions, donor = (
-                _positions(example, self.span),
-                donors(example) if self.source == "donor" else None,
-            )
+            positions = _positions(example, self.span)
+            donor = donors(example) if self.source == "donor" else None
             source = Pass(donor.probed_tokens(), read=_positions(donor, self.span)) if donor else values
             return Pass(example.probed_tokens(), Overwrite(self.site, positions, source, layers=layers))
 
@@ -212,10 +202,8 @@ class Swap(Intervention):
 
     def swapped(self, example: Example, donor: Example | None) -> tuple[int, ...]:
         pieces = [[token] for token in example.probed_tokens()]
-        names = span_names(self.span)
-        for span in [
-            part for name in names for part in (("subject", "property") if name == "question" else [name])
-        ]:
+        parts = {"question": ("subject", "property")}
+        for span in [part for name in span_names(self.span) for part in parts.get(name, [name])]:
             own, given = _runs(example, span), _runs(donor, span) if donor else []
             # Run for run. The last takes all that the donor has left, and runs beyond the donor's are dropped.
             for index, run in enumerate(own if given or not donor else []):
@@ -227,93 +215,18 @@ class Swap(Intervention):
         return tuple(token for piece in pieces for token in piece)
 
 
-@dataclass(frozen=True)
-class Batch:
-    """What a user's function gets: examples of one length, each from position 0 up to its probed token."""
-
-    examples: list[Example]
-    tokens: Int[Tensor, "batch pos"]
-
-    def positions(self, span: Spans) -> list[list[int]]:
-        """One list per row, as the hooks take them."""
-        return [example.span(span) for example in self.examples]
-
-
-@dataclass(frozen=True)
-class Function(Intervention):
-    """A user's function from a `Batch` to a hook list. We cannot tell two apart, so each use gets a new `token`."""
-
-    function: Callable[[Batch], Hooks] | None = None  # None once it has been through run.json
-    token: str = field(default_factory=lambda: f"function-{os.urandom(8).hex()}")
-
-    @property
-    def label(self) -> str:
-        return f"Hooks from {getattr(self.function, '__name__', type(self.function).__name__)}"
-
-    def describe(self) -> dict[str, Any]:
-        return {"kind": "Function", "label": self.label, "fields": {"token": self.token}}
-
-    def bind(self, examples: "ExampleSet") -> Apply:
-        def build(rows: list[Example]) -> Hooks:
-            if self.function is None:
-                raise AnchorlensError("The cache has lost this function's activations. Run intervene again.")
-            tokens = torch.tensor([row.probed_tokens() for row in rows], device=examples.runner.model.device)
-            return _must_fire(self.function(Batch(rows, tokens)), examples.n_layers)
-
-        return lambda example: Pass(example.probed_tokens(), Custom(build, example))
-
-
 def built_in(settings: Settings) -> dict[str, Intervention]:
     """The conditions of a run and of the paper's experiments."""
-    swapped: dict[str, Span] = {
-        "": "question",
-        "_subject": "subject",
-        "_property": "property",
-        "_random": "random",
-    }
     return {
         "clean": Intervention(),
         "knockout": Knockout(("question", "context") if settings.block == "both" else settings.block),
         "random": Knockout("random"),
-        **{f"token_patch{name}": Swap(span, examples="right") for name, span in swapped.items()},
+        "token_patch": Swap("question", examples="right"),
+        "token_patch_subject": Swap("subject", examples="right"),
+        "token_patch_property": Swap("property", examples="right"),
+        "token_patch_random": Swap("random", examples="right"),
         "answer_only": Swap("whole_question", source="nothing"),
     }
-
-
-def as_intervention(given: Any) -> Intervention:
-    if isinstance(given, type) or not (isinstance(given, Intervention) or callable(given)):
-        raise AnchorlensError(
-            "An intervention is Knockout(...), Patch(...), Swap(...) or a function from a batch to a hook list, "
-            f"not {given!r}."
-        )
-    return given if isinstance(given, Intervention) else Function(given)
-
-
-def from_record(entry: dict[str, Any]) -> Intervention:
-    return {kind.__name__: kind for kind in (Knockout, Patch, Swap, Function)}[entry["kind"]](
-        **entry["fields"]
-    )
-
-
-def _must_fire(hooks: Any, n_layers: int) -> Hooks:
-    """A hook that never fires would read as "no effect", so it is an error."""
-    if not isinstance(hooks, list | tuple) or not all(
-        isinstance(hook, list | tuple) and len(hook) == 2 and callable(hook[1]) for hook in hooks
-    ):
-        raise AnchorlensError(f"The function must return a list of (name, hook) pairs, not {hooks!r}.")
-    silent = {index: target for index, (target, hook) in enumerate(hooks) if not is_ours(hook)}
-
-    def noted(index: int) -> Callable[..., Any]:
-        return lambda activation, hook: (silent.pop(index, None), hooks[index][1](activation, hook=hook))[1]
-
-    def check(_: Tensor, hook: Any) -> None:
-        for target in silent.values():
-            raise AnchorlensError(f"Your hook on {target!r} never fired in layers 0 to {n_layers - 1}.")
-
-    wrapped = [
-        (target, noted(index) if index in silent else hook) for index, (target, hook) in enumerate(hooks)
-    ]
-    return [*wrapped, (hook_name(n_layers - 1, "resid_post"), check)]
 
 
 def _spans(spans: Spans, what: str = "span") -> Spans:

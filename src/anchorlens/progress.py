@@ -19,7 +19,7 @@ class Progress:
 
     def bar(self, label: str, total: int, unit: str = "example", **options: Any) -> tqdm:
         options |= {"disable": not self.enabled, "mininterval": 0.2 if sys.stderr.isatty() else 10}
-        return tqdm(desc=label, total=total, unit=unit, ncols=100, **options)
+        return tqdm(desc=label[:50], total=total, unit=unit, ncols=100, **options)
 
     def say(self, text: str) -> None:
         if self.enabled:

@@ -11,6 +11,7 @@ from anchorlens.analysis import summary
 from anchorlens.analysis.claims import CLAIMS
 from anchorlens.analysis.findings import Claim
 from anchorlens.experiments import RECIPES
+from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.progress import Progress
 from anchorlens.results import Results
 from anchorlens.settings import Settings
@@ -64,7 +65,7 @@ def plot_panels(plot: Callable[..., Figure], panels: Sequence[tuple[str, Results
 def warnings(results: Results) -> list[str]:
     """Everything that a reader should know before trusting the numbers."""
     found, model, settings = [], results.record["model"], Settings(**results.record["settings"])
-    if edits := [hook["name"] for hook in model.get("hooks", []) if hook["edits"]]:
+    if edits := sorted(editing_hooks(model)):
         found.append(f"These results are for the model under your hooks: {', '.join(edits)}.")
     if settings.probe != "logistic" and settings.penalty != Settings.penalty:
         found.append(f"penalty is for the logistic probe, and has no effect on {settings.probe}.")

@@ -22,8 +22,9 @@ from anchorlens.detectors.fitted import Detector, fit_detector
 from anchorlens.detectors.registry import METHODS, check_method
 from anchorlens.errors import AnchorlensError, FolderError, check_choice
 from anchorlens.experiments import RECIPES, intervene
+from anchorlens.experiments.function import Batch
 from anchorlens.hooks.wiring import Hooks
-from anchorlens.interventions import Batch, Intervention, as_intervention
+from anchorlens.interventions import Intervention
 from anchorlens.patching.layers import Plan, Reads, SweptSpan, patch_layers
 from anchorlens.pipeline.example_set import ExampleSet, choose_layer
 from anchorlens.pipeline.runner import Runner
@@ -207,7 +208,7 @@ class Study:
             datasets: The sets to run it on.
             limit: The most examples per set.
         """
-        value = as_intervention(intervention)
+        value = intervene.as_intervention(intervention)
         name = intervene.check_name(value.label if name is None else name, self.settings)
         limit = None if limit is None else check_integer("limit", limit, 1)
         with self._editing() as runner:

@@ -201,10 +201,8 @@ class Trace:
 
     def head_map(self) -> Experiment:
         """Each head's attention from the answer to the question, as a layer × head map."""
-        engine, asked = (
-            self._model.engine(),
-            Pass(self._example.token_ids, read=self._example.answer_positions),
-        )
+        engine = self._model.engine()
+        asked = Pass(self._example.token_ids, read=self._example.answer_positions)
         [patterns] = engine.run([asked], Attention(layers=range(engine.adapter.n_layers)))
         flow = patterns[..., self.question_positions].sum(-1).mean(-1).numpy()
         table = (

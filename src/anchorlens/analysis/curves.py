@@ -25,11 +25,8 @@ def effect_curves(
     An empty group keeps its row, so that plots show a gap.
     """
     effect = effects[condition]
-    present, right, flipped = (
-        ~np.isnan(effect["delta_p"]),
-        says_right(effect["p_clean"]),
-        effect["flipped"] == 1,
-    )
+    present, right = ~np.isnan(effect["delta_p"]), says_right(effect["p_clean"])
+    flipped = effect["flipped"] == 1
     verdicts = {"all": present, "right": present & right, "wrong": present & ~right}
     for grouped_by, (verdict, shown) in product(groupings, verdicts.items()):
         flips = effects[grouped_by][

@@ -16,7 +16,7 @@ Z = 1.959964
 
 
 class Interval(NamedTuple):
-    """An estimate, its 95% interval and the number of examples: arrays with one entry a column."""
+    """An estimate, its 95% interval and the number of examples: arrays with one entry per column."""
 
     value: np.ndarray
     low: np.ndarray
@@ -31,7 +31,7 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimate:
-    """Statistics of one `Bootstrap`, one a column. Those of the same `Bootstrap` are paired."""
+    """Statistics of one `Bootstrap`, one per column. Those of the same `Bootstrap` are paired."""
 
     value: Float[np.ndarray, " column"]
     replicates: Float[np.ndarray, "draw column"]  # NaN where a resample leaves the statistic undefined

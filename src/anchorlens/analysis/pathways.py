@@ -36,7 +36,7 @@ def effects_table(
     p_after: Float[np.ndarray, "example layer"],
     p_knockout: Float[np.ndarray, "example layer"],
 ) -> pd.DataFrame:
-    """One row an example and layer. The pathway comes from `p_knockout`, whatever the condition."""
+    """One row per example and layer. The pathway comes from `p_knockout`, whatever the condition."""
     names = pd.Series(list(ids), dtype=str)
     p_clean, p_after, p_knockout = arrays = [np.asarray(p, float) for p in (p_clean, p_after, p_knockout)]
     if any(p.ndim != 2 or p.shape != (len(names), p_clean.shape[-1]) for p in arrays):

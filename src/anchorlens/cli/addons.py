@@ -48,67 +48,43 @@ def _on_a_run(command: Callable[..., None]) -> Callable[..., None]:
 def intervene(
     study: Any,
     folder: Path,
-    knockout: Annotated[
-        list[str] | None, Option(metavar="SPAN", help=f"Block attention to {_SPANS}.")
-    ] = None,
+    knockout: Annotated[list[str] | None, Option(metavar="SPAN", help=f"Hide {_SPANS}.")] = None,
     patch: Annotated[list[str] | None, Option(metavar="SPAN", help="Replace a span's activations.")] = None,
     swap: Annotated[list[str] | None, Option(metavar="SPAN", help="Replace a span's tokens.")] = None,
-    name: Annotated[
-        str | None, Option(help="The condition's name. By default what it does, in words.")
-    ] = None,
+    name: Annotated[str | None, Option(help="The condition's name. By default what it does.")] = None,
     layers: Annotated[list[str] | None, Option(help="As in 0-5,9. All by default.")] = None,
     heads: Annotated[list[str] | None, Option(help="As in 0,3, or LAYER.HEAD pairs as in 5.1,7.3.")] = None,
-    queries: Annotated[
-        list[str] | None, Option(metavar="SPAN", help="Block only this span's attention.")
-    ] = None,
+    queries: Annotated[list[str] | None, Option(metavar="SPAN", help="Hide it from this span only.")] = None,
     mode: Annotated[str | None, Option(help="mask or zero. By default the run's.")] = None,
     site: Annotated[str | None, Option(help="resid_post (the default), attn_out or mlp_out.")] = None,
-    source: Annotated[
-        str | None, Option(help="donor (the default); for a patch mean or zero; for a swap nothing.")
-    ] = None,
-    examples: Annotated[
-        str | None, Option(help="Swap in all (the default) or only in right answers.")
-    ] = None,
+    source: Annotated[str | None, Option(help="donor; for a patch mean or zero; for a swap nothing.")] = None,
+    examples: Annotated[str | None, Option(help="Swap in all answers, or only in the right ones.")] = None,
     dataset: flags.Datasets = None,
     limit: flags.Limit = None,
     output: flags.Picture = None,
 ) -> None:
     """Add a knockout, a patch or a swap to a run. Repeat its flag for several spans at once."""
-    chosen: list[Any] = [
-        (kind, spans)
-        for kind, spans in ((al.Knockout, knockout), (al.Patch, patch), (al.Swap, swap))
-        if spans
-    ]
-    if len(chosen) != 1:
+    kinds: dict[Any, Any] = {al.Knockout: knockout, al.Patch: patch, al.Swap: swap}
+    if len(chosen := [kind for kind, spans in kinds.items() if spans]) != 1:
         raise AnchorlensError(f"Give one of --knockout, --patch and --swap, with a span: {_SPANS}.")
-    [(kind, spans)] = chosen
-    given: dict[str, Any] = {
-        "layers": flags.numbers("--layers", layers),
-        "heads": flags.numbers("--heads", heads),
-    }
-    given |= {"queries": queries, "mode": mode, "site": site, "source": source, "examples": examples}
-    given, known = (
-        {flag: value for flag, value in given.items() if value},
-        list(kind.__dataclass_fields__)[1:],
-    )
-    if wrong := given.keys() - known:
+    kind, known = chosen[0], list(chosen[0].__dataclass_fields__)[1:]
+    lists = {"layers": flags.numbers("--layers", layers), "heads": flags.numbers("--heads", heads)}
+    words = {"queries": queries, "mode": mode, "site": site, "source": source, "examples": examples}
+    given = {flag: value for flag, value in (lists | words).items() if value is not None}
+    if wrong := sorted(given.keys() - known):
         raise AnchorlensError(
-            f"--{kind.__name__.lower()} takes --{', --'.join(known)}, and not --{min(wrong)}."
+            f"--{kind.__name__.lower()} takes --{', --'.join(known)}, and not --{wrong[0]}."
         )
-    result = study.intervene(kind(spans, **given), name=name, datasets=dataset, limit=limit)
-    name, later = (
-        result.table["condition"][0],
-        result.table["layer"] >= study.record["model"]["n_layers"] // 2,
+    result = study.intervene(kind(kinds[kind], **given), name=name, datasets=dataset, limit=limit)
+    later = result.table[result.table["layer"] >= study.record["model"]["n_layers"] // 2]
+    means = {"n": ("id", "nunique"), "flips": ("flipped", "mean"), "delta_p": ("delta_p", "mean")}
+    printing.print_table(
+        later.groupby("dataset", sort=False).agg(**means).reset_index(), printing.INTERVENTION
     )
-    means = (
-        result.table[later]
-        .groupby("dataset", sort=False)
-        .agg(n=("id", "nunique"), flips=("flipped", "mean"), delta_p=("delta_p", "mean"))
-    )
-    printing.print_table(means.reset_index(), printing.INTERVENTION)
     print("These are means over the later half of the layers. curves.csv has the intervals.")
     printing.print_files(folder, "effects.parquet", "curves.csv", "report.html")
-    _save(result, folder / f"intervene-{re.sub(r'[^A-Za-z0-9_]+', '-', name)[:80]}.png", output)
+    stem = re.sub(r"\W+", "-", result.table["condition"][0])[:60]
+    _save(result, folder / f"intervene-{stem}.png", output)
 
 
 @_on_a_run

@@ -94,7 +94,7 @@ def _unwrap(value: Any, columns: Columns) -> list[Any] | None:
         ]
         if len(lists) == 1:
             return value[lists[0]]
-        if is_row and all(isinstance(part, list) for part in parts):  # one list a column
+        if is_row and all(isinstance(part, list) for part in parts):  # one list per column
             return [dict(zip(value, cells, strict=True)) for cells in zip(*parts, strict=True)]
     except (ValueError, TypeError):
         raise DataError("the columns differ in length.") from None

@@ -43,14 +43,11 @@ def check_method(name: str, settings: Settings) -> None:
 def train(name: str, training: Training) -> list[tuple[Weights, Scores]]:
     """Each split's detector and its P(right), which is held out for rows outside the training set."""
     method, trained = METHODS[name], []
-    fits = (
-        method.fit(training)
-        if method.fit
-        else [Fit({}, method.features({}, training.examples))] * len(training.splits)
-    )
-    for basis, fit in zip(training.bases, fits, strict=True):
-        head = fit_head(fit.features, training.correct, basis.split.train)
-        trained.append((basis.weights | fit.weights | {"head": head}, expit(apply_head(head, fit.features))))
+    untrained = [] if method.fit else [Fit({}, method.features({}, training.examples))]
+    fits = method.fit(training) if method.fit else untrained * len(training.splits)
+    for plain, fit in zip(training.plains, fits, strict=True):
+        head = fit_head(fit.features, training.correct, plain.split.train)
+        trained.append((plain.weights | fit.weights | {"head": head}, expit(apply_head(head, fit.features))))
     return trained
 
 

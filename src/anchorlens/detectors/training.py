@@ -42,7 +42,7 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Basis:
+class PlainProbe:
     """One training set's plain probe and gate. Every score is held out. The run's pathways are not used."""
 
     split: Split
@@ -75,7 +75,7 @@ class Training:
         return fitter(self.examples.settings, activations, self.examples.runner.model.device)
 
     @cached_property
-    def bases(self) -> list[Basis]:
+    def plains(self) -> list[PlainProbe]:
         """For each split: the best layer at the run's penalty, then the best penalty at that layer."""
         examples, aucs = self.examples, []
         with examples.runner.progress.bar(
@@ -87,20 +87,18 @@ class Training:
                 aucs.append([_inner_auc(probe, clean) for probe in probes])
                 bar.update()
         best = np.argmax(aucs, axis=0).tolist()
-        return [self._basis(split, layer) for split, layer in zip(self.splits, best, strict=True)]
+        return [self._plain(split, layer) for split, layer in zip(self.splits, best, strict=True)]
 
     def without_last(self) -> "Training":
         """The same choices for all splits but the last."""
         fewer = Training(self.examples, self.splits[:-1])
-        fewer.bases = self.bases[:-1]
+        fewer.plains = self.plains[:-1]
         return fewer
 
-    def _basis(self, split: Split, layer: int) -> Basis:
+    def _plain(self, split: Split, layer: int) -> PlainProbe:
         clean, settings = self.examples.read("clean", layer), self.examples.settings
-        fit, penalties = (
-            self.fitter(clean),
-            {settings.penalty, *(PENALTIES if settings.probe == "logistic" else ())},
-        )
+        fit = self.fitter(clean)
+        penalties = {settings.penalty, *(PENALTIES if settings.probe == "logistic" else ())}
         candidates = {penalty: cross_fit(fit, [split], penalty=penalty)[0] for penalty in sorted(penalties)}
         penalty, probe = max(candidates.items(), key=lambda item: _inner_auc(item[1], clean))
         logit = probe.held_out(clean)
@@ -111,7 +109,7 @@ class Training:
         else:
             gate = CrossProbe(pathways, np.zeros_like(probe.lines))
             gate.lines[:, -1] = smoothed_log_odds(q_anchored[split.train])
-        return Basis(split, layer, penalty, probe, logit, q_anchored, gate, expit(gate.held_out(clean)))
+        return PlainProbe(split, layer, penalty, probe, logit, q_anchored, gate, expit(gate.held_out(clean)))
 
 
 def _inner_auc(probe: CrossProbe, clean: Tensor) -> float:

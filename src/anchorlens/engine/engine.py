@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.metadata import version
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -76,9 +77,7 @@ class Engine:
             return [[next(found) for _ in groups[at]] for at in chunk]
 
         found = self._route([self._choose(len(one[0].needed), one, readout, without) for one in groups], work)
-        placed = {
-            at: value for pair in zip(indices, found, strict=True) for at, value in zip(*pair, strict=True)
-        }
+        placed = dict(zip(chain(*indices), chain(*found), strict=True))
         return [placed[index] for index in range(len(passes))]
 
     def generate(self, prompts: Sequence[Ids], rule: StopRule) -> list[Response]:
@@ -87,12 +86,9 @@ class Engine:
 
     def score(self, prompts: Sequence[Ids], responses: Sequence[Ids]) -> list[Response]:
         """The log-probability and entropy at each token of given responses, none of which is empty."""
+        choices = [self._choose(len(one) + len(other)) for one, other in zip(prompts, responses, strict=True)]
         return self._route(
-            [
-                self._choose(len(prompt) + len(response))
-                for prompt, response in zip(prompts, responses, strict=True)
-            ],
-            lambda route, chunk: route.score([prompts[at] for at in chunk], [responses[at] for at in chunk]),
+            choices, lambda route, part: route.score([prompts[i] for i in part], [responses[i] for i in part])
         )
 
     def _choose(
@@ -101,11 +97,7 @@ class Engine:
         declined: list[tuple[str, str]] = []
         for name, route in list(self._routes.items())[:-1]:
             reason = "" if name == without else route.declines(length, passes, readout)
-            if reason is None:
-                reason = (
-                    "the model has hooks of its own" if self.user_hooks.active else self._failure(type(route))
-                )
-            if reason is None:
+            if reason is None and (reason := self._failure(type(route))) is None:
                 return name, tuple(declined)
             declined += [(name, reason)] * bool(reason)
         return WholeRows.name, tuple(declined)
@@ -147,33 +139,32 @@ class Engine:
             donors = list(dict.fromkeys(edit.values for edit in edits.values()))
             layers = sorted({layer for edit in edits.values() for layer in edit.layers})
             found = self.run(donors, Activations(edits[takers[group[0]]].site, layers=layers))
-            values = {
-                donor: dict(zip(layers, own, strict=True)) for donor, own in zip(donors, found, strict=True)
-            }
+            read = dict(zip(donors, found, strict=True))
             for index, edit in edits.items():
-                passes[index] = replace(passes[index], edit=replace(edit, values=values[edit.values]))
+                values = dict(zip(layers, read[edit.values], strict=True))
+                passes[index] = replace(passes[index], edit=replace(edit, values=values))
         return passes
 
     def _failure(self, kind: type[Route]) -> str | None:
-        """How a route's result differs from that of whole rows on this model, if it does."""
+        if self.user_hooks.active:
+            return "the model has hooks of its own"
         if kind.name not in self._failures:
-            rows, last = self.checker.rows, self.adapter.n_layers - 1
-            readout: Readout = Activations("resid_post")
-            passes = [Pass(row, edit) for edit in (None, Block(BLOCKED, "mask")) for row in rows]
-            if kind is LayerSweep:
-                edits = [None, *(Block(BLOCKED, "mask", layers=(layer,)) for layer in (0, last))]
-                readout, passes = (
-                    LogProbability(),
-                    [Pass((*rows[0], rows[0][0]), edit, (3,)) for edit in edits],
-                )
-            expected = torch.stack(WholeRows(self.adapter, 64).run(passes, readout))
-            try:
-                found = torch.stack(kind(self.adapter, 64).run(passes, readout))
-                self._failures[kind.name] = (
-                    None if self.checker.close(found, expected) else "it gives other results"
-                )
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # an architecture may reject a shortcut's inputs in any way
-                self._failures[kind.name] = f"it fails on this model ({type(error).__name__}: {error})"
+            self._failures[kind.name] = self._try_out(kind)
         return self._failures[kind.name]
+
+    def _try_out(self, kind: type[Route]) -> str | None:
+        """How a route's result differs from that of whole rows on this model, if it does."""
+        rows = self.checker.rows
+        readout = LogProbability() if kind is LayerSweep else Activations("resid_post")
+        passes = [*map(Pass, rows), *(Pass(row, Block(BLOCKED, "mask")) for row in rows[:2])]
+        if kind is LayerSweep:
+            edits = [Block(BLOCKED, "mask", layers=(layer,)) for layer in (0, self.adapter.n_layers - 1)]
+            passes = [Pass(rows[0] * 2, edit, read=(len(rows[0]) - 1,)) for edit in (None, *edits)]
+        expected = torch.stack(WholeRows(self.adapter, 64).run(passes, readout))
+        try:
+            found = torch.stack(kind(self.adapter, 64).run(passes, readout))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # an architecture may reject a shortcut's inputs in any way
+            return f"it fails on this model ({type(error).__name__}: {error})"
+        return None if self.checker.close(found, expected) else "it gives other results"

@@ -65,10 +65,8 @@ class Gradient(Activations):
     reduce: Callable[[Tensor], Tensor] = torch.clone
 
     def read(self, passes: Sequence[Any], cached: int, forward: Forward) -> list[Tensor]:
-        factors, targets = (
-            [one.edit.factor.requires_grad_() for one in passes],
-            [one.target for one in passes],
-        )
+        factors = [one.edit.factor.requires_grad_() for one in passes]
+        targets = [one.target for one in passes]
         with torch.enable_grad():
             store = self._capture(passes, cached, forward, grad=True)
             found = {layer: activations[:, 0].cpu().double() for layer, activations in store.items()}

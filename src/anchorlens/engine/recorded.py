@@ -9,6 +9,7 @@ from anchorlens.engine.engine import Engine
 from anchorlens.errors import AnchorlensError, ModelError
 from anchorlens.models.identity import difference, identify
 from anchorlens.models.loading import adapt, choose_device
+from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.progress import Progress
 from anchorlens.settings import DEFAULT_MODEL, MODEL_OPTIONS, Mode
 
@@ -50,9 +51,7 @@ class RecordedModel:
         else:
             self._engine.refresh()
         if self.record is not None and not self._trusted:
-            found = identify(
-                self._engine.adapter, self._engine.user_hooks.active, self.record.get("hooks_text", "")
-            )
+            found = identify(self._engine.user_hooks, self.record.get("hooks_text", ""))
             if reason := difference(self.record, found, any_dtype=self._for_detector):
                 raise ModelError(
                     f"This detector is for {self.record['name']}, and this model is not that one: {reason}."
@@ -60,7 +59,7 @@ class RecordedModel:
                     else f"This is not the model that the run used: {reason}. Pass that {self.record['model_class']} "
                     "as load(folder, model=...). To measure what a hook does, give it to study.intervene."
                 )
-            self._engine.user_hooks.allowed = {hook["name"] for hook in self.record.get("hooks", [])}
+            self._engine.user_hooks.allowed = editing_hooks(self.record)
         self._trusted = self._by_name
         return self._engine
 
@@ -74,10 +73,8 @@ class RecordedModel:
         return choose_device(self._loading.get("device"), self._loading.get("device_map"))
 
     def _load(self) -> Engine:
-        model, loading = (
-            self._given,
-            {name: value for name, value in self._loading.items() if value is not None},
-        )
+        model = self._given
+        loading = {name: value for name, value in self._loading.items() if value is not None}
         if self._by_name and self.record is not None:
             loading = {"dtype": self.record["dtype"]} | loading
             if model is None:

@@ -44,11 +44,8 @@ class PrefixRows:
 
     def declines(self, length: int, passes: Sequence[Pass], readout: Readout | None) -> str | None:
         """Why this route cannot take passes over the same `length` tokens. Decoding has no readout."""
-        return (
-            "a function's hooks need whole rows"
-            if any(isinstance(one.edit, Custom) for one in passes)
-            else None
-        )
+        is_custom = any(isinstance(one.edit, Custom) for one in passes)
+        return "a function's hooks need whole rows" if is_custom else None
 
     def run(self, passes: Sequence[Pass], readout: Readout) -> list[Tensor]:
         rows, starts = [self._tokens(one) for one in passes], [one.start for one in passes]
@@ -58,15 +55,12 @@ class PrefixRows:
         cuts = starts if own else [min(shared_length(rows), *starts)] * len(rows)
         found: dict[int, Tensor] = {}
         for batch in self.batches(rows, cuts, weight=3 if grad else 1):
-            chosen, tokens, start = (
-                [passes[i] for i in batch],
-                [rows[i] for i in batch],
-                min(starts[i] for i in batch),
-            )
-            cut, past, rest = self.split(tokens, start)
+            chosen, tokens = [passes[i] for i in batch], [rows[i] for i in batch]
+            start = min(one.start for one in chosen)
+            cut, kv, rest = self.split(tokens, start)
             if own and cut < start:
-                cut, past, rest = self._own_prefixes(tokens, start, readout.until)
-            forward = partial(self._forward, chosen, cut, past, rest)
+                cut, kv, rest = self._own_prefixes(tokens, start, readout.until)
+            forward = partial(self._forward, chosen, cut, kv, rest)
             found.update(zip(batch, readout.read(chosen, cut, forward), strict=True))
         return [found[index] for index in range(len(passes))]
 
@@ -75,12 +69,12 @@ class PrefixRows:
         if not len(tokens):
             return None
         known = shared_length([self._prefix, tokens])
-        past = [(keys[:, :, :known], values[:, :, :known]) for keys, values in self._prefix_cache]
+        kv = [(keys[:, :, :known], values[:, :, :known]) for keys, values in self._prefix_cache]
         if known < len(tokens):
-            output = self.adapter.run([list(tokens[known:])], past=past if known else None)
-            past = self.adapter.read_cache(output.cache)
-            self._prefix, self._prefix_cache = list(tokens), past
-        return past
+            output = self.adapter.run([list(tokens[known:])], kv=kv if known else None)
+            kv = self.adapter.read_cache(output.cache)
+            self._prefix, self._prefix_cache = list(tokens), kv
+        return kv
 
     def split(self, rows: Sequence[Ids], at_most: int) -> tuple[int, KVCache | None, list[list[int]]]:
         """The length and the KV cache of the rows' shared prefix, and the padded rest of each row."""
@@ -108,14 +102,14 @@ class PrefixRows:
         scored = [Response() for _ in prompts]
         rows = [[*prompt, *response[:-1]] for prompt, response in zip(prompts, responses, strict=True)]
         for batch in self.batches(rows):
-            cut, past, rest = self.split([rows[i] for i in batch], min(len(prompts[i]) for i in batch) - 1)
+            cut, kv, rest = self.split([rows[i] for i in batch], min(len(prompts[i]) for i in batch) - 1)
             cells = [
                 (row, len(prompts[i]) - 1 - cut + step, i, token)
                 for row, i in enumerate(batch)
                 for step, token in enumerate(responses[i])
             ]
             row, column, owners, forced = (list(part) for part in zip(*cells, strict=True))
-            logits = self.logits(rest, past, row, column)[0]
+            logits = self.logits(rest, kv, row, column)[0]
             for owner, step in zip(owners, to_steps(logits, forced), strict=True):
                 scored[owner].add(step)
         return scored
@@ -125,16 +119,16 @@ class PrefixRows:
         for live in self.batches(prompts, extra=rule.max_new_tokens // 8):
             # All rows start at the shortest prompt's end. Longer prompts feed their own tokens until they run out.
             length = len(prompts[live[0]])
-            _, past, fed = self.split([prompts[i][:length] for i in live], length - 1)
+            _, kv, fed = self.split([prompts[i][:length] for i in live], length - 1)
             while live:
-                logits, past = self.logits(fed, past, list(range(len(live))), [-1] * len(live))
+                logits, kv = self.logits(fed, kv, list(range(len(live))), [-1] * len(live))
                 kept = [
                     row
                     for row, (i, step) in enumerate(zip(live, to_steps(logits), strict=True))
                     if length < len(prompts[i]) or rule.extend(responses[i], step, len(prompts[i]))
                 ]
                 if len(kept) < len(live):
-                    live, past = [live[row] for row in kept], [(k[kept], v[kept]) for k, v in past]
+                    live, kv = [live[row] for row in kept], [(k[kept], v[kept]) for k, v in kv]
                 fed = [
                     [prompts[i][length] if length < len(prompts[i]) else responses[i].ids[-1]] for i in live
                 ]
@@ -142,9 +136,9 @@ class PrefixRows:
         return responses
 
     def logits(
-        self, tokens: list[list[int]], past: KVCache | None, row: list[int], column: list[int]
+        self, tokens: list[list[int]], kv: KVCache | None, row: list[int], column: list[int]
     ) -> tuple[Float[Tensor, "n d_vocab"], KVCache]:
-        output = self.adapter.run(tokens, past=past, unembed=lambda final: final[row, column][None])
+        output = self.adapter.run(tokens, kv=kv, unembed=lambda final: final[row, column][None])
         assert output.logits is not None
         return output.logits[0], self.adapter.read_cache(output.cache)
 
@@ -156,27 +150,25 @@ class PrefixRows:
     ) -> tuple[int, Any, list[list[int]]]:
         """Like `split`, with each distinct prefix of length `cut` computed once."""
         distinct = list(dict.fromkeys(row[:cut] for row in rows))
-        _, past, rest = self.split(distinct, cut - 1)
-        cache = self.adapter.read_cache(self.adapter.run(rest, past=past, until=until).cache)
+        _, kv, rest = self.split(distinct, cut - 1)
+        cache = self.adapter.read_cache(self.adapter.run(rest, kv=kv, until=until).cache)
         owners = [distinct.index(row[:cut]) for row in rows]
-        reached = cache[: None if until is None else until + 1]
-        return (
-            cut,
-            [(keys[owners], values[owners]) for keys, values in reached],
-            pad([row[cut:] for row in rows]),
-        )
+        kv = [
+            (keys[owners], values[owners]) for keys, values in cache[: None if until is None else until + 1]
+        ]
+        return cut, kv, pad([row[cut:] for row in rows])
 
     def _forward(
         self,
         passes: Sequence[Pass],
         cut: int,
-        past: Any,
+        kv: Any,
         tokens: list[list[int]],
         reading: Hooks,
         **ending: Any,
     ) -> Any:
         edits = hooks_for([one.edit for one in passes], cut, [len(passes)] * self.adapter.n_layers)
-        return self.adapter.run(tokens, past=past, hooks=edits + reading, **ending).logits
+        return self.adapter.run(tokens, kv=kv, hooks=edits + reading, **ending).logits
 
 
 class WholeRows(PrefixRows):

@@ -26,13 +26,14 @@ class LayerSweep(PrefixRows):
 
     def declines(self, length: int, passes: Sequence[Pass], readout: Readout | None) -> str | None:
         edits = [one.edit for one in passes if one.edit]
-        is_sweep = 0 < len(edits) < len(passes) and all(isinstance(edit, Block | Overwrite) for edit in edits)
-        return None if is_sweep else ""  # it would be no faster, so there is nothing to explain
+        by_layer = all(isinstance(edit, Block | Overwrite) and edit.layers for edit in edits)
+        # For other passes it would be no faster, so there is nothing to explain.
+        return None if by_layer and 0 < len(edits) < len(passes) else ""
 
     def run(self, passes: Sequence[Any], readout: Readout) -> list[Tensor]:
         def joins(index: int) -> int:
             read = [] if isinstance(readout, LogProbability) else readout.layers or [0]
-            return min([*(passes[index].edit.layers or [0]), *read])
+            return min([*passes[index].edit.layers, *read])
 
         found: dict[int, Tensor] = {}
         # In token order, each sequence reuses most of the previous one's prefix.
@@ -60,7 +61,7 @@ class LayerSweep(PrefixRows):
         edits += hooks_for([row.edit for row in rows], cut, rows_at)
         tokens = rows[0].needed
         return self.adapter.run(
-            [tokens[cut:]], past=self.prefix(tokens[:cut]), hooks=edits + reading, **ending
+            [tokens[cut:]], kv=self.prefix(tokens[:cut]), hooks=edits + reading, **ending
         ).logits
 
 

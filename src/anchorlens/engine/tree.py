@@ -106,13 +106,8 @@ class Tree:
                 store[hook.layer()] = activation.flatten(0, 1)[slots]
 
             self._run(nodes, hooks=[(hook_name(layer, site), keep) for layer in range(self.adapter.n_layers)])
-            found.update(
-                zip(
-                    (nodes[slot] for slot in slots),
-                    check_finite(stack_layers(store))[:, :, None],
-                    strict=True,
-                )
-            )
+            read = check_finite(stack_layers(store))[:, :, None]
+            found.update(zip((nodes[slot] for slot in slots), read, strict=True))
         if any(one.edit for one in passes):
             self._forget(known)  # no later pass descends from a knockout, so its place in the pool is free
         return [found[leaf] for leaf in leaves]

@@ -10,11 +10,23 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens.errors import AnchorlensError, check_choice
-from anchorlens.interventions import OWN_CONDITIONS, Intervention, built_in, from_record
+from anchorlens.experiments.function import Function
+from anchorlens.interventions import OWN_CONDITIONS, Intervention, Knockout, Patch, Swap, built_in
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.results import Record, Results
 from anchorlens.settings import Settings
 from anchorlens.store.cache import Cache
+
+_KINDS = {kind.__name__: kind for kind in (Knockout, Patch, Swap, Function)}
+
+
+def as_intervention(given: Any) -> Intervention:
+    if isinstance(given, type) or not (isinstance(given, Intervention) or callable(given)):
+        raise AnchorlensError(
+            "An intervention is Knockout(...), Patch(...), Swap(...) or a function from a batch to a hook list, "
+            f"not {given!r}."
+        )
+    return given if isinstance(given, Intervention) else Function(given)
 
 
 def check_name(name: Any, settings: Settings) -> str:
@@ -69,7 +81,7 @@ def activations(
     check_choice("condition", condition, [*known, *added])
     entry, found = added.get(condition), torch.full((len(whole.rows), whole.model["d_model"]), torch.nan)
     examples = whole.sample(entry["datasets"][whole.name]["limit"]) if entry else whole
-    stored = examples.store(condition, from_record(entry) if entry else None, delay=1)
+    stored = examples.store(condition, _KINDS[entry["kind"]](**entry["fields"]) if entry else None, delay=1)
     places = pd.Index(whole.rows["id"]).get_indexer(examples.rows["id"])
     if stored.rows:
         found[places[sorted(stored.rows)]] = stored.layer(layer).float()

@@ -2,7 +2,7 @@
 
 Each function returns a list for `fwd_hooks=`, and lists combine with `+`. They need no model object and work on
 HookedTransformer and TransformerBridge alike. Positions are absolute and count padding: give one list for all
-rows, or one list a row. No tensor is edited in place, so gradients flow through.
+rows, or one list per row. No tensor is edited in place, so gradients flow through.
 
 Some bridges fire hooks and ignore their edits. Run `anchorlens.check_model` once on a new architecture.
 """

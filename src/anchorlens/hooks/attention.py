@@ -69,15 +69,15 @@ def reweight(
     Args:
         keys: The question's positions.
         queries: The answer's positions.
-        gate: The predicted probability that the example is Q-anchored: one number, or one a row.
-        a: How much to amplify, one number a layer from layer 0. Later layers are left alone.
+        gate: The predicted probability that the example is Q-anchored: one number, or one per row.
+        a: How much to amplify, one number per layer from layer 0. Later layers are left alone.
         b: How much to damp, like `a`.
         cached: The length of a key-value cache that you filled without these hooks.
     """
     edges = _Edges(keys, queries, None)
     amplify, damp, gates = torch.as_tensor(a), torch.as_tensor(b), torch.as_tensor(gate).reshape(-1, 1, 1, 1)
     if amplify.ndim != 1 or amplify.shape != damp.shape:
-        raise AnchorlensError("a and b must each hold one number a layer, for the same layers.")
+        raise AnchorlensError("a and b must each hold one number per layer, for the same layers.")
 
     def scale(pattern: Attention, layer: int, start: int) -> Attention:
         if len(gates) not in (1, len(pattern)):

@@ -45,7 +45,7 @@ def indices(name: str, values: Iterable[int] | int) -> list[int]:
 
 
 class Rows:
-    """Positions: one list for the whole batch, or one list a row."""
+    """Positions: one list for the whole batch, or one list per row."""
 
     def __init__(self, name: str, positions: Positions) -> None:
         plain: Any = positions.tolist() if hasattr(positions, "tolist") else positions

@@ -76,10 +76,10 @@ class Adapter(ABC):
     def configured_stop_ids(self) -> int | list[int] | None: ...
 
     @abstractmethod
-    def new_cache(self, past: KVCache | None, batch: int) -> Any:
-        """A cache of this class's kind that starts from `past`, which it leaves unchanged.
+    def new_cache(self, kv: KVCache | None, batch: int) -> Any:
+        """A cache of this class's kind that starts from `kv`, which it leaves unchanged.
 
-        A past of one row serves every row of the batch, however many reach a layer.
+        A `kv` of one row serves every row of the batch, however many reach a layer.
         """
 
     @abstractmethod
@@ -107,7 +107,7 @@ class Adapter(ABC):
         tokens: Sequence[Sequence[int]] | Int[Tensor, "batch pos"],
         *,
         hooks: Hooks | None = None,
-        past: KVCache | None = None,
+        kv: KVCache | None = None,
         cache: Any = None,
         until: int | None = None,
         unembed: Callable[[Tensor], Tensor] | None = None,
@@ -121,7 +121,7 @@ class Adapter(ABC):
         """
         device = self.device
         batch = torch.as_tensor(tokens, device=device)
-        cache = self.new_cache(past, len(batch)) if cache is None else cache
+        cache = self.new_cache(kv, len(batch)) if cache is None else cache
         ending: Hooks = [(hook_name(self.n_layers - 1 if until is None else until, "resid_post"), _finish)]
         if unembed is not None:
             ending = [(LAST_HOOK, lambda final, hook: unembed(final))]

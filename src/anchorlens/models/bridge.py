@@ -47,9 +47,9 @@ class BridgeAdapter(Adapter):
     def configured_stop_ids(self) -> int | list[int] | None:
         return getattr(getattr(self.network, "generation_config", None), "eos_token_id", None)
 
-    def new_cache(self, past: KVCache | None, batch: int) -> DynamicCache:
+    def new_cache(self, kv: KVCache | None, batch: int) -> DynamicCache:
         cache = _SharedCache()  # given a config, it would drop keys outside a sliding window
-        for layer, (keys, values) in enumerate(past or []):
+        for layer, (keys, values) in enumerate(kv or []):
             cache.update(keys, values, layer)
         return cache
 

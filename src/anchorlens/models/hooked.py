@@ -56,14 +56,14 @@ class HookedAdapter(Adapter):
         except (OSError, ValueError):
             return None
 
-    def new_cache(self, past: KVCache | None, batch: int) -> Any:
+    def new_cache(self, kv: KVCache | None, batch: int) -> Any:
         cache = TransformerLensKeyValueCache.init_cache(self.model.cfg, self.device, batch)
         cache.entries = [_SharedEntry(entry.past_keys, entry.past_values) for entry in cache.entries]
-        if past:
-            for entry, (keys, values) in zip(cache.entries, past, strict=False):
+        if kv:
+            for entry, (keys, values) in zip(cache.entries, kv, strict=False):
                 entry.past_keys, entry.past_values = keys.transpose(1, 2), values.transpose(1, 2)
             cache.entries[0].widen(batch)  # the model checks the first layer's batch size
-            cache.previous_attention_mask = cache.previous_attention_mask.new_ones(batch, past[0][0].shape[2])
+            cache.previous_attention_mask = cache.previous_attention_mask.new_ones(batch, kv[0][0].shape[2])
         return cache
 
     def read_cache(self, cache: Any) -> KVCache:

@@ -15,17 +15,16 @@ from anchorlens import hooks
 from anchorlens.models.adapter import Adapter, stack_layers
 from anchorlens.models.checks import sample_tokens, tolerance
 from anchorlens.models.loading import DTYPES
-from anchorlens.models.user_hooks import TRIAL_LENGTH
+from anchorlens.models.user_hooks import TRIAL_LENGTH, UserHooks, editing_hooks
 from anchorlens.text.positions import encode
 
 
-def identify(adapter: Adapter, user_hooks: dict[str, bool], text: str = "") -> dict[str, Any]:
-    """Under hooks, the sketch is also taken of `text`, which should be like the run's own."""
-    about = adapter.describe()
+def identify(user_hooks: UserHooks, text: str = "") -> dict[str, Any]:
+    """The model under these hooks. If there are any, it is also sketched on `text`, a sample of the run's."""
+    adapter, about = user_hooks.adapter, user_hooks.adapter.describe()
     local = Path(about["name"]).absolute() if Path(about["name"]).is_dir() else None
-    long = (encode(adapter.tokenizer, text).ids + sample_tokens(adapter, TRIAL_LENGTH))[
-        : min(TRIAL_LENGTH, adapter.n_ctx)
-    ]
+    length = min(TRIAL_LENGTH, adapter.n_ctx)
+    long = (encode(adapter.tokenizer, text).ids + sample_tokens(adapter, length))[:length]
     return about | {
         "name": local.name if local else about["name"],
         "source": str(local or about["name"]),
@@ -37,10 +36,10 @@ def identify(adapter: Adapter, user_hooks: dict[str, bool], text: str = "") -> d
         **{name: getattr(adapter, name) for name in ("n_layers", "n_heads", "d_model", "n_ctx")},
         "weights": _corners_digest(adapter),
         "all_weights": _digest(adapter),
-        "hooks": [{"name": name, "edits": edits} for name, edits in user_hooks.items()],
+        "hooks": user_hooks.record(),
         "signature": _rounded(_sketch(adapter, sample_tokens(adapter, 8))[:, -1]),
-        "hooks_text": text if user_hooks else "",
-        "hooks_signature": _rounded(_sketch(adapter, long)[-1].sum(-1)) if user_hooks else [],
+        "hooks_text": text if user_hooks.active else "",
+        "hooks_signature": _rounded(_sketch(adapter, long)[-1].sum(-1)) if user_hooks.active else [],
     }
 
 
@@ -53,15 +52,18 @@ def difference(recorded: dict[str, Any], found: dict[str, Any], *, any_dtype: bo
         for key in ("weights", "all_weights"):
             if recorded.get(key) and found[key] and recorded[key] != found[key]:
                 return "its weights differ"
-    was, now = ({hook["name"] for hook in one.get("hooks", []) if hook["edits"]} for one in (recorded, found))
-    if was != now:
-        return f"it {'has' if now - was else 'lacks'} the hook {min(now - was or was - now)}"
-    allowed = max(tolerance(DTYPES.get(model["dtype"], torch.float32)) for model in (recorded, found))
-    for key in (
-        ("signature", "hooks_signature") if recorded.get("hooks") and found["hooks"] else ("signature",)
+    names = [{hook["name"] for hook in one.get("hooks", [])} for one in (recorded, found)]
+    for verb, unmatched in (
+        ("lacks", editing_hooks(recorded) - names[1]),
+        ("has", editing_hooks(found) - names[0]),
     ):
+        if unmatched:
+            return f"it {verb} the hook {min(unmatched)}"
+    allowed = max(tolerance(DTYPES.get(model["dtype"], torch.float32)) for model in (recorded, found))
+    for key in ("signature", "hooks_signature") if all(names) else ("signature",):
         old, new = torch.tensor(recorded[key]), torch.tensor(found[key])
-        if old.shape != new.shape or not (old - new).norm() <= allowed * old.norm():
+        order = 2 if key == "signature" else torch.inf  # a hook may change few positions
+        if old.shape != new.shape or not (old - new).norm(order) <= allowed * old.norm(order):
             return "its activations differ, through other weights, weight processing or hooks"
     return None
 

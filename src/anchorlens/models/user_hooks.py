@@ -16,10 +16,15 @@ TRIAL_LENGTH = 128
 _LIBRARIES = ("transformer_lens.", "transformers.", "accelerate.")
 
 
+def editing_hooks(model: dict[str, Any]) -> set[str]:
+    """The hooks that a recorded model's results depend on."""
+    return {hook["name"] for hook in model.get("hooks", []) if hook["edits"]}
+
+
 class UserHooks:
     """TransformerLens hooks, and PyTorch's forward hooks, each named "place: function".
 
-    `active` maps those that a run must allow for to whether they edited in a trial. It holds every
+    `active` maps those that a run must allow for to whether they were seen to edit. It holds every
     TransformerLens hook, and the PyTorch hooks that edit: profilers and counters leave a run as it is.
     """
 
@@ -58,6 +63,9 @@ class UserHooks:
         self.allowed = set(self.active)
         return self
 
+    def record(self) -> list[dict[str, Any]]:
+        return [{"name": name, "edits": edits} for name, edits in self.active.items()]
+
     @contextmanager
     def guarded(self) -> Iterator[None]:
         """Raise if a hook that is not `allowed` edits after all."""
@@ -68,6 +76,7 @@ class UserHooks:
                 f"Your hook {min(unknown)} edits the model on some inputs, and this run does not allow for it. "
                 "Remove it, pass it to study.intervene, or add it with model.add_hook before a new run."
             )
+        self.active |= dict.fromkeys(edited, True)
 
     @contextmanager
     def _watched(self) -> Iterator[set[str]]:

@@ -1,11 +1,12 @@
 """Activation patching: for each layer alone, replace the activation at a span and read the change downstream.
 
-The idea is that of causal tracing: Meng et al., "Locating and Editing Factual Associations in GPT" (arXiv:2202.05262).
+The idea is that of causal tracing, from Meng et al. (arXiv:2202.05262).
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -18,7 +19,7 @@ from anchorlens.analysis.pathways import delta_p
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Edit, Pass
 from anchorlens.engine.readouts import Activations, LogProbability, Readout
-from anchorlens.errors import AnchorlensError, Skip, check_choice
+from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.example import Example
 from anchorlens.interventions import Patch
 from anchorlens.pipeline.example_set import SMALL_SHARD, ExampleSet
@@ -79,51 +80,44 @@ def sweep(
 
 def patch_layers(examples: ExampleSet, plan: Plan) -> pd.DataFrame:
     """One plan's rows of the patches table."""
-    layer, runner, probed = plan.read_layer, examples.runner, plan.readout == "probe"
-    layers, donors = range(layer if probed else examples.n_layers), examples.patch_donors(plan.span, layer)
+    layers = range(plan.read_layer if plan.readout == "probe" else examples.n_layers)
+    donors = examples.patch_donors(plan.span, plan.read_layer)
     apply = Patch(plan.span, site=plan.site, layers=layers, source=plan.source).bind(examples, donors)
-    pathways = (
-        examples.under_knockout("pathway")[:, layer] if examples.probes else [None] * len(examples.rows)
-    )
-    about = {
-        one.id: asdict(plan) | {"dataset": one.dataset, "id": one.id, "group": one.group, "pathway": pathway}
-        for one, pathway in zip(examples.examples, pathways, strict=True)
-    }
-    passes, rows = {}, {}
-    for example in examples.examples:
-        try:
-            passes[example] = apply(example) if probed else answer_pass(example, apply(example).edit)
-        except Skip as reason:
-            rows[example] = [about[example.id] | {"skipped": str(reason)}]
-    readout = Activations(examples.settings.site, layers=[layer]) if probed else LogProbability()
+    passes, skipped = examples.passes(apply)
+    chosen = [examples.examples[row] for row in passes]
+    label, shards = f"{examples.name}: patching the {plan.span}", split_into_shards(chosen, SMALL_SHARD)
+    work = partial(_probabilities, examples, plan, layers)
+    found = dict(zip(passes, examples.runner.map(label, list(passes.items()), work, shards), strict=True))
+    pathways = examples.under_knockout("pathway")[:, plan.read_layer] if examples.probes else None
+    rows = []
+    for row, example in sorted(enumerate(examples.examples), key=lambda pair: pair[1].token_ids):
+        about = asdict(plan) | {"dataset": example.dataset, "id": example.id, "group": example.group}
+        about["pathway"] = None if pathways is None else pathways[row]
+        if row in skipped:
+            rows.append(about | {"skipped": skipped[row]})
+            continue
+        before, after = found[row][0], found[row][1:]
+        deltas = delta_p(before, after) if plan.readout == "probe" else 100 * (after - before)
+        about |= {"donor": donors(example).id if plan.source == "donor" else None, "before": before}
+        rows += [about | {"patched_layer": one, "after": after[one], "delta": deltas[one]} for one in layers]
+    examples.say_skipped("patching", Counter(skipped.values()))
+    return pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
 
-    def work(shard: list[Example]) -> np.ndarray:
-        own, fold = [passes[example] for example in shard], [example.fold for example in shard]
-        probe = [part[fold, layer, None].double() for part in examples.probes or () if probed]
 
-        def compute(engine: Engine) -> Tensors:
-            found = sweep(engine, own, [[one] for one in layers], readout)
-            return {
-                "p": ((found.flatten(2) * probe[0]).sum(-1) + probe[1]).sigmoid() if probed else found.exp()
-            }
+def _probabilities(
+    examples: ExampleSet, plan: Plan, layers: range, shard: list[tuple[int, Pass]]
+) -> Float[np.ndarray, "example clean_and_layers"]:
+    passes, probe = [one for _, one in shard], []
+    readout: Readout = LogProbability()
+    if plan.readout == "answer":
+        passes = [answer_pass(examples.examples[row], one.edit) for row, one in shard]
+    else:
+        fold = [examples.examples[row].fold for row, _ in shard]
+        probe = [part[fold, plan.read_layer, None].double() for part in examples.probes or ()]
+        readout = Activations(examples.settings.site, layers=[plan.read_layer])
 
-        return runner.cached("patch", [readout, probe, own], compute)["p"].numpy()
+    def compute(engine: Engine) -> Tensors:
+        found = sweep(engine, passes, [[layer] for layer in layers], readout)
+        return {"p": ((found.flatten(2) * probe[0]).sum(-1) + probe[1]).sigmoid() if probe else found.exp()}
 
-    label, chosen = f"{examples.name}: patching the {plan.span}", list(passes)
-    for example, p in zip(
-        chosen, runner.map(label, chosen, work, split_into_shards(chosen, SMALL_SHARD)), strict=True
-    ):
-        deltas = delta_p(p[0], p[1:]) if probed else 100 * (p[1:] - p[0])
-        same = about[example.id] | {
-            "donor": donors(example).id if plan.source == "donor" else None,
-            "before": p[0],
-        }
-        rows[example] = [
-            same | {"patched_layer": one, "after": p[1 + one], "delta": deltas[one]} for one in layers
-        ]
-    ordered = sorted(rows, key=lambda example: example.token_ids)
-    table = pd.DataFrame(
-        [row for example in ordered for row in rows[example]], columns=list(_COLUMNS)
-    ).astype(_COLUMNS)
-    examples.say_skipped("patching", Counter(table["skipped"].dropna()))
-    return table
+    return examples.runner.cached("patch", [readout, probe, passes], compute)["p"].numpy()

@@ -19,7 +19,7 @@ from anchorlens.engine.passes import Pass
 from anchorlens.engine.readouts import Activations
 from anchorlens.errors import Skip
 from anchorlens.example import Example, from_table
-from anchorlens.interventions import OWN_CONDITIONS, Intervention, Spans, built_in
+from anchorlens.interventions import OWN_CONDITIONS, Apply, Intervention, Spans, built_in
 from anchorlens.pipeline.runner import Runner, Shards, split_into_shards
 from anchorlens.probes import Probes
 from anchorlens.results import Results
@@ -80,12 +80,9 @@ class ExampleSet:
         table = pd.concat([results.examples[results.examples["dataset"] == name] for name in names])
         if len(names) > 1 or results.record["datasets"][names[0]]["no_probe"]:
             return cls.of(", ".join(names), table, runner)
-        knockout = results.effects[
-            (results.effects["dataset"] == names[0]) & (results.effects["condition"] == "knockout")
-        ]
-        return cls.of(
-            names[0], table, runner, probes=Probes.stored(results.probes, names[0]), knockout=knockout
-        )
+        knockout = results.effects.query("dataset == @names[0] and condition == 'knockout'")
+        probes = Probes.stored(results.probes, names[0])
+        return cls.of(names[0], table, runner, probes=probes, knockout=knockout)
 
     @cached_property
     def examples(self) -> list[Example]:
@@ -115,9 +112,8 @@ class ExampleSet:
         if limit is None:
             return self
         keys = [generator(self.settings.seed, "sample", id).random() for id in self.rows["id"]]
-        rows = self.rows.iloc[np.sort(np.argsort(keys)[: check_integer("limit", limit, 1)])].reset_index(
-            drop=True
-        )
+        chosen = np.sort(np.argsort(keys)[: check_integer("limit", limit, 1)])
+        rows = self.rows.iloc[chosen].reset_index(drop=True)
         return replace(self, rows=rows, shards=split_into_shards(rows.itertuples()), parent=self)
 
     def under_knockout(self, column: str) -> np.ndarray:
@@ -128,10 +124,9 @@ class ExampleSet:
     def patch_donors(self, span: Spans, layer: int | None = None) -> Donors:
         """Donors come from the whole set, so that an example's result does not depend on the sample."""
         whole, layer = self.whole, choose_layer("layer", layer, self.n_layers)
-        verdicts = says_right(whole.under_knockout("p_clean")[:, layer]).tolist() if self.probes else []
-        return patch_donors(
-            whole.examples, span, dict(zip(whole.rows["id"], verdicts, strict=False)), self.settings.seed
-        )
+        right = says_right(whole.under_knockout("p_clean")[:, layer]).tolist() if self.probes else []
+        verdicts = dict(zip(whole.rows["id"], right, strict=False))
+        return patch_donors(whole.examples, span, verdicts, self.settings.seed)
 
     def mean(self, site: Site, span: Spans) -> Float[Tensor, "layer 1 d_model"]:
         """The clean activation's mean over the span's tokens in all examples."""
@@ -157,17 +152,22 @@ class ExampleSet:
             self._stored[condition] = self.store(condition, delay=1)
         return self._stored[condition].layer(layer)
 
-    def store(self, condition: str, intervention: Intervention | None = None, delay: float = 0) -> Stored:
-        """See that the cache holds the probed activations under an intervention, by default the built-in one."""
-        intervention = intervention or built_in(self.settings)[condition]
-        apply, passes, skipped = intervention.bind(self), {}, {}
+    def passes(self, apply: Apply) -> tuple[dict[int, Pass], dict[int, str]]:
+        """By row: the pass of each example that has one, and why each other has none."""
+        passes, skipped = {}, {}
         for row, example in enumerate(self.examples):
             try:
                 passes[row] = apply(example)
             except Skip as reason:
                 skipped[row] = str(reason)
-                if condition in OWN_CONDITIONS:  # these keep a place for every example
-                    passes[row] = Pass(example.probed_tokens())
+        return passes, skipped
+
+    def store(self, condition: str, intervention: Intervention | None = None, delay: float = 0) -> Stored:
+        """See that the cache holds the probed activations under an intervention, by default the built-in one."""
+        intervention = intervention or built_in(self.settings)[condition]
+        passes, skipped = self.passes(intervention.bind(self))
+        if condition in OWN_CONDITIONS:  # these keep a place for every example
+            passes |= {row: Pass(self.examples[row].probed_tokens()) for row in skipped}
         names, kind = [], getattr(intervention, "token", "activations")
 
         def work(rows: list[int]) -> list[int]:

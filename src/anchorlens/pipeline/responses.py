@@ -21,12 +21,8 @@ class Responder:
     """Turns questions into examples. It generates the responses that the rows lack, and scores those they bring."""
 
     def __init__(self, runner: Runner, labeller: Labeller, *, allow_idk: bool = False) -> None:
-        self.runner, self.labeller, self.adapter, settings = (
-            runner,
-            labeller,
-            runner.engine.adapter,
-            runner.settings,
-        )
+        self.runner, self.labeller = runner, labeller
+        self.adapter, settings = runner.engine.adapter, runner.settings
         self.step, self.tokenizer = "idk" if allow_idk else "answers", self.adapter.tokenizer
         self.prompter = Prompter(self.tokenizer, settings, self.adapter.bos, allow_idk=allow_idk)
         self.rule = StopRule(self.adapter, settings.max_new_tokens or 1, one_line=not settings.chat)

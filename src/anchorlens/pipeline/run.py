@@ -23,6 +23,7 @@ from anchorlens.data import QuestionSet
 from anchorlens.engine.recorded import RecordedModel
 from anchorlens.errors import AnchorlensError, DataError
 from anchorlens.models.identity import identify
+from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline import record as records
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.ranks import Ranks
@@ -59,47 +60,24 @@ def run_study(
     if ranks.count > 1 and isinstance(given, str | os.PathLike | None) and options.get("device_map") is None:
         options["device"] = ranks.device
     leads, progress = ranks.index == 0, Progress(show_progress and ranks.index == 0)
-    record, reused, results = records.new_record(labeller), reuse and reuse.read_record(), None
+    model, results = RecordedModel(given, settings.mode, progress, **options), None
+    cache = Cache(folder.cache if folder else None, progress, borrowed=reuse.cache if reuse else None)
+    runner = Runner(settings, model, cache, progress)
     with folder.locked() if folder and leads else nullcontext():
-        old = folder.started_record() if folder else None
-        if folder and old:
-            records.check_same_settings(folder, old, record, sets)
-        model = RecordedModel(given, settings.mode, progress, **options)
-        cache = Cache(folder.cache if folder else None, progress, borrowed=reuse.cache if reuse else None)
-        runner = Runner(settings, model, cache, progress)
-        with progress.timed("loading and checking the model"):
-            user_hooks = runner.engine.user_hooks
-            record["model"] = identify(
-                runner.engine.adapter, user_hooks.active, _sample_text(sets, old or reused)
-            )
-        for place, other in ((folder, old), (reuse, reused)):
-            if place and other:
-                records.check_same_model(place, other, record)
-        # Older folders lack some facts about the model, such as the length of its context.
-        model.record, record = record["model"] | (old or record)["model"], old or record
-        user_hooks.allowed = {hook["name"] for hook in record["model"].get("hooks", [])}
-        if user_hooks.active:
-            progress.say(
-                "The model has hooks of its own, so examples run one at a time, and no cache is on disk."
-            )
-            runner.cache = Cache(None, progress)
-        if folder and leads and not old:
-            folder.write_record(record)
-        if not user_hooks.active:
-            _share_out(
-                runner, labeller, {name: sets[name] for name in sets if name not in record["datasets"]}, ranks
-            )
+        record = _start(runner, labeller, sets, folder, reuse, writes=leads)
+        new = {name: asked for name, asked in sets.items() if name not in record["datasets"]}
+        if ranks.count > 1 and runner.cache is cache:  # ranks meet in the cache on disk
+            _share_out(runner, labeller, new, ranks)
         if leads:
-            has_new = sets.keys() - record["datasets"].keys()
             results = publish(
                 runner.with_routes(_gather(runner, labeller, sets, record, folder)), folder, progress
             )
-            if has_new:
+            if new:
                 results.record["seconds"] = {
-                    stage: round(spent, 2) for stage, spent in progress.seconds.items()
+                    stage: round(time, 2) for stage, time in progress.seconds.items()
                 }
-                if folder:
-                    folder.write_record(results.record)
+            if new and folder:
+                folder.write_record(results.record)
     ranks.wait()
     if results is None:
         assert folder is not None
@@ -107,6 +85,40 @@ def run_study(
     if folder and not record["model"].get("hooks"):
         runner.cache = Cache(folder.cache, progress)
     return results, runner.fresh()
+
+
+def _start(
+    runner: Runner,
+    labeller: Labeller,
+    sets: Sets,
+    folder: RunFolder | None,
+    reuse: RunFolder | None,
+    writes: bool,
+) -> Record:
+    """Load the model, and return the record to carry on with. A folder that holds another run is refused."""
+    record, reused = records.new_record(labeller), reuse.read_record() if reuse else None
+    old = folder.started_record() if folder else None
+    if folder and old:
+        records.check_same_settings(folder, old, record, sets)
+    text = " ".join(row.question for asked in sets.values() for row in asked.questions[:8])[:400]
+    with runner.progress.timed("loading and checking the model"):
+        user_hooks, earlier = runner.engine.user_hooks, old or reused
+        record["model"] = identify(user_hooks, earlier["model"].get("hooks_text", "") if earlier else text)
+    for place, other in ((folder, old), (reuse, reused)):
+        if place and other:
+            records.check_same_model(place, other, record)
+    if user_hooks.active:
+        runner.progress.say(
+            "The model has hooks of its own: examples run one at a time, with no cache on disk."
+        )
+        runner.cache = Cache(None, runner.progress)
+    if old:
+        user_hooks.allowed = editing_hooks(old["model"])
+    elif folder and writes:
+        folder.write_record(record)
+    # Older folders lack some facts about the model, such as the length of its context.
+    runner.model.record = record["model"] | old["model"] if old else record["model"]
+    return old or record
 
 
 def _check_contexts(sets: Sets, settings: Settings) -> None:
@@ -118,15 +130,7 @@ def _check_contexts(sets: Sets, settings: Settings) -> None:
             raise DataError(f"{name} has a context field, but the prompt template has no {{context}} for it.")
 
 
-def _sample_text(sets: Sets, earlier: Record | None) -> str:
-    """A few questions, on which the user's hooks are compared later."""
-    first = [row.question for asked in sets.values() for row in asked.questions[:8]]
-    return earlier["model"].get("hooks_text", "") if earlier else " ".join(first)[:400]
-
-
 def _share_out(runner: Runner, labeller: Labeller, sets: Sets, ranks: Ranks) -> None:
-    if ranks.count == 1:
-        return
     ranks.wait()  # until the folder is ours
     dealt = count()
     for name, asked in sets.items():
@@ -160,6 +164,8 @@ def _gather(
                 )
     if earlier and not new:
         return earlier
+    if not earlier:  # by now we have seen which hooks edit on these inputs
+        record["model"]["hooks"] = runner.engine.user_hooks.record()
     old = earlier or Results(
         record=record,
         examples=new[0].examples[:0],

@@ -80,17 +80,10 @@ def cross_fit(fit: Fitter, splits: Sequence[Split], *, penalty: float) -> list[C
     """The probes of all splits, from one call of the fitter. A problem that several share is solved once."""
     keys = [[(mask.tobytes(), split.labels.tobytes()) for mask in split.problems] for split in splits]
     distinct = list(dict.fromkeys(key for own in keys for key in own))
-    train, labels = (
-        np.stack([np.frombuffer(part, bool) for part in parts]) for parts in zip(*distinct, strict=True)
-    )
+    train, labels = np.array([[np.frombuffer(part, bool) for part in key] for key in distinct]).swapaxes(0, 1)
     # Rounded as they are saved, so that saved probes give the very numbers that are reported.
-    lines = dict(
-        zip(
-            distinct,
-            torch.column_stack(fit(train, labels, penalty=penalty)).float().double().numpy(),
-            strict=True,
-        )
-    )
+    solved = torch.column_stack(fit(train, labels, penalty=penalty)).float().double().numpy()
+    lines = dict(zip(distinct, solved, strict=True))
     return [
         CrossProbe(split, np.stack([lines[key] for key in own]))
         for split, own in zip(splits, keys, strict=True)

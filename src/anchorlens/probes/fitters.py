@@ -23,6 +23,7 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.probes.solver import ROUNDING, LogisticSolver, float64_device
 from anchorlens.settings import PROBES, Classifier, Settings
 
+Matrix = Float[np.ndarray, "row feature"]
 Masks = Bool[np.ndarray, "problem row"]
 Fitted = tuple[Float[Tensor, "problem feature"], Float[Tensor, " problem"]]
 Fitter = Callable[..., Fitted]  # (train, labels, penalty=C) -> weights and biases, in float64 on the CPU
@@ -42,10 +43,8 @@ def check_probe(settings: Settings) -> None:
     """Refuse a classifier that cannot serve, before any model runs."""
     if settings.probe not in PROBES:
         estimator, x = _estimator(settings), np.random.default_rng(0).normal(size=(200, 64))
-        with (
-            warnings.catch_warnings(action="ignore"),
-            suppress(_FitFailed),
-        ):  # it may need other sizes than these
+        # Not being able to fit is no fault yet: it may need other sizes than these.
+        with warnings.catch_warnings(action="ignore"), suppress(_FitFailed):
             _line(estimator, x, x[:, 0] + x[:, 1] > 0)
 
 
@@ -61,10 +60,8 @@ def _mass_mean(x: Float[Tensor, "row feature"], train: Masks, labels: Masks, **_
     rounding = ROUNDING * wrong.abs().median(dim=1, keepdim=True).values
     direction = torch.where((right - wrong).abs() > rounding, right - wrong, 0)
     along, gap = direction @ x.T, direction.square().sum(dim=1, keepdim=True)
-    spread = sum(
-        (share * (along - (share * along).sum(1, keepdim=True)) ** 2).sum(1, keepdim=True) for share in shares
-    )
-    weight = (direction * gap / (spread / 2 + rounding**2 * gap)).nan_to_num(0)
+    variance = sum((part * (along - (part * along).sum(1, keepdim=True)) ** 2).sum(1) for part in shares) / 2
+    weight = (direction * gap / (variance[:, None] + rounding**2 * gap)).nan_to_num(0)  # type: ignore[index]
     return weight.cpu(), -(weight * (right + wrong) / 2).sum(dim=1).cpu()
 
 
@@ -72,18 +69,14 @@ class _FitFailed(AnchorlensError):
     """The classifier cannot be fitted on these rows."""
 
 
-def _classifiers(
-    estimator: Any, x: Float[np.ndarray, "row feature"], train: Masks, labels: Masks, **_: float
-) -> Fitted:
-    lines = torch.tensor(
-        np.stack([_line(estimator, x[rows], own[rows]) for rows, own in zip(train, labels, strict=True)])
-    )
-    return lines[:, :-1], lines[:, -1]
+def _classifiers(estimator: Any, x: Matrix, train: Masks, labels: Masks, **_: float) -> Fitted:
+    lines = np.stack([_line(estimator, x[rows], own[rows]) for rows, own in zip(train, labels, strict=True)])
+    return torch.tensor(lines[:, :-1]), torch.tensor(lines[:, -1])
 
 
 def _line(
-    estimator: Any, x: Float[np.ndarray, "row feature"], labels: Bool[np.ndarray, " row"]
-) -> np.ndarray:
+    estimator: Any, x: Matrix, labels: Bool[np.ndarray, " row"]
+) -> Float[np.ndarray, " feature_and_bias"]:
     """The weights, then the bias. They are read off the decision function, so any scaling is folded in."""
     mean, std = x.mean(axis=0), x.std(axis=0)
     varies = std > ROUNDING * np.median(np.abs(mean))
@@ -95,9 +88,8 @@ def _line(
         centre = decide(mean[None])[0]
         weight = (decide(mean + np.diag(step)) - centre) / np.where(varies, std, np.inf)
     except (ValueError, TypeError, ArithmeticError) as error:
-        kind = (
-            AnchorlensError if isinstance(error, TypeError) else _FitFailed
-        )  # a bad parameter is a TypeError
+        # scikit-learn's error for a bad parameter is a TypeError, and no other rows would mend that.
+        kind = AnchorlensError if isinstance(error, TypeError) else _FitFailed
         raise kind(f"The probe cannot be fitted on {len(x)} examples: {error}") from error
     scores = decide(x)
     if not np.allclose((x - mean) @ weight + centre, scores, atol=1e-4 * (1 + np.abs(scores).max())):
@@ -131,6 +123,7 @@ def _build(node: Any) -> Any:
     """A repr as an object. Only scikit-learn's own classes and plain values are allowed, so no other code runs."""
     if isinstance(node, ast.Call):
         keywords = {str(keyword.arg): _build(keyword.value) for keyword in node.keywords}
+        keywords.pop("memory", None)  # a pipeline's cache, which is read as pickles
         return dict(all_estimators())[node.func.id](*map(_build, node.args), **keywords)  # type: ignore[attr-defined]
     if isinstance(node, ast.List | ast.Tuple):
         return (list if isinstance(node, ast.List) else tuple)(map(_build, node.elts))

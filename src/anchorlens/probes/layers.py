@@ -40,20 +40,13 @@ class Probes(NamedTuple):
     def p_right(
         self, layer: int, fold: Int[np.ndarray, " example"], activations: Float[Tensor, "example d_model"]
     ) -> Float[np.ndarray, " example"]:
-        return expit(
-            logits(activations, self.weight[:, layer], self.bias[:, layer]).numpy()[
-                np.arange(len(fold)), fold
-            ]
-        )
+        every = logits(activations, self.weight[:, layer], self.bias[:, layer]).numpy()
+        return expit(every[np.arange(len(fold)), fold])
 
     def named(self, dataset: str) -> dict[str, np.ndarray]:
         """As probes.safetensors holds them."""
-        parts = {
-            "layers": np.arange(self.bias.shape[1]),
-            "weight": self.weight.numpy(),
-            "bias": self.bias.numpy(),
-        }
-        return {f"{dataset}/{name}": np.ascontiguousarray(part) for name, part in parts.items()}
+        parts = self._asdict() | {"layers": np.arange(self.bias.shape[1])}
+        return {f"{dataset}/{name}": np.ascontiguousarray(np.asarray(part)) for name, part in parts.items()}
 
 
 @dataclass(frozen=True)
@@ -102,17 +95,14 @@ def fit_set(
 def _splits(examples: pd.DataFrame, settings: Settings) -> dict[str, Split]:
     groups, correct = examples["group"].to_numpy(dtype=object), examples["correct"].to_numpy(dtype=bool)
     check_enough(groups, correct, n_folds=settings.folds)
-    folds = (
-        assign_folds(groups, correct, n_folds=settings.folds, seed=[settings.probe_seed, k]) for k in range(3)
-    )
-    splits = {
-        name: Split(np.ones_like(correct), fold, correct) for name, fold in zip(_PATHWAYS, folds, strict=True)
-    }
+    splits = {}
+    for index, name in enumerate(_PATHWAYS):
+        fold = assign_folds(groups, correct, n_folds=settings.folds, seed=[settings.probe_seed, index])
+        splits[name] = Split(np.ones_like(correct), fold, correct)
     main = splits["pathway"]
     splits["shuffled"] = replace(main, labels=_shuffled(examples["id"], main, settings.probe_seed))
-    if len(set(main.fold)) < settings.folds or any(
-        one.rarer_class.min() == 0 for one in (*splits.values(), *main.nested())
-    ):
+    rarest = min(split.rarer_class.min() for split in (*splits.values(), *main.nested()))
+    if rarest == 0 or len(set(main.fold)) < settings.folds:
         raise NoProbe(
             f"The {correct.sum()} right and {(~correct).sum()} wrong answers cannot be spread "
             f"over {settings.folds} folds with each subject kept in one: add questions about other subjects."
@@ -129,11 +119,9 @@ def _fit_layer(
     before, after = (dict(zip(every, expit(held_out(probes, one)), strict=True)) for one in (clean, knockout))
     flips = {name: flipped(before[name], after[name]) for name in every}
 
-    inside = [name for name in every if name not in splits]
-    train, inner_flips = (
-        np.stack([every[name].train for name in inside]),
-        np.stack([flips[name] for name in inside]),
-    )
+    inside = {name: split.train for name, split in every.items() if name not in splits}
+    inner_auc = [auc_within(main.labels[rows], before[name][rows], None) for name, rows in inside.items()]
+    train, inner_flips = np.stack(list(inside.values())), np.stack([flips[name] for name in inside])
     p_pathway = np.full(len(clean), np.nan)
     if min((train & side).sum(axis=1).min() for side in (inner_flips, ~inner_flips)) >= MIN_PER_CLASS:
         pathway_logits = logits(clean, *fit(train, inner_flips, penalty=settings.penalty)).numpy()
@@ -145,12 +133,7 @@ def _fit_layer(
         "shuffled": before["shuffled"],
         **{name: flips[name] for name in _PATHWAYS},
         "p_pathway": p_pathway,
-        "inner_auc": np.array(
-            [
-                auc_within(main.labels[rows], before[name][rows], None)
-                for name, rows in zip(inside, train, strict=True)
-            ]
-        ),
+        "inner_auc": np.array(inner_auc),
     }
 
 

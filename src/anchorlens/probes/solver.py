@@ -154,7 +154,7 @@ def _leading_directions(
 
 
 class _Problems:
-    """Minimises sum(cost · log(1 + exp(−sign · logit))) + ‖std · parameters‖² / 2, one problem a row."""
+    """Minimises sum(cost · log(1 + exp(−sign · logit))) + ‖std · parameters‖² / 2, one problem per row."""
 
     def __init__(self, matrix: Tensor, directions: Tensor, variances: Tensor, *problems: Tensor) -> None:
         self.matrix, self.directions, self.variances = matrix, directions, variances

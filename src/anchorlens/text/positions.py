@@ -99,11 +99,11 @@ def find_positions(
         model: Anything with a `tokenizer`, such as a HookedTransformer or a TransformerBridge.
         tokens: The very tokens that you will run, so that BOS and padding count. Text goes through
             `model.to_tokens`, as it does when you run the model on text.
-        phrase: The words to find. For a batch, one phrase for all rows or one a row.
+        phrase: The words to find. For a batch, one phrase for all rows or one per row.
         occurrence: Which copy is meant, if there are several. -1 is the last.
 
     Returns:
-        A list of positions, or for [batch, pos] tokens one list a row.
+        A list of positions, or for [batch, pos] tokens one list per row.
     """
     ids: Any = model.to_tokens(tokens)[0] if isinstance(tokens, str) else tokens
     ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)

@@ -30,7 +30,7 @@ def plot_detectors(table: pd.DataFrame) -> Figure:
 
 
 def plot_transfer(transfer: pd.DataFrame) -> Figure:
-    """AUC when a detector is trained on one set and tested on another, with one panel a detector."""
+    """AUC when a detector is trained on one set and tested on another, with one panel per detector."""
     if transfer.empty:
         return empty_figure("Transfer between sets", "Transfer needs at least two sets with a probe.")
     sets = list(dict.fromkeys([*transfer["trained_on"], *transfer["tested_on"]]))

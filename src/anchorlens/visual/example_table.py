@@ -18,7 +18,7 @@ _MISSING = 255
 class ExampleTable:
     """What examples.js reads."""
 
-    rows: str  # packed JSON, an object an example
+    rows: str  # packed JSON, an object per example
     numbers: str  # packed bytes [pathway, p_clean and p_after; layer; example]
     layers: list[int]
     shown: int

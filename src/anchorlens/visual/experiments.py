@@ -11,7 +11,6 @@ from anchorlens.errors import check_choice
 from anchorlens.visual.controls import FLIP_RATE, plot_measures
 from anchorlens.visual.curves import TITLES, select
 from anchorlens.visual.layout import empty_figure, label_axes, panel_grid, say_why
-from anchorlens.visual.lettering import shorten
 from anchorlens.visual.series import (
     PATHWAYS,
     UNGROUPED,
@@ -79,12 +78,9 @@ def plot_intervention(curves: pd.DataFrame, name: str, label: str) -> Figure:
     """A user's intervention: ΔP for the knockout's pathways, then ΔP and the flip rate over all examples."""
     colours, rows = shown_colours(curves, curves["condition"] == name), select(curves, name)
     figure, panels = panel_grid(
-        [
-            f"{shorten(name, 28)}\n{what}"
-            for what in ("ΔP by pathway", "ΔP, all examples", "Flip rate, all examples")
-        ],
+        ["ΔP by pathway", "ΔP, all examples", "Flip rate, all examples"],
         legend=split_legend(colours, PATHWAYS | UNGROUPED),
-        heading=label,
+        heading=label if name == label else f"{name}: {label}",
     )
     panels[1].sharey(panels[0])
     for axes, value, styles in zip(
@@ -139,7 +135,7 @@ def plot_idk(knowledge: pd.DataFrame) -> Figure:
 
 
 def plot_patch(patch_curves: pd.DataFrame) -> Figure:
-    """The effect of an activation patch against the patched layer, with one panel a sweep."""
+    """The effect of an activation patch against the patched layer, with one panel per sweep."""
     if patch_curves.empty:
         return empty_figure("Activation patching", "No example could be patched.")
     colours = set_colours(patch_curves["dataset"].unique())

@@ -18,18 +18,18 @@ _CONDITIONS = ("clean", "knockout")
 
 
 def fit(training: Training) -> list[Fit]:
-    examples, bases = training.examples, training.bases
+    examples, plains = training.examples, training.plains
     layers = np.arange(examples.n_layers // 2, examples.n_layers)
     views = list(product(_CONDITIONS, layers.tolist()))
-    lines: list[list[np.ndarray]] = [[] for _ in bases]
-    scores = np.zeros((len(bases), len(views), len(examples.rows)))
+    lines: list[list[np.ndarray]] = [[] for _ in plains]
+    scores = np.zeros((len(plains), len(views), len(examples.rows)))
     with examples.runner.progress.bar(f"{examples.name}: combined", len(views), "probe") as bar:
         for view, (condition, layer) in enumerate(views):
             activations = examples.read(condition, layer)
             fitter = training.fitter(activations)
-            for penalty in sorted({basis.penalty for basis in bases}):
-                alike = [index for index, basis in enumerate(bases) if basis.penalty == penalty]
-                splits = [bases[index].split for index in alike]
+            for penalty in sorted({plain.penalty for plain in plains}):
+                alike = [index for index, plain in enumerate(plains) if plain.penalty == penalty]
+                splits = [plains[index].split for index in alike]
                 probes = cross_fit(fitter, splits, penalty=penalty)
                 for index, probe in zip(alike, probes, strict=True):
                     lines[index].append(probe.final)

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import log_expit, logit
 
 from anchorlens.detectors.heads import Features, Scores, Weights, apply_head, calibrated, fit_head
-from anchorlens.detectors.training import Basis, Fit, Method, Training, read_lines
+from anchorlens.detectors.training import Fit, Method, PlainProbe, Training, read_lines
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.probes.crossfit import CrossProbe, Mask, cross_fit
 from anchorlens.seeding import generator
@@ -25,32 +25,32 @@ class Mixture:
     split_experts: bool = True
 
     def fit(self, training: Training) -> list[Fit]:
-        return [self._fit(training, basis) for basis in training.bases]
+        return [self._fit(training, plain) for plain in training.plains]
 
     def features(self, weights: Weights, examples: ExampleSet) -> Features:
         probe, gate, q, a = read_lines(weights, examples, "probe", "gate", "expert_q", "expert_a").T
         return _mix(self._route(weights, examples, probe, gate), q, a)
 
-    def _fit(self, training: Training, basis: Basis) -> Fit:
-        clean = training.examples.read("clean", basis.layer)
+    def _fit(self, training: Training, plain: PlainProbe) -> Fit:
+        clean = training.examples.read("clean", plain.layer)
         fitter = training.fitter(clean)
 
         def expert(members: Mask) -> CrossProbe:
-            split = replace(basis.split, among=members)
+            split = replace(plain.split, among=members)
             if not split.can_fit:
-                return calibrated(basis.probe, basis.logit)
+                return calibrated(plain.probe, plain.logit)
             probe = (
-                cross_fit(fitter, [split], penalty=basis.penalty)[0] if self.split_experts else basis.probe
+                cross_fit(fitter, [split], penalty=plain.penalty)[0] if self.split_experts else plain.probe
             )
             return calibrated(probe, probe.held_out(clean), members)
 
-        q, a = expert(basis.q_anchored), expert(~basis.q_anchored)
+        q, a = expert(plain.q_anchored), expert(~plain.q_anchored)
         weights = {"expert_q": q.final, "expert_a": a.final}
         if self.gate == "confidence":
             weights["confidence_gate"] = fit_head(
-                _confidence(basis.logit), basis.q_anchored, basis.split.train
+                _confidence(plain.logit), plain.q_anchored, plain.split.train
             )
-        gate = self._route(weights, training.examples, basis.logit, basis.gate.held_out(clean))
+        gate = self._route(weights, training.examples, plain.logit, plain.gate.held_out(clean))
         return Fit(weights, _mix(gate, q.held_out(clean), a.held_out(clean)))
 
     def _route(self, weights: Weights, examples: ExampleSet, probe: Scores, gate: Scores) -> Scores:

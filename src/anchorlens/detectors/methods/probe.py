@@ -5,6 +5,6 @@ from anchorlens.detectors.training import Fit, Method, read_lines
 METHODS = {
     "probe": Method(
         lambda weights, examples: read_lines(weights, examples, "probe"),
-        lambda training: [Fit({}, basis.logit[:, None]) for basis in training.bases],
+        lambda training: [Fit({}, plain.logit[:, None]) for plain in training.plains],
     )
 }

@@ -8,7 +8,7 @@ From Luo et al. (arXiv:2601.07422). The model is frozen throughout.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import cycle
+from itertools import cycle, product
 
 import numpy as np
 import torch
@@ -37,17 +37,12 @@ Strengths = Float[Tensor, "2 layer"]  # a and b, from layer 0 up to the one that
 def fit(training: Training) -> list[Fit]:
     examples, learner, fits = training.examples, Learner(training), []
     learned = examples.runner.cached("strengths", learner.inputs(), learner.learn)
-    variants = [(learned[str(index)], basis.p_q) for index, basis in enumerate(training.bases)]
-    for basis, (strengths, _), found in zip(
-        training.bases, variants, reweighted(examples, variants), strict=True
-    ):
-        [probe] = cross_fit(training.fitter(found), [basis.split], penalty=basis.penalty)
-        fits.append(
-            Fit(
-                {"strengths": strengths.numpy(), "reweighted_probe": probe.final},
-                probe.held_out(found)[:, None],
-            )
-        )
+    variants = [(learned[str(index)], plain.p_q) for index, plain in enumerate(training.plains)]
+    for index, found in enumerate(reweighted(examples, variants)):
+        plain = training.plains[index]
+        [probe] = cross_fit(training.fitter(found), [plain.split], penalty=plain.penalty)
+        weights = {"strengths": learned[str(index)].numpy(), "reweighted_probe": probe.final}
+        fits.append(Fit(weights, probe.held_out(found)[:, None]))
     return fits
 
 
@@ -61,24 +56,19 @@ def reweighted(
 ) -> Float[Tensor, "variant example d_model"]:
     """Every example's probed activation, under each variant's strengths and gates, at that variant's layer."""
     layers = [strengths.shape[1] - 1 for strengths, _ in variants]
-    readout = Activations(examples.settings.site, layers=sorted(set(layers)))
+    read = sorted(set(layers))
+    readout = Activations(examples.settings.site, layers=read)
 
     def work(rows: list[int]) -> Tensor:
-        passes = [
-            _pass(examples.examples[row], strengths, gate[row])
-            for row in rows
-            for strengths, gate in variants
-        ]
+        passes = [_pass(examples.examples[row], own, gate[row]) for row in rows for own, gate in variants]
 
-        def read(engine: Engine) -> Tensors:
-            found = zip(engine.run(passes, readout), cycle(layers))
+        def compute(engine: Engine) -> Tensors:
+            found = torch.stack(engine.run(passes, readout)).unflatten(0, (len(rows), -1))
             return {
-                "activations": torch.stack([own[sorted(set(layers)).index(layer), 0] for own, layer in found])
+                "activations": found[:, range(len(layers)), list(map(read.index, layers)), 0].contiguous()
             }
 
-        return examples.runner.cached("reweighted", [readout, passes], read)["activations"].unflatten(
-            0, (len(rows), -1)
-        )
+        return examples.runner.cached("reweighted", [readout, passes], compute)["activations"]
 
     label, rows = f"{examples.name}: reweighted pass", range(len(examples.rows))
     return torch.stack(examples.runner.map(label, rows, work, examples.shards), dim=1)
@@ -88,14 +78,14 @@ class Learner:
     """Trains the strengths of all splits in the same passes. A split's loss has only its training rows."""
 
     def __init__(self, training: Training) -> None:
-        self.examples, self.bases = training.examples, training.bases
+        self.examples, self.plains = training.examples, training.plains
         # Calibrated, or the strengths would be spent on making an underconfident probe surer.
-        self.lines = [torch.tensor(calibrated(basis.probe, basis.logit).lines) for basis in self.bases]
-        self.strengths = [torch.zeros(2, basis.layer + 1) for basis in self.bases]
+        self.lines = [torch.tensor(calibrated(plain.probe, plain.logit).lines) for plain in self.plains]
+        self.strengths = [torch.zeros(2, plain.layer + 1) for plain in self.plains]
 
     def inputs(self) -> list[object]:
         """All that the strengths depend on, to name them in the cache."""
-        by_row = [torch.tensor(np.stack([basis.p_q, basis.split.scorer])) for basis in self.bases]
+        by_row = [torch.tensor(np.stack([plain.p_q, plain.split.scorer])) for plain in self.plains]
         steps = [STEPS, LEARNING_RATE, list(self._steps()), self.examples.settings.site]
         return [steps, self.examples.examples, self.strengths, self.lines, by_row]
 
@@ -113,30 +103,25 @@ class Learner:
 
     def gradients(self, engine: Engine, rows: Sequence[int]) -> list[Strengths]:
         """Each split's gradient of the loss, summed over its training examples among `rows`."""
-        cells = [
-            (row, index) for row in rows for index, basis in enumerate(self.bases) if basis.split.train[row]
-        ]
-        passes, totals = [], [torch.zeros_like(strengths) for strengths in self.strengths]
-        for row, index in cells:
-            basis, example = self.bases[index], self.examples.examples[row]
-            line = self.lines[index][basis.split.scorer[row]]
-            target = Target(basis.layer, line[:-1], float(line[-1]), bool(example.correct))
-            passes.append(_pass(example, self.strengths[index], basis.p_q[row], target))
-        readout = Gradient(
-            self.examples.settings.site, torch.flatten, layers=sorted({one.layer for one in self.bases})
-        )
+        passes, cells, totals = [], [], [torch.zeros_like(strengths) for strengths in self.strengths]
+        for row, (index, plain) in product(rows, enumerate(self.plains)):
+            if plain.split.train[row]:
+                example, line = self.examples.examples[row], self.lines[index][plain.split.scorer[row]]
+                target = Target(plain.layer, line[:-1], float(line[-1]), bool(example.correct))
+                passes.append(_pass(example, self.strengths[index], plain.p_q[row], target))
+                cells.append((row, index))
+        layers = sorted({plain.layer for plain in self.plains})
+        readout = Gradient(self.examples.settings.site, torch.flatten, layers=layers)
         for (row, index), on_factor in zip(cells, engine.run(passes, readout), strict=True):
-            gate = float(self.bases[index].p_q[row])
+            gate = float(self.plains[index].p_q[row])
             totals[index] += torch.stack([gate * on_factor, (gate - 1) * on_factor])
         return totals
 
     def _steps(self) -> Iterator[list[int]]:
         """The rows of each step, in a seeded order that no label affects. Answers that start together run faster."""
         examples = self.examples.examples
-        tokens, starts = (
-            [one.probed_tokens() for one in examples],
-            [one.answer_positions[0] for one in examples],
-        )
+        tokens = [example.probed_tokens() for example in examples]
+        starts = [example.answer_positions[0] for example in examples]
         kinds = [(start, (len(own) - start) // 5) for own, start in zip(tokens, starts, strict=True)]
         order = sorted(range(len(examples)), key=lambda row: (kinds[row], len(tokens[row]), tokens[row]))
         groups = [
