@@ -42,11 +42,11 @@ published: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
 	touch $@
 
 .venv-hooked/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-hooked
 	sed 's/^transformer-lens==.*/transformer-lens==3.9.0/' constraints.txt > .venv-hooked/constraints.txt
-	.venv-hooked/bin/pip install --quiet -c .venv-hooked/constraints.txt -e ".[hooked,test]"
+	.venv-hooked/bin/pip install --quiet --no-compile -c .venv-hooked/constraints.txt -e ".[hooked,test]"
 	touch $@

@@ -10,6 +10,7 @@ from drawing import has_data
 
 import anchorlens as al
 from anchorlens.cli import main
+from anchorlens.cli.options import default_folder
 
 
 @pytest.fixture
@@ -144,3 +145,53 @@ def test_too_few_right_answers_are_explained_and_kept(cli, folder_of):
     assert status == 2
     assert "a probe needs at least 10 of each" in errors
     assert len(al.load("few").examples) == 12
+
+
+def test_intervene_covers_the_three_values(cli, folder_of, quick_pictures):
+    assert (
+        cli("run", "--model", folder_of(), "--data", "rows.csv", "--out", "run", "--probe", "LinearSVC(C=1)")[
+            0
+        ]
+        == 0
+    )
+    for flags, value in [
+        (
+            "--knockout subject --layers 0-1 --heads 0,3 --queries answer --mode zero",
+            al.Knockout("subject", layers=range(2), heads=[0, 3], queries="answer", mode="zero"),
+        ),
+        (
+            "--knockout subject --knockout property --heads 0.1 --heads 2.3",
+            al.Knockout(heads=[(0, 1), (2, 3)]),
+        ),
+        (
+            "--patch answer --site mlp_out --layers 0 --source mean",
+            al.Patch("answer", site="mlp_out", layers=0, source="mean"),
+        ),
+        ("--swap subject --examples right", al.Swap("subject", examples="right")),
+    ]:
+        status, output, _ = cli("intervene", "run", *flags.split(), "--name", "../x", "--limit", 20)
+        assert (status, "Wrote run/intervene--x.png" in output) == (0, True)
+        study = al.load("run", progress=False)
+        found = study.effects.query("condition == '../x'").reset_index(drop=True)
+        pd.testing.assert_frame_equal(found, study.intervene(value, name="../x", limit=20).table)
+    assert cli("plot", "run", "-o", "x.png", "--condition", "../x", "--grouped-by", "random")[0] == 0
+    for flags, message in [
+        ("", "one of --knockout, --patch and --swap"),
+        ("--knockout subject --swap subject", "one of --knockout"),
+        ("--knockout topic", "'question', 'subject'"),
+        ("--swap subject --layers 1", "not --layers"),
+        ("--knockout subject --layers x", "as in 0-5,9"),
+        ("--knockout subject --layers 2-1", "empty range"),
+        ("--knockout subject --layers 1-7", "from 0 to 2"),
+    ]:
+        status, _, errors = cli("intervene", "run", *flags.split())
+        assert (status, message in errors) == (2, True), errors
+
+
+def test_a_new_setting_at_its_default_keeps_the_default_folders_name():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert default_folder(name, al.Settings(), None, None).name == "SmolLM2-135M-Instruct-a13eca"
+    assert (
+        default_folder(name, al.Settings(probe="mass_mean"), None, None).name
+        != "SmolLM2-135M-Instruct-a13eca"
+    )

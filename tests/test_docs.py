@@ -2,8 +2,11 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tiny
 import typer
@@ -11,9 +14,11 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import anchorlens as al
 from anchorlens import entry
+from anchorlens.analysis import claims
 from anchorlens.cli import app
+from anchorlens.detectors import methods, registry
 from anchorlens.models import loading
-from anchorlens.pipeline.labelling import Labeller
+from anchorlens.pipeline import labelling
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,7 +37,8 @@ def scaled_down(monkeypatch, folder_of, tmp_path):
     monkeypatch.setattr(
         entry, "load_sets", lambda data, **options: load_sets(data, **options | {"limit": 60})
     )
-    monkeypatch.setattr(Labeller, "_label", lambda self, question, response: tiny.coin(question.question))
+    # A random model is never right. Only our own grader is replaced, so that a page's own one really runs.
+    monkeypatch.setattr(labelling, "grade", lambda question, *_: SimpleNamespace(correct=tiny.coin(question)))
     monkeypatch.setattr("anchorlens.reporting.render_report", lambda *_, **__: "report")
     monkeypatch.chdir(tmp_path)
     return model
@@ -47,6 +53,57 @@ def test_python_blocks_run(page, scaled_down):
         names["study"] = al.run(data="Countries", out="runs/demo", max_new_tokens=3, progress=False)
     for code in blocks(page, "python"):
         exec(compile(code, page.name, "exec"), names)
+
+
+def test_the_manuals_grader_and_extractor_decide_the_labels_and_spans(model_of):
+    rows = [
+        {"question": "Who wrote Emma?", "answers": ["Austen"], "response": text}
+        for text in ("Austen", "austen")
+    ]
+    (code,) = [code for code in blocks(ROOT / "docs/grading.md", "python") if "grader=" in code]
+    found = []
+    exec(
+        code,
+        {
+            "al": SimpleNamespace(run=lambda *a, **k: found.append(al.run(*a, **k))),
+            "model": model_of(),
+            "data": rows,
+        },
+    )
+    assert found[0].examples[["correct", "subject", "property"]].to_numpy().tolist() == [
+        [True, "Emma", "wrote"],
+        [False, "Emma", "wrote"],
+    ]
+    assert al.grade("Who wrote Emma?", "austen", ["Austen"]).correct  # so the second label is the page's
+
+
+def test_the_manuals_claim_is_one_entry(model_of, monkeypatch):
+    (code,) = blocks(ROOT / "docs/extending.md", 'python title="An entry of CLAIMS"')
+    monkeypatch.setattr("anchorlens.reporting.CLAIMS", [*claims.CLAIMS, eval(code, vars(claims).copy())])
+    study = al.run(model_of(), tiny.answered(150), penalty=1, progress=False)
+    rows = study.effects.query("condition == 'knockout' and layer >= 1").merge(study.examples, on="id")
+    sides = (
+        rows.groupby(["layer", rows["p_clean"] > 0.5, "pathway"])["mean_logprob"]
+        .agg(["mean", "size"])
+        .unstack()
+    )
+    weights = sides["size"].prod(axis=1) / sides["size"].sum(axis=1)
+    expected = np.average(sides["mean"]["Q"] - sides["mean"]["A"], weights=weights)
+    assert study.findings.set_index("claim").loc["q_surer", "effect"] == pytest.approx(expected, abs=1e-4)
+    assert "surer of Q-anchored" in study._repr_html_()
+
+
+def test_the_manuals_detector_is_one_file(model_of, monkeypatch, tmp_path):
+    (code,) = blocks(ROOT / "docs/extending.md", 'python title="methods/drift.py"')
+    (tmp_path / "drift.py").write_text(code)
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
+    monkeypatch.setitem(registry.METHODS, "drift", registry.find_methods()["drift"])
+    del sys.modules[f"{methods.__name__}.drift"]
+    study = al.run(model_of(), tiny.answered(), progress=False)
+    assert study.detect("drift").table["detector"].tolist() == ["probe", "drift"]
+    detector = al.load_detector(study.detector("drift").save(tmp_path / "saved"), model=model_of())
+    drift = (study.activations(2, condition="knockout") - study.activations(2)).norm(dim=1)
+    assert abs(np.corrcoef(detector.score(tiny.answered(), progress=False)["p_right"], drift)[0, 1]) > 0.99
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

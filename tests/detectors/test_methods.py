@@ -40,9 +40,9 @@ def test_the_mixture_beats_the_probe_and_its_ablations_on_two_planted_pathways(t
 
 def test_the_informative_layer_and_the_planted_pathway_are_found(comparison):
     planted_q = comparison.examples.rows["planted_q"]
-    for basis in comparison.training.bases:
-        assert basis.layer == 1
-        assert roc_auc_score(planted_q, basis.p_q) > 0.95
+    for plain in comparison.training.plains:
+        assert plain.layer == 1
+        assert roc_auc_score(planted_q, plain.p_q) > 0.95
 
 
 def test_every_detector_is_at_chance_on_meaningless_labels(planted):
@@ -63,11 +63,11 @@ def test_a_fold_s_labels_do_not_affect_its_scores(planted):
 
 
 def test_the_probe_equals_nested_scikit_learn(comparison):
-    basis, correct = comparison.training.bases[0], comparison.training.correct
-    x, fold = comparison.examples.read("clean", basis.layer).numpy().astype(float), comparison.fold
+    plain, correct = comparison.training.plains[0], comparison.training.correct
+    x, fold = comparison.examples.read("clean", plain.layer).numpy().astype(float), comparison.fold
 
     def logits(train, test):
-        model = LogisticRegression(C=basis.penalty, class_weight="balanced", tol=1e-10)
+        model = LogisticRegression(C=plain.penalty, class_weight="balanced", tol=1e-10)
         return make_pipeline(StandardScaler(), model).fit(x[train], correct[train]).decision_function(x[test])
 
     inner = np.zeros(len(x))
@@ -82,7 +82,7 @@ def test_the_probe_equals_nested_scikit_learn(comparison):
 @pytest.mark.parametrize("name", FREE)
 def test_the_kept_weights_give_the_held_out_scores(comparison, name):
     training = Training(comparison.examples, comparison.training.splits[:1])
-    training.bases = comparison.training.bases[:1]
+    training.plains = comparison.training.plains[:1]
     [(weights, _)], test = train(name, training), comparison.fold == 0
     found = predict(name, weights, comparison.examples)
     np.testing.assert_allclose(found[test], comparison.scores(name)[test], atol=1e-3)
@@ -104,7 +104,7 @@ def test_with_one_pathway_the_mixture_is_the_plain_probe(planted):
     )
     for name in ("mixture", "mixture_random_gate", "mixture_confidence_gate"):
         np.testing.assert_allclose(unmoved.scores(name), unmoved.scores("probe"), atol=1e-6)
-    assert unmoved.training.bases[0].p_q.max() < 0.01
+    assert unmoved.training.plains[0].p_q.max() < 0.01
 
 
 def test_scores_are_calibrated_although_the_classes_are_not_balanced(comparison, table):

@@ -77,12 +77,12 @@ def test_a_user_s_own_hook_gets_whole_rows(model):
 def test_the_gradient_agrees_with_finite_differences(model):
     examples = examples_of(model)
     learner, rows = reweighting.Learner(Comparison(examples).training), range(12)
-    basis, gradient = learner.bases[0], learner.gradients(examples.runner.engine, rows)[0]
-    lines, losses = learner.lines[0][basis.split.scorer], []
+    plain, gradient = learner.plains[0], learner.gradients(examples.runner.engine, rows)[0]
+    lines, losses = learner.lines[0][plain.split.scorer], []
     for step in (0.01, -0.01):
-        found = reweighting.reweighted(examples, [(step * gradient.sign(), basis.p_q)])[0]
+        found = reweighting.reweighted(examples, [(step * gradient.sign(), plain.p_q)])[0]
         p = ((found * lines[:, :-1]).sum(-1) + lines[:, -1]).sigmoid().numpy()
-        losses.append(-np.log(np.where(basis.split.labels, p, 1 - p))[rows][basis.split.train[rows]].sum())
+        losses.append(-np.log(np.where(plain.split.labels, p, 1 - p))[rows][plain.split.train[rows]].sum())
     assert gradient.abs().sum() > 1e-3
     assert (losses[0] - losses[1]) / 0.02 == pytest.approx(gradient.abs().sum().item(), rel=0.02)
 

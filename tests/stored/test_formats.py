@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 
 import anchorlens as al
 
@@ -40,3 +41,35 @@ def test_a_detector_of_format_1_gives_the_scores_that_it_gave(name):
     detector = al.load_detector(FORMAT_1 / f"detector-{name}", model=str(FORMAT_1 / "model"))
     scored = detector.score(stored["rows"], progress=False)
     np.testing.assert_allclose(scored["p_right"], stored["p_right"][name], atol=1e-3)
+
+
+@pytest.mark.usefixtures("quick_pictures")
+def test_a_run_of_format_1_takes_interventions(tmp_path):
+    study = al.load(
+        shutil.copytree(FORMAT_1 / "run", tmp_path / "run"), model=str(FORMAT_1 / "model"), progress=False
+    )
+    stored = study.effects.query("condition == 'knockout'")["p_after"]
+    np.testing.assert_allclose(
+        study.intervene(al.Knockout(), name="again").table["p_after"], stored, atol=1e-4
+    )
+    assert study.settings.probe == "logistic"
+    assert set(al.load(study.folder).findings["claim"]) == set(al.load(FORMAT_1 / "run").findings["claim"])
+
+
+@pytest.mark.usefixtures("quick_pictures")
+def test_a_setting_that_format_1_lacks_means_its_default(tmp_path):
+    folder = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+    options = {"model": str(FORMAT_1 / "model"), "data": {"Tiny": tiny.answered()}, "folds": 3, "out": folder}
+    with pytest.raises(al.AnchorlensError, match="probe is 'logistic' there and 'mass_mean' here"):
+        al.run(**options, probe="mass_mean", progress=False)
+    assert al.run(**options, progress=False).effects.equals(al.load(FORMAT_1 / "run").effects)
+
+
+@pytest.mark.usefixtures("quick_pictures")
+@pytest.mark.parametrize("mode", ["mask", "zero"])
+def test_the_cache_of_format_1_is_still_found(tmp_path, mode):
+    """The names are those that the release gave to this run's shards."""
+    al.run(str(FORMAT_1 / "model"), tiny.answered(12), mode=mode, out=tmp_path, progress=False)
+    assert {path.stem for path in tmp_path.glob("cache/*")} == set(
+        json.loads((FORMAT_1.parent / "shard-names.json").read_text())[mode]
+    )
