@@ -16,9 +16,11 @@ nav:
       - Choose a model and a prompt: models.md
       - Check grading and spans: grading.md
       - Read the controls: controls.md
+      - Run your own intervention: interventions.md
       - Patch, trace and run other experiments: experiments.md
       - Use the hooks in your own code: hooks.md
       - Detect wrong answers: detectors.md
+      - Add an intervention, probe, claim or detector: extending.md
       - Run fast and at scale: scale.md
   - Notebooks:
       - 1. One prompt: notebooks/1-one-prompt.ipynb
