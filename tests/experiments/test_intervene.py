@@ -267,3 +267,11 @@ def test_equal_interventions_are_equal_values():
     assert len(set(same)) == 1
     assert same[0].label == "Knockout of the subject, layers 0–2"
     assert al.Knockout(heads=[[5, 1], (7, 3)]).label.endswith("heads 5.1, 7.3")
+
+
+def test_an_intervention_that_moves_nothing_says_so(model_of, capsys):
+    study = al.run(model_of(), tiny.answered())
+    study.intervene(al.Knockout("subject", queries="property"), name="backwards")  # the property comes first
+    study.intervene(al.Knockout("subject"), name="forwards")
+    said = capsys.readouterr().err
+    assert ("backwards moves no probe" in said, "forwards moves no probe" in said) == (True, False)

@@ -17,6 +17,7 @@ from anchorlens.results import Record, Results
 from anchorlens.settings import Settings
 from anchorlens.store.cache import Cache
 
+_ROUNDING = 1e-3  # in points
 _KINDS = {kind.__name__: kind for kind in (Knockout, Patch, Swap, Function)}
 
 
@@ -43,6 +44,7 @@ def run(
 ) -> tuple[Results, pd.DataFrame]:
     """The results with the condition's rows, and those rows. A name never stands for two interventions."""
     entry, tables, counts = json.loads(json.dumps(intervention.describe())), [], {}
+    say = sets[0].runner.progress.say
     for examples in sets:
         table, skipped = examples.effects(name, intervention)
         examples.say_skipped(name, skipped)
@@ -51,13 +53,15 @@ def run(
     table = pd.concat(tables, ignore_index=True)
     if table.empty:
         raise AnchorlensError(f"{intervention.label} applies to no example: {skipped.most_common(1)[0][0]}.")
+    if table["delta_p"].abs().max() < _ROUNDING:
+        say(
+            f"Note: {name} moves no probe. If it should, see whether this model ignores the edit: check_model."
+        )
     recorded = results.interventions
     old = recorded.get(name, entry | {"datasets": {}})
     kept = {dataset: own for dataset, own in old["datasets"].items() if dataset not in counts}
     if kept and any(old[key] != entry[key] for key in entry):
-        sets[0].runner.progress.say(
-            f"{name} was another intervention, so its rows for {', '.join(kept)} are dropped."
-        )
+        say(f"{name} was another intervention, so its rows for {', '.join(kept)} are dropped.")
         kept = {}
     effects = results.effects
     others = effects[(effects["condition"] != name) | effects["dataset"].isin(list(kept))]
