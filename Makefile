@@ -6,6 +6,8 @@ FIGURES = $(BIN)/python scripts/figures.py $(if $(DATA),--data $(DATA))
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/pytest -q -n 2 --dist worksteal
 # What runs a model, and so depends on the version of TransformerLens.
 MODEL_TESTS = tests/hooks tests/models tests/engine tests/experiments tests/pipeline tests/patching tests/detectors tests/golden tests/stored tests/text/test_positions.py tests/test_cuda.py
+# Among those, what tests only the folder or the fitting.
+NO_VERSION = tests/pipeline/test_folder.py tests/experiments/test_intervene_folder.py tests/detectors/test_methods.py
 
 .PHONY: demo test test-hooked lint docs notebooks bench results published
 
@@ -16,7 +18,8 @@ test: .venv/installed
 	$(call PYTEST,.venv)
 
 test-hooked: .venv-hooked/installed
-	$(call PYTEST,.venv-hooked) -m "not slow" $(MODEL_TESTS) "tests/test_notebooks.py::test_notebook_runs[3-your-own-analysis]"
+	$(call PYTEST,.venv-hooked) "tests/test_notebooks.py::test_notebook_runs[3-your-own-analysis]" $(MODEL_TESTS) \
+		$(addprefix --ignore=,$(NO_VERSION))
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -28,8 +28,9 @@ def assert_close(found, expected, name, *, tolerance=PROBABILITY, outliers=0.0):
 
 
 @pytest.mark.parametrize("run", ["tiny", "variants"])
-def test_a_tiny_run_with_every_experiment_and_detector(run, kind):
-    found, expected = getattr(studies, run)(tiny.load(studies.MODEL, kind)), recorded(run)
+def test_a_tiny_run_with_every_experiment_and_detector(run):
+    """As a HookedTransformer where there is one, and otherwise as a bridge."""
+    found, expected = getattr(studies, run)(tiny.load(studies.MODEL, tiny.KINDS[-1])), recorded(run)
     assert found.keys() == expected.keys()
     for name, table in expected.items():
         assert_close(found[name], table, name)
