@@ -14,7 +14,7 @@ NO_VERSION = tests/pipeline/test_folder.py tests/experiments/test_intervene_fold
 demo: .venv/installed
 	$(BIN)/anchorlens run
 
-test: .venv/installed
+test: .venv/installed .venv/vocabularies
 	$(call PYTEST,.venv)
 
 test-hooked: .venv-hooked/installed
@@ -46,6 +46,10 @@ published: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv/vocabularies: tests/vocabularies.txt | .venv/installed
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ -r $<
 	touch $@
 
 .venv-hooked/installed: pyproject.toml constraints.txt

@@ -69,13 +69,13 @@ def config(family, **changes):
     return kind(**common | own | changes)
 
 
-def save(folder, family="llama3", *, seed=0, stop_ids=None, chat_template=None, **changes):
+def save(folder, family="llama3", *, seed=0, stop_ids=None, chat_template=None, words=None, **changes):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         model = hf.AutoModelForCausalLM.from_config(config(family, **changes))
     model.generation_config.eos_token_id = stop_ids or [0, 1]
     model.save_pretrained(folder)
-    (tokenizer(chat_template) if chat_template else tokenizer()).save_pretrained(folder)
+    (words or (tokenizer(chat_template) if chat_template else tokenizer())).save_pretrained(folder)
     return str(folder)
 
 

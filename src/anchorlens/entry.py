@@ -20,7 +20,7 @@ from anchorlens.settings import MODEL_OPTIONS, Settings, Verdict
 from anchorlens.store.cache import Cache
 from anchorlens.store.folder import RunFolder
 from anchorlens.study import Study
-from anchorlens.visual import curves
+from anchorlens.visual import curves, runs
 
 Folder = str | os.PathLike[str]
 Studies = Study | Sequence[Study] | Mapping[str, Study]
@@ -109,14 +109,12 @@ def plot_delta_p(
 ) -> Figure:
     """ΔP against layer, one panel per study. A dict's keys are the titles. See `Study.plot_delta_p`."""
     options = {"condition": condition, "grouped_by": grouped_by, "verdict": verdict}
-    return reporting.plot_panels(curves.plot_delta_p, _panels(studies), **options)
+    return runs.plot_panels(curves.plot_delta_p, _panels(studies), **options)
 
 
 def plot_accuracy(studies: Studies, *, grouped_by: str = "knockout", verdict: Verdict = "all") -> Figure:
     """Answer accuracy against layer, one panel per study. A dict's keys are the titles."""
-    return reporting.plot_panels(
-        curves.plot_accuracy, _panels(studies), grouped_by=grouped_by, verdict=verdict
-    )
+    return runs.plot_panels(curves.plot_accuracy, _panels(studies), grouped_by=grouped_by, verdict=verdict)
 
 
 def _panels(studies: Studies) -> list[tuple[str, Results]]:
@@ -124,9 +122,7 @@ def _panels(studies: Studies) -> list[tuple[str, Results]]:
     listed = list(given.values() if isinstance(given, Mapping) else given)
     if not listed or not all(isinstance(study, Study) for study in listed):
         raise AnchorlensError("Pass one or more studies, from run or load.")
-    titles = (
-        list(given) if isinstance(given, Mapping) else [reporting.title(study._results) for study in listed]
-    )
+    titles = list(given) if isinstance(given, Mapping) else [runs.title(study._results) for study in listed]
     if len(set(titles)) < len(titles):  # several runs of one model
         titles = [
             f"{title} ({study.folder.name if study.folder else index + 1})"

@@ -48,6 +48,11 @@ class Example:
     blocked_positions: tuple[int, ...] = ()
     random_positions: tuple[int, ...] = ()
     answer_positions: tuple[int, ...] = ()
+    subject_visible: bool | None = None
+    repeat_positions: tuple[int, ...] = ()
+    restated_positions: tuple[int, ...] = ()
+    opening_ids: tuple[int, ...] = ()
+    closing_ids: tuple[int, ...] = ()
 
     def probed_tokens(self) -> tuple[int, ...]:
         """The tokens up to the probed one. Later ones cannot change what the probe reads."""
@@ -55,10 +60,14 @@ class Example:
 
     def span(self, name: Span | Sequence[Span]) -> list[int]:
         """The positions of one span or several, among `probed_tokens`."""
-        computed = {
-            "last_prompt_token": [self.prompt_length - 1],
-            "whole_question": range(self.question_start, self.question_start + self.question_length),
-        }
+        whole: Sequence[int] = range(self.question_start, self.question_start + self.question_length)
+        if (
+            whole
+            and self.question_positions[:1] == (whole[0],)
+            and len(self.question_positions) == len(whole)
+        ):
+            whole = self.question_positions  # given ones, with gaps, may be all that is known of the question
+        computed = {"last_prompt_token": [self.prompt_length - 1], "whole_question": whole}
         parts = [computed.get(one, getattr(self, f"{one}_positions", ())) for one in span_names(name)]
         return sorted({at for part in parts for at in part if at <= self.probe_position})
 

@@ -58,7 +58,8 @@ class Knockout(Intervention):
 
     Attributes:
         span: "question" (the subject and the property), "subject", "property", "context", "answer",
-            "last_prompt_token", "whole_question", or "random" (the run's control tokens). Or a list of these.
+            "last_prompt_token", "whole_question", "random" (the run's control tokens) or "restated" (the
+            subject's copies in the response). Or a list of these.
         layers: Counted from 0. All by default.
         heads: Head numbers for each of `layers`, or (layer, head) pairs in place of `layers`. All by default.
         queries: The span, or spans, that may not look. By default every later token.
@@ -203,13 +204,21 @@ class Swap(Intervention):
     def swapped(self, example: Example, donor: Example | None) -> tuple[int, ...]:
         pieces = [[token] for token in example.probed_tokens()]
         parts = {"question": ("subject", "property")}
+        repeats = [at for at in example.repeat_positions if at < len(pieces)]
         for span in [part for name in span_names(self.span) for part in parts.get(name, [name])]:
             own, given = _runs(example, span), _runs(donor, span) if donor else []
             # Run for run. The last takes all that the donor has left, and runs beyond the donor's are dropped.
-            for index, run in enumerate(own if given or not donor else []):
-                taken = given[index : None if index == len(own) - 1 else index + 1]
+            trades = [(run, given[at : None if run is own[-1] else at + 1]) for at, run in enumerate(own)]
+            trades += [(run, given) for run in _adjacent(repeats) if span == "subject"]
+            for run, taken in trades if given or not donor else []:
                 pieces[run[0] : run[-1] + 1] = [[] for _ in run]
                 pieces[run[-1]] = [(donor or example).token_ids[at] for part in taken for at in part]
+        if not donor and "whole_question" in span_names(self.span):
+            # A token that the question shares with the template keeps the template's part.
+            first, after = example.question_start - 1, example.question_start + example.question_length
+            for at, kept in ((first, example.opening_ids), (after, example.closing_ids)):
+                if kept and at < example.probe_position:
+                    pieces[at] = list(kept)
         if not pieces[-1]:
             raise Skip("the probed token would be gone")
         return tuple(token for piece in pieces for token in piece)
@@ -264,14 +273,18 @@ def _positions(example: Example, span: Spans) -> tuple[int, ...]:
 
 
 def _runs(example: Example, span: Any) -> list[list[int]]:
-    """The span's stretches of adjacent positions. A user's own question positions count as the subject."""
+    """The span's stretches, without the subject's repeats. A user's own question positions count as the subject."""
     unnamed = span == "subject" and not example.span(("subject", "property"))
-    positions = enumerate(example.span("question" if unnamed else span))
-    return [[at for _, at in run] for _, run in groupby(positions, lambda pair: pair[1] - pair[0])]
+    repeats = example.repeat_positions if span == "subject" else ()
+    return _adjacent([at for at in example.span("question" if unnamed else span) if at not in repeats])
+
+
+def _adjacent(positions: Sequence[int]) -> list[list[int]]:
+    return [[at for _, at in run] for _, run in groupby(enumerate(positions), lambda pair: pair[1] - pair[0])]
 
 
 def _words(spans: Spans) -> str:
-    wording = {"question": "exact question tokens", "random": "random tokens"}
+    wording = {"question": "exact question tokens", "random": "random tokens", "restated": "restated subject"}
     return "the " + " and the ".join(wording.get(name, name.replace("_", " ")) for name in span_names(spans))
 
 

@@ -1,13 +1,8 @@
 """From a run's per-example tables to what people read: its summaries, warnings, figures and report."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import PurePath
 
-import pandas as pd
-from matplotlib.figure import Figure
-
-from anchorlens.analysis import summary
+from anchorlens.analysis import caveats, summary
 from anchorlens.analysis.claims import CLAIMS
 from anchorlens.analysis.findings import Claim
 from anchorlens.experiments import RECIPES
@@ -20,6 +15,7 @@ from anchorlens.store.folder import RunFolder
 from anchorlens.visual.curves import plot_accuracy, plot_delta_p
 from anchorlens.visual.gallery import Exhibit
 from anchorlens.visual.report import render_report
+from anchorlens.visual.runs import plot_panels, title
 from anchorlens.visual.summary import study_summary
 
 
@@ -38,28 +34,9 @@ def publish(results: Results, folder: RunFolder | None, progress: Progress, *, d
         progress.say("Drawing the figures and the report")
         with progress.timed("pictures"):
             for name, plot in (("delta_p.png", plot_delta_p), ("accuracy.png", plot_accuracy)):
-                write_file(folder.path / name, plot([(title(results), results.curves)]).savefig)
+                write_file(folder.path / name, plot_panels(plot, [(title(results), results)]).savefig)
             write_file(folder.path / "report.html", report_page(results))
     return results
-
-
-def title(results: Results) -> str:
-    return PurePath(results.record["model"]["name"]).name
-
-
-def plot_panels(plot: Callable[..., Figure], panels: Sequence[tuple[str, Results]], **options: str) -> Figure:
-    """One of the two main figures. Curves for a grouping that is not stored are computed now."""
-    grouped_by = options["grouped_by"]
-    condition, tables = options.get("condition", grouped_by), []
-    for heading, results in panels:
-        curves = results.curves
-        if not ((curves["condition"] == condition) & (curves["grouped_by"] == grouped_by)).any():
-            curves = pd.concat(
-                [curves, summary.regrouped(results.examples, results.effects, condition, grouped_by)]
-            )
-        tables.append((heading, curves))
-    added = [name for _, results in panels for name in results.interventions]
-    return plot(tables, added=added, **options)
 
 
 def warnings(results: Results) -> list[str]:
@@ -67,8 +44,7 @@ def warnings(results: Results) -> list[str]:
     found, model, settings = [], results.record["model"], Settings(**results.record["settings"])
     if edits := sorted(editing_hooks(model)):
         found.append(f"These results are for the model under your hooks: {', '.join(edits)}.")
-    if settings.probe != "logistic" and settings.penalty != Settings.penalty:
-        found.append(f"penalty is for the logistic probe, and has no effect on {settings.probe}.")
+    found += caveats.about_settings(settings)
     for name, record in results.record["datasets"].items():
         found += [f"{name}: {note}" for note in record["notes"]]
         if record["no_probe"]:
@@ -79,7 +55,12 @@ def warnings(results: Results) -> list[str]:
                 f"of verdicts, and moves ΔP by up to {noise['max_abs_delta_p']:.1f} points. "
                 "That compares two passes in this dtype: a run in float32 can differ by more."
             )
-    return found + summary.warnings(results.overview)
+    found += caveats.weak_probes(results).values()
+    return [
+        *found,
+        *caveats.about_overview(results.overview),
+        *caveats.about_examples(results.examples, settings),
+    ]
 
 
 def report_page(results: Results) -> bytes:

@@ -26,7 +26,15 @@ Mode = Literal["mask", "zero"]
 Position = Literal["answer", "before_answer", "last"]
 Blocked = Literal["question", "context", "both"]
 Span = Literal[
-    "question", "subject", "property", "context", "answer", "last_prompt_token", "whole_question", "random"
+    "question",
+    "subject",
+    "property",
+    "context",
+    "answer",
+    "last_prompt_token",
+    "whole_question",
+    "random",
+    "restated",
 ]
 Source = Literal["donor", "mean", "zero"]
 Verdict = Literal["all", "right", "wrong"]
@@ -85,6 +93,8 @@ class Settings:
         folds: Number of cross-fitting folds.
         probe_seed: Seeds the folds, and leaves the sample as it is.
         probe: "logistic", "mass_mean", or a linear scikit-learn classifier, which is recorded as its repr.
+        add_bos: Open every prompt with BOS, even if the model has none of its own. Position 0 is never blocked,
+            so a raw prompt that opens with its subject needs this on Qwen and Pythia.
     """
 
     limit: int | None = None
@@ -102,11 +112,12 @@ class Settings:
     folds: int = 5
     probe_seed: int = 0
     probe: Literal["logistic", "mass_mean"] | Any = "logistic"
+    add_bos: bool = False
 
     def __post_init__(self) -> None:
         for name, kind in (("block", Blocked), ("mode", Mode), ("site", Site), ("position", Position)):
             check_choice(name, getattr(self, name), get_args(kind))
-        for name in ("chat", "thinking"):
+        for name in ("chat", "thinking", "add_bos"):
             check_choice(name, getattr(self, name), (False, True))
         if not isinstance(self.prompt, str) or (
             self.prompt not in PROMPTS and self.prompt.count("{question}") != 1

@@ -35,7 +35,7 @@ from anchorlens.settings import Settings, Site, Source, Verdict, check_integer
 from anchorlens.store.files import write_file
 from anchorlens.store.folder import RunFolder
 from anchorlens.tracing import Trace, trace_example
-from anchorlens.visual import controls, curves, experiments
+from anchorlens.visual import controls, curves, experiments, runs
 from anchorlens.visual.detectors import plot_detectors, plot_transfer
 
 
@@ -121,15 +121,15 @@ class Study:
             grouped_by: The condition whose flips make the groups. They differ by construction under that condition.
             verdict: Only examples whose first verdict was "right" or "wrong", or "all".
         """
-        panels = [(reporting.title(self._results), self._results)]
-        return reporting.plot_panels(
+        panels = [(runs.title(self._results), self._results)]
+        return runs.plot_panels(
             curves.plot_delta_p, panels, condition=condition, grouped_by=grouped_by, verdict=verdict
         )
 
     def plot_accuracy(self, *, grouped_by: str = "knockout", verdict: Verdict = "all") -> Figure:
         """The accuracy of each pathway's original answers against layer."""
-        panels = [(reporting.title(self._results), self._results)]
-        return reporting.plot_panels(curves.plot_accuracy, panels, grouped_by=grouped_by, verdict=verdict)
+        panels = [(runs.title(self._results), self._results)]
+        return runs.plot_panels(curves.plot_accuracy, panels, grouped_by=grouped_by, verdict=verdict)
 
     def plot_control(self, name: str) -> Figure:
         """One control: "flip_rates", "by_verdict", "auc", "agreement", "knowledge" or "self_awareness".
@@ -141,7 +141,8 @@ class Study:
             return plot_transfer(results.extras[name])
         tables = {"flip_rates": results.curves, "by_verdict": results.curves} | results.controls
         check_choice("name", name, tables)
-        return getattr(controls, f"plot_{name}")(tables[name])
+        labels = [runs.knockout_title(results)] if name == "flip_rates" else []
+        return runs.with_warnings(getattr(controls, f"plot_{name}")(tables[name], *labels), results)
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the report as one HTML file, by default into the run folder, and return its path."""
@@ -259,7 +260,7 @@ class Study:
             self._commit(self._results, runner)
         table = pd.concat(tables, ignore_index=True)
         means = patch_curves(table)
-        return Experiment(table, partial(experiments.plot_patch, means), curves=means)
+        return self._experiment(table, partial(experiments.plot_patch, means), means)
 
     def token_patch(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Give right answers the subject, the property, both, or random tokens of a wrong answer's question."""
@@ -274,11 +275,11 @@ class Study:
     ) -> Experiment:
         """How much the probe at `layer` (by default two thirds up) depends on attention from answer to question."""
         table, _ = self._follow("saliency", datasets, limit, layer=self._layer("layer", layer))
-        return Experiment(table, partial(experiments.plot_saliency, table))
+        return self._experiment(table, partial(experiments.plot_saliency, table))
 
     def idk(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Ask again with a prompt that allows "I don't know", and compare its rate between the pathways."""
-        return Experiment(*self._follow("idk", datasets, limit))
+        return self._experiment(*self._follow("idk", datasets, limit))
 
     def detect(self, detectors: Names = None, *, datasets: Names = None) -> Experiment:
         """Fit hallucination detectors on the run's folds, and compare each with the plain probe.
@@ -345,9 +346,15 @@ class Study:
         return table, partial(recipe.plot, self._results)
 
     def _effects(self, table: pd.DataFrame, draw: Callable[[], Figure]) -> Experiment:
-        return Experiment(
-            table, draw, curves=self.curves.merge(table[["dataset", "condition"]].drop_duplicates())
+        return self._experiment(
+            table, draw, self.curves.merge(table[["dataset", "condition"]].drop_duplicates())
         )
+
+    def _experiment(
+        self, table: pd.DataFrame, draw: Callable[[], Figure], curves: pd.DataFrame | None = None
+    ) -> Experiment:
+        results, shown = self._results, table["dataset"].unique()
+        return Experiment(table, lambda: runs.with_warnings(draw(), results, shown), curves=curves)
 
     @contextmanager
     def _editing(self) -> Iterator[Runner]:

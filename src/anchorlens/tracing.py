@@ -1,12 +1,14 @@
 """One prompt: its tokens, knockout, patching and attention."""
 
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from html import escape
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from anchorlens.analysis.caveats import weak_probes
 from anchorlens.engine.decoding import StopRule
 from anchorlens.engine.passes import Pass
 from anchorlens.engine.patterns import attention_patterns
@@ -22,12 +24,16 @@ from anchorlens.results import Experiment, Results
 from anchorlens.settings import MODES, SITES, Mode, Settings, Site, check_integer
 from anchorlens.text.answers import find_answer
 from anchorlens.text.keywords import find_keywords
-from anchorlens.text.positions import decode, encode, find_phrase, to_text, token_labels
-from anchorlens.text.prompts import Prompter, continue_prompt
+from anchorlens.text.phrases import copies
+from anchorlens.text.positions import decode, find_phrase, to_text, token_labels
+from anchorlens.text.prompts import Prompter, choose_framing, continue_prompt
 from anchorlens.visual import single
 from anchorlens.visual.attention import attention_view
 from anchorlens.visual.html import Html
+from anchorlens.visual.layout import add_notes
 from anchorlens.visual.tokens import token_view
+
+_NEVER_BLOCKED = "which is never knocked out. Set add_bos=True to put BOS before it."
 
 
 def trace(
@@ -40,23 +46,28 @@ def trace(
     occurrence: int | None = None,
     mode: Mode = "mask",
     max_new_tokens: int = 12,
+    add_bos: bool = False,
 ) -> "Trace":
     """Look at one raw prompt, with no data set, labels or probe.
 
     Args:
         model: A hub name, a folder, a HookedTransformer or a TransformerBridge.
-        prompt: The text as the model gets it. Only BOS is added, if the model wants one.
+        prompt: The text as the model gets it. Only BOS is added, if the model wants one. Spaces at its end go to
+            the answer, because tokenizers join a space to the word after it.
         subject: The words to knock out. With neither a subject nor a property, a rule chooses both.
         property: More words to knock out.
         answer: The answer whose probability is read. By default the model's own greedy one.
         occurrence: Which copy of the subject is meant, if there are several. -1 is the last.
         mode: "mask" or "zero", as in `hooks.knockout`.
         max_new_tokens: The longest response to generate.
+        add_bos: Add BOS even if the model has none of its own, so that the first word can be knocked out.
     """
     check_choice("mode", mode, MODES)
     longest = check_integer("max_new_tokens", max_new_tokens, 1)
     if not isinstance(prompt, str) or not prompt.strip() or (answer is not None and not answer.strip()):
         raise AnchorlensError("The prompt, and the answer if you give one, must be some text.")
+    if prompt.endswith(" "):
+        prompt, answer = prompt.rstrip(" "), answer and " " + answer.lstrip(" ")
     spans = [
         find_phrase(prompt, words, which)
         for words, which in ((subject, occurrence), (property, None))
@@ -64,14 +75,19 @@ def trace(
     ]
     if not spans:
         keywords = find_keywords(prompt)
-        spans = [*keywords.subject, *keywords.property]
+        repeats = [one for start, end in keywords.subject for one in copies(prompt, prompt[start:end])]
+        spans = [*keywords.subject, *repeats, *keywords.property]
     recorded = RecordedModel(model, mode, Progress(False))
     engine = recorded.engine()
     adapter = engine.adapter
-    tokens = encode(adapter.tokenizer, prompt, bos=adapter.bos)
+    settings = Settings(prompt="raw", add_bos=add_bos)
+    prompter = Prompter(adapter.tokenizer, settings, choose_framing(adapter.tokenizer, settings, adapter.bos))
+    tokens = prompter.build(prompt).tokens
     question = tuple(position for position in tokens.overlapping(spans) if position > 0)
     if not question:
-        raise AnchorlensError("The subject has no token after position 0, which is never knocked out.")
+        raise AnchorlensError(f"The subject has no token after position 0, {_NEVER_BLOCKED}")
+    if 0 in tokens.overlapping(spans):
+        warnings.warn(f"The subject's first token is at position 0, {_NEVER_BLOCKED}", stacklevel=2)
     given = None if answer is None else continue_prompt(adapter.tokenizer, tokens, answer)
     if len(tokens.ids) + (len(given.ids) if given else 1) > adapter.n_ctx:
         raise AnchorlensError(
@@ -94,7 +110,7 @@ def trace(
         blocked_positions=question,
         answer_positions=tuple(len(tokens.ids) + step for step in steps),
     )
-    return Trace(recorded, example, Settings(prompt="raw"))
+    return Trace(recorded, example, lambda: prompter)
 
 
 def trace_example(results: Results, runner: Runner, id: str, dataset: str | None) -> "Trace":
@@ -114,7 +130,13 @@ def trace_example(results: Results, runner: Runner, id: str, dataset: str | None
         (results.effects[["dataset", "id", "condition"]] == [found[0].dataset, id, "knockout"]).all(axis=1)
     ]
     scores = own[["layer", "p_clean", "p_after", "delta_p", "pathway"]].reset_index(drop=True)
-    return Trace(runner.model, found[0], runner.settings, scores if len(scores) else None)
+    return Trace(
+        runner.model,
+        found[0],
+        lambda: runner.fresh().prompter(),
+        scores if len(scores) else None,
+        weak_probes(results).get(found[0].dataset),
+    )
 
 
 class Trace:
@@ -131,9 +153,15 @@ class Trace:
     """
 
     def __init__(
-        self, model: RecordedModel, example: Example, settings: Settings, scores: pd.DataFrame | None = None
+        self,
+        model: RecordedModel,
+        example: Example,
+        prompter: Callable[[], Prompter],
+        scores: pd.DataFrame | None = None,
+        warning: str | None = None,
     ) -> None:
-        self._model, self._example, self._settings, self.scores = model, example, settings, scores
+        self._model, self._example, self._prompter, self.scores = model, example, prompter, scores
+        self._warnings = [warning] if warning else []
         tokenizer = model.engine().adapter.tokenizer
         self.token_ids, self.tokens = list(example.token_ids), token_labels(tokenizer, example.token_ids)
         self.question_positions = list(example.question_positions)
@@ -171,8 +199,7 @@ class Trace:
         if donor is not None and (not isinstance(donor, str) or not donor.strip()):
             raise AnchorlensError(f"The donor must be some text, not {donor!r}.")
         engine = self._model.engine()
-        prompter = Prompter(engine.adapter.tokenizer, self._settings, engine.adapter.bos)
-        tokens = None if donor is None else prompter.build(donor, self._example.context).tokens.ids
+        tokens = None if donor is None else self._donor_ids(donor.rstrip(" "))
         table = patch_map(engine, self._example, tokens, site, Progress(progress))
         title = f"{site} from “{donor}”" if donor else f"{site} set to zero"
         return Experiment(table, lambda: single.plot_patch_map(table, title=title))
@@ -218,7 +245,18 @@ class Trace:
         """The probe's P(right) by layer, clean and knocked out. Only an example of a study has one."""
         if self.scores is None:
             raise AnchorlensError("This trace has no probe. Use study.trace(id) on a data set that has one.")
-        return single.plot_probe_scores(self.scores)
+        return add_notes(single.plot_probe_scores(self.scores), self._warnings)
+
+    def _donor_ids(self, donor: str) -> list[int]:
+        prompter, example = self._prompter(), self._example
+        if prompter.writes_date and not prompter.framing.date:
+            own = prompter.build(example.question, example.context).tokens.ids
+            if own != self.token_ids[: example.prompt_length]:
+                raise AnchorlensError(
+                    "The chat template writes today's date, and this folder has no record of its own, so the "
+                    "donor's prompt would differ. Run the study into a new folder."
+                )
+        return prompter.build(donor, example.context).tokens.ids
 
     def __repr__(self) -> str:
         return f"<Trace of {len(self.token_ids)} tokens, answer {self.answer!r}>"

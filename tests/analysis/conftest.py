@@ -31,6 +31,7 @@ def make_examples(correct, rng, *, dataset="set"):
             "blocked_positions": [[2, 3]] * n,
             "random_positions": [[5, 6]] * n,
             "answer_positions": [[10]] * n,
+            "probe_position": 10,
             "min_logprob": -rng.exponential(size=n),
             "mean_logprob": -rng.exponential(size=n),
         }

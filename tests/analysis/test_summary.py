@@ -7,7 +7,8 @@ import pytest
 from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
 from anchorlens.analysis import tables
-from anchorlens.analysis.summary import analyse, warnings
+from anchorlens.analysis.caveats import about_overview
+from anchorlens.analysis.summary import analyse
 from anchorlens.errors import AnchorlensError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -95,8 +96,8 @@ def test_overview_and_warnings(planted):
     overview = analyse(examples, *NO_PROBE).overview
     counts = ["rows", "used", "skipped", "truncated", "blocked_share", "random_short", "top_answer_share"]
     assert overview.loc[0, counts].tolist() == [10, 8, 2, 3, 25, 75, 50]
-    expected = ["50% of the answers are 'Paris'", "cut off", "skipped", "tokenised again", "fewer tokens"]
-    assert all(part in text for part, text in zip(expected, warnings(overview), strict=True))
+    expected = ["50% of the answers are 'Paris'", "cut off", "skipped", "tokenised again"]
+    assert all(part in text for part, text in zip(expected, about_overview(overview), strict=True))
 
 
 def test_tables_that_do_not_match_are_refused(planted):

@@ -48,7 +48,7 @@ CLAIMS = [
         "knockout_beats_random",
         "Question knockout flips more verdicts than random knockout.",
         "points",
-        lambda run: more_flips(run, "knockout", "random"),
+        lambda run: None if run.blocks_context else more_flips(run, "knockout", "random"),
     ),
     Claim(
         "q_more_accurate",

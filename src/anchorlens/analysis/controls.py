@@ -30,6 +30,8 @@ class Controls:
         if np.isnan(self.p).any():
             raise AnchorlensError(f"The scores of {grid.dataset!r} lack some of its usable examples.")
         self.q = self._scores["pathway"] == 1
+        spans = grid.examples[["blocked_positions", "question_positions"]].itertuples(index=False)
+        self.blocks_context = any(list(blocked) != list(question) for blocked, question in spans)
         self.verdict = says_right(self.p)
         auc = grid.bootstrap.auc
 

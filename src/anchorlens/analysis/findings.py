@@ -11,6 +11,7 @@ import numpy as np
 
 from anchorlens.analysis.controls import Controls
 from anchorlens.analysis.estimates import Estimate, Interval
+from anchorlens.analysis.grid import same_size
 
 MIN_GROUPS_TO_JUDGE = 10
 SAME_VERDICT = "among examples with the same first verdict"
@@ -78,12 +79,15 @@ def q_less_a(
 
 
 def more_flips(controls: Controls, condition: str, control: str) -> Effect | None:
-    """The paired difference between two conditions' flip rates."""
+    """The paired difference between two conditions' flip rates, where the random tokens are not too few."""
+    grid = controls.grid
     if condition not in controls.effects:
         return None
-    absent = {"flipped": np.full_like(controls.p, np.nan)}
+    fair, absent = same_size(grid.examples), {"flipped": np.full_like(controls.p, np.nan)}
     flips = (
-        controls.effects.get(name, absent)["flipped"][:, controls.grid.later] for name in (condition, control)
+        controls.effects.get(name, absent)["flipped"][:, grid.later].mean(axis=1)
+        for name in (condition, control)
     )
-    gain = controls.grid.bootstrap.rate_difference(*(own.mean(axis=1) for own in flips))
-    return Effect(gain.interval().scaled(100), float(gain.groups[0]))
+    gain = grid.bootstrap.rate_difference(*(np.where(fair, own, np.nan) for own in flips))
+    remark = "" if fair.all() else f"the spans have the same size in {fair.sum():,} of {len(fair):,} examples"
+    return Effect(gain.interval().scaled(100), float(gain.groups[0]), remark)

@@ -55,3 +55,12 @@ def numbers(table: pd.DataFrame, column: str) -> np.ndarray:
     if column not in table:
         return np.full(len(table), np.nan)
     return table[column].astype("Float64").to_numpy(dtype=float, na_value=np.nan)
+
+
+def same_size(examples: pd.DataFrame) -> np.ndarray:
+    """For each example, whether the random control blocks as many tokens as the knockout."""
+    rows = examples[["blocked_positions", "random_positions", "probe_position"]].itertuples(index=False)
+    # Blocking the probed token changes nothing, since it still sees itself.
+    return np.array(
+        [len({*blocked} - {probed}) == len({*drawn} - {probed}) for blocked, drawn, probed in rows], bool
+    )

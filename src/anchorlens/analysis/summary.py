@@ -14,11 +14,6 @@ from anchorlens.analysis.curves import effect_curves
 from anchorlens.analysis.findings import Claim, judge
 from anchorlens.analysis.grid import Grid, numbers
 
-# Percentages above which `warnings` speaks up.
-DOMINANT_ANSWER = 20
-MANY_LOST = 10
-RANDOM_OFTEN_SHORT = 25
-
 
 class Analysis(NamedTuple):
     """A set with no probe has a row in `overview` and in no other table."""
@@ -95,42 +90,6 @@ def regrouped(examples: pd.DataFrame, effects: pd.DataFrame, condition: str, gro
             )
             curves.extend(effect_curves(grid, grid.by_condition(own), condition, [grouped_by]))
     return tables.build(curves, tables.CURVE_COLUMNS)
-
-
-def warnings(overview: pd.DataFrame) -> list[str]:
-    """Sentences on what could mislead a reader of these results. They hold users' text, unescaped."""
-    found = []
-    for row in overview.to_dict("records"):
-        name, rows = row["dataset"], row["rows"]
-        repeated = (
-            row["top_answer_share"] * row["used"] / 100 > 1.5
-        )  # in a tiny set, one answer is a big share
-        if repeated and row["top_answer_share"] > DOMINANT_ANSWER:
-            found.append(
-                f"{name}: {row['top_answer_share']:.0f}% of the answers are {row['top_answer']!r}, so the "
-                "probe may read which answer was given. Compare it with the answer-only baseline."
-            )
-        if 100 * row["truncated"] > MANY_LOST * rows:
-            found.append(
-                f"{name}: {row['truncated']} of {rows} responses were cut off at the token limit, and may be "
-                "graded wrong for that alone. Allow more new tokens."
-            )
-        if 100 * row["skipped"] > MANY_LOST * rows:
-            found.append(
-                f"{name}: {row['skipped']} of {rows} rows were skipped, so the results may not hold for the "
-                "whole set. The examples' `skipped` column gives the reasons."
-            )
-        if row["retokenized"]:
-            found.append(
-                f"{name}: {row['retokenized']} of {rows} responses were tokenised again from text, so their "
-                "tokens may differ from those first generated."
-            )
-        if row["random_short"] > RANDOM_OFTEN_SHORT:
-            found.append(
-                f"{name}: in {row['random_short']:.0f}% of the examples random knockout blocks fewer tokens "
-                "than question knockout, as the question has too few others. This favours question knockout."
-            )
-    return found
 
 
 def _rows_of(table: pd.DataFrame, dataset: str) -> pd.DataFrame | None:

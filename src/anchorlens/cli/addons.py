@@ -15,7 +15,7 @@ from anchorlens.cli import printing
 from anchorlens.errors import AnchorlensError, check_choice
 
 _EXPERIMENTS = ("token-patch", "answer-only", "saliency", "idk")
-_SPANS = "question, subject, property, context, answer, last_prompt_token, whole_question or random"
+_SPANS = "question, subject, property, context, answer, last_prompt_token, whole_question, random or restated"
 
 
 def _open(

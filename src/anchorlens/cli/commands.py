@@ -39,6 +39,7 @@ def run(
     chat: Annotated[bool, Option("--chat", help="Send the template through the chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message, for chat prompts.")] = None,
     thinking: Annotated[bool, Option("--thinking", help="Let a reasoning model think first.")] = False,
+    add_bos: Annotated[bool, Option("--add-bos", help="Open prompts with BOS on any model.")] = False,
     max_new_tokens: Annotated[
         int | None, Option(help="By default 16, or 64 for chat, or 1,024 with thinking.")
     ] = None,
@@ -109,7 +110,7 @@ def inspect(
         for question in questions.questions:
             print(
                 json.dumps(
-                    {name: value for name, value in vars(question).items() if value is not None},
+                    question.given(),
                     ensure_ascii=not (sys.stdout.encoding or "").lower().startswith("utf"),
                 )
             )

@@ -51,6 +51,7 @@ class Shape:
     columns: Columns = field(default_factory=dict)
     repairs: dict[str, Callable[[Any], Any]] = field(default_factory=dict)  # by field, before parsing
     notes: tuple[str, ...] = ()
+    is_examples: bool = False  # a run's own
 
 
 def _without_csv_quotes(question: Any) -> Any:
@@ -83,7 +84,9 @@ def recognise(table: Table) -> Shape:
         return [native(row.get(names[name])) for row in table.rows]
 
     if present >= {"tokenids", "probeposition", "dataset", "answers"}:  # a run's own examples.parquet
-        return Shape(columns={"answer_span": names.get("answer")})
+        return Shape(
+            columns={"answer_span": names.get("answerspan") or names.get("answer")}, is_examples=True
+        )
     if present >= {"subj", "prop", "possibleanswers"}:
         return Shape("PopQA")
     if present >= {"knownid", "prompt", "attribute"}:

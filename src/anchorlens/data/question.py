@@ -25,5 +25,13 @@ class Question:
     prompt_length: int | None = None
     question_positions: tuple[int, ...] | None = None
     answer_positions: tuple[int, ...] | None = None
+    # For a run's own examples: "question" or "answer", if those positions only follow from the words.
+    words_win: tuple[str, ...] = ()
 
     skipped: str | None = None  # why the row cannot be used; it is kept so that it is counted
+
+    def given(self) -> dict[str, object]:
+        """The fields that the row has. Leaving out the others keeps saved runs' hashes when a field is added."""
+        return {
+            name: value for name, value in vars(self).items() if value is not None and name != "words_win"
+        }

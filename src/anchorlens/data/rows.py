@@ -17,6 +17,7 @@ from anchorlens.data.columns import (
     numbered_answer_columns,
     plain,
 )
+from anchorlens.data.edits import with_edits
 from anchorlens.data.limits import check_field
 from anchorlens.data.published import UNKNOWN, Shape
 from anchorlens.data.question import Question
@@ -71,6 +72,8 @@ def to_questions(
     for index, (row, place) in enumerate(zip(table.rows, table.places, strict=True)):
         question = _question(_parse_row(row, place, found, parsers, shape), index)
         questions.append(replace(question, skipped=question.skipped or _defect(question, need_answers)))
+    if shape.is_examples:
+        questions = with_edits(questions, table.rows)
     notes += _row_notes(questions, table.places)
     questions = _with_unique_ids(_with_dataset_in_ids(questions, table, notes), notes)
     return questions, list(dict.fromkeys(notes))

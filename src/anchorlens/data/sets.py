@@ -82,7 +82,5 @@ def fingerprint(questions: Iterable[Question]) -> str:
     """A hash of the questions' content and order, the same on every machine and for every file format."""
     digest = hashlib.sha256()
     for question in questions:
-        # Unset fields are left out, so that adding a field to Question keeps the hashes of saved runs.
-        fields = {name: value for name, value in vars(question).items() if value is not None}
-        digest.update(json.dumps(fields, sort_keys=True).encode())
+        digest.update(json.dumps(question.given(), sort_keys=True).encode())
     return digest.hexdigest()

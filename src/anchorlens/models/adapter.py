@@ -13,6 +13,7 @@ from torch import Tensor
 
 from anchorlens.errors import ModelError
 from anchorlens.hooks.wiring import FIRST_HOOKS, LAST_HOOK, Hooks, hook_name, is_ours
+from anchorlens.models.bos import adds_bos
 from anchorlens.settings import SITES
 
 Keys = Float[Tensor, "batch head pos d_head"]
@@ -44,7 +45,7 @@ class Adapter(ABC):
         self.d_model: int = cfg.d_model
         self.d_vocab: int = cfg.d_vocab
         self.n_ctx: int = cfg.n_ctx
-        self.bos: int | None = self.tokenizer.bos_token_id if cfg.default_prepend_bos else None
+        self.architecture_bos: int | None = self.tokenizer.bos_token_id if cfg.default_prepend_bos else None
         self.points: dict[str, Any] = dict(model.hook_dict)
         sites = ("resid_pre", "attn_scores", "pattern", *SITES)
         names = [
@@ -96,6 +97,13 @@ class Adapter(ABC):
     def device(self) -> torch.device:
         """Where inputs go. Offloaded weights report "meta", and compute wherever their input is."""
         return next((w.device for w in self.network.parameters() if not w.is_meta), torch.device("cpu"))
+
+    @property
+    def bos(self) -> int | None:
+        """What a prompt opens with: the BOS that TransformerLens would add, or else the tokenizer's own."""
+        if self.architecture_bos is None and adds_bos(self.tokenizer, self.describe()["revision"]):
+            return self.tokenizer.bos_token_id
+        return self.architecture_bos
 
     def stop_ids(self) -> set[int]:
         configured = self.configured_stop_ids()

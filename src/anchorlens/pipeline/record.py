@@ -11,12 +11,14 @@ import pandas as pd
 
 from anchorlens.data import QuestionSet, fingerprint
 from anchorlens.errors import FolderError
+from anchorlens.example import from_table
 from anchorlens.models.identity import difference
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.sets import SetResult
-from anchorlens.results import Record
+from anchorlens.results import Record, Results
 from anchorlens.settings import Settings
 from anchorlens.store.folder import FORMAT_VERSION, RunFolder
+from anchorlens.text.prompts import Prompter
 
 _PACKAGES = ("anchorlens", "transformer-lens", "transformers", "torch", "numpy", "pandas", "scikit-learn")
 
@@ -40,7 +42,7 @@ def set_record(questions: QuestionSet, result: SetResult) -> dict[str, Any]:
     return {
         "source": questions.source,
         "hash": _data_hash(questions),
-        "examples_hash": _examples_hash(result.examples),
+        "examples_hash": examples_hash(result.examples),
         "rows": len(questions.questions),
         "notes": list(questions.notes),
         "no_probe": result.no_probe,
@@ -72,30 +74,35 @@ def check_same_model(folder: RunFolder, old: Record, new: Record) -> None:
 
 
 def check_same_examples(
-    folder: RunFolder, recorded: dict[str, Any], name: str, examples: pd.DataFrame
+    folder: RunFolder, prompter: Prompter, labeller: Labeller, asked: QuestionSet, stored: pd.DataFrame
 ) -> None:
     """A function's name does not show that its code is unchanged, but its results do."""
-    if recorded["examples_hash"] != _examples_hash(examples):
-        raise _another_run(
-            folder, f"your functions or hooks now give other answers, other labels or spans on {name}"
-        )
+    questions = {question.id: question for question in asked.questions}
+    pairs = [(questions[example.id], example) for example in from_table(stored)]
+    if not all(labeller.agrees(*pair) for pair in pairs):
+        raise _another_run(folder, f"your functions now give other labels or spans on {asked.name}")
+    # An older folder has no digest of its prompts, and no record of a date in them.
+    built = [example for question, example in pairs if example.token_ids and not question.token_ids]
+    for one in built[:1] if not (prompter.framing.digest or prompter.writes_date) else []:
+        if tuple(prompter.build(one.question, one.context).tokens.ids) != one.token_ids[: one.prompt_length]:
+            raise _another_run(folder, "the chat template or the tokenizer has changed")
 
 
-def check_same_effects(
-    folder: RunFolder, recorded: pd.DataFrame, name: str, effects: list[pd.DataFrame]
-) -> None:
+def check_same_under_hooks(folder: RunFolder, recorded: Results, name: str, again: SetResult) -> None:
     """Nor does a hook's name show what it does."""
-    for table in effects:
-        both = table.merge(recorded, on=["dataset", "id", "layer", "condition"])
-        if not np.allclose(both[["p_clean_x", "p_after_x"]], both[["p_clean_y", "p_after_y"]], atol=1e-3):
-            raise _another_run(folder, f"the model's hooks now give other results on {name}")
+    same = recorded.record["datasets"][name]["examples_hash"] == examples_hash(again.examples)
+    for table in again.effects:
+        both = table.merge(recorded.effects, on=["dataset", "id", "layer", "condition"])
+        same &= np.allclose(both[["p_clean_x", "p_after_x"]], both[["p_clean_y", "p_after_y"]], atol=1e-3)
+    if not same:
+        raise _another_run(folder, f"the model's hooks now give other results on {name}")
 
 
 def _data_hash(questions: QuestionSet) -> str:
     return fingerprint(sorted(questions.questions, key=lambda row: row.id))
 
 
-def _examples_hash(examples: pd.DataFrame) -> str:
+def examples_hash(examples: pd.DataFrame) -> str:
     columns = ["id", "token_ids", "correct", "question_positions", "subject_positions", "answer_positions"]
     rows = examples[columns].sort_values("id").astype(object).to_numpy().tolist()
     return hashlib.sha256(json.dumps(rows, default=str).encode()).hexdigest()[:16]

@@ -1,5 +1,6 @@
 """Step 1: each question's prompt and response, as token ids."""
 
+import re
 from collections.abc import Sequence
 
 import torch
@@ -11,10 +12,12 @@ from anchorlens.example import Example
 from anchorlens.pipeline.labelling import Labeller, unanswered
 from anchorlens.pipeline.runner import Runner
 from anchorlens.store.cache import Tensors
-from anchorlens.text.positions import Chars, Tokens, decode
-from anchorlens.text.prompts import Prompt, Prompter, continue_prompt
+from anchorlens.text.positions import Chars, Tokens, as_decoded, decode, to_text
+from anchorlens.text.prompts import Prompt, continue_prompt
 
 TOO_LONG = "longer than the model's context"
+# A response that another model wrote may end in that model's marker, which is plain text to this one.
+_END_MARKERS = re.compile(r"(?:</s>|<eos>|<pad>|<end_of_turn>|<[|｜][^<>\s]+[|｜]>)(?:\s*<[^<>\s]+>)*\s*\Z")
 
 
 class Responder:
@@ -24,8 +27,11 @@ class Responder:
         self.runner, self.labeller = runner, labeller
         self.adapter, settings = runner.engine.adapter, runner.settings
         self.step, self.tokenizer = "idk" if allow_idk else "answers", self.adapter.tokenizer
-        self.prompter = Prompter(self.tokenizer, settings, self.adapter.bos, allow_idk=allow_idk)
+        self.prompter = runner.prompter(allow_idk=allow_idk)
         self.rule = StopRule(self.adapter, settings.max_new_tokens or 1, one_line=not settings.chat)
+        self.special = {
+            token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special
+        }
 
     def respond(self, dataset: str, questions: Sequence[Question]) -> list[Example]:
         prompts, given, examples = {}, {}, {}
@@ -45,7 +51,9 @@ class Responder:
         for index, prompt in prompts.items():
             response = responses.get(index, Response())
             tokens = given[index] or decode(self.tokenizer, response.ids)
-            examples[index] = self.labeller.describe(dataset, questions[index], prompt, tokens, response)
+            examples[index] = self.labeller.describe(
+                dataset, questions[index], prompt, tokens, response, self.special
+            )
         return [examples[index] for index in range(len(questions))]
 
     def _generate(self, prompts: list[list[int]]) -> list[Response]:
@@ -77,31 +85,34 @@ class Responder:
             if not 0 < (question.prompt_length or 0) <= len(question.token_ids):
                 raise Skip("token_ids need a prompt_length within them")
             whole = decode(self.tokenizer, question.token_ids[: question.prompt_length])
-            prompt = Prompt(
-                whole, _last_copy(whole.text, question.question), _last_copy(whole.text, question.context)
-            )
+            parts = (self._last_copy(whole.text, part) for part in (question.question, question.context))
+            prompt = Prompt.of(self.tokenizer, whole, *parts)
             ids = question.token_ids[question.prompt_length :]
         else:
             prompt = self.prompter.build(question.question, question.context)
         if ids is not None:
             kept = next((at for at, token in enumerate(ids) if token in self.rule.stop_ids), len(ids))
             tokens = decode(self.tokenizer, ids[:kept])
-            if (
-                question.response is not None
-                and question.response.strip() not in decode(self.tokenizer, ids).text
-            ):
+            written = (question.response or "").strip()
+            if written and not self._last_copy(to_text(self.tokenizer, ids), written):
                 raise Skip("the token ids do not spell the response in this model's tokenizer")
         elif question.response is not None:
-            tokens = continue_prompt(self.tokenizer, prompt.tokens, question.response)
+            tokens = continue_prompt(self.tokenizer, prompt.tokens, self._before_its_end(question.response))
         if len(prompt.tokens.ids) + (len(tokens.ids) if tokens else 1) > self.adapter.n_ctx:
             raise Skip(TOO_LONG)
         return prompt, tokens
 
+    def _before_its_end(self, response: str) -> str:
+        for token in self.rule.stop_ids & self.special:
+            response = response.partition(to_text(self.tokenizer, [token]))[0]
+        return _END_MARKERS.sub("", response)
 
-def _last_copy(text: str, part: str | None) -> Chars | None:
-    # The last, because examples and system prompts come first.
-    start = text.rfind(part) if part else -1
-    return (start, start + len(part)) if part and start >= 0 else None
+    def _last_copy(self, decoded: str, part: str | None) -> Chars | None:
+        """The last, because examples and system prompts come first."""
+        if part and part not in decoded:
+            part = as_decoded(self.tokenizer, part).strip()
+        start = decoded.rfind(part) if part else -1
+        return (start, start + len(part)) if part and start >= 0 else None
 
 
 def _pack(responses: list[Response]) -> Tensors:

@@ -12,7 +12,8 @@ Steps 2 and 3 go shard by shard through the cache, so a run that was stopped car
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
+from datetime import datetime
 from itertools import count
 from typing import Any
 
@@ -35,6 +36,7 @@ from anchorlens.results import Record, Results
 from anchorlens.settings import Settings
 from anchorlens.store.cache import Cache
 from anchorlens.store.folder import RunFolder
+from anchorlens.text.prompts import choose_framing
 
 Sets = dict[str, QuestionSet]
 
@@ -104,6 +106,15 @@ def _start(
     with runner.progress.timed("loading and checking the model"):
         user_hooks, earlier = runner.engine.user_hooks, old or reused
         record["model"] = identify(user_hooks, earlier["model"].get("hooks_text", "") if earlier else text)
+    adapter, day = runner.engine.adapter, ((reused or {}).get("model", {}).get("framing") or {}).get("date")
+    if not old:
+        framing = choose_framing(
+            adapter.tokenizer,
+            runner.settings,
+            adapter.bos,
+            day or datetime.now().isoformat(timespec="seconds"),
+        )
+        record["model"]["framing"] = asdict(framing)
     for place, other in ((folder, old), (reuse, reused)):
         if place and other:
             records.check_same_model(place, other, record)
@@ -118,6 +129,7 @@ def _start(
         folder.write_record(record)
     # Older folders lack some facts about the model, such as the length of its context.
     runner.model.record = record["model"] | old["model"] if old else record["model"]
+    runner.prompter()
     return old or record
 
 
@@ -153,15 +165,12 @@ def _gather(
                 fit(runner, name, run_model(runner, labeller, name, asked), views=2 if len(sets) == 1 else 1)
             )
             record["datasets"][name] = records.set_record(asked, new[-1])
-        elif (
-            folder and earlier and (labeller.grader or labeller.extractor or runner.engine.user_hooks.active)
-        ):
-            examples = run_model(runner, labeller, name, asked)
-            records.check_same_examples(folder, record["datasets"][name], name, examples)
+        elif folder and earlier:
+            stored = earlier.examples[earlier.examples["dataset"] == name]
+            records.check_same_examples(folder, runner.prompter(), labeller, asked, stored)
             if runner.engine.user_hooks.active:
-                records.check_same_effects(
-                    folder, earlier.effects, name, fit(runner, name, examples, 0).effects
-                )
+                again = fit(runner, name, run_model(runner, labeller, name, asked), 0)
+                records.check_same_under_hooks(folder, earlier, name, again)
     if earlier and not new:
         return earlier
     if not earlier:  # by now we have seen which hooks edit on these inputs

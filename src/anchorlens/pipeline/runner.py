@@ -12,10 +12,12 @@ from tqdm import tqdm
 
 from anchorlens.engine.engine import Choice, Engine
 from anchorlens.engine.recorded import RecordedModel
+from anchorlens.errors import ModelError
 from anchorlens.progress import Progress
 from anchorlens.results import Results
 from anchorlens.settings import Settings
 from anchorlens.store.cache import Cache, Tensors
+from anchorlens.text.prompts import Framing, Prompter
 
 Item = TypeVar("Item")
 Found = TypeVar("Found")
@@ -47,6 +49,17 @@ class Runner:
     @cached_property
     def engine(self) -> Engine:
         return self.model.engine()
+
+    def prompter(self, *, allow_idk: bool = False, **changes: Any) -> Prompter:
+        """Builds prompts as the run did, but for `changes` to its settings."""
+        adapter, recorded = self.engine.adapter, (self.model.record or {}).get("framing")
+        framing = Framing(**recorded) if recorded else Framing(adapter.architecture_bos)
+        if framing.digest not in (None, Prompter(adapter.tokenizer, self.settings, framing).digest()):
+            raise ModelError(
+                "The model's chat template or tokenizer has changed since the run, so its prompts would differ. "
+                "Use the earlier one, or run into a new folder."
+            )
+        return Prompter(adapter.tokenizer, replace(self.settings, **changes), framing, allow_idk=allow_idk)
 
     def map(
         self,

@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.text import lexicon
 from anchorlens.text.normalize import Chars, Word, name_around, split_words
+from anchorlens.text.phrases import overlaps, places
 
 _QUOTED = re.compile(r"""(?<!\w)(?:["“]{1,3}+[^"“”]{1,80}+["”]|['‘]\S.{0,79}?['’](?!\w))""")
 _PROPERTY_WORDS = 2
@@ -22,11 +24,9 @@ class Keywords:
     subject: tuple[Chars, ...]
     property: tuple[Chars, ...]
 
-
-def locate(text: str, phrase: str) -> Chars | None:
-    """Where `phrase` is in `text`: as whole words, else in any case, else as a bare substring."""
-    places = _places(text, phrase)
-    return places[-1] if places else None
+    def words(self, question: str) -> dict[str, Any]:
+        """The subject and the property as text, or None."""
+        return {name: " ".join(question[a:b] for a, b in spans) or None for name, spans in vars(self).items()}
 
 
 def find_keywords(
@@ -36,7 +36,7 @@ def find_keywords(
     subjects = _given(question, "subject", subject, taken=[])
     properties = _given(question, "property", property, taken=subjects)
     words = split_words(question)
-    free = [i for i, word in enumerate(words) if not _overlaps((word.start, word.end), subjects + properties)]
+    free = [i for i, word in enumerate(words) if not overlaps((word.start, word.end), subjects + properties)]
     if not properties:
         content = [i for i in free if not words[i].function]
         # A template leaves only the words that ask: "In what *city* was ... *born*?"
@@ -139,18 +139,6 @@ def find_options(words: Sequence[Word]) -> tuple[range, range] | None:
     return None
 
 
-def _places(text: str, phrase: str) -> list[Chars]:
-    """Every place of `phrase`, the most plausible last: a template puts its own words before the subject."""
-    if not phrase.strip():
-        return []
-    body = r"\s+".join(re.sub("['’]", "['’]", re.escape(part)) for part in phrase.split())
-    whole = rf"(?<!\w)(?<!\w['’]){body}(?!\w)"
-    for pattern in (whole, f"(?i){whole}", body, f"(?i){body}"):
-        if places := [match.span() for match in re.finditer(pattern, text)]:
-            return places
-    return []
-
-
 def _given(question: str, name: str, value: str | Sequence[str] | None, taken: list[Chars]) -> list[Chars]:
     spans: list[Chars] = []
     phrases = value if isinstance(value, list | tuple) else [] if value is None else [value]
@@ -159,22 +147,18 @@ def _given(question: str, name: str, value: str | Sequence[str] | None, taken: l
             raise AnchorlensError(f"The {name} must be text or a list of texts, not {phrase!r}.")
         if not phrase.strip():
             continue
-        places = _places(question, phrase)
-        if not places:
+        found = places(question, phrase)
+        if not found:
             raise AnchorlensError(f"The {name} {phrase!r} is not in the question {question!r}.")
-        clear = [place for place in places if not _overlaps(place, taken + spans)]
+        clear = [place for place in found if not overlaps(place, taken + spans)]
         if clear:
             spans.append(clear[-1] if name == "subject" else clear[0])
         else:
             rest = [
-                w for w in split_words(question, *places[0]) if not _overlaps((w.start, w.end), taken + spans)
+                w for w in split_words(question, *found[0]) if not overlaps((w.start, w.end), taken + spans)
             ]
             spans += [(word.start, word.end) for word in rest]
     return spans
-
-
-def _overlaps(span: Chars, others: Iterable[Chars]) -> bool:
-    return any(span[0] < end and start < span[1] for start, end in others)
 
 
 def _phrases(words: Sequence[Word], indices: Iterable[int]) -> list[list[int]]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from anchorlens.text import lexicon
 
-Chars = tuple[int, int]
+Chars = tuple[int, int]  # a stretch of text, as [start, end)
 
 # `\w` leaves out combining marks, which would cut a decomposed "Dvořák" and most Indic words into pieces.
 _MARKS = "".join(c for c in map(chr, range(0x300, 0x3100)) if unicodedata.category(c)[0] == "M")

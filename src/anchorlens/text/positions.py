@@ -1,19 +1,18 @@
 """From characters to token positions."""
 
 import os
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, cast
 
 from anchorlens.errors import AnchorlensError
+from anchorlens.text.normalize import Chars as Chars
+from anchorlens.text.phrases import matches, pattern, whole_words
 
 if TYPE_CHECKING:
     from jaxtyping import Int
     from torch import Tensor
-
-Chars = tuple[int, int]  # a stretch of text, as [start, end)
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,11 @@ class Tokens:
             for position, (first, last) in enumerate(self.offsets)
             if any(first < end and last > start for start, end in wanted)
         ]
+
+    def characters(self, positions: Iterable[int], origin: int = 0) -> list[Chars]:
+        """What the tokens at `positions` cover, counted from the character `origin`."""
+        known = [self.offsets[at] for at in positions if 0 <= at < len(self.offsets)]
+        return [(start - origin, end - origin) for start, end in known]
 
 
 def encode(tokenizer: Any, text: str, *, bos: int | None = None) -> Tokens:
@@ -59,6 +63,11 @@ def decode(tokenizer: Any, ids: Sequence[int]) -> Tokens:
     return Tokens(text, list(ids), offsets)
 
 
+def as_decoded(tokenizer: Any, text: str) -> str:
+    """The text as it comes back from a tokenizer that changes accents, ligatures or case."""
+    return to_text(tokenizer, encode(tokenizer, text).ids)
+
+
 def token_labels(tokenizer: Any, ids: Sequence[int]) -> list[str]:
     """Each token's text, with the spaces that decoding it alone would drop."""
     tokens = decode(tokenizer, ids)
@@ -69,15 +78,14 @@ def find_phrase(text: str, phrase: str, occurrence: int | None = None) -> Chars:
     """Where `phrase` stands in `text`, as whole words if it ever does. Ambiguity is an error."""
     if not isinstance(phrase, str) or not phrase.strip():
         raise AnchorlensError(f"The phrase to find must be some text, not {phrase!r}.")
-    escaped = re.escape(phrase.strip())
-    found = list(re.finditer(rf"(?<!\w){escaped}(?!\w)", text)) or list(re.finditer(escaped, text))
+    found = matches(text, whole_words(pattern(phrase)), pattern(phrase))
     if not found:
         raise AnchorlensError(f"{phrase!r} is not in the prompt {text!r}.")
     if (occurrence is None and len(found) > 1) or not -len(found) <= (occurrence or 0) < len(found):
         raise AnchorlensError(
             f"{phrase!r} occurs {len(found)} times in the prompt: set occurrence= from 0 to {len(found) - 1}."
         )
-    return found[occurrence or 0].span()
+    return found[occurrence or 0]
 
 
 class FoundPositions(list[int]):
@@ -116,6 +124,8 @@ def find_positions(
             for row, words in zip(ids, phrases, strict=True)
         ]
     decoded = decode(model.tokenizer, ids)
+    if isinstance(phrase, str) and not matches(decoded.text, pattern(phrase)):
+        phrase = as_decoded(model.tokenizer, phrase)
     found = FoundPositions(decoded.overlapping([find_phrase(decoded.text, cast(str, phrase), occurrence)]))
     found.leading_pads = len(list(takewhile(lambda token: token == model.tokenizer.pad_token_id, ids)))
     return found

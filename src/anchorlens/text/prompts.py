@@ -1,7 +1,10 @@
 """The text that the model gets for a question, and where the question stands in it."""
 
+import hashlib
+import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from anchorlens.errors import AnchorlensError, ModelError
@@ -22,29 +25,98 @@ _TEMPLATES = {
     "raw": _BARE,
 }
 _FIELD = re.compile(r"\{(question|context)\}")
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_CHANNELS = re.compile(r"<\|channel\|>")  # gpt-oss writes these with thinking on or off
+_OTHER_REASONING = re.compile(r"<\|channel\|?>|\[THINK\]|<\w+:think>")
 _PLACEHOLDER = "\ue000anchorlens\ue000"
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """A tokenised prompt, with the characters of the question and of the context in its text."""
+    """A tokenised prompt, with the characters of the question and of the context in its text.
+
+    One token may hold the question's edge and template text, as "?\\n" does in Llama 3. `opening_ids` and
+    `closing_ids` spell the template's part of such a token.
+    """
 
     tokens: Tokens
     question: Chars | None
     context: Chars | None = None
+    opening_ids: tuple[int, ...] = ()
+    closing_ids: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, tokenizer: Any, tokens: Tokens, question: Chars | None, context: Chars | None) -> "Prompt":
+        touching = tokens.overlapping([question] if question else [])
+        if not question or not touching:
+            return cls(tokens, question, context)
+        before, after = _beyond(tokens, touching[0], question)[0], _beyond(tokens, touching[-1], question)[1]
+        return cls(tokens, question, context, _spell(tokenizer, before), _spell(tokenizer, after))
+
+    def own_tokens(self, span: Chars | None) -> tuple[int, ...]:
+        """The tokens that hold nothing but the span's text. Position 0 is never among them."""
+        touching = self.tokens.overlapping([span]) if span else []
+        return tuple(at for at in touching if span and at > 0 and not any(_beyond(self.tokens, at, span)))
+
+
+def _beyond(tokens: Tokens, position: int, span: Chars) -> tuple[str, str]:
+    """A token's text before the span and after it. The space that opens a word is the word's own."""
+    start, end = tokens.offsets[position]
+    return tokens.text[start : span[0]].removesuffix(" "), tokens.text[span[1] : end]
+
+
+def _spell(tokenizer: Any, text: str) -> tuple[int, ...]:
+    """The ids of text from the middle of a prompt. Tokenised alone, it might gain a leading space."""
+    if not text:
+        return ()
+    lead = "\n" if text[0].isalnum() else "0"
+    return tuple(encode(tokenizer, lead + text).ids[len(encode(tokenizer, lead).ids) :])
+
+
+@dataclass(frozen=True)
+class Framing:
+    """What a run settles about its prompts when it starts, so that they can be built again on any day.
+
+    The defaults are those of folders that have no such record.
+    """
+
+    bos: int | None
+    date: str | None = None  # for a chat template that writes today's
+    closes_reasoning: bool = False
+    digest: str | None = None  # of a sample prompt's ids
+
+
+def choose_framing(tokenizer: Any, settings: Settings, bos: int | None, date: str | None = None) -> Framing:
+    """`bos` is the model's own. A chat template whose responses we could not read is refused."""
+    if settings.add_bos and (bos := tokenizer.bos_token_id) is None:
+        raise ModelError("add_bos needs a tokenizer that has a BOS token.")
+    prompter = Prompter(tokenizer, settings, Framing(bos, date, closes_reasoning=True))
+    if marker := (_OTHER_REASONING if settings.thinking else _CHANNELS).search(prompter.chat_template):
+        raise ModelError(
+            f"This chat template marks reasoning with {marker[0]}, and only <think> can be read. "
+            f'Use prompt="short" or "raw"{"" if _CHANNELS.search(marker[0]) else ", or leave thinking off"}.'
+        )
+    return replace(prompter.framing, date=date if prompter.writes_date else None, digest=prompter.digest())
 
 
 class Prompter:
     """Builds prompts for one tokenizer. With `allow_idk` they offer "I don't know" as an answer."""
 
     def __init__(
-        self, tokenizer: Any, settings: Settings, bos: int | None, *, allow_idk: bool = False
+        self, tokenizer: Any, settings: Settings, framing: Framing, *, allow_idk: bool = False
     ) -> None:
         if settings.chat and not getattr(tokenizer, "chat_template", None):
             raise ModelError(
                 'This model has no chat template. Use prompt="short", "raw" or your own template.'
             )
-        self.tokenizer, self.settings, self.bos = tokenizer, settings, bos
+        self.tokenizer, self.settings, self.framing = tokenizer, settings, framing
+        self.chat_template: str = tokenizer.get_chat_template() if settings.chat else ""
+        self.writes_date = bool(_TODAY.search(self.chat_template))
+        if framing.date:  # transformers lets no function into a template, so the date goes into its source
+            day = datetime.fromisoformat(framing.date)
+            self.chat_template = _TODAY.sub(
+                lambda call: json.dumps(day.strftime(call[2])), self.chat_template
+            )
         self.templates = _TEMPLATES.get(settings.prompt, (settings.prompt, settings.prompt))
         if allow_idk:
             short = [template.replace(_SHORT, _IDK_SHORT) for template in _TEMPLATES["short"]]
@@ -70,20 +142,34 @@ class Prompter:
             shift = at - (len(message) - len(message.lstrip()))
         moved = {name: (start + shift, end + shift) for name, (start, end) in spans.items() if start < end}
         # A chat template writes BOS itself if the model wants one.
-        tokens = encode(self.tokenizer, text, bos=None if self.settings.chat else self.bos)
-        return Prompt(tokens, moved.get("question"), moved.get("context"))
+        bos = None if self.settings.chat and not self.settings.add_bos else self.framing.bos
+        tokens = encode(self.tokenizer, text, bos=bos)
+        return Prompt.of(self.tokenizer, tokens, moved.get("question"), moved.get("context"))
+
+    def digest(self) -> str:
+        """Changes with the chat template or the tokenizer."""
+        ids = self.build("What is the capital of Peru?").tokens.ids
+        return hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:16]
 
     def _as_chat(self, message: str) -> str:
         system = [] if self.settings.system is None else [{"role": "system", "content": self.settings.system}]
         try:
-            return self.tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 [*system, {"role": "user", "content": message}],
+                chat_template=self.chat_template,
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=self.settings.thinking,
             )
         except Exception as error:  # templates raise what they like, as Gemma's does for a system message
             raise ModelError(f"The model's chat template refuses this prompt: {error}") from error
+        # DeepSeek-R1's template opens the reasoning block whatever it is told.
+        closes = self.framing.closes_reasoning and not self.settings.thinking and opens_reasoning(text)
+        return text + "\n</think>\n\n" * closes
+
+
+def opens_reasoning(prompt: str) -> bool:
+    return prompt.rstrip().endswith("<think>")
 
 
 def _fill(template: str, values: dict[str, str]) -> tuple[str, dict[str, Chars]]:

@@ -26,10 +26,6 @@ from anchorlens.visual.series import (
 )
 
 FLIP_RATE = "Verdicts flipped (%)"
-_KNOCKOUTS = {
-    "knockout": Style(TITLES["knockout"], SOLID),
-    "random": Style(TITLES["random"], DOTTED, filled=False),
-}
 _LAYER_PREDICTORS = {
     "probe": Style("Probe", SOLID),
     "probe_within_relation": Style("Probe, within relation", DASHED, filled=False),
@@ -60,19 +56,20 @@ _PATHWAY_PREDICTORS = {
 }
 
 
-def plot_flip_rates(curves: pd.DataFrame) -> Figure:
-    """Flip rate and ungrouped ΔP, under question knockout and under random knockout."""
+def plot_flip_rates(curves: pd.DataFrame, knockout: str = TITLES["knockout"]) -> Figure:
+    """Flip rate and ungrouped ΔP, under the run's knockout and under random knockout, if it has one."""
     if curves.empty:
         return empty_figure("Flip rate", NO_PROBE)
     colours = set_colours(curves["dataset"].unique())
-    rows = select(curves[curves["pathway"] == "all"], *_KNOCKOUTS)
+    styles = {"knockout": Style(knockout, SOLID)}
+    if (curves["condition"] == "random").any():
+        styles["random"] = Style(TITLES["random"], DOTTED, filled=False)
+    rows = select(curves[curves["pathway"] == "all"], *styles)
     figure, (flips, change) = panel_grid(
-        ["Flip rate", "ΔP over all examples"], legend=split_legend(colours, _KNOCKOUTS)
+        ["Flip rate", "ΔP over all examples"], legend=split_legend(colours, styles)
     )
     for axes, value, label in [(flips, "flip_rate", FLIP_RATE), (change, "delta_p", "ΔP")]:
-        draw_lines(
-            axes, rows, value, by="condition", styles=_KNOCKOUTS, colours=colours, layers=curves["layer"]
-        )
+        draw_lines(axes, rows, value, by="condition", styles=styles, colours=colours, layers=curves["layer"])
         reference_line(axes)
         label_axes(axes, "Layer", label)
     return figure

@@ -23,8 +23,13 @@ from anchorlens.visual.series import (
 
 Panels = Sequence[tuple[str, pd.DataFrame]]
 
+KNOCKOUTS = {
+    "question": "Question knockout",
+    "context": "Context knockout",
+    "both": "Question and context knockout",
+}
 TITLES = {
-    "knockout": "Question knockout",
+    "knockout": KNOCKOUTS["question"],
     "random": "Random knockout",
     "token_patch": "Subject and property swapped",
     "token_patch_subject": "Subject swapped",
@@ -78,10 +83,10 @@ def _plot(
     condition: str,
     grouped_by: str = "knockout",
     verdict: Verdict = "all",
-    added: Sequence[str] = (),
+    named: Mapping[str, str] | None = None,
 ) -> Figure:
-    """`added` are the names of the user's own conditions."""
-    titles = TITLES | {name: name for name in added}
+    """`named` gives the titles of more conditions, or other titles for ours."""
+    titles = TITLES | dict(named or {})
     check_choice("grouped_by", grouped_by, titles)
     check_choice("condition", condition, titles)
     check_choice("verdict", verdict, get_args(Verdict))

@@ -1,12 +1,13 @@
 """Which figures the report shows, and the sentence that says what each one means."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
 from anchorlens.results import Results
 from anchorlens.visual import controls, curves, detectors, experiments
+from anchorlens.visual.runs import knockout_title, plot_panels, with_warnings
 
 
 class Exhibit(NamedTuple):
@@ -15,38 +16,54 @@ class Exhibit(NamedTuple):
     figure: Figure
 
 
+def blocked_words(results: Results) -> str:
+    words = {"question": "the question's key words", "context": "the context"}
+    return words.get(results.record["settings"].get("block", "question"), " and ".join(words.values()))
+
+
+def warned(exhibits: Iterable[Exhibit], results: Results) -> Iterator[Exhibit]:
+    return (one._replace(figure=with_warnings(one.figure, results)) for one in exhibits)
+
+
 def main_figures(results: Results) -> Iterator[Exhibit]:
-    panels = [(results.record["model"]["name"], results.curves)]
+    panels = [(results.record["model"]["name"], results)]
     yield Exhibit(
         "ΔP against layer",
-        "How many points of probability the probe's first verdict gains or loses when attention to the "
-        "question's key words is blocked. Q-anchored examples are those whose verdict flips, so the two "
+        "How many points of probability the probe's first verdict gains or loses when attention to "
+        f"{blocked_words(results)} is blocked. Q-anchored examples are those whose verdict flips, so the two "
         "lines differ by construction: read them with the flip rates below.",
-        curves.plot_delta_p(panels),
+        plot_panels(curves.plot_delta_p, panels),
     )
     yield Exhibit(
         "Answer accuracy against layer",
         "How often the model's original answer was right in each group. A solid line above its dashed one "
         "means that Q-anchored examples are those that the model more often gets right.",
-        curves.plot_accuracy(panels),
+        plot_panels(curves.plot_accuracy, panels),
     )
 
 
 def control_figures(results: Results) -> Iterator[Exhibit]:
     if results.curves.empty:
         return
-    yield Exhibit(
-        "Question knockout against random knockout",
-        "The key words matter only if blocking them flips more verdicts, and moves ΔP further, than "
-        "blocking other tokens of the question.",
-        controls.plot_flip_rates(results.curves),
-    )
-    yield Exhibit(
-        "ΔP grouped by random flips",
-        "The main figure again, with random tokens blocked and the groups made from those flips. Any gap "
-        "between these lines shows what grouping by flips does on its own.",
-        _grouped_by_random(results),
-    )
+    knockout = knockout_title(results)
+    flip_rates = controls.plot_flip_rates(results.curves, knockout)
+    if knockout == curves.TITLES["knockout"]:
+        yield Exhibit(
+            "Question knockout against random knockout",
+            "The key words matter only if blocking them flips more verdicts, and moves ΔP further, than "
+            "blocking other tokens of the question. These lines hold all examples, also those with too few others.",
+            flip_rates,
+        )
+        yield Exhibit(
+            "ΔP grouped by random flips",
+            "The main figure again, with random tokens blocked and the groups made from those flips. Any gap "
+            "between these lines shows what grouping by flips does on its own.",
+            _grouped_by_random(results),
+        )
+    else:
+        yield Exhibit(
+            knockout, "How many verdicts it flips, and how far it moves ΔP over all examples.", flip_rates
+        )
     yield Exhibit(
         "Split by the probe's first verdict",
         "If nearly all flips are in one row, “Q-anchored” mostly restates the probe's first verdict. An "
@@ -95,7 +112,7 @@ def further_figures(results: Results) -> Iterator[Exhibit]:
             + "".join(f", {n:,} skipped ({why})" for why, n in about["skipped"].items())
             for dataset, about in entry["datasets"].items()
         ]
-        meaning = f"{entry['label']}. The pathways are those of question knockout. {'. '.join(counts)}."
+        meaning = f"{entry['label']}. The pathways are those of {knockout_title(results).lower()}. {'. '.join(counts)}."
         yield Exhibit(name, meaning, experiments.plot_intervention(results.curves, name, entry["label"]))
     extras: list[tuple[str, Callable[..., Figure], str, str]] = [
         (

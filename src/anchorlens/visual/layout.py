@@ -19,6 +19,7 @@ from anchorlens.visual.lettering import inches, literal, plain, shorten
 LABEL_SIZE = 10.5
 SMALL_SIZE = 9.5
 GREY = "#6b6b6b"
+_WARNING = "#a23b00"
 _LINE_HEIGHT = 0.2
 _LEGEND_KEY_WIDTH = 0.62  # the sample of the line, and the space around it
 
@@ -96,6 +97,27 @@ def panel_grid(
     return figure, panels
 
 
+def add_notes(figure: Figure, notes: Sequence[str]) -> Figure:
+    """Make room under the figure for a line or two of each note."""
+    if not notes:
+        return figure
+    text = "\n".join(_wrap(plain(note), figure.get_figwidth() - 0.3, SMALL_SIZE) for note in notes)
+    room = _LINE_HEIGHT * (0.85 * text.count("\n") + 1.5)
+    figure.set_figheight(figure.get_figheight() + room)
+    share = room / figure.get_figheight()
+    for axes in figure.axes:
+        box = axes.get_position(original=True)
+        axes.set_position((box.x0, share + (1 - share) * box.y0, box.width, (1 - share) * box.height))
+    for heading in figure.texts:
+        heading.set_y(share + (1 - share) * heading.get_position()[1])
+    for legend in figure.legends:
+        legend.set_bbox_to_anchor((0, share, 1, 1 - share))
+    figure.text(
+        0.5, share / 2, text, ha="center", va="center", fontsize=SMALL_SIZE, color=_WARNING, **literal()
+    )
+    return figure
+
+
 def label_axes(axes: Axes, x: str, y: str) -> None:
     axes.set_xlabel(x, fontsize=LABEL_SIZE)
     axes.set_ylabel(y, fontsize=LABEL_SIZE)
@@ -114,10 +136,10 @@ def empty_figure(title: str, reason: str) -> Figure:
     return figure
 
 
-def _wrap(title: str, width: float) -> str:
+def _wrap(title: str, width: float, size: float = LABEL_SIZE) -> str:
     lines = []
     for line in title.split("\n"):
-        fits = len(line) * width / max(inches(line, LABEL_SIZE), 0.01)
+        fits = len(line) * width / max(inches(line, size), 0.01)
         lines += [line] if len(line) <= fits else textwrap.wrap(line, max(int(fits * 0.95), 1), max_lines=3)
     return "\n".join(lines)
 

@@ -33,8 +33,8 @@ def render_report(
     """The whole page. To stay under 10 MB, a very large run's table of examples is shortened and says so."""
     figures = {
         "main": _images(gallery.main_figures(results)),
-        "controls": _images(gallery.control_figures(results)),
-        "further": _images([*experiments, *gallery.further_figures(results)]),
+        "controls": _images(gallery.warned(gallery.control_figures(results), results)),
+        "further": _images(gallery.warned([*experiments, *gallery.further_figures(results)], results)),
     }
     samples = _attention_views(results.attention)
     views = sum((view for _, view in samples), Html("", scripts=(script("unpack.js"), script("examples.js"))))
@@ -49,6 +49,7 @@ def render_report(
         "report.html",
         **values,
         figures=figures,
+        blocked=gallery.blocked_words(results),
         detectors=results.extras.get("detectors", pd.DataFrame()).to_dict("records"),
         skipped=_skip_counts(results.examples),
         skipped_patches=_skip_counts(_patched_examples(results)),

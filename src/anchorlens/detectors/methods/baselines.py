@@ -3,8 +3,6 @@
 P(True) is from Kadavath et al., "Language Models (Mostly) Know What They Know" (arXiv:2207.05221).
 """
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 
@@ -15,7 +13,7 @@ from anchorlens.engine.engine import Engine
 from anchorlens.example import Example
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.store.cache import Tensors
-from anchorlens.text.prompts import Prompter, continue_prompt
+from anchorlens.text.prompts import continue_prompt
 
 SELF_CHECK = "{question}\nProposed answer: {answer}\nIs it correct, yes or no?"
 
@@ -24,7 +22,7 @@ def p_true(_: Weights, examples: ExampleSet) -> Features:
     """The log-odds of "Yes" against "No" when the model is asked about its answer. NaN if too long."""
     runner, adapter = examples.runner, examples.runner.engine.adapter
     # A model that thinks first would not open with its verdict.
-    prompter = Prompter(adapter.tokenizer, replace(examples.settings, thinking=False), adapter.bos)
+    prompter = runner.prompter(thinking=False)
 
     def ask(example: Example) -> tuple[list[int], list[list[int]]]:
         text = SELF_CHECK.format(question=example.question, answer=example.answer)

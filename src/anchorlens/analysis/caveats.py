@@ -1,0 +1,109 @@
+"""Sentences on what could mislead a reader of a run's results. They hold users' text, unescaped."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from anchorlens.analysis.grid import same_size
+from anchorlens.results import Results
+from anchorlens.settings import Settings
+
+# Percentages above which a warning speaks up.
+DOMINANT_ANSWER = 20
+MANY_LOST = 10
+RANDOM_OFTEN_SHORT = 25
+CLEAR_AUC = 0.6  # with thousands of examples, even 0.55 has an interval above chance
+
+
+def weak_probes(results: Results) -> dict[str, str]:
+    """A sentence for each set whose probe, over the later layers, is not clearly better than chance."""
+    if results.findings.empty:
+        return {}
+    judged, found = results.findings.query("claim == 'probe_reads_correctness'"), {}
+    for name, status in zip(judged["dataset"], judged["status"], strict=True):
+        table = results.controls["auc"]
+        by_layer = table.loc[(table["dataset"] == name) & (table["predictor"] == "probe"), "auc"]
+        auc = by_layer.iloc[len(by_layer) // 2 :].mean()
+        if status != "supported" or auc < CLEAR_AUC:
+            found[name] = (
+                f"{name}: the probe's held-out AUC, {auc:.2f} in the later layers, is not clearly above chance. "
+                "Its curves may show only noise."
+            )
+    return found
+
+
+def about_settings(settings: Settings) -> Iterator[str]:
+    if settings.probe != "logistic" and settings.penalty != Settings.penalty:
+        yield f"penalty is for the logistic probe, and has no effect on {settings.probe}."
+    if settings.prompt.endswith(" ") and not settings.chat:
+        yield (
+            "The prompt template ends in a space. Tokenizers join a space to the word after it, so the model "
+            "may answer far worse. Remove the space."
+        )
+    if settings.block != "question":
+        yield (
+            "Knockout blocks the context, and no other part of a prompt is comparable to it in size and kind, so "
+            "there is no fair random control. Here Q-anchored means that this knockout flips the verdict."
+        )
+
+
+def about_examples(examples: pd.DataFrame, settings: Settings) -> Iterator[str]:
+    for name, rows in examples.groupby("dataset", sort=False):
+        used = rows[rows["skipped"].isna()].reindex(
+            columns=[*{*rows, "subject_visible", "restated_positions"}]
+        )
+        hides_question = settings.block != "context"
+        if hides_question and (count := used["subject_visible"].eq(True).sum()):
+            yield (
+                f"{name}: in {count:,} of {len(used):,} examples knockout leaves part of the subject visible: it is "
+                "at position 0, is probed, or shares a token with the template. add_bos=True moves it off position 0."
+            )
+        if hides_question and (count := sum(map(bool, used["restated_positions"].dropna()))):
+            yield (
+                f"{name}: {count:,} of {len(used):,} responses restate the subject before the probed token, and "
+                'knockout leaves that copy visible. To block it too, intervene with Knockout(["question", "restated"]).'
+            )
+        fair = same_size(used).sum()
+        if settings.block == "question" and 100 * (len(used) - fair) > RANDOM_OFTEN_SHORT * len(used):
+            yield (
+                f"{name}: random knockout blocks as many tokens as question knockout in only {fair:,} of "
+                f"{len(used):,} examples. The findings compare the two on those. The curves hold all examples, "
+                "which favours question knockout."
+            )
+        if not settings.thinking and (
+            count := rows["response"].str.match(r"(?s)\s*<think>(?!.*</think>)").sum()
+        ):
+            yield (
+                f"{name}: {count:,} responses end inside their reasoning. If this model always reasons, "
+                'set prompt="chat" and thinking=True.'
+            )
+
+
+def about_overview(overview: pd.DataFrame) -> list[str]:
+    found = []
+    for row in overview.to_dict("records"):
+        name, rows = row["dataset"], row["rows"]
+        repeated = (
+            row["top_answer_share"] * row["used"] / 100 > 1.5
+        )  # in a tiny set, one answer is a big share
+        if repeated and row["top_answer_share"] > DOMINANT_ANSWER:
+            found.append(
+                f"{name}: {row['top_answer_share']:.0f}% of the answers are {row['top_answer']!r}, so the "
+                "probe may read which answer was given. Compare it with the answer-only baseline."
+            )
+        if 100 * row["truncated"] > MANY_LOST * rows:
+            found.append(
+                f"{name}: {row['truncated']} of {rows} responses were cut off at the token limit, and may be "
+                "graded wrong for that alone. Allow more new tokens."
+            )
+        if 100 * row["skipped"] > MANY_LOST * rows:
+            found.append(
+                f"{name}: {row['skipped']} of {rows} rows were skipped, so the results may not hold for the "
+                "whole set. The examples' `skipped` column gives the reasons."
+            )
+        if row["retokenized"]:
+            found.append(
+                f"{name}: {row['retokenized']} of {rows} responses were tokenised again from text, so their "
+                "tokens may differ from those first generated."
+            )
+    return found

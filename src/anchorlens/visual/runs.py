@@ -1,0 +1,44 @@
+"""Figures of whole runs: each says what was knocked out, and warns of a probe that is near chance."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import PurePath
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from anchorlens.analysis.caveats import weak_probes
+from anchorlens.analysis.summary import regrouped
+from anchorlens.results import Results
+from anchorlens.visual.curves import KNOCKOUTS
+from anchorlens.visual.layout import add_notes
+
+
+def title(results: Results) -> str:
+    return PurePath(results.record["model"]["name"]).name
+
+
+def knockout_title(results: Results) -> str:
+    return KNOCKOUTS[results.record["settings"].get("block", "question")]
+
+
+def with_warnings(figure: Figure, results: Results, datasets: Iterable[str] | None = None) -> Figure:
+    """`datasets` are those that the figure shows, by default all."""
+    weak = weak_probes(results)
+    shown = weak.keys() if datasets is None else set(datasets)
+    return add_notes(figure, [text for name, text in weak.items() if name in shown])
+
+
+def plot_panels(plot: Callable[..., Figure], panels: Sequence[tuple[str, Results]], **options: str) -> Figure:
+    """One of the two main figures. Curves for a grouping that is not stored are computed now."""
+    grouped_by = options.get("grouped_by", "knockout")
+    condition, tables, notes, named = options.get("condition", grouped_by), [], [], dict[str, str]()
+    for heading, results in panels:
+        curves = results.curves
+        if not ((curves["condition"] == condition) & (curves["grouped_by"] == grouped_by)).any():
+            curves = pd.concat([curves, regrouped(results.examples, results.effects, condition, grouped_by)])
+        notes += [f"{heading}, " * (len(panels) > 1) + text for text in weak_probes(results).values()]
+        named |= {name: name for name in results.interventions}
+        if (blocked := knockout_title(results)) != KNOCKOUTS["question"]:
+            heading, named["knockout"] = f"{heading}\n{blocked}", "Knockout"
+        tables.append((heading, curves))
+    return add_notes(plot(tables, named=named, **options), notes)
