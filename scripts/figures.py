@@ -3,11 +3,12 @@
     python scripts/figures.py small       # the figures in the docs
     python scripts/figures.py published   # the paper's models; needs GPUs and access to gated weights
 
-Finished runs are kept in runs/, so the command can be stopped and started again.
+Finished runs are kept in runs/, so the command can be stopped and started again. A model that cannot run is left out.
 """
 
 import argparse
 import gc
+import sys
 from pathlib import Path
 
 import torch
@@ -50,19 +51,27 @@ def main() -> None:
     small = options.models == "small"
     data = {name: options.data / file if options.data else name for name, file in FILES.items()}
     runs = Path("runs/results" if small else "runs/published")
+    finished = []
     for model, settings in (SMALL if small else PUBLISHED).items():
-        print(al.run(model, data, out=runs / Path(model).name, **settings).overview.to_string())
+        try:
+            print(al.run(model, data, out=runs / Path(model).name, **settings).overview.to_string())
+            finished.append(model)
+        except (al.AnchorlensError, torch.OutOfMemoryError) as error:
+            print(f"Left out {model}: {error}", file=sys.stderr)
         gc.collect()  # free one model's weights before the next loads
         torch.cuda.empty_cache()
     for name, draw, models in (
         ("delta_p", al.plot_delta_p, PUBLISHED_DELTA_P),
         ("accuracy", al.plot_accuracy, PUBLISHED_ACCURACY),
     ):
-        path = (Path("docs/assets") if small else runs) / f"{name}.png"
-        draw([al.load(runs / Path(model).name) for model in (SMALL if small else models)]).savefig(
-            path, dpi=150 if small else 300
-        )
-        print(f"Wrote {path}")
+        if shown := [model for model in (SMALL if small else models) if model in finished]:
+            path = (Path("docs/assets") if small else runs) / f"{name}.png"
+            draw([al.load(runs / Path(model).name) for model in shown]).savefig(
+                path, dpi=150 if small else 300
+            )
+            print(f"Wrote {path}, with {', '.join(shown)}")
+    if not finished:
+        sys.exit("No model finished, so there is nothing to draw.")
 
 
 if __name__ == "__main__":

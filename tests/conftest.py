@@ -54,5 +54,6 @@ def quick_pictures(monkeypatch):
     """Drawing takes most of a tiny run's time, so tests of other things write placeholders."""
     monkeypatch.setattr("anchorlens.reporting.render_report", lambda *_, **__: "report")
     monkeypatch.setattr(
-        "anchorlens.visual.layout.Picture.savefig", lambda self, path: path.write_text("picture")
+        "anchorlens.visual.layout.Picture.savefig",
+        lambda self, file, **_: (file.write if hasattr(file, "write") else file.write_bytes)(b"picture"),
     )

@@ -2,6 +2,7 @@
 
 import zlib
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 import transformers as hf
@@ -15,6 +16,7 @@ HAS_HOOKED = version("transformer-lens").startswith("3.")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 KINDS = ["bridge", "hooked"] if HAS_HOOKED else ["bridge"]
 FAMILIES = ["llama3", "llama3.2", "mistral", "qwen3", "gpt2", "pythia", "gemma2"]
+FORMAT_1 = Path(__file__).parent / "stored" / "format-1"
 N_LAYERS, N_HEADS, D_MODEL, VOCABULARY = 3, 4, 32, 900
 CHAT = (
     "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content | trim }}<|end|>\n{% endfor %}"
@@ -60,6 +62,7 @@ def config(family, **changes):
         "mistral": (hf.MistralConfig, gated | {"sliding_window": 4}),
         "qwen3": (hf.Qwen3Config, gated),
         "gemma2": (hf.Gemma2Config, gated | {"sliding_window": 100, "query_pre_attn_scalar": 8}),
+        "phi3": (hf.Phi3Config, gated),
         "gpt2": (hf.GPT2Config, {}),
         "pythia": (hf.GPTNeoXConfig, {"intermediate_size": 64}),
         "opt": (hf.OPTConfig, {"ffn_dim": 64, "init_std": 0.2}),

@@ -18,6 +18,7 @@ from anchorlens.progress import Progress
 from anchorlens.results import Results
 from anchorlens.settings import MODEL_OPTIONS, Settings, Verdict
 from anchorlens.store.cache import Cache
+from anchorlens.store.contents import damage_notes
 from anchorlens.store.folder import RunFolder
 from anchorlens.study import Study
 from anchorlens.visual import curves, runs
@@ -94,7 +95,9 @@ def load(folder: Folder, *, model: Any = None, progress: bool = True, **options:
     """
     check_options("load", options)
     place, shown = RunFolder(folder), Progress(progress)
-    results = place.read()
+    results = reporting.summarise(place.read())
+    for note in damage_notes(results):
+        shown.say(f"Note: {note}")
     settings, about = Settings(**results.record["settings"]), results.record["model"]
     cache = Cache(None if editing_hooks(about) else place.cache, shown)
     return Study(

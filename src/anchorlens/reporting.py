@@ -1,16 +1,19 @@
 """From a run's per-example tables to what people read: its summaries, warnings, figures and report."""
 
+import io
 from dataclasses import replace
 
 from anchorlens.analysis import caveats, summary
 from anchorlens.analysis.claims import CLAIMS
+from anchorlens.analysis.curves import patch_curves
 from anchorlens.analysis.findings import Claim
+from anchorlens.detectors.metrics import table_from_detections
 from anchorlens.experiments import RECIPES
 from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.progress import Progress
 from anchorlens.results import Results
 from anchorlens.settings import Settings
-from anchorlens.store.files import write_file
+from anchorlens.store.contents import damage_notes, still_lost
 from anchorlens.store.folder import RunFolder
 from anchorlens.visual.curves import plot_accuracy, plot_delta_p
 from anchorlens.visual.gallery import Exhibit
@@ -18,30 +21,73 @@ from anchorlens.visual.report import render_report
 from anchorlens.visual.runs import plot_panels, title
 from anchorlens.visual.summary import study_summary
 
+_OUTDATED = (
+    b'<div class="al-notice"><b>Out of date.</b> An experiment has added results that this page lacks. '
+    b"If it is not running any more, <code>anchorlens report</code> writes the page again.</div>"
+)
+
+
+def summarise(results: Results) -> Results:
+    """The results, with any table that follows from the others and is lacking."""
+    extras = dict(results.extras)
+    if "patches" in extras and "patch_curves" not in extras:
+        extras["patch_curves"] = patch_curves(extras["patches"])
+    if "detections" in extras and "detectors" not in extras:
+        extras["detectors"] = table_from_detections(extras["detections"], results.examples)
+    results = replace(results, extras=extras)
+    if not results.overview.empty:
+        return results
+    tables, added = (results.examples, results.effects, results.scores), results.interventions
+    return replace(
+        results, **summary.analyse(*tables, extras=extras, claims=all_claims(), self_grouped=added)._asdict()
+    )
+
 
 def publish(results: Results, folder: RunFolder | None, progress: Progress, *, draw: bool = True) -> Results:
-    """Bring the summaries up to date, then the folder and its pictures."""
+    """Bring the summaries up to date, and save them with the pictures. Without `draw`, the report says that it lags."""
     if results.overview.empty:
         progress.say("Computing intervals and controls")
-        with progress.timed("statistics"):
-            tables, added = (results.examples, results.effects, results.scores), results.interventions
-            found = summary.analyse(*tables, extras=results.extras, claims=all_claims(), self_grouped=added)
-        results = replace(results, **found._asdict())
-    if folder:
-        with progress.timed("saving"):
-            folder.write(results)
-    if folder and draw:
+    with progress.timed("statistics"):
+        results = summarise(results)
+    results = replace(results, damaged=still_lost(results))
+    if folder is None:
+        return results
+    try:
         progress.say("Drawing the figures and the report")
         with progress.timed("pictures"):
-            for name, plot in (("delta_p.png", plot_delta_p), ("accuracy.png", plot_accuracy)):
-                write_file(folder.path / name, plot_panels(plot, [(title(results), results)]).savefig)
-            write_file(folder.path / "report.html", report_page(results))
+            pictures = _pictures(results) if draw else _marked_outdated(folder)
+    except Exception:  # a picture that fails must not cost the results
+        folder.write(results, _marked_outdated(folder))
+        raise
+    with progress.timed("saving"):
+        folder.write(results, pictures)
     return results
+
+
+def _pictures(results: Results) -> dict[str, bytes]:
+    files = {"report.html": report_page(results)}
+    for name, plot in (("delta_p.png", plot_delta_p), ("accuracy.png", plot_accuracy)):
+        plot_panels(plot, [(title(results), results)]).savefig(image := io.BytesIO(), format="png")
+        files[name] = image.getvalue()
+    return files
+
+
+def _marked_outdated(folder: RunFolder) -> dict[str, bytes]:
+    page = folder.read_file("report.html")
+    return (
+        {"report.html": page.replace(b"<header>", _OUTDATED + b"<header>", 1)}
+        if page and _OUTDATED not in page
+        else {}
+    )
 
 
 def warnings(results: Results) -> list[str]:
     """Everything that a reader should know before trusting the numbers."""
-    found, model, settings = [], results.record["model"], Settings(**results.record["settings"])
+    found, model, settings = (
+        damage_notes(results),
+        results.record["model"],
+        Settings(**results.record["settings"]),
+    )
     if edits := sorted(editing_hooks(model)):
         found.append(f"These results are for the model under your hooks: {', '.join(edits)}.")
     found += caveats.about_settings(settings)

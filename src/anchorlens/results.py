@@ -60,6 +60,7 @@ class Results:
     overview: pd.DataFrame = field(default_factory=pd.DataFrame)
     findings: pd.DataFrame = field(default_factory=pd.DataFrame)
     controls: dict[str, pd.DataFrame] = field(default_factory=dict)
+    damaged: tuple[str, ...] = ()  # the folder's files that could not be used
 
     @property
     def interventions(self) -> dict[str, dict[str, Any]]:

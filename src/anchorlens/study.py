@@ -364,7 +364,7 @@ class Study:
                 found, own = self._folder.read(), self._results.record
                 if (found.record["settings"], found.record["model"]) != (own["settings"], own["model"]):
                     raise FolderError(f"{self._folder.path} now holds another run.")
-                self._results = found
+                self._results = reporting.summarise(found)
             yield self._runner.fresh()
 
     def _commit(self, results: Results, runner: Runner, *, draw: bool = True) -> None:

@@ -7,8 +7,9 @@ import datasets
 import pandas as pd
 import pytest
 
-from anchorlens.data import Question, read_questions
+from anchorlens.data import Question, fingerprint, load_sets, read_questions
 from anchorlens.errors import DataError
+from anchorlens.pipeline.record import as_recorded
 
 REAL = Path(__file__).resolve().parents[3] / "shared" / "data"
 needs_real = pytest.mark.skipif(not REAL.is_dir(), reason="the published files are not beside the checkout")
@@ -159,3 +160,19 @@ def test_real_popqa_equals_pandas_reading():
         assert (ours.id, ours.question, ours.relation) == (theirs.id, theirs.question, theirs.prop)
         assert (ours.subject, ours.popularity) == (theirs.subj or None, int(theirs.s_pop))
         assert set(ours.answers) == {answer.strip() for answer in json.loads(theirs.possible_answers)}
+
+
+def test_a_repeated_triviaqa_question_weighs_once_but_in_an_older_folder(hub):
+    rows = [TRIVIA | {"question_id": f"t{n}", "question": f"Who is {n}?"} for n in range(30)]
+    hub[HUB["TriviaQA"][0]] = rows + rows[:20]
+    found = load_sets("triviaqa", limit=25)["TriviaQA"]
+    assert len({row.question for row in found.questions}) == 25
+    assert found.notes == ["Left out, so that each question weighs once: 20 repeats."]
+    hub[HUB["TriviaQA"][0]] = rows
+    assert {row.id for row in found.questions} == {
+        row.id for row in load_sets("triviaqa", limit=25)["TriviaQA"].questions
+    }
+    hub[HUB["TriviaQA"][0]] = rows + rows[:20]
+    as_released = sorted(read_questions("triviaqa").questions, key=lambda row: row.id)
+    older = {"datasets": {"TriviaQA": {"hash": fingerprint(as_released)}}}
+    assert len(as_recorded(load_sets("triviaqa"), older)["TriviaQA"].questions) == 50

@@ -75,7 +75,7 @@ def test_later_calls_add_to_earlier_ones_without_the_model(opened):
 
 
 def test_a_stop_keeps_what_was_finished(opened, monkeypatch):
-    def interrupted(self, engine):
+    def interrupted(self):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(reweighting.Learner, "learn", interrupted)

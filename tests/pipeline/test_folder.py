@@ -1,6 +1,5 @@
 """The run folder: it reopens whole, refuses another run, and loses nothing to a fault."""
 
-import errno
 import json
 import os
 import shutil
@@ -15,6 +14,7 @@ import anchorlens as al
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.readouts import Attention
 from anchorlens.pipeline import runner
+from anchorlens.pipeline.ranks import Ranks
 from anchorlens.store.folder import RunFolder
 
 OPTIONS = {"grader": tiny.coin, "max_new_tokens": 3, "progress": False}
@@ -113,7 +113,10 @@ def test_another_penalty_and_probe_seed_need_no_pass(run, tmp_path, calls):
 
 
 def test_two_runs_cannot_write_one_folder(run, tmp_path):
-    with RunFolder(tmp_path).locked(), pytest.raises(al.AnchorlensError, match="Another run is writing"):
+    with (
+        RunFolder(tmp_path).locked(),
+        pytest.raises(al.AnchorlensError, match=r"Another run is writing.*delete .*\.lock"),
+    ):
         run(tmp_path)
 
 
@@ -129,25 +132,52 @@ def test_a_damaged_shard_is_computed_again(run, tmp_path, calls, damage):
     assert calls == ["run"]
 
 
-@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
-@pytest.mark.parametrize("at_write", [1, 7, 15, 26, 27, 30])
-def test_a_run_carries_on_after_a_fault_at_any_stage(run, tmp_path, monkeypatch, calls, fault, at_write):
-    expected, writes = run(None), []
-    whole_run = len(calls)
+def test_a_subset_of_the_reused_rows_needs_no_pass_and_a_superset_only_the_new_ones(
+    run, model_of, tmp_path, calls
+):
+    whole = run(tmp_path / "a", limit=50).examples.set_index("id")
+    expected = run(None, limit=35)
     calls.clear()
+    found = run(tmp_path / "b", reuse=tmp_path / "a", limit=35)
+    assert calls == []
+    assert_same(found, expected)
+    assert found.examples["token_ids"].tolist() == whole.loc[found.examples["id"], "token_ids"].tolist()
+    larger = run(None, reuse=tmp_path / "a")
+    assert larger.record["routes"]["answers"][0]["sequences"] == 10
+    assert_same(larger, run(None))
 
-    def failing(descriptor):
-        writes.append(descriptor)
-        if len(writes) == at_write:
-            raise fault
 
-    monkeypatch.setattr(os, "fsync", failing)
-    with pytest.raises((KeyboardInterrupt, al.AnchorlensError), match=r"^$|free some space"):
-        run(tmp_path)
-    assert_same(run(tmp_path), expected)
-    assert len(calls) <= whole_run + 1
-    assert (tmp_path / "report.html").exists()
-    assert not list(tmp_path.rglob(".partial-*"))
+@pytest.fixture
+def two_ranks(monkeypatch):
+    """Rank 0 of two. The other's answer to each gather is `change` of ours."""
+
+    def start(change):
+        monkeypatch.setattr(
+            Ranks, "__init__", lambda self, _: vars(self).update(index=0, count=2, _state=None)
+        )
+        monkeypatch.setattr(Ranks, "gather", lambda _, value: [value, change(value)])
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda value: False if value is True else value, "Rank 1 does not see"),
+        (
+            lambda value: value | {"dtype": "bfloat16"} if isinstance(value, dict) else value,
+            "differ in their dtype",
+        ),
+    ],
+)
+def test_ranks_that_disagree_or_share_no_folder_stop_before_any_work(
+    run, two_ranks, tmp_path, calls, change, message
+):
+    two_ranks(change)
+    with pytest.raises(al.AnchorlensError, match=message):
+        run(tmp_path / "run")
+    assert calls == []
+    assert not (tmp_path / "run").exists()
 
 
 SCRIPT = """
@@ -190,7 +220,7 @@ def test_a_killed_run_carries_on_with_two_ranks(command, tmp_path):
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     killed = subprocess.run(
-        [sys.executable, *arguments], env=environment | {"KILL_AT": "4"}, capture_output=True
+        [sys.executable, *arguments], env=environment | {"KILL_AT": "5"}, capture_output=True
     )
     assert killed.returncode == -9
     with pytest.raises(al.AnchorlensError, match="has not finished"):

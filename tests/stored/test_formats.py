@@ -2,15 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
+from tiny import FORMAT_1
 
 import anchorlens as al
-
-FORMAT_1 = Path(__file__).parent / "format-1"
 
 
 def test_a_run_of_format_1_opens_whole():
@@ -73,3 +71,23 @@ def test_the_cache_of_format_1_is_still_found(tmp_path, mode):
     assert {path.stem for path in tmp_path.glob("cache/*")} == set(
         json.loads((FORMAT_1.parent / "shard-names.json").read_text())[mode]
     )
+
+
+@pytest.mark.usefixtures("quick_pictures")
+def test_a_finished_folder_accepts_its_command_although_our_rules_have_changed(tmp_path, monkeypatch):
+    rows = [row | {"question": f"{row['subject']}: {row['question']}"} for row in tiny.answered()]
+    rows = [{key: value for key, value in row.items() if key not in ("correct", "subject")} for row in rows]
+    options = {
+        "model": str(FORMAT_1 / "model"),
+        "data": rows,
+        "grader": tiny.coin,
+        "out": tmp_path,
+        "progress": False,
+    }
+    with monkeypatch.context() as older:
+        older.setattr("anchorlens.pipeline.question_spans.copies", lambda *_: [])
+        first = al.run(**options, extractor=lambda question: (question.partition(":")[0], None))
+    again = al.run(**options, extractor=lambda question: (question.split(":")[0], None))
+    assert again.effects.equals(first.effects)
+    with pytest.raises(al.AnchorlensError, match="other labels or spans"):
+        al.run(**options, extractor=lambda question: (question.split()[-1], None))

@@ -21,7 +21,7 @@ Datasets = Annotated[list[str] | None, Option("--dataset", help="Only this data 
 Limit = Annotated[int | None, Option(help="A seeded random sample of this many rows of each set.")]
 Picture = Annotated[Path | None, Option("--output", "-o", help="Also save the figure: .png, .pdf or .svg.")]
 RunModel = Annotated[str | None, Option("--model", help="Where the run's model is now, if it has moved.")]
-Device = Annotated[str | None, Option(help="cuda, mps or cpu. Found by itself.")]
+Device = Annotated[str | None, Option(help="cuda, mps or cpu. By default cuda if there is one, or else cpu.")]
 DeviceMap = Annotated[
     str | None, Option(help="Split the model over devices: auto, or a JSON object of module to device.")
 ]

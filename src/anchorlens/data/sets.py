@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -44,6 +46,14 @@ def load_sets(
             )
         notes = [note for note in read.notes if given_name is None or note != GUESSED_NAME]
         sets[name] = replace(read, name=name, notes=notes, questions=_sample(read.questions, limit, seed))
+        if read.repeats_questions and len(once := _once_each(read.questions)) < len(read.questions):
+            note = (
+                f"Left out, so that each question weighs once: {len(read.questions) - len(once):,} repeats."
+            )
+            notes = [text for text in notes if not text.startswith("Repeated ids")] + [note]
+            sets[name] = replace(
+                sets[name], notes=notes, questions=_sample(once, limit, seed), with_repeats=sets[name]
+            )
     if not sets:
         raise DataError("The data is empty: there are no rows of questions.")
     return sets
@@ -65,6 +75,18 @@ def _named_sources(data: Any) -> list[tuple[Any, Any]]:
         is_all_builtin = name is None and isinstance(source, str) and source.casefold() == ALL_BUILTIN
         named += [(None, one) for one in BUILTIN_SETS] if is_all_builtin else [(name, source)]
     return named
+
+
+def _once_each(questions: list[Question]) -> list[Question]:
+    """Of rows that differ only in their id and gold answers, the one with the lowest id, with the answers of all."""
+    alike = defaultdict(list)
+    for question in questions:
+        alike[replace(question, id="", answers=())].append(question)
+    groups = (sorted(rows, key=lambda row: row.id) for rows in alike.values())
+    return [
+        replace(rows[0], answers=tuple(dict.fromkeys(chain(*(row.answers for row in rows)))))
+        for rows in groups
+    ]
 
 
 def _sample(questions: list[Question], limit: int | None, seed: int) -> list[Question]:

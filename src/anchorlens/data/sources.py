@@ -26,6 +26,8 @@ class QuestionSet:
     source: str  # a short description, with no folder in it
     questions: list[Question]
     notes: list[str] = field(default_factory=list)  # what the user should know about how it was read
+    repeats_questions: bool = False  # the published set has a row for each source of evidence
+    with_repeats: "QuestionSet | None" = None  # the same set before those were left out
 
 
 def read_questions(source: Any, *, columns: Columns | None = None, need_answers: bool = True) -> QuestionSet:
@@ -68,7 +70,9 @@ def read_questions(source: Any, *, columns: Columns | None = None, need_answers:
         raise DataError(f"{name or description}: {error}") from error.__cause__
     is_path = isinstance(source, str | os.PathLike)
     own_name = Path(description.removesuffix(".gz")).stem if is_path else "data"
-    return QuestionSet(name or shape.name or own_name, description, questions, table.notes + notes)
+    return QuestionSet(
+        name or shape.name or own_name, description, questions, table.notes + notes, shape.name == "TriviaQA"
+    )
 
 
 def _existing_file(source: str | os.PathLike[str]) -> Path:

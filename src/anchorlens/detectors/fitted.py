@@ -18,9 +18,10 @@ from anchorlens.detectors.training import Training, p_q_anchored
 from anchorlens.engine.recorded import RecordedModel, check_options
 from anchorlens.errors import AnchorlensError
 from anchorlens.example import Example, to_table
+from anchorlens.models.adapter import TOO_LONG
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.labelling import Extractor, Labeller
-from anchorlens.pipeline.responses import TOO_LONG, Responder
+from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
 from anchorlens.probes.crossfit import Split
 from anchorlens.probes.folds import assign_folds, assign_groups

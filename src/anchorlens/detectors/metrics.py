@@ -37,6 +37,17 @@ def detector_table(dataset: str, rows: pd.DataFrame, scores: dict[str, Scores]) 
     return build(blocks, TABLE_COLUMNS)
 
 
+def table_from_detections(detections: pd.DataFrame, examples: pd.DataFrame) -> pd.DataFrame:
+    """The same table for all sets, from the stored scores."""
+    tables = []
+    for dataset, own in detections.groupby("dataset", sort=False):
+        rows = examples[(examples["dataset"] == dataset) & examples["skipped"].isna()]
+        wide = own.pivot(index="id", columns="detector", values="score").loc[rows["id"]]
+        scores = {name: wide[name].to_numpy(float) for name in own["detector"].unique()}
+        tables.append(detector_table(str(dataset), rows, scores))
+    return pd.concat(tables, ignore_index=True)
+
+
 def calibration_error(correct: Mask, p: Scores) -> float:
     """The mean gap between P(right) and the share that is right, over ten bins of equal width."""
     known = np.isfinite(p)

@@ -20,6 +20,7 @@ from anchorlens.engine.tree import Tree
 from anchorlens.errors import ModelError
 from anchorlens.models.adapter import Adapter
 from anchorlens.models.checks import BLOCKED, Checker
+from anchorlens.models.failures import is_out_of_memory
 from anchorlens.models.user_hooks import UserHooks
 from anchorlens.settings import Mode, check_integer
 
@@ -115,8 +116,8 @@ class Engine:
                         found.update(zip(chunk, work(self._routes[choices[chunk[0]][0]], chunk), strict=True))
                     del waiting[: len(chunk)]
                     continue
-                except RuntimeError as error:
-                    if not any(sign in str(error) for sign in ("out of memory", "can't allocate memory")):
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
                         raise
                     if len(chunk) == 1 and self._budget <= 16:
                         raise ModelError(
@@ -163,8 +164,8 @@ class Engine:
         expected = torch.stack(WholeRows(self.adapter, 64).run(passes, readout))
         try:
             found = torch.stack(kind(self.adapter, 64).run(passes, readout))
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # an architecture may reject a shortcut's inputs in any way
+            if is_out_of_memory(error):
+                raise
             return f"it fails on this model ({type(error).__name__}: {error})"
         return None if self.checker.close(found, expected) else "it gives other results"

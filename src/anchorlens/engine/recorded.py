@@ -39,7 +39,15 @@ class RecordedModel:
         **loading: Any,
     ) -> None:
         self.record, self._given, self._mode, self._progress = record, given, mode, progress
-        self._for_detector, self._batch_tokens, self._loading = for_detector, batch_tokens, loading
+        self._for_detector, self._batch_tokens = for_detector, batch_tokens
+        self._loading = {name: value for name, value in loading.items() if value is not None}
+        split = loading.get("device_map")
+        self.asked = {
+            "revision": loading.get("revision"),
+            "dtype": loading.get("dtype") and str(loading["dtype"]).removeprefix("torch."),
+            "device_map": split if isinstance(split, str) else None,  # a map by module fits one machine
+            "trust_remote_code": bool(loading.get("trust_remote_code")),
+        }
         self._by_name = given is None or isinstance(given, str | os.PathLike)
         self._engine: Engine | None = None
         self._trusted = False
@@ -72,13 +80,30 @@ class RecordedModel:
             return adapt(self._given).device
         return choose_device(self._loading.get("device"), self._loading.get("device_map"))
 
+    def follow(self, earlier: dict[str, Any]) -> None:
+        """Where this run asks for what an `earlier` one did, load what that one got: a branch may have moved on."""
+        if not self._by_name or not earlier:
+            return
+        # An older folder does not say what was asked, and on a GPU its default dtype depended on the card.
+        was = earlier.get("loading") or ({"dtype": None} if earlier["device"] == "cuda" else {})
+        keys = ["dtype", "revision"] if self._is_named(earlier) else ["dtype"]
+        self._loading |= {
+            key: earlier[key] for key in keys if key in was and was[key] == self.asked[key] and earlier[key]
+        }
+
+    def _is_named(self, record: dict[str, Any]) -> bool:
+        return os.fspath(self._given or DEFAULT_MODEL) == record["source"]
+
     def _load(self) -> Engine:
-        model = self._given
-        loading = {name: value for name, value in self._loading.items() if value is not None}
+        model, loading = self._given, self._loading
         if self._by_name and self.record is not None:
-            loading = {"dtype": self.record["dtype"]} | loading
-            if model is None:
-                model, loading = self.record["source"], {"revision": self.record["revision"]} | loading
+            recorded = {"dtype": self.record["dtype"]}
+            if model is None or self._is_named(self.record):
+                model, recorded["revision"] = self.record["source"], self.record["revision"]
+            # Trust in remote code is never taken from a folder, which may be someone else's.
+            if torch.cuda.is_available() and "device" not in loading:
+                recorded["device_map"] = self.record.get("loading", {}).get("device_map")
+            loading = recorded | loading
         if self._by_name:
             self._progress.say(f"Loading {model or DEFAULT_MODEL}")
         return Engine(adapt(model, **loading), mode=self._mode, batch_tokens=self._batch_tokens)

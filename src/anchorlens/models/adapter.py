@@ -21,6 +21,7 @@ KVCache = list[tuple[Keys, Keys]]  # keys and values, one pair per layer
 
 # Our hooks are added at a context level of their own, so removing them leaves the user's.
 _LEVEL = 1 << 20
+TOO_LONG = "longer than the model's context"
 
 
 class _Done(Exception):
@@ -35,6 +36,8 @@ class Output:
 
 class Adapter(ABC):
     """A TransformerLens model, its tokenizer and its sizes."""
+
+    too_long = TOO_LONG  # why a row of over `n_ctx` tokens is skipped
 
     def __init__(self, model: Any) -> None:
         self.model, self.tokenizer, cfg = model, model.tokenizer, model.cfg

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from anchorlens.models.adapter import Adapter, Keys, KVCache
+from anchorlens.models.config import check_architecture, commit_in, rope_switch
 
 
 class _SharedCache(DynamicCache):
@@ -21,6 +22,14 @@ class _SharedCache(DynamicCache):
 
 
 class BridgeAdapter(Adapter):
+    def __init__(self, model: Any) -> None:
+        config = model.original_model.config
+        check_architecture(type(model.original_model).__name__, config)
+        super().__init__(model)
+        if (switch := rope_switch(config)) and switch < self.n_ctx:
+            self.n_ctx = switch
+            self.too_long = f"longer than {switch:,} tokens, where the model's LongRoPE changes scale"
+
     @property
     def network(self) -> Any:
         return self.model.original_model
@@ -40,7 +49,8 @@ class BridgeAdapter(Adapter):
     def describe(self) -> dict[str, Any]:
         return {
             "name": self.network.config.name_or_path or self.model.cfg.model_name,
-            "revision": getattr(self.network.config, "_commit_hash", None),
+            "revision": getattr(self.network.config, "_commit_hash", None)
+            or commit_in(self.tokenizer.init_kwargs.values()),
             "weight_processing": "compatibility mode" if self.model.compatibility_mode else "none",
         }
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from anchorlens.data import QuestionSet
 from anchorlens.interventions import OWN_CONDITIONS
-from anchorlens.models.loading import choose_device, choose_dtype, count_parameters, load_config
+from anchorlens.models.config import count_parameters, load_config
+from anchorlens.models.loading import choose_device, choose_dtype, expand
 from anchorlens.pipeline.runner import SHARD_SIZE
 from anchorlens.settings import Settings
 
@@ -14,7 +15,7 @@ _TOKENS_AN_EXAMPLE = 64  # what the token tree holds before it starts afresh
 def estimate(model: str, sets: dict[str, QuestionSet], settings: Settings, **loading: Any) -> dict[str, int]:
     """Bytes for each large item."""
     trusted = bool(loading.get("trust_remote_code"))
-    config = load_config(model, revision=loading.get("revision"), trust_remote_code=trusted)
+    config = load_config(expand(model), revision=loading.get("revision"), trust_remote_code=trusted)
     device = choose_device(loading.get("device"), loading.get("device_map"))
     split = loading.get("device_map") is not None
     width = choose_dtype(

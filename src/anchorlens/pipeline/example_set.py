@@ -198,11 +198,15 @@ class ExampleSet:
             self.say(f"{what} skips {count} of {len(self.rows)} examples: {reason}.")
 
     def _shard(self, step: str, kind: str, passes: Sequence[Pass]) -> str:
-        def work(engine: Engine) -> Tensors:
-            return {"activations": torch.cat(engine.run(passes, Activations(self.settings.site)), dim=1)}
+        site = self.settings.site
+
+        def work(engine: Engine, chosen: Sequence[int]) -> Tensors:
+            return {
+                "activations": torch.cat(engine.run([passes[at] for at in chosen], Activations(site)), dim=1)
+            }
 
         # Passes that only hide tokens have the short key of format 1, so that its caches are still found.
         modes = {getattr(one.edit, "mode", None) for one in passes if one.edit} or {False}
         plain = len(modes) == 1 and all(one.hidden is not None for one in passes)
         key = [modes.pop(), [(one.tokens, one.hidden) for one in passes]] if plain else [passes]
-        return self.runner.ensure(step, kind, [self.settings.site, *key], work)
+        return self.runner.ensure(step, kind, [site, *key], work, [[site, one] for one in passes])

@@ -2,9 +2,13 @@
 
 import os
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
+
+from anchorlens.errors import AnchorlensError, FolderError
+from anchorlens.store.files import PARTIAL, writing
 
 
 class Ranks:
@@ -27,3 +31,34 @@ class Ranks:
     def wait(self) -> None:
         if self._state is not None:
             self._state.wait_for_everyone()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in their order."""
+        from accelerate.utils import gather_object
+
+        return [value] if self._state is None else gather_object([value])
+
+    def check_shared(self, folder: Path) -> None:
+        """Raise on every rank unless all see the file that rank 0 leaves in the folder."""
+        if self.count == 1:
+            return
+        mark = folder / f"{PARTIAL}{os.urandom(8).hex()}"
+        if self.index == 0:
+            with writing(mark):
+                mark.touch()
+        seen = self.gather((folder / self.gather(mark.name)[0]).exists())
+        mark.unlink(missing_ok=True)
+        if not all(seen):
+            raise FolderError(
+                f"Rank {seen.index(False)} does not see what rank 0 writes to {folder}. Put the run folder on a "
+                "file system that all nodes share."
+            )
+
+    def check_agree(self, facts: dict[str, Any]) -> None:
+        """Raise on every rank unless all have the same facts. Their shards would be mixed."""
+        first, *others = self.gather(facts)
+        for rank, own in enumerate(others, 1):
+            for name in (name for name in first if own[name] != first[name]):
+                raise AnchorlensError(
+                    f"The ranks differ in their {name}: rank 0 has {first[name]!r}, and rank {rank} has {own[name]!r}."
+                )

@@ -50,6 +50,27 @@ def set_record(questions: QuestionSet, result: SetResult) -> dict[str, Any]:
     }
 
 
+def what_ranks_share(record: Record, sets: dict[str, QuestionSet]) -> dict[str, Any]:
+    model = record["model"]
+    return {
+        **{key: str(value) for key, value in record["settings"].items()},
+        **{key: model.get(key) for key in ("dtype", "model_class", "transformer_lens", "framing")},
+        "weights": model["all_weights"],
+        "data": {name: _data_hash(asked) for name, asked in sets.items()},
+    }
+
+
+def as_recorded(sets: dict[str, QuestionSet], record: Record | None) -> dict[str, QuestionSet]:
+    """The sets, with their repeated rows if an older folder was made with those."""
+    hashes = {name: about["hash"] for name, about in record["datasets"].items()} if record else {}
+    return {
+        name: asked.with_repeats
+        if asked.with_repeats and hashes.get(name) == _data_hash(asked.with_repeats)
+        else asked
+        for name, asked in sets.items()
+    }
+
+
 def check_same_settings(folder: RunFolder, old: Record, new: Record, sets: dict[str, QuestionSet]) -> None:
     # A setting that an older folder lacks had its default there.
     was, now = asdict(Settings(**old["settings"])) | old["functions"], new["settings"] | new["functions"]

@@ -1,12 +1,13 @@
 """Step 1: each question's prompt and response, as token ids."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from anchorlens.data.question import Question
 from anchorlens.engine.decoding import Response, StopRule
+from anchorlens.engine.engine import Engine
 from anchorlens.errors import Skip
 from anchorlens.example import Example
 from anchorlens.pipeline.labelling import Labeller, unanswered
@@ -15,7 +16,6 @@ from anchorlens.store.cache import Tensors
 from anchorlens.text.positions import Chars, Tokens, as_decoded, decode, to_text
 from anchorlens.text.prompts import Prompt, continue_prompt
 
-TOO_LONG = "longer than the model's context"
 # A response that another model wrote may end in that model's marker, which is plain text to this one.
 _END_MARKERS = re.compile(r"(?:</s>|<eos>|<pad>|<end_of_turn>|<[|｜][^<>\s]+[|｜]>)(?:\s*<[^<>\s]+>)*\s*\Z")
 
@@ -57,20 +57,25 @@ class Responder:
         return [examples[index] for index in range(len(questions))]
 
     def _generate(self, prompts: list[list[int]]) -> list[Response]:
-        if not prompts:
-            return []
-        inputs = [prompts, self.rule.max_new_tokens, self.rule.one_line, sorted(self.rule.stop_ids)]
-        return _unpack(
-            self.runner.cached(
-                self.step, inputs, lambda engine: _pack(engine.generate(prompts, self.rule)), "answers"
-            )
-        )
+        def work(engine: Engine, chosen: Sequence[int]) -> Tensors:
+            return _pack(engine.generate([prompts[at] for at in chosen], self.rule))
+
+        rule = [self.rule.max_new_tokens, self.rule.one_line, sorted(self.rule.stop_ids)]
+        return self._cached(self.step, "answers", [prompts, *rule], work, [[one, rule] for one in prompts])
 
     def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[Response]:
-        if not pairs:
-            return []
-        return _unpack(
-            self.runner.cached("scores", pairs, lambda engine: _pack(engine.score(*zip(*pairs, strict=True))))
+        def work(engine: Engine, chosen: Sequence[int]) -> Tensors:
+            return _pack(engine.score(*zip(*(pairs[at] for at in chosen), strict=True)))
+
+        return self._cached("scores", "scores", pairs, work, pairs)
+
+    def _cached(
+        self, step: str, kind: str, inputs: object, work: Callable[..., Tensors], rows: Sequence[object]
+    ) -> list[Response]:
+        return (
+            _unpack(self.runner.cache.load(self.runner.ensure(step, kind, inputs, work, rows)))
+            if rows
+            else []
         )
 
     def _prepare(self, question: Question) -> tuple[Prompt, Tokens | None]:
@@ -99,7 +104,7 @@ class Responder:
         elif question.response is not None:
             tokens = continue_prompt(self.tokenizer, prompt.tokens, self._before_its_end(question.response))
         if len(prompt.tokens.ids) + (len(tokens.ids) if tokens else 1) > self.adapter.n_ctx:
-            raise Skip(TOO_LONG)
+            raise Skip(self.adapter.too_long)
         return prompt, tokens
 
     def _before_its_end(self, response: str) -> str:

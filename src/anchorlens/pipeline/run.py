@@ -12,31 +12,26 @@ Steps 2 and 3 go shard by shard through the cache, so a run that was stopped car
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, replace
-from datetime import datetime
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
-import pandas as pd
-
-from anchorlens.analysis.tables import EFFECT_COLUMNS, SCORE_COLUMNS, build
 from anchorlens.data import QuestionSet
 from anchorlens.engine.recorded import RecordedModel
 from anchorlens.errors import AnchorlensError, DataError
-from anchorlens.models.identity import identify
-from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline import record as records
 from anchorlens.pipeline.labelling import Labeller
+from anchorlens.pipeline.opening import open_run
 from anchorlens.pipeline.ranks import Ranks
+from anchorlens.pipeline.repair import repair
 from anchorlens.pipeline.runner import Runner, split_into_shards
-from anchorlens.pipeline.sets import SetResult, fit, run_model
+from anchorlens.pipeline.sets import SetResult, fit, joined, run_model
 from anchorlens.probes import check_probe
 from anchorlens.progress import Progress
 from anchorlens.results import Record, Results
 from anchorlens.settings import Settings
 from anchorlens.store.cache import Cache
 from anchorlens.store.folder import RunFolder
-from anchorlens.text.prompts import choose_framing
 
 Sets = dict[str, QuestionSet]
 
@@ -66,7 +61,10 @@ def run_study(
     cache = Cache(folder.cache if folder else None, progress, borrowed=reuse.cache if reuse else None)
     runner = Runner(settings, model, cache, progress)
     with folder.locked() if folder and leads else nullcontext():
-        record = _start(runner, labeller, sets, folder, reuse, writes=leads)
+        if folder:
+            ranks.check_shared(folder.path)
+            sets = records.as_recorded(sets, folder.started_record())
+        record = open_run(runner, labeller, sets, folder, reuse, ranks)
         new = {name: asked for name, asked in sets.items() if name not in record["datasets"]}
         if ranks.count > 1 and runner.cache is cache:  # ranks meet in the cache on disk
             _share_out(runner, labeller, new, ranks)
@@ -89,50 +87,6 @@ def run_study(
     return results, runner.fresh()
 
 
-def _start(
-    runner: Runner,
-    labeller: Labeller,
-    sets: Sets,
-    folder: RunFolder | None,
-    reuse: RunFolder | None,
-    writes: bool,
-) -> Record:
-    """Load the model, and return the record to carry on with. A folder that holds another run is refused."""
-    record, reused = records.new_record(labeller), reuse.read_record() if reuse else None
-    old = folder.started_record() if folder else None
-    if folder and old:
-        records.check_same_settings(folder, old, record, sets)
-    text = " ".join(row.question for asked in sets.values() for row in asked.questions[:8])[:400]
-    with runner.progress.timed("loading and checking the model"):
-        user_hooks, earlier = runner.engine.user_hooks, old or reused
-        record["model"] = identify(user_hooks, earlier["model"].get("hooks_text", "") if earlier else text)
-    adapter, day = runner.engine.adapter, ((reused or {}).get("model", {}).get("framing") or {}).get("date")
-    if not old:
-        framing = choose_framing(
-            adapter.tokenizer,
-            runner.settings,
-            adapter.bos,
-            day or datetime.now().isoformat(timespec="seconds"),
-        )
-        record["model"]["framing"] = asdict(framing)
-    for place, other in ((folder, old), (reuse, reused)):
-        if place and other:
-            records.check_same_model(place, other, record)
-    if user_hooks.active:
-        runner.progress.say(
-            "The model has hooks of its own: examples run one at a time, with no cache on disk."
-        )
-        runner.cache = Cache(None, runner.progress)
-    if old:
-        user_hooks.allowed = editing_hooks(old["model"])
-    elif folder and writes:
-        folder.write_record(record)
-    # Older folders lack some facts about the model, such as the length of its context.
-    runner.model.record = record["model"] | old["model"] if old else record["model"]
-    runner.prompter()
-    return old or record
-
-
 def _check_contexts(sets: Sets, settings: Settings) -> None:
     for name, questions in sets.items():
         has_context = any(row.context for row in questions.questions)
@@ -143,7 +97,7 @@ def _check_contexts(sets: Sets, settings: Settings) -> None:
 
 
 def _share_out(runner: Runner, labeller: Labeller, sets: Sets, ranks: Ranks) -> None:
-    ranks.wait()  # until the folder is ours
+    ranks.wait()  # until the record is written
     dealt = count()
     for name, asked in sets.items():
         own = [
@@ -157,7 +111,9 @@ def _gather(
     runner: Runner, labeller: Labeller, sets: Sets, record: Record, folder: RunFolder | None
 ) -> Results:
     """The per-example tables of the folder's finished sets and of the new ones."""
-    earlier = folder.read() if folder and record["datasets"] else None
+    earlier = folder.read(to_repair=True) if folder and record["datasets"] else None
+    if earlier:
+        earlier = repair(replace(earlier, record=record), runner, labeller, sets)
     new: list[SetResult] = []
     for name, asked in sets.items():
         if name not in record["datasets"]:
@@ -175,22 +131,4 @@ def _gather(
         return earlier
     if not earlier:  # by now we have seen which hooks edit on these inputs
         record["model"]["hooks"] = runner.engine.user_hooks.record()
-    old = earlier or Results(
-        record=record,
-        examples=new[0].examples[:0],
-        effects=build([], EFFECT_COLUMNS),
-        scores=build([], SCORE_COLUMNS),
-    )
-
-    def stacked(first: pd.DataFrame, more: list[pd.DataFrame]) -> pd.DataFrame:
-        return pd.concat([table for table in (first, *more) if len(table)] or [first], ignore_index=True)
-
-    return replace(
-        old.without_summaries(),
-        record=record,
-        examples=stacked(old.examples, [result.examples for result in new]),
-        effects=stacked(old.effects, [table for result in new for table in result.effects]),
-        scores=stacked(old.scores, [table for result in new for table in result.scores]),
-        probes=old.probes | {key: array for result in new for key, array in result.probes.items()},
-        attention=old.attention + [sample for result in new for sample in result.attention],
-    )
+    return joined(record, new, earlier)

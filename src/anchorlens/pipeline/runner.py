@@ -89,21 +89,26 @@ class Runner:
                 self._bar = outer
         return [found[index] for index in sorted(found)]
 
-    def ensure(self, step: str, kind: str, inputs: object, work: Callable[[Engine], Tensors]) -> str:
-        """The name of the cached result of `work`, which `inputs` must determine. Its routes count for `step`."""
+    def ensure(
+        self, step: str, kind: str, inputs: object, work: Callable[..., Tensors], rows: Sequence[object] = ()
+    ) -> str:
+        """The name of the cached result of `work`, which `inputs` must determine. Its routes count for `step`.
 
-        def compute() -> Tensors:
+        `work` gets the engine and, if the inputs of the `rows` are given, the indices of those to compute.
+        """
+
+        def compute(*chosen: Sequence[int]) -> Tensors:
             if self._bar is not None:
                 self._bar.set_postfix_str(step)
             before = self.engine.choices.copy()
-            tensors = work(self.engine)
+            tensors = work(self.engine, *chosen)
             self._choices[step] += self.engine.choices - before
             return tensors
 
-        return self.cache.ensure(kind, inputs, compute)
+        return self.cache.ensure(kind, inputs, compute, rows)
 
-    def cached(self, step: str, inputs: object, work: Callable[[Engine], Tensors], kind: str = "") -> Tensors:
-        return self.cache.load(self.ensure(step, kind or step, inputs, work))
+    def cached(self, step: str, inputs: object, work: Callable[[Engine], Tensors]) -> Tensors:
+        return self.cache.load(self.ensure(step, step, inputs, work))
 
     def with_routes(self, results: Results) -> Results:
         """The results, whose record says for each step that ran the model which routes it took, and why."""

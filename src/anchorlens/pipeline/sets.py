@@ -8,6 +8,7 @@ import torch
 
 from anchorlens import probes
 from anchorlens.analysis.pathways import delta_p, effects_table, flipped
+from anchorlens.analysis.tables import EFFECT_COLUMNS, SCORE_COLUMNS, empty
 from anchorlens.data import Question, QuestionSet
 from anchorlens.engine.passes import Pass
 from anchorlens.engine.patterns import attention_patterns
@@ -19,7 +20,7 @@ from anchorlens.pipeline.example_set import ExampleSet, choose_layer
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner, Shards
-from anchorlens.results import AttentionSample
+from anchorlens.results import AttentionSample, Record, Results
 from anchorlens.text.positions import token_labels
 
 _NOISE_SAMPLE = 128
@@ -81,6 +82,29 @@ def fit(runner: Runner, name: str, examples: pd.DataFrame, views: int) -> SetRes
     with progress.timed("attention views and noise floor"):
         attention, noise = _attention(used, views), _noise_floor(used, fitted)
     return SetResult(examples, effects, [fitted.scores], fitted.probes.named(name), attention, None, noise)
+
+
+def joined(record: Record, new: list[SetResult], earlier: Results | None = None) -> Results:
+    """The per-example tables of the `earlier` sets, then those of the new ones."""
+    old = earlier or Results(
+        record=record,
+        examples=new[0].examples[:0],
+        effects=empty(EFFECT_COLUMNS),
+        scores=empty(SCORE_COLUMNS),
+    )
+
+    def stacked(first: pd.DataFrame, more: list[pd.DataFrame]) -> pd.DataFrame:
+        return pd.concat([table for table in (first, *more) if len(table)] or [first], ignore_index=True)
+
+    return replace(
+        old.without_summaries(),
+        record=record,
+        examples=stacked(old.examples, [result.examples for result in new]),
+        effects=stacked(old.effects, [table for result in new for table in result.effects]),
+        scores=stacked(old.scores, [table for result in new for table in result.scores]),
+        probes=old.probes | {key: array for result in new for key, array in result.probes.items()},
+        attention=old.attention + [sample for result in new for sample in result.attention],
+    )
 
 
 def _noise_floor(used: ExampleSet, fitted: probes.FittedSet) -> dict[str, float] | None:

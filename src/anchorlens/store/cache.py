@@ -7,8 +7,9 @@ model can reuse it. The model is not in the hash: a folder holds one model.
 import hashlib
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,30 +20,47 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from anchorlens.progress import Progress
+from anchorlens.store.borrowing import BorrowedRows
+from anchorlens.store.borrowing import Tensors as Tensors
 from anchorlens.store.files import write_file
-
-Tensors = dict[str, Tensor]
 
 
 class Cache:
-    """Shards in `folder`, or in memory if there is none. Shards in `borrowed` are copied when needed."""
+    """Shards in `folder`, or in memory if there is none. What `borrowed` has is copied when needed."""
 
     def __init__(self, folder: Path | None, progress: Progress, *, borrowed: Path | None = None) -> None:
         self.folder, self.borrowed, self.progress = folder, borrowed, progress
         self._memory: dict[str, Tensors] = {}
         self._verified: set[str] = set()
+        self._rows = BorrowedRows(borrowed, partial(self._read, borrowed)) if borrowed else None
 
-    def ensure(self, kind: str, inputs: object, compute: Callable[[], Tensors]) -> str:
-        """The name of the shard for these inputs, which is computed unless it is there and whole."""
-        name = f"{kind}-{hashlib.sha256(json.dumps(inputs, default=_content).encode()).hexdigest()[:24]}.safetensors"
+    def ensure(
+        self, kind: str, inputs: object, compute: Callable[..., Tensors], rows: Sequence[object] = ()
+    ) -> str:
+        """The name of the shard for these inputs, which is computed unless it is there and whole.
+
+        Given the inputs of each of its `rows`, `compute` gets the indices of those that cannot be borrowed.
+        """
+        name = f"{kind}-{_hash(inputs)}.safetensors"
+
+        def make() -> tuple[Tensors, list[str]]:
+            keys = [_hash([kind, row]) for row in rows]
+            if tensors := self._read(self.borrowed, name):
+                return tensors, keys
+            if keys and self._rows:
+                return self._rows.complete(keys, compute), keys
+            return compute(range(len(keys))) if keys else compute(), keys
+
         if self.folder is None:
             if name not in self._memory:
-                self._memory[name] = self._read(self.borrowed, name) or compute()
+                self._memory[name] = make()[0]
             return name
         path = self.folder / name
         if not (name in self._verified and path.exists()) and not self._read(self.folder, name):
-            tensors = self._read(self.borrowed, name) or compute()
-            write_file(path, save(tensors, metadata={"checksum": _checksum(tensors)}))
+            tensors, keys = make()
+            write_file(
+                path, save(tensors, metadata={"checksum": _checksum(tensors), "rows": json.dumps(keys)})
+            )
         self._verified.add(name)
         return name
 
@@ -74,6 +92,10 @@ class Cache:
             pass
         self.progress.say(f"{folder / name} is damaged, and is computed again.")
         return None
+
+
+def _hash(inputs: object) -> str:
+    return hashlib.sha256(json.dumps(inputs, default=_content).encode()).hexdigest()[:24]
 
 
 def _content(value: Any) -> object:

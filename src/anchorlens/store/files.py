@@ -3,7 +3,8 @@
 import errno
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -17,7 +18,7 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 def write_file(path: Path, content: bytes | Callable[[Path], object]) -> None:
     """Write bytes, or let a function write a temporary file, which then takes the place of `path`."""
     temporary = path.with_name(f"{PARTIAL}{os.urandom(4).hex()}-{path.name}")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             temporary.write_bytes(content) if isinstance(content, bytes) else content(temporary)
@@ -26,6 +27,13 @@ def write_file(path: Path, content: bytes | Callable[[Path], object]) -> None:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the cause if `path` cannot be written."""
+    try:
+        yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise FolderError(

@@ -1,29 +1,28 @@
-"""Reading and writing a run's results. docs/run-folder.md describes the format."""
+"""A run's folder: one writer at a time, saves that are all or nothing, and checksums that show damage."""
 
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import pandas as pd
+import xxhash
 from filelock import FileLock, Timeout
+from pyarrow import ArrowException
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
 
 from anchorlens.errors import FolderError
-from anchorlens.results import AttentionSample, Record, Results
-from anchorlens.store.files import PARTIAL, to_csv, write_file
+from anchorlens.results import Record, Results
+from anchorlens.settings import Settings
+from anchorlens.store import contents
+from anchorlens.store.contents import BACKUP, RECORD
+from anchorlens.store.files import PARTIAL
+from anchorlens.store.saves import read_saved, save_together, tidy
 
 FORMAT_VERSION = 1
 
-_CORE = ("examples", "effects", "scores", "curves", "overview", "findings")
-_CONTROLS = ("auc", "agreement", "knowledge", "self_awareness")
-_EXTRAS = ("saliency", "idk", "patches", "patch_curves", "detections", "detectors", "transfer")
-_PER_EXAMPLE = ("examples", "effects", "scores", "saliency", "idk", "patches", "detections")
 _OUR_FILES = (
     "examples.parquet",
     "effects.parquet",
@@ -32,10 +31,11 @@ _OUR_FILES = (
     "delta_p.png",
     "accuracy.png",
 )
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, ArrowException, SafetensorError)
 
 
 class RunFolder:
-    """run.json is written last and lists the finished data sets, so a reader never sees half of one."""
+    """run.json lists the finished data sets and each result file's checksum. run.backup.json is its copy."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -43,20 +43,22 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the folder's only writer. The system frees the lock when a process dies."""
+        """Be the folder's only writer. Where the file system has flock, a process that dies frees the lock."""
         lock, is_new = FileLock(self.path / ".lock"), not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except Timeout:
             raise FolderError(
-                f"Another run is writing to {self.path}. Wait for it, or choose another folder."
+                f"Another run is writing to {self.path}. Wait for it, or choose another folder. If no run is "
+                f"going, a killed one has left its lock behind: delete {lock.lock_file}."
             ) from None
-        except OSError as error:
+        except (OSError, NotImplementedError) as error:
             raise FolderError(
-                f"Cannot write to the folder {self.path}: {error.strerror or error}."
+                f"Cannot write to the folder {self.path} and lock {lock.lock_file}: {error}."
             ) from error
         try:
+            tidy(self.path)
             for folder in (self.path, self.cache, self.path / "tables"):
                 for leftover in folder.glob(f"{PARTIAL}*"):
                     leftover.unlink()
@@ -69,7 +71,7 @@ class RunFolder:
     def started_record(self) -> Record | None:
         """The record of the run that has work in this folder, or None if the folder is free."""
         has_cache = any(self.cache.glob("*.safetensors"))
-        if (self.path / "run.json").exists():
+        if any(one is not None for one in self._records()):
             record = self.read_record()
             return record if record["datasets"] or has_cache else None
         if has_cache or any((self.path / name).exists() for name in _OUR_FILES):
@@ -79,81 +81,93 @@ class RunFolder:
         return None
 
     def read_record(self) -> Record:
-        if not (self.path / "run.json").is_file():
-            raise FolderError(f"{self.path} is no run folder: it has no run.json.")
-        with self._reading("run.json") as path:
-            record = json.loads(path.read_bytes())
-            version = int(record["format_version"])
-            missing = version <= FORMAT_VERSION and {"settings", "model", "datasets"} - record.keys()
-        if version > FORMAT_VERSION:
+        return self._parse(self._records())[0]
+
+    def read(self, *, to_repair: bool = False) -> Results:
+        """The results, with `damaged` naming each file that is left out. Only `to_repair` may lack essential ones."""
+        while True:
+            records = self._records()
+            results = self._read(records)
+            if not results.damaged or records == self._records():  # or a writer has saved meanwhile
+                break
+        if not to_repair and (lost := [name for name in results.damaged if name in contents.ESSENTIAL]):
             raise FolderError(
-                f"{self.path} has format {version}, from a newer anchorlens. Upgrade to open it."
+                f"{self.path / lost[0]} is missing or damaged. Give the command that made the run again: "
+                "it rebuilds the file from the cache."
             )
-        if missing:
-            raise FolderError(f"{path} is damaged: it has no {min(missing)}.")
-        return record
+        return results
 
     def write_record(self, record: Record) -> None:
-        write_file(self.path / "run.json", json.dumps(record, indent=2).encode())
+        self._save(record, {}, {})
 
-    def read(self) -> Results:
-        record = self.read_record()
-        finished = list(record["datasets"])
-        if not finished:
+    def write(self, results: Results, pictures: Mapping[str, bytes]) -> None:
+        """Pictures have no checksum: they are drawn again at every save, and a user may replace them."""
+        lost = dict.fromkeys(results.damaged, "lost")
+        self._save(results.record, contents.encode(results), pictures, lost)
+
+    def read_file(self, name: str) -> bytes | None:
+        try:
+            return read_saved(self.path, name)
+        except OSError as error:
+            raise FolderError(f"Cannot read {self.path / name}: {error.strerror or error}.") from error
+
+    def _save(
+        self,
+        record: Record,
+        files: dict[str, bytes],
+        pictures: Mapping[str, bytes],
+        lost: dict[str, str] | None = None,
+    ) -> None:
+        records = self._records()
+        checksums = (lost or {}) | (self._parse(records)[1] if any(records) else {})
+        checksums |= {name: xxhash.xxh3_64_hexdigest(content) for name, content in files.items()}
+        text = json.dumps({**record, "files": checksums}, indent=2).encode()
+        new = {**files, **pictures, RECORD: text, BACKUP: text}
+        save_together(self.path, {name: one for name, one in new.items() if one != self.read_file(name)})
+
+    def _records(self) -> list[bytes | None]:
+        return [self.read_file(name) for name in (RECORD, BACKUP)]
+
+    def _parse(self, records: list[bytes | None]) -> tuple[Record, dict[str, str], tuple[str, ...]]:
+        """The first whole record, its checksums, and which of the two files is in doubt."""
+        if all(text is None for text in records):
+            raise FolderError(f"{self.path} is no run folder: it has no run.json.")
+        for text, other in zip(records, (BACKUP, RECORD), strict=True):
+            if (record := _whole_record(text)) is None:
+                continue
+            if record["format_version"] > FORMAT_VERSION:
+                raise FolderError(
+                    f"{self.path} has format {record['format_version']}, from a newer anchorlens. Upgrade to open it."
+                )
+            agree = records[1] in (records[0], None)  # older folders have no backup
+            return record, record.pop("files", {}), () if agree else (other,)
+        raise FolderError(
+            f"{self.path / RECORD} is damaged and has no whole backup, so nothing says which model and settings "
+            "made this folder. Its Parquet tables still open in pandas. Run the study into a new folder."
+        )
+
+    def _read(self, records: list[bytes | None]) -> Results:
+        record, checksums, damaged = self._parse(records)
+        if not record["datasets"]:
             raise FolderError(
                 f"The run in {self.path} has not finished. Run the same command again to carry on."
             )
-        with self._reading("probes.safetensors") as path:
-            probes = {
-                key: value for key, value in load_file(path).items() if key.rpartition("/")[0] in finished
-            }
-        with self._reading("attention.json") as path:
-            samples = [AttentionSample(**sample) for sample in json.loads(path.read_bytes())]
-        extras = [name for name in _EXTRAS if (self.path / _file(name)).exists()]
-        return Results(
-            record=record,
-            probes=probes,
-            **{name: self._read_table(name, finished) for name in _CORE},
-            controls={name: self._read_table(name, finished) for name in _CONTROLS},
-            extras={name: self._read_table(name, finished) for name in extras},
-            attention=[sample for sample in samples if sample.dataset in finished],
-        )
-
-    def write(self, results: Results) -> None:
-        tables = {name: getattr(results, name) for name in _CORE} | results.controls | results.extras
-        for name, table in tables.items():
-            write_file(self.path / _file(name), table.to_parquet(index=False))
-        write_file(self.path / "curves.csv", to_csv(results.curves))
-        write_file(self.path / "findings.csv", to_csv(results.findings))
-        write_file(self.path / "probes.safetensors", save(results.probes))
-        write_file(
-            self.path / "attention.json",
-            json.dumps([asdict(sample) for sample in results.attention]).encode(),
-        )
-        self.write_record(results.record)
-
-    def _read_table(self, name: str, finished: list[str]) -> pd.DataFrame:
-        with self._reading(_file(name)) as path:
-            table = pd.read_parquet(path)
-        if "dataset" in table and not table["dataset"].isin(finished).all():
-            table = table[table["dataset"].isin(finished)].reset_index(drop=True)
-        for column in table.columns[table.dtypes == "object"]:  # Parquet's lists come back as arrays
-            table[column] = pd.Series(
-                [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in table[column]],
-                dtype=object,
-            )
-        return table
-
-    @contextmanager
-    def _reading(self, name: str) -> Iterator[Path]:
-        try:
-            yield self.path / name
-        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-            raise FolderError(
-                f"{self.path / name} is missing or damaged ({error}). "
-                "A run in a new folder can reuse this one's answers and activations."
-            ) from error
+        parts, needed = {}, [*contents.ALWAYS, *checksums]
+        for name in dict.fromkeys([*needed, *contents.ON_REQUEST]):
+            content = self.read_file(name)
+            if content is not None and checksums.get(name) in (None, xxhash.xxh3_64_hexdigest(content)):
+                with suppress(*_UNREADABLE):
+                    parts[name] = contents.decode(name, content, list(record["datasets"]))
+            if name not in parts and (name in needed or content is not None):
+                damaged += (name,)
+        return contents.assemble(record, parts, damaged)
 
 
-def _file(table: str) -> str:
-    return f"{table}.parquet" if table in _PER_EXAMPLE else f"tables/{table}.parquet"
+def _whole_record(text: bytes | None) -> Any:
+    with suppress(*_UNREADABLE):
+        record = json.loads(text or b"")
+        if record["format_version"] > FORMAT_VERSION:
+            return record
+        Settings(**record["settings"])
+        return record if {"model", "datasets", "functions"} <= record.keys() else None
+    return None

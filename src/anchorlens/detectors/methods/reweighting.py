@@ -8,6 +8,7 @@ From Luo et al. (arXiv:2601.07422). The model is frozen throughout.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import cycle, product
 
 import numpy as np
@@ -36,12 +37,12 @@ Strengths = Float[Tensor, "2 layer"]  # a and b, from layer 0 up to the one that
 
 def fit(training: Training) -> list[Fit]:
     examples, learner, fits = training.examples, Learner(training), []
-    learned = examples.runner.cached("strengths", learner.inputs(), learner.learn)
-    variants = [(learned[str(index)], plain.p_q) for index, plain in enumerate(training.plains)]
+    learned = learner.learn()
+    variants = [(own, plain.p_q) for own, plain in zip(learned, training.plains, strict=True)]
     for index, found in enumerate(reweighted(examples, variants)):
         plain = training.plains[index]
         [probe] = cross_fit(training.fitter(found), [plain.split], penalty=plain.penalty)
-        weights = {"strengths": learned[str(index)].numpy(), "reweighted_probe": probe.final}
+        weights = {"strengths": learned[index].numpy(), "reweighted_probe": probe.final}
         fits.append(Fit(weights, probe.held_out(found)[:, None]))
     return fits
 
@@ -83,23 +84,29 @@ class Learner:
         self.lines = [torch.tensor(calibrated(plain.probe, plain.logit).lines) for plain in self.plains]
         self.strengths = [torch.zeros(2, plain.layer + 1) for plain in self.plains]
 
-    def inputs(self) -> list[object]:
-        """All that the strengths depend on, to name them in the cache."""
-        by_row = [torch.tensor(np.stack([plain.p_q, plain.split.scorer])) for plain in self.plains]
-        steps = [STEPS, LEARNING_RATE, list(self._steps()), self.examples.settings.site]
-        return [steps, self.examples.examples, self.strengths, self.lines, by_row]
+    def learn(self) -> list[Strengths]:
+        """Each step's gradients go through the cache, so a stop loses one step at most."""
+        optimiser, runner = torch.optim.Adam(self.strengths, lr=LEARNING_RATE), self.examples.runner
+        by_row = [
+            torch.tensor(np.stack([plain.p_q, plain.split.scorer, plain.split.train]))
+            for plain in self.plains
+        ]
 
-    def learn(self, engine: Engine) -> Tensors:
-        optimiser = torch.optim.Adam(self.strengths, lr=LEARNING_RATE)
-        with self.examples.runner.progress.bar(f"{self.examples.name}: reweighting", STEPS, "step") as bar:
+        def work(rows: list[int], engine: Engine) -> Tensors:
+            return {str(index): own for index, own in enumerate(self.gradients(engine, rows))}
+
+        with runner.progress.bar(f"{self.examples.name}: reweighting", STEPS, "step") as bar:
             for rows in self._steps():
-                for strengths, gradient in zip(self.strengths, self.gradients(engine, rows), strict=True):
-                    strengths.grad = gradient
+                chosen = [self.examples.examples[row] for row in rows]
+                inputs = [runner.settings.site, rows, chosen, self.strengths, self.lines, by_row]
+                gradients = runner.cached("strengths", inputs, partial(work, rows))
+                for index, strengths in enumerate(self.strengths):
+                    strengths.grad = gradients[str(index)]
                 optimiser.step()
                 for strengths in self.strengths:
                     strengths.clamp_(min=0)[1].clamp_(max=1)  # b above 1 would make attention negative
                 bar.update()
-        return {str(index): strengths.detach() for index, strengths in enumerate(self.strengths)}
+        return [strengths.detach() for strengths in self.strengths]
 
     def gradients(self, engine: Engine, rows: Sequence[int]) -> list[Strengths]:
         """Each split's gradient of the loss, summed over its training examples among `rows`."""

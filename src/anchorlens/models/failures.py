@@ -1,0 +1,55 @@
+"""The many ways in which loading or running a model fails, each as one message that names the cause."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from anchorlens.errors import AnchorlensError, ModelError
+
+# CUDA and MPS, Linux, Windows, and Windows when it maps a file.
+_NO_MEMORY = ("out of memory", "allocate memory", "not enough memory", "paging file is too small")
+_CAUSES = {
+    "gated repo": "it is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`.",
+    "trust_remote_code": "it needs to run code from its repository. Read that code, then set trust_remote_code.",
+    "not a valid model identifier": "it is no local folder, and the hub has no such model. "
+    "If it is private, run `hf auth login`.",
+    "mixes CPU/disk offload": "TransformerLens cannot split a model between a GPU and the CPU or disk. "
+    'Use more GPUs or dtype="bfloat16", or keep all of it off the GPU.',
+    "couldn't connect": "it is no local folder or cached model, and the hub cannot be reached or refuses it.",
+}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        sign in str(error) for sign in _NO_MEMORY
+    )
+
+
+def is_rate_limit(error: BaseException | None) -> bool:
+    """transformers wraps the hub's answer in errors of its own."""
+    if error is None:
+        return False
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status == 429 or is_rate_limit(error.__cause__ or error.__context__)
+
+
+@contextmanager
+def explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except AnchorlensError:
+        raise
+    except Exception as error:
+        text = str(error).strip()
+        if is_out_of_memory(error):
+            reason = 'it does not fit in memory. Try dtype="bfloat16" or device_map="auto".'
+        elif is_rate_limit(error):
+            reason = (
+                "the hub is limiting your requests (HTTP 429). Wait a few minutes, or run `hf auth login` for a "
+                "higher limit. On a cluster, download it once and set HF_HUB_OFFLINE=1."
+            )
+        else:
+            known = (cause.format(name=name) for sign, cause in _CAUSES.items() if sign in text)
+            reason = next(known, text.splitlines()[0][:300] if text else type(error).__name__)
+        raise ModelError(f"Cannot load the model {name}: {reason}") from error

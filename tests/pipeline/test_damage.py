@@ -1,0 +1,113 @@
+"""Damage to any result file is noticed. What follows from other files is rebuilt, and the rest still opens."""
+
+import json
+import shutil
+
+import pandas as pd
+import pytest
+import tiny
+from golden.studies import tables_of
+
+import anchorlens as al
+from anchorlens.engine.engine import Engine
+from anchorlens.engine.readouts import Attention
+
+ESSENTIAL = ["examples.parquet", "effects.parquet", "scores.parquet", "probes.safetensors"]
+ADDED = {
+    "saliency.parquet",
+    "idk.parquet",
+    "patches.parquet",
+    "detections.parquet",
+    "tables/transfer.parquet",
+}
+pytestmark = pytest.mark.usefixtures("quick_pictures")
+
+
+def zero_some(path):
+    data = path.read_bytes()
+    middle = len(data) // 2
+    path.write_bytes(data[:middle] + bytes(16) + data[middle + 16 :])
+
+
+@pytest.fixture
+def run(model_of):
+    return lambda out, **options: al.run(
+        model_of(), {"Tiny": tiny.answered()}, out=out, folds=3, progress=False, **options
+    )
+
+
+def assert_tables(found, expected, but=()):
+    found, expected = tables_of(found), tables_of(expected)
+    assert found.keys() == expected.keys() - set(but)
+    for name in found:
+        pd.testing.assert_frame_equal(found[name], expected[name], check_dtype=False, obj=name)
+
+
+def test_damage_to_each_file_in_turn(run, tmp_path):
+    study = run(tmp_path)
+    for add in (study.saliency, study.idk, study.patch, lambda: study.detect("mixture")):
+        add()
+    expected = al.load(tmp_path)
+    names = {
+        path.relative_to(tmp_path).as_posix()
+        for path in [*tmp_path.glob("[!.]*.*"), *tmp_path.glob("tables/*")]
+    }
+    for name in sorted(names - {"report.html", "delta_p.png", "accuracy.png", "run.backup.json"}):
+        path = tmp_path / name
+        whole = path.read_bytes()
+        for damage in (zero_some, type(path).unlink):
+            damage(path)
+            if name in ESSENTIAL:
+                with pytest.raises(al.AnchorlensError, match=f"{name} is missing or damaged"):
+                    al.load(tmp_path)
+            else:
+                found = al.load(tmp_path, progress=False)
+                assert found.warnings[0].startswith(f"{name} is missing or damaged")
+                assert_tables(found, expected, but=[path.stem] * (name in ADDED))
+            path.write_bytes(whole)
+
+
+@pytest.mark.parametrize(
+    "name", [*ESSENTIAL, "attention.json", "run.json", "curves.csv", "tables/auc.parquet"]
+)
+def test_the_same_command_mends_the_folder_from_its_cache(run, tmp_path, monkeypatch, name):
+    expected, whole = run(tmp_path), (tmp_path / name).read_bytes()
+    zero_some(tmp_path / name)
+    readouts, real = [], Engine.run
+    monkeypatch.setattr(Engine, "run", lambda *given: readouts.append(type(given[2])) or real(*given))
+    run(tmp_path)
+    assert set(readouts) <= {Attention}
+    assert al.load(tmp_path).warnings == expected.warnings
+    assert_tables(al.load(tmp_path), expected)
+    assert name.endswith((".parquet", "run.json")) or (tmp_path / name).read_bytes() == whole
+
+
+def test_a_lost_experiment_is_reported_until_it_is_run_again(run, model_of, tmp_path):
+    expected = run(tmp_path).saliency().table
+    zero_some(tmp_path / "saliency.parquet")
+    al.load(tmp_path, model=model_of(), progress=False).answer_only()
+    study = al.load(tmp_path, model=object(), progress=False)
+    assert "saliency.parquet is missing or damaged" in study.warnings[0]
+    assert study.saliency().table.equals(expected)
+    assert not any("damaged" in warning for warning in al.load(tmp_path).warnings)
+
+
+def test_the_record_has_a_backup_and_an_edit_is_noticed(run, tmp_path):
+    expected, path = run(tmp_path / "a"), tmp_path / "a" / "run.json"
+    record = json.loads(path.read_text())
+    path.write_text(path.read_text()[:500])
+    assert_tables(run(None, reuse=tmp_path / "a"), expected)
+    path.write_text(json.dumps(record | {"settings": record["settings"] | {"seed": 1}}))
+    assert "one was edited or damaged" in al.load(tmp_path / "a", progress=False).warnings[0]
+    path.write_text("{")
+    (tmp_path / "a" / "run.backup.json").unlink()
+    with pytest.raises(al.AnchorlensError, match="no whole backup"):
+        run(None, reuse=tmp_path / "a")
+
+
+def test_a_folder_of_format_1_opens_without_its_derived_files(tmp_path):
+    stored = tiny.FORMAT_1 / "run"
+    folder = shutil.copytree(stored, tmp_path / "run")
+    (folder / "attention.json").unlink()
+    (folder / "tables" / "curves.parquet").write_bytes(b"PAR1")
+    pd.testing.assert_frame_equal(al.load(folder, progress=False).curves, al.load(stored).curves)
