@@ -224,6 +224,7 @@ class Trace:
             answer_positions=self.answer_positions,
             layer=layer,
             heads=heads,
+            blocks_context=self._example.blocked_positions != self._example.question_positions,
         )
 
     def head_map(self) -> Experiment:

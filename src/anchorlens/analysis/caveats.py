@@ -52,6 +52,12 @@ def about_examples(examples: pd.DataFrame, settings: Settings) -> Iterator[str]:
         used = rows[rows["skipped"].isna()].reindex(
             columns=[*{*rows, "subject_visible", "restated_positions"}]
         )
+        if len(used) and "restated_positions" not in rows.dropna(axis=1, how="all"):
+            yield (
+                f"{name}: its spans come from an earlier release, which blocks one copy of a repeated subject, and "
+                "on Llama 3 and Qwen lets the template's line break into the control and out of answer_only. "
+                "For corrected spans, run into a new folder and name this one with reuse."
+            )
         hides_question = settings.block != "context"
         if hides_question and (count := used["subject_visible"].eq(True).sum()):
             yield (

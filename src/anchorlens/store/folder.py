@@ -153,7 +153,7 @@ class RunFolder:
                 f"The run in {self.path} has not finished. Run the same command again to carry on."
             )
         parts, needed = {}, [*contents.ALWAYS, *checksums]
-        for name in dict.fromkeys([*needed, *contents.ON_REQUEST]):
+        for name in contents.KNOWN:
             content = self.read_file(name)
             if content is not None and checksums.get(name) in (None, xxhash.xxh3_64_hexdigest(content)):
                 with suppress(*_UNREADABLE):

@@ -28,6 +28,7 @@ def attention_view(
     answer_positions: Sequence[int],
     layer: int,
     heads: Sequence[int],
+    blocks_context: bool = False,
 ) -> Html:
     """Show one layer's attention in both passes. `heads` numbers the first axis of the two arrays."""
     shape = (len(heads), len(tokens), len(tokens))
@@ -42,7 +43,7 @@ def attention_view(
         if not np.isfinite(pattern).all():
             raise AnchorlensError(f"{name} holds attention weights that are not finite.")
 
-    spans = {"question": question_positions, "answer": answer_positions}
+    spans = {"blocked" if blocks_context else "question": question_positions, "answer": answer_positions}
     body = render(
         "attention.html",
         strip=token_view(tokens, spans).body,

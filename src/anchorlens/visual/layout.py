@@ -101,7 +101,7 @@ def add_notes(figure: Figure, notes: Sequence[str]) -> Figure:
     """Make room under the figure for a line or two of each note."""
     if not notes:
         return figure
-    text = "\n".join(_wrap(plain(note), figure.get_figwidth() - 0.3, SMALL_SIZE) for note in notes)
+    text = "\n".join(_wrap(plain(note), 0.88 * figure.get_figwidth(), SMALL_SIZE) for note in notes)
     room = _LINE_HEIGHT * (0.85 * text.count("\n") + 1.5)
     figure.set_figheight(figure.get_figheight() + room)
     share = room / figure.get_figheight()

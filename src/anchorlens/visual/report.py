@@ -36,7 +36,9 @@ def render_report(
         "controls": _images(gallery.warned(gallery.control_figures(results), results)),
         "further": _images(gallery.warned([*experiments, *gallery.further_figures(results)], results)),
     }
-    samples = _attention_views(results.attention)
+    samples = _attention_views(
+        results.attention, results.record["settings"].get("block", "question") != "question"
+    )
     views = sum((view for _, view in samples), Html("", scripts=(script("unpack.js"), script("examples.js"))))
     used = sum(len(image["source"]) for images in figures.values() for image in images)
     used += len(views.body) + sum(map(len, views.scripts))
@@ -76,7 +78,9 @@ def _images(exhibits: Iterable[gallery.Exhibit]) -> list[dict[str, Any]]:
     return images
 
 
-def _attention_views(samples: Iterable[AttentionSample]) -> list[tuple[AttentionSample, Html]]:
+def _attention_views(
+    samples: Iterable[AttentionSample], blocks_context: bool
+) -> list[tuple[AttentionSample, Html]]:
     views, size = [], 0
     for sample in samples:
         view = attention_view(
@@ -87,6 +91,7 @@ def _attention_views(samples: Iterable[AttentionSample]) -> list[tuple[Attention
             answer_positions=sample.answer_positions,
             layer=sample.layer,
             heads=sample.heads,
+            blocks_context=blocks_context,
         )
         if size + len(view.body) <= _MOST_ATTENTION_BYTES:
             size += len(view.body)

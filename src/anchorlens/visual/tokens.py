@@ -6,11 +6,11 @@ from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.visual.html import Html, render
 from anchorlens.visual.lettering import show_whitespace
 
-SPAN_NAMES = ("question", "context", "answer")
+SPAN_NAMES = ("question", "context", "blocked", "answer")
 
 
 def token_view(tokens: Sequence[str], spans: Mapping[str, Sequence[int]]) -> Html:
-    """Show each token above its position. `spans` maps question, context or answer to positions."""
+    """Show each token above its position. `spans` maps each of some `SPAN_NAMES` to positions."""
     marked = mark_tokens(tokens, spans)
     names = [name for name in SPAN_NAMES if any(name in marks for _, marks in marked)]
     return Html(render("tokens.html", tokens=marked, names=names), "Tokens")
