@@ -7,7 +7,7 @@ PYTEST = OMP_NUM_THREADS=1 $(1)/bin/pytest -q -n 2 --dist worksteal
 # What runs a model, and so depends on the version of TransformerLens.
 MODEL_TESTS = tests/hooks tests/models tests/engine tests/experiments tests/pipeline tests/patching tests/detectors tests/golden tests/stored tests/text/test_positions.py tests/test_cuda.py
 # Among those, what tests only the folder or the fitting.
-NO_VERSION = tests/pipeline/test_folder.py tests/experiments/test_intervene_folder.py tests/detectors/test_methods.py
+NO_VERSION = $(patsubst %,tests/pipeline/test_%.py,folder stops damage spans) tests/experiments/test_intervene_folder.py tests/detectors/test_methods.py
 
 .PHONY: demo test test-hooked lint docs notebooks bench results published
 

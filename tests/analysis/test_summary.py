@@ -65,7 +65,7 @@ def test_several_sets_with_and_without_probes(planted, simulate):
         pd.testing.assert_frame_equal(table[table["dataset"] == "set"], alone)
     claims = analysis.findings.query("dataset == 'bare'")["claim"]
     assert len(claims) and not claims.str.contains("popular|relation").any()
-    assert warnings(analysis.overview) == [
+    assert about_overview(analysis.overview) == [
         "lost: 30 of 30 rows were skipped, so the results may not hold for the whole set. "
         "The examples' `skipped` column gives the reasons."
     ]

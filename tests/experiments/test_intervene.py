@@ -67,13 +67,14 @@ def test_knockouts(folder_of, kind, family, mode):
 )
 def test_the_runs_own_conditions_are_such_values(model, settings):
     study = al.run(model, tiny.answered(), progress=False, **settings)
-    study.token_patch(), study.answer_only()
+    reads_answer = study.settings.position != "before_answer"
+    study.token_patch(), reads_answer and study.answer_only()
     for condition, value in [
         ("knockout", al.Knockout("question", layers=LAYERS, heads=range(tiny.N_HEADS))),
         ("random", al.Knockout("random")),
         ("token_patch", al.Swap(["subject", "property"], examples="right")),
         ("answer_only", al.Swap("whole_question", source="nothing")),
-    ]:
+    ][: 3 + reads_answer]:
         expected = study.effects[study.effects["condition"] == condition].assign(condition="mine")
         found = study.intervene(value, name="mine").table
         pd.testing.assert_frame_equal(found, expected.reset_index(drop=True), atol=1e-3)

@@ -22,7 +22,7 @@ def check_against_the_literal_protocol(study, source, count=6, layers=range(tiny
         for condition, blocked in (
             ("knockout", example.blocked_positions),
             ("random", example.random_positions),
-        ):
+        )[: 2 if settings.block == "question" else 1]:
             for k in layers:
                 edit = reference.knocking_out(blocked, range(k + 1), settings.mode)
                 after = reference.forward(source, example.token_ids, site=settings.site, edit=edit)[1]

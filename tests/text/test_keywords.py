@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from anchorlens.errors import AnchorlensError
@@ -131,6 +131,7 @@ def test_a_given_value_must_be_in_the_question(name):
 
 @settings(derandomize=True, deadline=None, max_examples=500, database=None)
 @given(TEXT, st.integers(0, 30), st.integers(0, 8), st.sampled_from(["subject", "property"]))
+@example("00:0", 2, 1, "subject")
 def test_spans_are_disjoint_and_present(question, start, length, name):
     found = find_keywords(question, **{name: question[start : start + length]})
     spans = sorted(found.subject + found.property)

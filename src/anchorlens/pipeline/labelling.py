@@ -1,6 +1,6 @@
 """Steps 2 and 3: from a response to an example, with its label and its token positions."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -46,17 +46,11 @@ class Labeller:
     settings: Settings
     grader: Grader | None = None
     extractor: Extractor | None = None
+    special: frozenset[int] = frozenset()  # the tokenizer's control tokens
 
     def describe(
-        self,
-        dataset: str,
-        question: Question,
-        prompt: Prompt,
-        tokens: Tokens,
-        response: Response,
-        special: Collection[int],
+        self, dataset: str, question: Question, prompt: Prompt, tokens: Tokens, response: Response
     ) -> Example:
-        """`special` are the ids of control tokens, which are never probed."""
         correct = self._label(question, tokens.text)
         example = replace(
             unanswered(dataset, question),
@@ -70,7 +64,7 @@ class Labeller:
             prompt_length=len(prompt.tokens.ids),
         )
         try:
-            example = self._with_answer(example, question, prompt, tokens, response, special)
+            example = self._with_answer(example, question, prompt, tokens, response)
             return QuestionSpans(self.settings, self.extractor).add(example, question, prompt, tokens)
         except Skip as reason:
             return replace(example, skipped=str(reason))
@@ -105,20 +99,14 @@ class Labeller:
         return bool(verdict)
 
     def _with_answer(
-        self,
-        example: Example,
-        question: Question,
-        prompt: Prompt,
-        tokens: Tokens,
-        response: Response,
-        special: Collection[int],
+        self, example: Example, question: Question, prompt: Prompt, tokens: Tokens, response: Response
     ) -> Example:
         first, pieces = example.prompt_length, [tokens.text[start:end] for start, end in tokens.offsets]
         # The probe reads no control token or blank, nor a token such as ".\n\n" that closes a line.
         readable = [
             step
             for step, piece in enumerate(pieces)
-            if piece.strip() and "\n" not in piece.lstrip() and tokens.ids[step] not in special
+            if piece.strip() and "\n" not in piece.lstrip() and tokens.ids[step] not in self.special
         ]
         if question.answer_positions and "answer" not in question.words_win:
             steps = sorted({position - first for position in question.answer_positions})

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -24,14 +25,14 @@ class Responder:
     """Turns questions into examples. It generates the responses that the rows lack, and scores those they bring."""
 
     def __init__(self, runner: Runner, labeller: Labeller, *, allow_idk: bool = False) -> None:
-        self.runner, self.labeller = runner, labeller
         self.adapter, settings = runner.engine.adapter, runner.settings
         self.step, self.tokenizer = "idk" if allow_idk else "answers", self.adapter.tokenizer
         self.prompter = runner.prompter(allow_idk=allow_idk)
         self.rule = StopRule(self.adapter, settings.max_new_tokens or 1, one_line=not settings.chat)
-        self.special = {
+        special = frozenset(
             token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special
-        }
+        )
+        self.runner, self.labeller = runner, replace(labeller, special=special)
 
     def respond(self, dataset: str, questions: Sequence[Question]) -> list[Example]:
         prompts, given, examples = {}, {}, {}
@@ -51,9 +52,7 @@ class Responder:
         for index, prompt in prompts.items():
             response = responses.get(index, Response())
             tokens = given[index] or decode(self.tokenizer, response.ids)
-            examples[index] = self.labeller.describe(
-                dataset, questions[index], prompt, tokens, response, self.special
-            )
+            examples[index] = self.labeller.describe(dataset, questions[index], prompt, tokens, response)
         return [examples[index] for index in range(len(questions))]
 
     def _generate(self, prompts: list[list[int]]) -> list[Response]:
@@ -108,7 +107,7 @@ class Responder:
         return prompt, tokens
 
     def _before_its_end(self, response: str) -> str:
-        for token in self.rule.stop_ids & self.special:
+        for token in self.rule.stop_ids & self.labeller.special:
             response = response.partition(to_text(self.tokenizer, [token]))[0]
         return _END_MARKERS.sub("", response)
 

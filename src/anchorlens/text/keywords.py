@@ -46,10 +46,10 @@ def find_keywords(
         asked = asked or free[:1]
         if not subjects and asked == free:
             asked = asked[:-1]
-        properties = _spans(words, asked)
+        properties = _spans(words, asked, subjects)
         free = [i for i in free if i not in asked]
     if not subjects:
-        subjects = _spans(words, _subject_words(question, words, free))
+        subjects = _spans(words, _subject_words(question, words, free), properties)
     return Keywords(tuple(sorted(subjects)), tuple(sorted(properties)))
 
 
@@ -246,10 +246,10 @@ def _longest_chunk(words: Sequence[Word], content: Sequence[int], allowed: set[i
     return [i for i in chunk if i >= first]
 
 
-def _spans(words: Sequence[Word], indices: Sequence[int]) -> list[Chars]:
+def _spans(words: Sequence[Word], indices: Sequence[int], taken: Sequence[Chars]) -> list[Chars]:
     spans: list[Chars] = []
     for n, i in enumerate(indices):
-        if n and indices[n - 1] == i - 1:
+        if n and indices[n - 1] == i - 1 and not overlaps((spans[-1][1], words[i].start), taken):
             spans[-1] = (spans[-1][0], words[i].end)
         else:
             spans.append((words[i].start, words[i].end))
