@@ -8,6 +8,8 @@ PYTEST = OMP_NUM_THREADS=1 $(1)/bin/pytest -q -n 2 --dist worksteal
 MODEL_TESTS = tests/hooks tests/models tests/engine tests/experiments tests/pipeline tests/patching tests/detectors tests/golden tests/stored tests/text/test_positions.py tests/test_cuda.py
 # Among those, what tests only the folder or the fitting.
 NO_VERSION = $(patsubst %,tests/pipeline/test_%.py,folder stops damage spans) tests/experiments/test_intervene_folder.py tests/detectors/test_methods.py
+# These only call the engine, which has its own tests on the 3.9 bridge.
+CLIENTS = test_sweeps or test_trace or test_passes or test_runs or test_rows or test_experiments
 
 .PHONY: demo test test-hooked lint docs notebooks bench results published
 
@@ -19,7 +21,7 @@ test: .venv/installed .venv/vocabularies
 
 test-hooked: .venv-hooked/installed
 	$(call PYTEST,.venv-hooked) "tests/test_notebooks.py::test_notebook_runs[3-your-own-analysis]" $(MODEL_TESTS) \
-		$(addprefix --ignore=,$(NO_VERSION))
+		$(addprefix --ignore=,$(NO_VERSION)) -k "not (bridge and ($(CLIENTS)))"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
