@@ -191,7 +191,7 @@ def test_an_edit_of_a_runs_own_examples_wins(model, tmp_path):
     table.loc[2, "answer_span"] = "town"
     table.at[3, "question_positions"] = table.at[3, "subject_positions"]
     table.at[4, "answer_positions"] = [int(table.at[4, "prompt_length"])]
-    table.to_csv(tmp_path / "edited.csv", index=False)
+    table.rename(columns=str.title).to_csv(tmp_path / "edited.csv", index=False)
     for source in (table, tmp_path / "edited.csv"):
         again = from_table(al.run(model, source, progress=False).examples)
         assert words(model, again[0], "subject") == "painter of Guernica"

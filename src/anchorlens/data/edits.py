@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from anchorlens.data import cells
+from anchorlens.data.columns import plain
 from anchorlens.data.question import Question
 from anchorlens.data.table import Row
 from anchorlens.errors import DataError
@@ -11,7 +12,8 @@ from anchorlens.errors import DataError
 
 def with_edits(questions: list[Question], rows: list[Row]) -> list[Question]:
     """The words win, unless the positions no longer fit the run's other columns and so were set by the user."""
-    probed = [_numbers(row, "probe_position") for row in rows]
+    rows = [{plain(column): cell for column, cell in row.items()} for row in rows]
+    probed = [_numbers(row, "probeposition") for row in rows]
     answers = [sorted(question.answer_positions or ()) for question in questions]
     # The run probed the answer's last token, the one before the answer, or one that has no tie to the answer.
     ties = [
@@ -21,9 +23,12 @@ def with_edits(questions: list[Question], rows: list[Row]) -> list[Question]:
     tie = max(ties, key=sum)
     edited = []
     for question, row, fits in zip(questions, rows, tie, strict=True):
-        added = cells.text(row.get("answer_span")) if question.answer_span else None
+        if question.skipped:
+            edited.append(question)
+            continue
+        added = cells.text(row.get("answerspan")) if question.answer_span else None
         words = question.answer_span or cells.text(row.get("answer"))
-        parts = _numbers(row, "subject_positions") | _numbers(row, "property_positions")
+        parts = _numbers(row, "subjectpositions") | _numbers(row, "propertypositions")
         follows = {
             "question": parts and parts == set(question.question_positions or ()),
             "answer": words and (fits or 2 * sum(tie) < len(tie) or added),
