@@ -52,6 +52,11 @@ HUB = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_requests(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
 @pytest.fixture
 def hub(monkeypatch):
     rows = {address: [row] for address, row, _ in HUB.values()}

@@ -26,6 +26,7 @@ def test_hub_failures_get_one_clear_message(monkeypatch, hub_says, message):
     def fail(*args, **options):
         raise OSError(hub_says)
 
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", fail)
     with pytest.raises(al.AnchorlensError, match=f"Cannot load the model a/b: .*{message}"):
         al.load_model("a/b")

@@ -88,8 +88,9 @@ def test_a_rate_limit_is_named_at_once(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         start = time.monotonic()
-        with pytest.raises(al.AnchorlensError, match=r"limiting your requests \(HTTP 429\)"):
-            al.load_model("lab/tiny")
+        for attempt in (lambda: al.load_model("lab/tiny"), lambda: load_sets("popqa")):
+            with pytest.raises(al.AnchorlensError, match=r"limiting your requests \(HTTP 429\)"):
+                attempt()
         server.shutdown()
     assert time.monotonic() - start < 10
 

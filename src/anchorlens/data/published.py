@@ -10,6 +10,7 @@ from anchorlens.data.columns import Columns, plain
 from anchorlens.data.grids import unquote
 from anchorlens.data.table import Row, Table
 from anchorlens.errors import DataError
+from anchorlens.hub import RATE_LIMITED, is_rate_limit, raise_if_rate_limited
 
 GUESSED_NAME = "Taken for TriviaQA, by its fields. If it is another set, give it a name: --data NAME=FILE."
 
@@ -32,10 +33,15 @@ HUB_SETS = {
 
 def download(hub_set: HubSet) -> Any:
     import datasets
+    from huggingface_hub import try_to_load_from_cache
 
     try:
+        if not try_to_load_from_cache(hub_set.repository, "README.md", repo_type="dataset"):
+            raise_if_rate_limited(hub_set.repository, "README.md", kind="dataset")
         return datasets.load_dataset(hub_set.repository, hub_set.config, split=hub_set.split)
     except Exception as error:  # the hub's client, its HTTP library and the cache each have their own
+        if is_rate_limit(error):
+            raise DataError(RATE_LIMITED) from error
         cause = str(error).strip().split("\n")[0][:200] or type(error).__name__
         raise DataError(
             f"it could not be loaded from the Hugging Face hub ({cause}). If you have it as a file, "

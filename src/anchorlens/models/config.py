@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import try_to_load_from_cache
 
 from anchorlens.errors import ModelError
-from anchorlens.models.failures import explaining, is_rate_limit
+from anchorlens.hub import raise_if_rate_limited
+from anchorlens.models.failures import explaining
 
 _NOT_ATTENTION = re.compile("linear|mamba|conv|recurrent|hybrid|ssm")
 _WEIGHTS = [
@@ -28,7 +29,7 @@ def load_config(name: str, *, revision: str | None = None, trust_remote_code: bo
         raise ModelError(f"{name} is no model folder: it has no config.json.")
     with explaining(name):
         if not is_folder and not _cached_commit(name, revision, _WEIGHTS):
-            _raise_if_rate_limited(name, revision)
+            raise_if_rate_limited(name, "config.json", revision=revision)
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
         config._commit_hash = None if is_folder else _cached_commit(name, revision)
     check_architecture(name, config)
@@ -81,12 +82,3 @@ def commit_in(paths: Iterable[object]) -> str | None:
 
 def _cached_commit(name: str, revision: str | None, files: Iterable[str] = ("config.json",)) -> str | None:
     return commit_in(try_to_load_from_cache(name, file, revision=revision) for file in files)
-
-
-def _raise_if_rate_limited(name: str, revision: str | None) -> None:
-    """One request with no retry: a download would sleep through the limit for a quarter of an hour."""
-    try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
-    except Exception as error:  # loading names any other cause better
-        if is_rate_limit(error):
-            raise

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from anchorlens.errors import AnchorlensError, ModelError
+from anchorlens.hub import RATE_LIMITED, is_rate_limit
 
 # CUDA and MPS, Linux, Windows, and Windows when it maps a file.
 _NO_MEMORY = ("out of memory", "allocate memory", "not enough memory", "paging file is too small")
@@ -26,14 +27,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def is_rate_limit(error: BaseException | None) -> bool:
-    """transformers wraps the hub's answer in errors of its own."""
-    if error is None:
-        return False
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return status == 429 or is_rate_limit(error.__cause__ or error.__context__)
-
-
 @contextmanager
 def explaining(name: str) -> Iterator[None]:
     try:
@@ -45,10 +38,7 @@ def explaining(name: str) -> Iterator[None]:
         if is_out_of_memory(error):
             reason = 'it does not fit in memory. Try dtype="bfloat16" or device_map="auto".'
         elif is_rate_limit(error):
-            reason = (
-                "the hub is limiting your requests (HTTP 429). Wait a few minutes, or run `hf auth login` for a "
-                "higher limit. On a cluster, download it once and set HF_HUB_OFFLINE=1."
-            )
+            reason = RATE_LIMITED
         else:
             known = (cause.format(name=name) for sign, cause in _CAUSES.items() if sign in text)
             reason = next(known, text.splitlines()[0][:300] if text else type(error).__name__)
