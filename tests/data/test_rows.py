@@ -50,7 +50,9 @@ def test_a_runs_examples_are_valid_input(tmp_path):
     path = tmp_path / "examples.parquet"
     for source in (path, pd.read_parquet(path)):
         first, second = read_questions(source).questions
-        assert first == Question(**FULL | {"id": "A/a", "answer_span": "It", "response_ids": None})
+        assert first == Question(
+            **FULL | {"id": "A/a", "answer_span": "It", "response_ids": None}, words_win=("answer",)
+        )
         assert (second.id, second.correct, second.answer_positions, second.skipped) == (
             "B/a",
             None,

@@ -94,7 +94,7 @@ def test_bad_attention_input_is_named(changes, message):
 
 
 def test_a_bad_span_name_or_path_is_named(tmp_path):
-    with pytest.raises(AnchorlensError, match="'question', 'context', 'answer'"):
+    with pytest.raises(AnchorlensError, match="'question', 'context', 'blocked', 'answer'"):
         token_view(["a"], {"subject": [0]})
     with pytest.raises(FolderError, match="Cannot write"):
         token_view(["a"], {}).save(tmp_path)
