@@ -67,6 +67,11 @@ class Results:
         """The record of each condition that the user has added."""
         return self.record.get("interventions", {})
 
+    @property
+    def block(self) -> str:
+        """What the run's knockout blocks."""
+        return self.record["settings"].get("block", "question")
+
     def datasets(self, chosen: Names = None, *, probed: bool = True) -> list[str]:
         """The chosen sets' names, once each. By default all of them, or with `probed` all that have a probe."""
         records = self.record["datasets"]

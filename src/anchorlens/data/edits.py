@@ -21,7 +21,7 @@ def with_edits(questions: list[Question], rows: list[Row]) -> list[Question]:
         for end, step in ((-1, 0), (0, -1))
     ]
     tie = max(ties, key=sum)
-    edited = []
+    untied, edited = 2 * sum(tie) < len(tie), []
     for question, row, fits in zip(questions, rows, tie, strict=True):
         if question.skipped:
             edited.append(question)
@@ -31,7 +31,7 @@ def with_edits(questions: list[Question], rows: list[Row]) -> list[Question]:
         parts = _numbers(row, "subjectpositions") | _numbers(row, "propertypositions")
         follows = {
             "question": parts and parts == set(question.question_positions or ()),
-            "answer": words and (fits or 2 * sum(tie) < len(tie) or added),
+            "answer": words and (fits or untied or added),
         }
         edited.append(replace(question, answer_span=words, words_win=tuple(filter(follows.get, follows))))
     return edited

@@ -5,17 +5,13 @@ import pandas as pd
 
 from anchorlens.analysis.controls import Controls
 from anchorlens.analysis.findings import SAME_VERDICT, Claim, Effect, q_less_a
-from anchorlens.errors import AnchorlensError
 from anchorlens.experiments.recipe import Recipe
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.visual.experiments import plot_answer_only
 
 
 def run(examples: ExampleSet) -> pd.DataFrame:
-    if examples.settings.position == "before_answer":
-        raise AnchorlensError(
-            "answer_only needs a probe that reads the answer, and this run's reads the token before it."
-        )
+    examples.check_reads_answer("answer_only")
     table, skipped = examples.effects("answer_only")
     examples.say_skipped("answer_only", skipped)
     return table

@@ -14,7 +14,6 @@ from anchorlens.analysis.findings import SAME_VERDICT, Claim, Effect, q_less_a
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Pass, Scale, Target
 from anchorlens.engine.readouts import Gradient
-from anchorlens.errors import AnchorlensError
 from anchorlens.example import Example
 from anchorlens.experiments.recipe import Recipe
 from anchorlens.pipeline.example_set import ExampleSet
@@ -25,10 +24,7 @@ UNIFORM_BIMODALITY = 5 / 9  # Sarle's coefficient of a flat distribution; two cl
 
 
 def run(examples: ExampleSet, layer: int) -> pd.DataFrame:
-    if examples.settings.position == "before_answer":
-        raise AnchorlensError(
-            "Saliency needs a probe that reads the answer, and this run's reads the token before it."
-        )
+    examples.check_reads_answer("Saliency")
     assert examples.probes is not None
     weight, bias = (part[:, layer] for part in examples.probes)
     readout = Gradient(examples.settings.site, lambda gradient: gradient.abs().mean(), layers=[layer])

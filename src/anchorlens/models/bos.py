@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from transformers import AutoTokenizer
-from transformers.models.auto.tokenization_auto import get_tokenizer_config
-
 
 def adds_bos(tokenizer: Any, revision: str | None) -> bool:
+    # Imported late: opening a run folder needs no tokenizer, and these are slow to import.
+    from transformers import AutoTokenizer
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
     if not _opens_with_bos(tokenizer):
         return False
     source: dict[str, Any] = {"revision": revision, "local_files_only": True, "trust_remote_code": False}

@@ -17,7 +17,7 @@ from anchorlens.donors import Donors, patch_donors
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Pass
 from anchorlens.engine.readouts import Activations
-from anchorlens.errors import Skip
+from anchorlens.errors import AnchorlensError, Skip
 from anchorlens.example import Example, from_table
 from anchorlens.interventions import OWN_CONDITIONS, Apply, Intervention, Spans, built_in
 from anchorlens.pipeline.runner import Runner, Shards, split_into_shards
@@ -107,6 +107,12 @@ class ExampleSet:
 
     def say(self, text: str) -> None:
         self.runner.progress.say(f"{self.name}: {text}")
+
+    def check_reads_answer(self, experiment: str) -> None:
+        if self.settings.position == "before_answer":
+            raise AnchorlensError(
+                f"{experiment} needs a probe that reads the answer, and this run's reads the token before it."
+            )
 
     def sample(self, limit: int | None) -> "ExampleSet":
         if limit is None:

@@ -21,12 +21,12 @@ def open_run(
     labeller: Labeller,
     sets: dict[str, QuestionSet],
     folder: RunFolder | None,
+    old: Record | None,
     reuse: RunFolder | None,
     ranks: Ranks,
 ) -> Record:
-    """The record to carry on with."""
+    """The record to carry on with. `old` is that of the run which has work in the folder."""
     record, reused = records.new_record(labeller), reuse.read_record() if reuse else None
-    old = folder.started_record() if folder else None
     if folder and old:
         records.check_same_settings(folder, old, record, sets)
     earlier = (old or reused or record)["model"]

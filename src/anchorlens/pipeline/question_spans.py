@@ -36,7 +36,7 @@ class QuestionSpans:
         elif prompt.question is None:
             raise Skip("the question is not in the token_ids")
         else:
-            example = self._with_keywords(example, question, prompt, response)
+            example = self._with_keywords(example, question, prompt, response, whole)
         exact, block = example.question_positions, self.settings.block
         blocked = {"question": exact, "context": context}.get(block, tuple(sorted({*exact, *context})))
         if not blocked or not whole:
@@ -76,15 +76,12 @@ class QuestionSpans:
         )
 
     def _with_keywords(
-        self, example: Example, question: Question, prompt: Prompt, response: Tokens
+        self, example: Example, question: Question, prompt: Prompt, response: Tokens, whole: Sequence[int]
     ) -> Example:
         assert prompt.question is not None
         text, shift = prompt.tokens.text[slice(*prompt.question)], prompt.question[0]
         earlier = prompt.tokens.characters(question.question_positions or (), shift)
-        found, whole = (
-            self.keywords(replace(question, question=text), earlier),
-            prompt.own_tokens(prompt.question),
-        )
+        found = self.keywords(replace(question, question=text), earlier)
 
         def touching(spans: Sequence[Chars]) -> list[int]:
             return prompt.tokens.overlapping((start + shift, end + shift) for start, end in spans)

@@ -63,8 +63,9 @@ def run_study(
     with folder.locked() if folder and leads else nullcontext():
         if folder:
             ranks.check_shared(folder.path)
-            sets = records.as_recorded(sets, folder.started_record())
-        record = open_run(runner, labeller, sets, folder, reuse, ranks)
+        old = folder.started_record() if folder else None
+        sets = records.as_recorded(sets, old)
+        record = open_run(runner, labeller, sets, folder, old, reuse, ranks)
         new = {name: asked for name, asked in sets.items() if name not in record["datasets"]}
         if ranks.count > 1 and runner.cache is cache:  # ranks meet in the cache on disk
             _share_out(runner, labeller, new, ranks)

@@ -44,12 +44,13 @@ class Cache:
         name = f"{kind}-{_hash(inputs)}.safetensors"
 
         def make() -> tuple[Tensors, list[str]]:
-            keys = [_hash([kind, row]) for row in rows]
+            # Keys serve only a shard that borrows, or that may be borrowed from.
+            keys = [_hash([kind, row]) for row in rows] if self.folder or self.borrowed else []
             if tensors := self._read(self.borrowed, name):
                 return tensors, keys
             if keys and self._rows:
                 return self._rows.complete(keys, compute), keys
-            return compute(range(len(keys))) if keys else compute(), keys
+            return compute(range(len(rows))) if rows else compute(), keys
 
         if self.folder is None:
             if name not in self._memory:

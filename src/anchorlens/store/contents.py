@@ -29,8 +29,8 @@ def _file(table: str) -> str:
 
 ESSENTIAL = (*map(_file, _CORE), PROBES)
 ALWAYS = (*ESSENTIAL, ATTENTION, *map(_file, _SUMMARIES + _CONTROLS))
-KNOWN = (*ALWAYS, *(f"{name}.csv" for name in _CSV), *map(_file, _EXTRAS))
 ON_REQUEST = {_file(name): name for name in _EXTRAS}
+KNOWN = (*ALWAYS, *(f"{name}.csv" for name in _CSV), *ON_REQUEST)
 
 
 def encode(results: Results) -> dict[str, bytes]:

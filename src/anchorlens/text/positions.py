@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.text.normalize import Chars as Chars
-from anchorlens.text.phrases import matches, pattern, whole_words
+from anchorlens.text.phrases import matches, overlaps, pattern, whole_words
 
 if TYPE_CHECKING:
     from jaxtyping import Int
@@ -26,11 +26,7 @@ class Tokens:
     def overlapping(self, spans: Iterable[Chars]) -> list[int]:
         """The positions of all tokens that share a character with any span."""
         wanted = list(spans)
-        return [
-            position
-            for position, (first, last) in enumerate(self.offsets)
-            if any(first < end and last > start for start, end in wanted)
-        ]
+        return [position for position, covered in enumerate(self.offsets) if overlaps(covered, wanted)]
 
     def characters(self, positions: Iterable[int], origin: int = 0) -> list[Chars]:
         """What the tokens at `positions` cover, counted from the character `origin`."""

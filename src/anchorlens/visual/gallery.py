@@ -18,7 +18,7 @@ class Exhibit(NamedTuple):
 
 def blocked_words(results: Results) -> str:
     words = {"question": "the question's key words", "context": "the context"}
-    return words.get(results.record["settings"].get("block", "question"), " and ".join(words.values()))
+    return words.get(results.block, " and ".join(words.values()))
 
 
 def warned(exhibits: Iterable[Exhibit], results: Results) -> Iterator[Exhibit]:
@@ -47,7 +47,7 @@ def control_figures(results: Results) -> Iterator[Exhibit]:
         return
     knockout = knockout_title(results)
     flip_rates = controls.plot_flip_rates(results.curves, knockout)
-    if knockout == curves.TITLES["knockout"]:
+    if results.block == "question":
         yield Exhibit(
             "Question knockout against random knockout",
             "The key words matter only if blocking them flips more verdicts, and moves ΔP further, than "

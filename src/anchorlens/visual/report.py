@@ -36,9 +36,7 @@ def render_report(
         "controls": _images(gallery.warned(gallery.control_figures(results), results)),
         "further": _images(gallery.warned([*experiments, *gallery.further_figures(results)], results)),
     }
-    samples = _attention_views(
-        results.attention, results.record["settings"].get("block", "question") != "question"
-    )
+    samples = _attention_views(results.attention, results.block != "question")
     views = sum((view for _, view in samples), Html("", scripts=(script("unpack.js"), script("examples.js"))))
     used = sum(len(image["source"]) for images in figures.values() for image in images)
     used += len(views.body) + sum(map(len, views.scripts))

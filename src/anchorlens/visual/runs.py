@@ -18,7 +18,7 @@ def title(results: Results) -> str:
 
 
 def knockout_title(results: Results) -> str:
-    return KNOCKOUTS[results.record["settings"].get("block", "question")]
+    return KNOCKOUTS[results.block]
 
 
 def with_warnings(figure: Figure, results: Results, datasets: Iterable[str] | None = None) -> Figure:
