@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.text.keywords import find_keywords
-from anchorlens.text.normalize import split_words
+from anchorlens.text.words import split_words
 from anchorlens.text.phrases import locate
 
 POPQA = Path(__file__).parents[3] / "shared" / "data" / "popqa.tsv"

@@ -1,19 +1,19 @@
-"""Decide whether a response is right, by comparing its exact answer with the gold aliases."""
+"""Decide whether a response is right, by comparing what it asserts with the gold aliases."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.text import lexicon
-from anchorlens.text.answers import find_answer
-from anchorlens.text.keywords import find_options
-from anchorlens.text.normalize import Chars, Word, comparison_words, split_words
-
-# An alias may run this many characters past the exact answer, into words that repeat the question.
-_MARGIN = 100
-_NOTE = re.compile(r"(?<=\S) \([^()]*+\)\s*+$")
-_BEFORE_NUMBER = re.compile(r"(?i)^(?:in|on|at|by|about|around|approximately) (?=(?:the |\w++\s)?\d)")
+from anchorlens.text import lexicon, matching
+from anchorlens.text.answers import answer_of, is_frame
+from anchorlens.text.asking import find_options, is_yes_no, question_word
+from anchorlens.text.matching import Alias
+from anchorlens.text.normalize import comparison_words, normalize
+from anchorlens.text.options import lettered_options
+from anchorlens.text.reply import Reply, read_reply
+from anchorlens.text.words import Chars, Word, split_words
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ def grade(question: str, response: str, answers: str | Iterable[str]) -> Grade:
         if not isinstance(value, str):
             raise AnchorlensError(f"{name} must be a string, not {type(value).__name__}.")
     aliases = _check_answers(answers)
-    span = find_answer(question, response)
-    if span is None:
+    reply = read_reply(question, response)
+    if (answer := answer_of(reply)) is None:
         return Grade(False, None, None)
-    return Grade(_is_right(question, response, span, aliases), response[span[0] : span[1]], span)
+    return Grade(judge(reply, answer.span, aliases).correct, response[slice(*answer.span)], answer.span)
 
 
 def _check_answers(answers: str | Iterable[str]) -> list[str]:
@@ -72,89 +72,112 @@ def _check_answers(answers: str | Iterable[str]) -> list[str]:
     return aliases
 
 
-def _is_right(question: str, response: str, span: Chars, aliases: Sequence[str]) -> bool:
-    answer = response[span[0] : span[1]]
-    asked = split_words(question)
-    said = comparison_words(split_words(response, max(span[0] - _MARGIN, 0), span[1] + _MARGIN))
-    inside = [i for i, word in enumerate(said) if word.start < span[1] and span[0] < word.end]
-    if not inside:
-        return answer in aliases
-    question_words = comparison_words(asked)
-    options = [
-        {asked[i].key for i in option if not asked[i].function} for option in find_options(asked) or ()
-    ]
-    content = {word.key for word in split_words(answer) if not word.function}
-    chosen = [option for option in options if content and content <= option]
+class Verdict(NamedTuple):
+    """Whether a response is right, and whether that is because of the words at its span."""
 
-    for alias in _variants(aliases):
-        words = split_words(alias)
+    correct: bool
+    at_span: bool
+
+
+def judge(reply: Reply, span: Chars, answers: Sequence[str]) -> Verdict:
+    """Grade a reply whose exact answer is at `span`."""
+    case = _Case(reply, span, answers)
+    if (chosen := case.chosen_rightly()) is not None:
+        return Verdict(chosen, chosen)
+    if not case.answer:
+        return Verdict(*[reply.text[slice(*span)] in answers] * 2)
+    places = [place for words in case.asserted for place in case.gold_in(words)]
+    at_span = any(start < span[1] and span[0] < end for start, end in places) or case.shortens_gold()
+    return Verdict(at_span or bool(places), at_span)
+
+
+class _Case:
+    """One reply beside its gold answers, all as comparison words."""
+
+    def __init__(self, reply: Reply, span: Chars, answers: Sequence[str]) -> None:
+        self.reply, self.span, self.answers = reply, span, answers
+        self.asked = split_words(reply.question)
+        self.question = comparison_words(self.asked)
+        self.known = {word.stem for word in self.question}
+        self.answer = comparison_words(split_words(reply.text, *span))
+        every = matching.read_aliases(answers)
+        self.aliases = [
+            alias for alias in every if not matching.has_other_qualifier(self.answer, alias, every, self.known)
+        ]
+
+    def chosen_rightly(self) -> bool | None:
+        """For a question that lists its answers, only the choice counts. None for any other question."""
+        said = self.reply.text[slice(*self.span)]
+        if options := lettered_options(self.reply.question):
+            chosen, *gold = (normalize(options.get(one.lower().strip("(). "), one)) for one in (said, *self.answers))
+            return True if chosen in gold else False if said.lower() in options else None
+        verdicts = [lexicon.VERDICTS.get(one.lower().strip(". ")) for one in (said, *self.answers)]
+        if all(verdicts[1:]) and (verdicts[0] or is_yes_no(self.asked)):
+            return verdicts[0] in verdicts[1:]
+        pair = [{self.asked[i].key for i in one if not self.asked[i].function} for one in find_options(self.asked) or ()]
+        keys = {word.key for word in split_words(said) if not word.function}
         # The response, the question and the gold may each name an option more or less fully.
-        if len(chosen) == 1 and [o for o in options if o <= {word.key for word in words}] == chosen:
+        if len(chosen_ones := [option for option in pair if keys and keys <= option]) == 1:
+            for alias in self.answers:
+                if [one for one in pair if one <= {word.key for word in split_words(alias)}] == chosen_ones:
+                    return True
+        return None
+
+    @cached_property
+    def asserted(self) -> list[list[Word]]:
+        """The statements that may hold the gold. One that commits to an answer counts alone."""
+        start, end = self.span
+        said = [comparison_words(self.reply.words(one)) for one in self.reply.statements]
+        own = [words for words in said if words and words[0].start < end and start < words[-1].end]
+        if not own:  # a user's span may be anywhere
+            return [self.answer]
+        others = [word for word in own[0] if not (start <= word.start < end or is_frame(word))]
+        if own[0] is said[0] and all(word.stem in self.known for word in others) and COMMIT(self, others):
+            return own
+        return said
+
+    def gold_in(self, words: Sequence[Word]) -> list[Chars]:
+        """Where a statement names a gold answer."""
+        found = []
+        for alias in self.aliases:
+            in_question = any(matching.mentions(self.question, alias))
+            for match in (*matching.mentions(words, alias), *matching.full_names(words, alias)):
+                first, named = words[match.start], words[match.start : match.stop]
+                if first.start in self.reply.denied or matching.is_other_thing(words, match):
+                    continue
+                whole = self._is_whole_answer(words, match)
+                if alias.is_code and not self._means_code(first, alias, whole=whole):
+                    continue
+                # A word of the question counts only as the whole answer: a son's name holds his father's surname.
+                if whole or not (in_question or all(word.stem in self.known for word in matching.content(named))):
+                    found.append((min(word.start for word in named), max(word.end for word in named)))
+            allowed = [word for word in words if word.start not in self.reply.denied]
+            if matching.describes(allowed, alias, self.known):
+                stems = {word.stem for word in alias.content} - self.known
+                found += [(word.start, word.end) for word in allowed if word.stem in stems]
+        return found
+
+    def shortens_gold(self) -> bool:
+        at = question_word(self.asked)
+        person = at is not None and self.asked[at].key in ("who", "whom", "whose")
+        return any(
+            matching.is_short_for(self.answer, alias, self.known, person=person)
+            and not any(matching.mentions(self.answer, alias))  # then it was weighed as a mention
+            for alias in self.aliases
+        )
+
+    def _is_whole_answer(self, words: Sequence[Word], match: range) -> bool:
+        """Whether the match is the exact answer, or a part of it that commas set off."""
+        inside = [i for i, word in enumerate(words) if word.start < self.span[1] and self.span[0] < word.end]
+        if not inside or match.stop <= inside[0] or inside[-1] < match.start:
+            return False
+        opens = match.start <= inside[0] or "," in words[match.start].gap
+        return opens and (match.stop > inside[-1] or "," in words[match.stop].gap)
+
+    def _means_code(self, word: Word, alias: Alias, *, whole: bool) -> bool:
+        if len(word.text) > 1 and word.text.isupper():
             return True
-        target = _squash(comparison_words(words))
-        for match in _matches(said, target):
-            if match.stop <= inside[0] or inside[-1] < match.start or _is_other_name(said, match):
-                continue
-            whole = (match.start <= inside[0] or "," in said[match.start].gap) and (
-                match.stop > inside[-1] or "," in said[match.stop].gap
-            )
-            if _is_code(alias, target) and not _means_code(said[match.start], alias, aliases, whole=whole):
-                continue
-            # A word of the question counts only as the whole answer: a son's name holds his father's surname.
-            if whole or not any(_matches(question_words, target)):
-                return True
-    return False
-
-
-def _variants(aliases: Sequence[str]) -> list[str]:
-    """Each alias, also without a note in brackets or the "in" of "in 1969"."""
-    bare = (_BEFORE_NUMBER.sub("", _NOTE.sub("", alias)) for alias in aliases)
-    return list(dict.fromkeys([*aliases, *bare]))
-
-
-def _piece(word: Word) -> str:
-    # Spacing is ignored ("bull nose", "bullnose"), but "1 2" must not become "12".
-    return f"{word.key} " if word.key[-1].isdigit() else word.key
-
-
-def _squash(words: Sequence[Word]) -> str:
-    return "".join(map(_piece, words))
-
-
-def _matches(words: Sequence[Word], target: str) -> Iterator[range]:
-    """The runs of whole words that spell `target`."""
-    for start, word in enumerate(words):
-        if target[:1] != word.key[0]:
-            continue
-        spelt, stop = "", start
-        while stop < len(words) and len(spelt) < len(target):
-            spelt += _piece(words[stop])
-            stop += 1
-        if spelt == target:
-            yield range(start, stop)
-
-
-def _is_code(alias: str, target: str) -> bool:
-    """Whether the alias could be met by chance inside a longer answer, like "de", "IN" or "MAR"."""
-    short = len(target) <= (3 if alias.isupper() else 2)
-    return (
-        target.isascii()
-        and target.isalpha()
-        and (short or target in lexicon.FUNCTION_WORDS or target == "yes")
-    )
-
-
-def _means_code(word: Word, alias: str, aliases: Sequence[str], *, whole: bool) -> bool:
-    if len(word.text) > 1 and word.text.isupper():
-        return True
-    # "NO", listed beside "Norway", is not the reply "No".
-    ordinary = word.function and alias.isupper() and len(set(aliases)) > 1
-    return whole and not (ordinary and word.text != alias)
-
-
-def _is_other_name(words: Sequence[Word], match: range) -> bool:
-    first = words[match.start]
-    before = words[match.start - 1] if match.start else None
-    if before is None or not (before.capital and first.capital and first.gap.isspace()):
-        return False
-    return before.key in lexicon.NAME_CHANGERS and "\n" not in first.gap
+        # "NO", listed beside "Norway", is not the reply "No".
+        ordinary = word.function and alias.text.isupper() and len(set(self.answers)) > 1
+        return whole and not (ordinary and word.text != alias.text)
+COMMIT=lambda s,o: True

@@ -1,6 +1,9 @@
 """The English word lists behind grading and spans. Words are in lower case, with no apostrophe."""
 
-# ruff: noqa: SIM905
+from functools import lru_cache
+
+from dateutil.parser import parserinfo
+from text_to_num import text2num
 
 
 def _set(text: str) -> frozenset[str]:
@@ -67,28 +70,24 @@ VERBS = _set(
 # After "who", these are followed by a title.
 TITLE_VERBS = _set("wrote sang sings sung sing composed directed recorded played plays play")
 
-MONTHS = {
-    form: month
-    for month in (
-        "january february march april may june july august september october november december"
-    ).split()
-    for form in (month, month[:3])
-} | {"sept": "september"}
-NUMBERS = {
-    word: value
-    for value, word in enumerate(
-        "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
-        "sixteen seventeen eighteen nineteen".split()
-    )
-} | {
-    word: 10 * i for i, word in enumerate("twenty thirty forty fifty sixty seventy eighty ninety".split(), 2)
-}
-SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-ORDINALS = {"first": "1st", "second": "2nd", "third": "3rd"} | {
-    word: f"{i}th"
-    for i, word in enumerate(
-        "fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth fourteenth fifteenth "
-        "sixteenth seventeenth eighteenth nineteenth twentieth".split(),
-        4,
-    )
-}
+# Before a name, these say what a person is and not who.
+TITLES = _set(
+    "mr mrs ms miss dr doctor prof professor sir dame lord lady president king queen prince princess emperor "
+    "pope saint st general captain admiral jr sr"
+)
+# Words that a place's name may go without: the Danube is the river Danube.
+PLACE_KINDS = _set("river mount mt mountain mountains lake ocean sea island islands desert")
+VERDICTS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
+NEGATIONS = _set("not never neither nor cannot isnt arent wasnt werent dont doesnt didnt hasnt havent cant")
+
+MONTHS = {form.lower(): forms[-1].lower() for forms in parserinfo.MONTHS for form in forms}
+
+
+@lru_cache(maxsize=2**16)
+def is_number(word: str) -> bool:
+    """Whether the word spells a count. The library would also read "o" and "hundreds"."""
+    try:
+        text2num(word, "en")
+    except ValueError:
+        return False
+    return word != "o" and not word.endswith("s")

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from anchorlens.text.normalize import Chars, split_words
+from anchorlens.text.words import Chars, split_words
 
 _WORD_CHARACTER = r"[\w\u0300-\u036f]"  # with the accents of decomposed letters
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any, cast
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.text.normalize import Chars as Chars
+from anchorlens.text.words import Chars as Chars
 from anchorlens.text.phrases import matches, overlaps, pattern, whole_words
 
 if TYPE_CHECKING:

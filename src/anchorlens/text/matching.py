@@ -1,0 +1,201 @@
+"""Whether some words name a gold answer: by its own spelling, or in a shorter or longer form."""
+
+import re
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
+from functools import cache, lru_cache
+from importlib.resources import files
+from typing import NamedTuple
+
+from anchorlens.text import lexicon
+from anchorlens.text.normalize import comparison_words
+from anchorlens.text.words import UNSPACED, Word, name_around, split_words
+
+_NOTE = re.compile(r"(?<=\S) \([^()]*+\)\s*+$")
+_LEAD = re.compile(r"(?:in|on|at|by|to|from|about|around|approximately|near|between) (?=\S)")
+_UNSPACED = re.compile(f"[{UNSPACED}]")
+
+
+class Alias(NamedTuple):
+    """One way to write a gold answer."""
+
+    text: str
+    words: tuple[Word, ...]
+    spelling: str
+
+    @property
+    def content(self) -> list[Word]:
+        return content(self.words)
+
+    @property
+    def is_code(self) -> bool:
+        """Whether it could be met by chance inside a longer answer, like "de", "IN" or "MAR"."""
+        plain = "".join(word.key for word in self.words)
+        short = len(plain) <= (3 if self.text.isupper() else 2)
+        common = plain in lexicon.FUNCTION_WORDS or plain in lexicon.VERDICTS
+        return plain.isascii() and plain.isalpha() and (short or common)
+
+
+def read_aliases(answers: Sequence[str]) -> list[Alias]:
+    """Each answer, also without a note in brackets or the "in" of "in 1969"."""
+    bare = (_NOTE.sub("", text[lead.end() :] if (lead := _LEAD.match(text)) else text) for text in answers)
+    return [alias for text in dict.fromkeys([*answers, *bare]) if (alias := _alias(text)).words]
+
+
+@lru_cache(maxsize=4096)
+def _alias(text: str) -> Alias:
+    words = comparison_words(split_words(text))
+    return Alias(text, tuple(words), "".join(map(_piece, words)))
+
+
+def content(words: Sequence[Word]) -> list[Word]:
+    return [word for word in words if not word.function]
+
+
+def _piece(word: Word) -> str:
+    # Spacing is ignored ("bull nose", "bullnose"), but "1 2" must not become "12".
+    return f"{word.key} " if word.key[-1].isdigit() else word.key
+
+
+def mentions(words: Sequence[Word], alias: Alias) -> Iterator[range]:
+    """The runs of whole words that spell the alias, or its plural or singular."""
+    target, last = alias.spelling, alias.words[-1]
+    for start, word in enumerate(words):
+        if target[0] != word.key[0]:
+            continue
+        spelt = ""
+        for stop in range(start, min(len(words), start + len(target))):
+            spelt += _piece(words[stop])
+            common = not (last.capital and words[stop].capital and not last.text.isupper()) or stop > start
+            if spelt == target or (common and _same_but_for_number(spelt, target)):
+                yield range(start, stop + 1)
+                break
+            if len(spelt) > len(target):
+                break
+
+
+def _same_but_for_number(first: str, second: str) -> bool:
+    short, long = sorted((first, second), key=len)
+    plurals = (f"{short}s", f"{short}es" * short.endswith(("s", "x", "h", "o")), f"{short[:-1]}ies")
+    return len(short) > 2 and short[-1].isalpha() and long in plurals
+
+
+@cache
+def _compounds() -> frozenset[str]:
+    return frozenset(files("anchorlens.text").joinpath("compounds.txt").read_text("utf-8").splitlines())
+
+
+def is_other_thing(words: Sequence[Word], match: range) -> bool:
+    """Whether a neighbouring word makes the mention name something else: South Sudan, table tennis, Mexico City."""
+    first, last = words[match.start], words[match[-1]]
+    if match.stop < len(words) and words[match.stop].gap in (" ", "-") and len(match) == 1:
+        if f"[{last.key}] {words[match.stop].key}" in _compounds():
+            return True
+    if not match.start or first.gap not in (" ", "-", ""):
+        return False
+    before = words[match.start - 1]
+    if _UNSPACED.match(before.key):  # one character more makes another word, and several make a phrase
+        return bool(_UNSPACED.match(first.key)) and match.start == 1
+    if before.capital and first.capital and before.key in lexicon.NAME_CHANGERS:
+        return True
+    return len(match) == 1 and any(
+        f"{before.key} [{key}]" in _compounds() for key in (first.key, first.key.removesuffix("s"))
+    )
+
+
+def has_other_qualifier(answer: Sequence[Word], alias: Alias, aliases: Sequence[Alias], known: set[str]) -> bool:
+    """Whether the answer is "Canadian dollar" where the gold is "US dollar" and, for short, "dollar"."""
+    size = len(alias.words)
+    match = next((one for one in mentions(answer, alias) if one.start and one.stop == len(answer)), None)
+    if match is None or match.start > 2 or answer[match.start].gap not in (" ", ". ", "-"):
+        return False
+    fuller = [
+        other.words[:-size]
+        for other in aliases
+        if other.spelling.endswith(alias.spelling) and len(other.words) > size
+    ]
+    qualifier = answer[match.start - 1]
+    if not fuller or qualifier.function or qualifier.numeric or qualifier.key in lexicon.TITLES:
+        return False
+    if alias.words[0].capital and not qualifier.capital:
+        return False
+    allowed = [word for other in aliases for word in other.words]
+    return not any(
+        word.stem in known or any(same_name(word, other) for other in allowed) for word in answer[: match.start]
+    )
+
+
+def same_name(first: Word, second: Word) -> bool:
+    """Equal, or an initial or a short form of the other, as "Ed" is of "Edmund"."""
+    short, long = sorted((first.key, second.key), key=len)
+    return first.stem == second.stem or (first.capital and second.capital and long.startswith(short))
+
+
+def _nearly(first: Word, second: Word) -> bool:
+    """Equal, or two spellings of one long name."""
+    if first.stem == second.stem or len(first.key) < 6 or not (first.key + second.key).isalpha():
+        return first.stem == second.stem
+    return first.key[0] == second.key[0] and SequenceMatcher(None, first.key, second.key).ratio() > 0.82
+
+
+def full_names(words: Sequence[Word], alias: Alias) -> Iterator[range]:
+    """The names that are the alias but for a middle name, a title, an initial or a slip of spelling."""
+    wanted = [word for word in alias.content if word.key not in lexicon.TITLES]
+    if len(wanted) < 2 or not all(word.capital or word.key in lexicon.NAME_LINKS for word in wanted):
+        return
+    for stop, word in enumerate(words):
+        if not (stop and word.capital and _nearly(word, wanted[-1])):
+            continue
+        first = max(name_around(words[max(stop - 4, 0) : stop + 1], min(stop, 4)).start + max(stop - 4, 0), 0)
+        given = [one for one in content(words[first:stop]) if one.key not in lexicon.TITLES]
+        fewer, more = sorted((given, wanted[:-1]), key=len)
+        fits = [[same_name(one, other) or _nearly(one, other) for other in more] for one in fewer]
+        exact = word.key == wanted[-1].key or any(one.key == other.key for one in fewer for other in more)
+        if fewer and all(map(any, fits)) and exact and more[0].key not in lexicon.NAME_CHANGERS:
+            yield range(first, stop + 1)
+
+
+def is_short_for(answer: Sequence[Word], alias: Alias, known: set[str], *, person: bool) -> bool:
+    """Whether the answer is the part of the alias that tells: a surname, a count without its unit, a river's name."""
+    gold, said = alias.content, content(answer)
+    kept = [word for word in gold if any(_nearly(word, one) if len(said) > 1 else word.stem == one.stem for one in said)]
+    dropped = [word for word in gold if word not in kept and word.stem not in known]
+    extra = [word for word in said if not any(_nearly(word, one) for one in gold) and word.stem not in known]
+    if all(word.stem in known or len(word.key) == 1 and not word.numeric for word in kept):
+        return False
+    if any(word.key in lexicon.NAME_CHANGERS for word in (*dropped, *extra) if word.capital):
+        return False
+    if any(word.numeric for word in extra) and any(word.numeric for word in dropped):
+        return False
+    if any(word.capital or word.numeric for word in extra) and any(word.capital for word in dropped):
+        return False
+    telling = [w for w in dropped if w.key not in lexicon.PLACE_KINDS and w.key not in lexicon.TITLES]
+    if not telling:
+        return len(said) == len(kept) or len(kept) > 1 or not any(w.capital for w in extra)
+    if all(word.numeric or word.key in lexicon.MONTHS for word in gold):  # a date, less exactly
+        return gold[-1] in kept and len(gold[-1].key) == 4 and gold[0] not in kept and not extra
+    if any(word.numeric for word in telling):
+        return False
+    if any(word.numeric or (word.capital and word is not alias.words[0]) for word in kept):
+        if not any(word.capital for word in telling):
+            return True
+    if person and gold[-1] in kept and gold[-1].capital and not extra:
+        return True
+    after_comma = next((word for word in alias.words[1:] if "," in word.gap), None)
+    if after_comma and telling[0].start >= after_comma.start and not extra:
+        return True
+    return len(kept) > 1 and len(kept) >= len(telling) and len(kept) >= len(extra)
+
+
+def describes(words: Sequence[Word], alias: Alias, known: set[str]) -> bool:
+    """Whether a statement has nearly all the words of a long alias, in any order."""
+    gold = [word for word in alias.content if word.stem not in known]
+    stems = {word.stem for word in words}
+    missing = [word for word in gold if word.stem not in stems]
+    if any(word.numeric or word.key in lexicon.MONTHS for word in gold) and len(gold) < 4:
+        return False
+    plain = sum(not (word.capital or word.numeric) for word in gold)
+    listed = any(word.key == "and" or "," in word.gap for word in alias.words)
+    if len(gold) < 2 or any(word.numeric for word in missing) or not (plain > 1 or listed):
+        return False
+    return 3 * len(missing) <= len(gold) * (plain > 1)

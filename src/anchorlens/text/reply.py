@@ -1,0 +1,237 @@
+"""What a response asserts: not its reasoning, wrappers, refusals, denials or later guesses.
+
+Nothing here sees a gold answer.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from anchorlens.text import lexicon
+from anchorlens.text.asking import is_yes_no
+from anchorlens.text.words import Chars, Word, split_words
+
+# An answer that has not begun this many characters into the reply is not looked for.
+_REACH = 2000
+_TAG = "think|thinking|thought|reasoning|scratchpad"
+_OPENS = re.compile(rf"(?i)<(?:{_TAG})>|\[THINK\]|◁think▷|<\|channel\|>analysis|<\|begin_of_thought\|>")
+_CLOSES = re.compile(
+    rf"(?i)</(?:{_TAG})>|\[/THINK\]|◁/think▷|<\|channel\|>final<\|message\|>"
+    r"|<\|end_of_thought\|>(?:\s*+<\|begin_of_solution\|>)?"
+)
+END_TOKEN = r"</s>|<eos>|<pad>|<end_of_turn>|<[|｜][^<>\s]{1,40}[|｜]>"
+_STOP = re.compile(rf"{_OPENS.pattern}|{END_TOKEN}|(?-i:(?<!\w)(?:Q|Question|User|Human):)")
+# Each of these holds the answer in its one group, and the last one stands.
+_WRAPPER = re.compile(
+    r"""(?ix) \\boxed\{ ((?: [^{}]++ | \{[^{}]*+\} )++) \}
+    | <answer> ([^<]++) </answer>
+    | ["'] (?:final[_\ ])? answer ["'] \s*+ : \s*+ (?: "((?:[^"\\]|\\.)++)" | '([^']++)' | ([^\s,}\[]++) )
+    | \#\#\#\# \ *+ ([^\n]++) \s*+ \Z"""
+)
+_LAST_WORD = re.compile(
+    r"""(?ix) \bfinal\ answer \**+ (?:\ is\b|:|\n)
+    | (?<=[.,!?…\n—-]) \ ?[(*]*+
+      (?: correction: | (?:no|oh),?\ wait\b | wait(?:,?\ no)?(?=[,.!…—]) | scratch\ that | on\ second\ thoughts?
+        | (?:sorry,\ )?i\ meant?\b | actually,?\ (?:no(?=[,.])|(?=it(?:\ is|['’]s|\ was)\b)) )"""
+)
+_ANSWER_IS = re.compile(
+    r"(?i)\banswer\**+(?: to (?:your|the|this) question)?(?: is\b| would be\b|:)|\bthe (?:result|solution) is(?= \W?\d)"
+)
+_WORKING = re.compile(r"(?i)\d[ )]*+= *+[-$]*+\d|\bstep[ -]by[ -]step\b|\blet(?: me|['’]s) (?:think|work|see)")
+_CONCLUSION = re.compile(r"(?:^|(?<=[.\n]))\s*+(?:So|Therefore|Thus|Hence)\b|=(?= *+[-$]*+\d)")
+_LEAD = re.compile(
+    r"""(?ix) (?: \s++ | [?:,!](?=\s) | \**+A\**+:\**+ | (?:[-*•]|1[.)])\ (?=\D) | \*++(?=[\s:])
+    | (?:(?:what\ a|that['’]s\ an?|that\ is\ an?)\ )?(?:great|good|interesting|excellent)\ question\b[.!,]?
+    | however,
+    | (?:according\ to|based\ on|as\ an\ ai\b) [^,.\n]{0,80},
+    | (?:i\ can\ tell\ you|i\ (?:think|believe))\ that\b )*+"""
+)
+# Japanese and Korean join "is" to the end of the answer.
+_JOINED_COPULA = re.compile(r"(?:です|でした|である|입니다|이다|이에요|예요)(?!\w)")
+_SENTENCE_END = re.compile(r"""[\n。]|(?<![.!?])[.!?]++["”’'*)]*+(?=\s|$)|,? (?:but|however)\b""")
+_NOT = r"(?:do ?n[o'’]?t|can ?n?[o'’]?t|could ?n[o'’]t|will not|won['’]t)"
+_REFUSAL = re.compile(
+    rf"(?i)\b(?:i (?:\w+ly )?{_NOT} (?:\w+ly )?"
+    r"(?:know|have|recall|remember|answer|say|tell|provide|find|help|determine|understand|verify|confirm|share)"
+    r"|i(?:['’]?m| am) (?:not (?:\w+ly )?(?:sure|certain|aware|familiar|able)|unsure|unable)"
+    r"|i (?:have no|(?:\w+ ){0,2}(?:decline|refuse)|(?:would|['’]d) rather not)|no (?:idea|clue)"
+    r"|(?:no|not enough|insufficient) (?:\w+ ){0,2}(?:information|records?|data|mention|evidence|context)"
+    r"|(?:does|do|did) ?n[o'’]t (?:\w+ly )?(?:mention|say|specify|state|(?:contain|provide|give|include) "
+    r"(?:\w+ ){0,2}(?:information|answer|details))|(?:not possible|impossible|unable) to (?:say|tell|know|determine|answer)"
+    r"|(?:cannot|can['’]t) be (?:determined|answered))\b"
+    r"|(?:^|\b(?:is|are|was) )\W*+(?:unknown|unclear|unsure|unanswerable|idk|n/a|no answer|do ?n[o'’]?t know"
+    r"|not (?:\w+ly )?(?:sure|known|specified|mentioned|stated|given|available|provided)(?: in\b)?)"
+    r"(?:(?<= in)|\s*+(?:[^\w\s]|$))"
+)
+_APOLOGY = re.compile(
+    r"(?i)\b(?:i(?:['’]?m| am) (?:sorry|afraid)|i apologi[sz]e|my apologies|as an ai)\b[^,]*+|^\W*+sorry\b(?!\s\w)"
+)
+_GUESS = re.compile(
+    r"(?i)\b(?:think|believe|guess|probably|maybe|perhaps|possibly|likely|(?:may|might|could) be)\b"
+)
+_ADVICE = re.compile(r"(?i)\b(?:please|recommend|suggest|(?:could|can) you|you (?:can|could|may|might|should))\b")
+_NAMES_ONE_THING = frozenset(("known", "called", "referred", "also", "aka"))
+_LONGEST_GUESS = 5  # words
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A response as an answer to its question. All places are characters of the response."""
+
+    question: str
+    text: str  # the response, with some frames overwritten by spaces
+    statements: tuple[Chars, ...]  # the sentences that may hold an answer
+    denied: frozenset[int]  # where each word starts that is negated, or is a second guess
+    refuses: bool  # some sentence declines to answer
+
+    def words(self, statement: Chars) -> list[Word]:
+        return split_words(self.text, *statement)
+
+
+def after_reasoning(response: str) -> int:
+    """Where the reply begins: after the last reasoning block that was closed."""
+    return max((match.end() for match in _CLOSES.finditer(response)), default=0)
+
+
+def read_reply(question: str, response: str) -> Reply:
+    text = _JOINED_COPULA.sub(lambda match: " " * len(match[0]), response)
+    start, asked = after_reasoning(text), split_words(question)
+    end = stop.start() if (stop := _STOP.search(text, start)) else len(text)
+    # A part that is marked as the answer stands alone.
+    marked = _marked(text, start, end)
+    statements, refuses = _statements(text, *marked, asked) if marked else ([], False)
+    statements = [one for one in statements if split_words(text, *one)][:1]
+    if not statements:
+        statements, refuses = _statements(text, start, end, asked)
+    denied = frozenset(at for one in statements for at in _denied(split_words(text, *one), asked))
+    return Reply(question, text, tuple(statements), denied, refuses)
+
+
+def _marked(text: str, start: int, end: int) -> Chars | None:
+    if wrapped := list(_WRAPPER.finditer(text, start, end)):
+        inner = wrapped[-1].span(wrapped[-1].lastindex or 0)
+        command = re.compile(r"\\(?:text|math)\w*\{").match(text, *inner)
+        return (command.end(), inner[1] - 1) if command else inner
+    last = max((match.end() for match in _LAST_WORD.finditer(text, start, end)), default=None)
+    if named := _ANSWER_IS.search(text, last or start, end):
+        last = named.end()
+    elif last is None and _WORKING.search(text, start, end):
+        last = max((match.end() for match in _CONCLUSION.finditer(text, start, end)), default=None)
+    return None if last is None else (last, end)
+
+
+def _sentences(text: str, start: int, end: int) -> Iterator[Chars]:
+    def after_lead(at: int) -> int:
+        return lead.end() if (lead := _LEAD.match(text, at, end)) else at
+
+    start = after_lead(start)
+    end = min(end, start + _REACH)
+    for stop in _SENTENCE_END.finditer(text, start, end):
+        if stop.start() >= start and not _abbreviates(text, stop):
+            yield start, stop.start() if text[start : stop.start()].strip() else stop.end()
+            start = after_lead(stop.end())
+    if start < end:
+        yield start, end
+
+
+def _statements(text: str, first: int, last: int, asked: Sequence[Word]) -> tuple[list[Chars], bool]:
+    """The sentences that do not decline to answer, and whether any does."""
+    found, refused, apologised = [], False, False
+    for start, end in _sentences(text, first, last):
+        sentence = text[start:end]
+        refusal, apology = _REFUSAL.search(sentence), _APOLOGY.search(sentence)
+        # "I Don't Know How to Love Him" is a title.
+        if refusal and not re.match(r" [A-Z][a-z]+ [A-Z]", sentence[sentence.rfind(" ", 0, refusal.end()) :]):
+            comma = max(sentence.rfind(mark, 0, refusal.start()) for mark in ",(")
+            if comma > 0 and not (refused or apology):
+                found.append((start, start + comma))
+            if guess := _GUESS.search(sentence, refusal.end()):
+                found.append((start + guess.start(), end))
+            refused = True
+            continue
+        if apology:
+            start, apologised = start + apology.end(), True
+        if text[start:end].strip() and (not refused or _answers_after_all(text, (start, end), asked)):
+            found.append((start, end))
+    return found, refused or apologised
+
+
+def _answers_after_all(text: str, sentence: Chars, asked: Sequence[Word]) -> bool:
+    """After a refusal, most sentences only explain it. A guess, a bare name or the question taken up again do not."""
+    if _ADVICE.search(text, *sentence):
+        return False
+    words, wanted = split_words(text, *sentence), {word.stem for word in asked if not word.function}
+    content = [word for word in words if not word.function]
+    names = [word for word in content if word.capital or word.numeric]
+    takes_up = 2 * len(wanted & {word.stem for word in content}) >= len(wanted)
+    has_news = any(word.stem not in wanted and word is not words[0] for word in names)
+    return bool(_GUESS.search(text, *sentence)) or names == content != [] or (takes_up and has_news)
+
+
+def _abbreviates(text: str, stop: re.Match[str]) -> bool:
+    """Whether this full stop belongs to an initial or to "St." and so ends no sentence."""
+    if stop.group() != ".":
+        return False
+    before = split_words(text, max(stop.start() - 6, 0), stop.start())
+    after = split_words(text, stop.end(), stop.end() + 12)
+    if not before or not after:
+        return False
+    key = before[-1].key
+    if key == "no":
+        return after[0].key.isdigit()
+    opens = after[0].capital and after[0].function and text[after[0].end : after[0].end + 1] != "."
+    short = key in lexicon.ABBREVIATIONS or (len(key) == 1 and key.isalpha() and before[-1].text != "s")
+    return (short or (key in lexicon.MONTHS and len(key) < 5 and after[0].numeric)) and not opens
+
+
+def _denied(words: Sequence[Word], asked: Sequence[Word]) -> Iterator[int]:
+    if is_yes_no(asked):
+        return
+    known = {word.stem for word in asked}
+    negative_question = any(word.key in lexicon.NEGATIONS for word in asked)
+    clauses: list[list[Word]] = []
+    for word in words:
+        if not clauses or any(mark in word.gap for mark in ",;:()—") or word.key in ("because", "which"):
+            clauses.append([])
+        clauses[-1].append(word)
+    for index, clause in enumerate(clauses):
+        if not negative_question:
+            yield from (word.start for word in _negated(clause, known))
+        yield from (word.start for word in _later_guesses(clauses[: index + 1], known))
+
+
+def _negated(clause: Sequence[Word], known: set[str]) -> Sequence[Word]:
+    keys = ["", *(word.key for word in clause), ""]
+    for at, word in enumerate(clause):
+        pair = f"{keys[at]} {word.key}"
+        negates = word.key in lexicon.NEGATIONS or word.key == "unlike" or pair in ("rather than", "instead of")
+        rest = clause[at + 1 :]
+        # "Never Say Never" is a title, and "not guilty" an answer.
+        titled = word.capital and not word.text.isupper() and (at or (word.key == "never" and len(rest) > 1))
+        if not negates or titled or keys[at + 2] in ("only", "just", "until") or (rest and rest[0].gap == "-"):
+            continue
+        if at == 0 and word.text == "Not" and rest and not any(one.capital or one.numeric for one in rest):
+            continue
+        # In "Sydney is not the capital" it is the name before that is denied.
+        adds = any(not (one.function or one.stem in known or one.key in lexicon.FILLERS) for one in rest)
+        return clause[at:] if adds else clause
+    return ()
+
+
+def _later_guesses(clauses: Sequence[Sequence[Word]], known: set[str]) -> list[Word]:
+    """The items after the first of a list that ends, in the last clause, with "or" or "maybe"."""
+    *before, last = clauses
+    for at, word in enumerate(last):
+        hedges = at == 0 and word.key in ("maybe", "perhaps", "possibly")
+        if not (word.text == "or" or hedges) or not (at or before) or (at and last[at - 1].stem in known):
+            continue
+        if any(one.key in _NAMES_ONE_THING for one in last):
+            break
+        later = list(last[at : at + 1 + _LONGEST_GUESS])
+        items = [*before, last[:at]] if at else before
+        for item in reversed(items[1:]):
+            if len(item) > _LONGEST_GUESS or any(one.verb or one.key in lexicon.AUXILIARIES for one in item):
+                break
+            later += item
+        return later
+    return []
