@@ -44,7 +44,10 @@ def main(folder: Path) -> None:
             is_kind = any(kinds(one) & parts for one in own) or any(kinds(one) & own for one in parts)
             if same_sort and not is_kind:
                 lines.append(" ".join(f"[{one}]" if i == at else one for i, one in enumerate(words)))
-    header = ["# Made by scripts/compounds.py from WordNet 3.0, whose notice follows.", *map(str.strip, notice)]
+    header = [
+        "# Made by scripts/compounds.py from WordNet 3.0, whose notice follows.",
+        *map(str.strip, notice),
+    ]
     TARGET.write_text("\n".join(header + lines) + "\n", "utf-8")
 
 

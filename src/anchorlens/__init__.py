@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from anchorlens.entry import load, plot_accuracy, plot_delta_p, run
     from anchorlens.errors import AnchorlensError
     from anchorlens.interventions import Knockout, Patch, Swap
+    from anchorlens.labels import label
     from anchorlens.models.checks import check_model
     from anchorlens.models.loading import load_model
     from anchorlens.results import Experiment
@@ -33,6 +34,7 @@ __all__ = [
     "find_positions",
     "grade",
     "hooks",
+    "label",
     "load",
     "load_detector",
     "load_model",
@@ -48,6 +50,7 @@ _HOMES = {
     "entry": ("load", "plot_accuracy", "plot_delta_p", "run"),
     "errors": ("AnchorlensError",),
     "interventions": ("Knockout", "Patch", "Swap"),
+    "labels": ("label",),
     "models.checks": ("check_model",),
     "models.loading": ("load_model",),
     "results": ("Experiment",),

@@ -53,6 +53,10 @@ class Example:
     restated_positions: tuple[int, ...] = ()
     opening_ids: tuple[int, ...] = ()
     closing_ids: tuple[int, ...] = ()
+    label_by: str | None = None
+    answer_by: str | None = None
+    span_disagrees: bool | None = None
+    checksums: str | None = None
 
     def probed_tokens(self) -> tuple[int, ...]:
         """The tokens up to the probed one. Later ones cannot change what the probe reads."""

@@ -10,6 +10,7 @@ from anchorlens.analysis.findings import Claim
 from anchorlens.detectors.metrics import table_from_detections
 from anchorlens.experiments import RECIPES
 from anchorlens.models.user_hooks import editing_hooks
+from anchorlens.pipeline.reading import about_reader
 from anchorlens.progress import Progress
 from anchorlens.results import Results
 from anchorlens.settings import Settings
@@ -90,7 +91,7 @@ def warnings(results: Results) -> list[str]:
     )
     if edits := sorted(editing_hooks(model)):
         found.append(f"These results are for the model under your hooks: {', '.join(edits)}.")
-    found += caveats.about_settings(settings)
+    found += [*caveats.about_settings(settings), *about_reader(results.record.get("reader"))]
     for name, record in results.record["datasets"].items():
         found += [f"{name}: {note}" for note in record["notes"]]
         if record["no_probe"]:

@@ -22,6 +22,8 @@ class Record(TypedDict):
     packages: dict[str, str]
     model: dict[str, Any]
     datasets: dict[str, dict[str, Any]]
+    reader: NotRequired[dict[str, Any] | None]
+    relabelled: NotRequired[str]
     interventions: NotRequired[dict[str, dict[str, Any]]]
     routes: NotRequired[dict[str, list[dict[str, Any]]]]
     seconds: NotRequired[dict[str, float]]

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Literal, get_args
@@ -9,6 +10,7 @@ from typing import Any, Literal, get_args
 from anchorlens.errors import AnchorlensError, check_choice
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_READER = "deepset/tinyroberta-squad2"
 MODEL_OPTIONS = (
     "batch_tokens",
     "device",
@@ -95,6 +97,9 @@ class Settings:
         probe: "logistic", "mass_mean", or a linear scikit-learn classifier, which is recorded as its repr.
         add_bos: Open every prompt with BOS, even if the model has none of its own. Position 0 is never blocked,
             so a raw prompt that opens with its subject needs this on Qwen and Pythia.
+        reader: What finds the answer in a sentence. "auto" uses a small reading model under a chat prompt and in
+            supplied responses, if it can be loaded. "rules" uses none. The name or folder of an extractive
+            question-answering model uses that one for every sentence.
     """
 
     limit: int | None = None
@@ -113,6 +118,7 @@ class Settings:
     probe_seed: int = 0
     probe: Literal["logistic", "mass_mean"] | Any = "logistic"
     add_bos: bool = False
+    reader: str = "auto"
 
     def __post_init__(self) -> None:
         for name, kind in (("block", Blocked), ("mode", Mode), ("site", Site), ("position", Position)):
@@ -131,12 +137,17 @@ class Settings:
             raise AnchorlensError('thinking and system need a chat prompt: set prompt="chat" or chat=True.')
         if not isinstance(self.penalty, Real) or not 0 < self.penalty < math.inf:
             raise AnchorlensError(f"penalty must be a number above 0, not {self.penalty!r}.")
+        if not isinstance(self.reader, str | os.PathLike) or not str(self.reader).strip():
+            raise AnchorlensError(
+                f'reader must be "auto", "rules", or a model\'s name or folder, not {self.reader!r}.'
+            )
         longest = self.max_new_tokens
         if longest is None:
             longest = 1024 if self.thinking else 64 if chat else 16
         # Plain Python values, so that equal settings compare equal after a trip through run.json.
         resolved = {
             "chat": chat,
+            "reader": os.fspath(self.reader),
             "probe": self.probe if isinstance(self.probe, str) else Classifier.of(self.probe),
             "penalty": float(self.penalty),
             "limit": None if self.limit is None else check_integer("limit", self.limit, 1),

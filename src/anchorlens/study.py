@@ -26,7 +26,10 @@ from anchorlens.experiments.function import Batch
 from anchorlens.hooks.wiring import Hooks
 from anchorlens.interventions import Intervention
 from anchorlens.patching.layers import Plan, Reads, SweptSpan, patch_layers
+from anchorlens.pipeline.corrections import read_corrections
 from anchorlens.pipeline.example_set import ExampleSet, choose_layer
+from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
+from anchorlens.pipeline.relabel import relabel
 from anchorlens.pipeline.runner import Runner
 from anchorlens.probes import Probes
 from anchorlens.progress import Progress
@@ -187,6 +190,35 @@ class Study:
     def trace(self, id: str | int, *, dataset: str | None = None) -> Trace:
         """One example, with its probe scores and pathway by layer. Name the set if several have this id."""
         return trace_example(self._results, self._runner, str(id), dataset)
+
+    def relabel(
+        self,
+        edited_rows: Any,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        grader: Grader | None = None,
+        extractor: Extractor | None = None,
+    ) -> "Study":
+        """A new study with your corrections, from this one's answers and activations. This one stays as it is.
+
+        A corrected label needs no pass of the model. A corrected answer or subject needs those of its own row.
+        The probes of the changed sets are fitted again. Experiments are not carried over.
+
+        Args:
+            edited_rows: `examples` after your edits, or any of its rows and columns with `id`, as a DataFrame, a list
+                of dicts or a file. You can edit `correct`, the gold `answers`, the exact `answer`, `subject`,
+                `property`, `question`, `context` and `response`, or give a reason in `skipped` to leave a row out.
+            out: The new run folder. None writes nothing.
+            grader: The run's `grader`, if it had one and a row must be graded again.
+            extractor: The run's `extractor`, if it had one and a subject must be found again.
+        """
+        corrections, runner = read_corrections(edited_rows, self._results.examples), self._runner.fresh()
+        runner.progress.say(
+            f"The corrections change {len(corrections):,} of {len(self._results.examples):,} rows."
+        )
+        folder, labeller = None if out is None else RunFolder(out), Labeller(self.settings, grader, extractor)
+        results, runner = relabel(self._results, corrections, runner, labeller, reporting.publish, folder)
+        return Study(results, folder, runner)
 
     def intervene(
         self,

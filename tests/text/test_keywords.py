@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.text.keywords import find_keywords
-from anchorlens.text.words import split_words
 from anchorlens.text.phrases import locate
+from anchorlens.text.words import split_words
 
 POPQA = Path(__file__).parents[3] / "shared" / "data" / "popqa.tsv"
 PIECES = [

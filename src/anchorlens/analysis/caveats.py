@@ -50,7 +50,7 @@ def about_settings(settings: Settings) -> Iterator[str]:
 def about_examples(examples: pd.DataFrame, settings: Settings) -> Iterator[str]:
     for name, rows in examples.groupby("dataset", sort=False):
         used = rows[rows["skipped"].isna()].reindex(
-            columns=[*{*rows, "subject_visible", "restated_positions"}]
+            columns=[*{*rows, "subject_visible", "restated_positions", "label_by", "span_disagrees"}]
         )
         if len(used) and "restated_positions" not in rows.dropna(axis=1, how="all"):
             yield (
@@ -58,6 +58,12 @@ def about_examples(examples: pd.DataFrame, settings: Settings) -> Iterator[str]:
                 "on Llama 3 and Qwen lets the template's line break into the control and out of answer_only. "
                 "For corrected spans, run into a new folder and name this one with reuse."
             )
+        if count := used["label_by"].isna().sum():
+            yield (
+                f"{name}: {count:,} labels come from an earlier release, whose rules misplace and misgrade many "
+                "answers that are sentences. To grade them anew, run into a new folder and name this one with reuse."
+            )
+        yield from about_disagreements(name, used)
         hides_question = settings.block != "context"
         if hides_question and (count := used["subject_visible"].eq(True).sum()):
             yield (
@@ -83,6 +89,14 @@ def about_examples(examples: pd.DataFrame, settings: Settings) -> Iterator[str]:
                 f"{name}: {count:,} responses end inside their reasoning. If this model always reasons, "
                 'set prompt="chat" and thinking=True.'
             )
+
+
+def about_disagreements(name: object, rows: pd.DataFrame) -> Iterator[str]:
+    if count := rows["span_disagrees"].eq(True).sum():
+        yield (
+            f"{name}: in {count:,} of {len(rows):,} rows the label and the exact answer disagree: one is right and "
+            "the other matches no gold answer, or the reverse. The span_disagrees column marks them."
+        )
 
 
 def about_overview(overview: pd.DataFrame) -> list[str]:

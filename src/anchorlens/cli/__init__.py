@@ -18,6 +18,8 @@ app = Typer(
 for command in (
     commands.run,
     commands.inspect,
+    commands.label,
+    addons.relabel,
     commands.plot,
     commands.report,
     addons.intervene,

@@ -45,6 +45,18 @@ def _on_a_run(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @_on_a_run
+def relabel(
+    study: Any,
+    folder: Path,
+    corrections: Annotated[Path, Argument(metavar="FILE", help="Rows with an id and the corrected columns.")],
+    out: Annotated[Path, Option(help="The new run folder.")],
+) -> None:
+    """Make a new run from this one, with corrected labels, answers or subjects."""
+    printing.print_table(study.relabel(corrections, out=out).overview, printing.OVERVIEW)
+    printing.print_files(out, "delta_p.png", "accuracy.png", "report.html")
+
+
+@_on_a_run
 def intervene(
     study: Any,
     folder: Path,

@@ -53,6 +53,7 @@ def run(
     probe: Annotated[
         str, Option(help="logistic, mass_mean, or a scikit-learn classifier such as 'LinearSVC(C=0.01)'.")
     ] = Settings.probe,
+    reader: flags.Reader = Settings.reader,
     device: flags.Device = None,
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None,
     device_map: flags.DeviceMap = None,
@@ -116,6 +117,28 @@ def inspect(
             )
         for note in questions.notes:
             print(f"Note: {note}", file=sys.stderr)
+
+
+def label(
+    source: Annotated[str, Argument(metavar="FILE", help="A file of questions, responses and gold answers.")],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="A .csv, .jsonl or .parquet file. By default it prints JSON lines."),
+    ] = None,
+    reader: flags.Reader = Settings.reader,
+    column: flags.Columns = None,
+) -> None:
+    """Grade responses, and find their answers and subjects. Loads no model under study."""
+    if output:
+        check_choice("The ending of --output", output.suffix.lower(), printing.TABLE_FORMATS)
+        if output.exists() and Path(source).exists() and output.samefile(source):
+            raise AnchorlensError(
+                "--output is the input file, whose other columns would be lost. Choose another."
+            )
+    table = al.label(source, reader, columns=flags.column_map(column))
+    printing.save_table(table, output)
+    right, graded = table["correct"].sum(), table["correct"].count()
+    print(f"{right:,} of {graded:,} graded responses are right, in {len(table):,} rows.", file=sys.stderr)
 
 
 def plot(

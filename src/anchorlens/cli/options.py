@@ -29,6 +29,9 @@ OffloadFolder = Annotated[str | None, Option(help="Where a device map may offloa
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Let the model's repository run its own code.")
 ]
+Reader = Annotated[
+    str, Option(help="What finds the answer in a sentence: auto, rules, or a reading model's name or folder.")
+]
 BatchTokens = Annotated[int | None, Option(help="The most new tokens in one pass.")]
 
 _ALWAYS_HASHED = 14  # the first release's settings, which come first

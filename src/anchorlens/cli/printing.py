@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+TABLE_FORMATS = (".csv", ".jsonl", ".parquet")
 OVERVIEW = {
     "dataset": ("Data set", "{}"),
     "used": ("Used", "{:,}"),
@@ -62,6 +63,22 @@ def print_files(folder: Path, *names: str) -> None:
 
 def size(count: int) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
+
+
+def save_table(table: Any, path: Path | None) -> None:
+    """To a file of one of the `TABLE_FORMATS`, or as JSON lines to the terminal."""
+    from anchorlens.store.files import to_csv, write_file
+
+    if path is None:
+        print(table.to_json(orient="records", lines=True), end="")
+        return
+    writers = {
+        ".csv": lambda: to_csv(table),
+        ".jsonl": lambda: table.to_json(orient="records", lines=True, force_ascii=False).encode(),
+        ".parquet": lambda: table.to_parquet(index=False),
+    }
+    write_file(path, writers[path.suffix.lower()]())
+    print(f"Wrote {path}")
 
 
 def save_figure(figure: Any, path: Path) -> None:

@@ -79,6 +79,11 @@ def text(value: Any) -> str | None:
     return exact_text(value).strip() or None
 
 
+def unguarded(value: Any) -> Any:
+    """Without the apostrophe that our own CSV files put before text that looks like a formula."""
+    return re.sub(r"^'(?=\s*[=+\-@]|[\t\r])", "", value) if isinstance(value, str) else value
+
+
 def label(value: Any) -> str | None:
     """An id or a relation, which may be any single value."""
     written = text(value) if value is None or isinstance(value, str | float | list | dict) else str(value)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from anchorlens.data.cells import answer_list, native
+from anchorlens.data.cells import answer_list, native, unguarded
 from anchorlens.data.columns import Columns, plain
 from anchorlens.data.grids import unquote
 from anchorlens.data.table import Row, Table
@@ -89,9 +89,13 @@ def recognise(table: Table) -> Shape:
     def values(name: str) -> list[Any]:
         return [native(row.get(names[name])) for row in table.rows]
 
-    if present >= {"tokenids", "probeposition", "dataset", "answers"}:  # a run's own examples.parquet
+    is_labels = present >= {"subjectspans", "answerstart"}  # the table that `label` made
+    if is_labels or present >= {"tokenids", "probeposition", "dataset", "answers"}:  # or a run's own examples
+        texts = ("id", "question", "response", "answer_span", "subject", "property", "context") * is_labels
         return Shape(
-            columns={"answer_span": names.get("answerspan") or names.get("answer")}, is_examples=True
+            columns={"answer_span": names.get("answerspan") or names.get("answer")},
+            repairs=dict.fromkeys(texts, unguarded),
+            is_examples=True,
         )
     if present >= {"subj", "prop", "possibleanswers"}:
         return Shape("PopQA")

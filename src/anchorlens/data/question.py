@@ -1,5 +1,6 @@
 """One row of input, whatever file or table it came from."""
 
+import builtins
 from dataclasses import dataclass
 
 
@@ -27,11 +28,17 @@ class Question:
     answer_positions: tuple[int, ...] | None = None
     # For a run's own examples: "question" or "answer", if those positions only follow from the words.
     words_win: tuple[str, ...] = ()
+    # And who gave its label and its answer, if they are not the user's.
+    label_by: str | None = None
+    answer_by: str | None = None
 
     skipped: str | None = None  # why the row cannot be used; it is kept so that it is counted
 
+    @builtins.property
+    def has_response(self) -> bool:
+        return self.response is not None or bool(self.response_ids or self.token_ids)
+
     def given(self) -> dict[str, object]:
         """The fields that the row has. Leaving out the others keeps saved runs' hashes when a field is added."""
-        return {
-            name: value for name, value in vars(self).items() if value is not None and name != "words_win"
-        }
+        ours = ("words_win", "label_by", "answer_by")
+        return {name: value for name, value in vars(self).items() if value is not None and name not in ours}

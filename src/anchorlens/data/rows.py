@@ -85,7 +85,7 @@ def _row_notes(questions: list[Question], places: list[str]) -> list[str]:
         if question.skipped:
             skipped[question.skipped].append(place)
     notes = [f"Skipped, {reason}: {len(rows):,} (first at {rows[0]})." for reason, rows in skipped.items()]
-    generated = [row for row in questions if row.response is None and not (row.token_ids or row.response_ids)]
+    generated = [row for row in questions if not row.has_response]
     if all(row.response == "" for row in questions):
         notes.append("Every response is empty. To have the model answer, pass columns={'response': None}.")
     if 0 < len(generated) < len(questions):

@@ -75,6 +75,16 @@ def read_questions(source: Any, *, columns: Columns | None = None, need_answers:
     )
 
 
+def read_table(source: Any, description: str, key: str) -> Table:
+    """The rows of a file or of a table in memory, with no meaning given to them. A header names `key`."""
+    try:
+        if isinstance(source, str | os.PathLike):
+            return read_file(_existing_file(source), {"question": key})
+        return _table_in_memory(source)
+    except DataError as error:
+        raise DataError(f"{description}: {error}") from error.__cause__
+
+
 def _existing_file(source: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)

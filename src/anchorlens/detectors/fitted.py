@@ -21,6 +21,7 @@ from anchorlens.example import Example, to_table
 from anchorlens.models.adapter import TOO_LONG
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.labelling import Extractor, Labeller
+from anchorlens.pipeline.reading import Reading, about_reader, recorded_reader
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
 from anchorlens.probes.crossfit import Split
@@ -95,7 +96,11 @@ class Detector:
         sets, shown = load_sets(data, columns=columns, need_answers=False), Progress(progress)
         chosen = self._model if model is None else _model(self._record, model)
         runner, tables = Runner(self._settings, chosen, Cache(None, shown), shown), []
-        responder = Responder(runner, Labeller(self._settings, extractor=extractor))
+        reading = Reading(self._settings, shown, recorded_reader(self._record))
+        reading.settle(row for asked in sets.values() for row in asked.questions)
+        for note in about_reader(reading.choice):
+            shown.say(f"Note: {note}")
+        responder = Responder(runner, Labeller(self._settings, extractor=extractor, reading=reading))
         for name, asked in sets.items():
             rows = runner.map(
                 f"{name}: scoring", asked.questions, partial(self._score_shard, responder, name)
@@ -145,6 +150,7 @@ def fit_detector(name: str, examples: ExampleSet, run: Record) -> Detector:
         "name": name,
         **copy.deepcopy({key: run[key] for key in ("settings", "model", "packages")}),
         "extractor": run["functions"]["extractor"],
+        "reader": recorded_reader(run),
         "datasets": {
             dataset: {
                 "hash": run["datasets"][dataset]["hash"],

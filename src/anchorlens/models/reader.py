@@ -3,9 +3,8 @@
 It is given the question and the response, and never a gold answer. See Rajpurkar et al., arXiv:1806.03822.
 """
 
-from collections.abc import Sequence
-
 import torch
+import xxhash
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -16,7 +15,6 @@ from anchorlens.text.passages import Passage
 from anchorlens.text.phrases import overlaps
 from anchorlens.text.words import Chars
 
-DEFAULT_READER = "deepset/tinyroberta-squad2"
 _LONGEST_INPUT, _LONGEST_ANSWER = 384, 24  # tokens
 
 
@@ -32,15 +30,22 @@ class Reader:
             )
             self.tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
         if loaded["missing_keys"]:
-            raise ModelError(f"{name} cannot be the reader: it was not trained to point at an answer in a text.")
+            raise ModelError(
+                f"{name} cannot be the reader: it was not trained to point at an answer in a text."
+            )
         self.model.eval()
+        weights = xxhash.xxh3_64()
+        for _, weight in sorted(self.model.named_parameters()):
+            weights.update(weight.detach().contiguous().numpy().data)
+        self.identity = {
+            "name": name,
+            "revision": self.model.config._commit_hash,
+            "weights": weights.hexdigest(),
+        }
 
     @torch.inference_mode()
-    def read(self, passages: Sequence[Passage]) -> list[Chars | None]:
-        """For each passage, the likeliest answer among the characters that it allows."""
-        return [self._read(passage) for passage in passages]
-
-    def _read(self, passage: Passage) -> Chars | None:
+    def read(self, passage: Passage) -> Chars | None:
+        """The likeliest answer among the characters that the passage allows."""
         # One at a time: padding would let a passage's neighbours change its scores.
         inputs = self.tokenizer(
             passage.question,
@@ -53,7 +58,9 @@ class Reader:
         offsets = inputs.pop("offset_mapping")[0].tolist()
         own = [part == 1 for part in inputs.sequence_ids()]
         allowed, new = (
-            torch.tensor([mine and overlaps(tuple(at), places) for at, mine in zip(offsets, own, strict=True)])
+            torch.tensor(
+                [mine and overlaps(tuple(at), places) for at, mine in zip(offsets, own, strict=True)]
+            )
             for places in (passage.allowed, passage.new)
         )
         output = self.model(**inputs)

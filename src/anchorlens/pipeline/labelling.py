@@ -1,26 +1,24 @@
 """Steps 2 and 3: from a response to an example, with its label and its token positions."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
+from anchorlens.data.edits import NO_ANSWER
 from anchorlens.data.question import Question
 from anchorlens.engine.decoding import Response
-from anchorlens.errors import AnchorlensError, Skip
+from anchorlens.errors import Skip
 from anchorlens.example import Example
+from anchorlens.pipeline.judging import Grader as Grader
+from anchorlens.pipeline.judging import Judge, Judgement, Said
 from anchorlens.pipeline.question_spans import NOT_IN_QUESTION, QuestionSpans
 from anchorlens.pipeline.question_spans import Extractor as Extractor
+from anchorlens.pipeline.reading import Reading
 from anchorlens.settings import Settings
-from anchorlens.text.answers import find_answer
-from anchorlens.text.grading import grade
-from anchorlens.text.phrases import locate
-from anchorlens.text.positions import Chars, Tokens
+from anchorlens.store.cache import Cache
+from anchorlens.text.positions import Tokens
 from anchorlens.text.prompts import Prompt, opens_reasoning
-
-Grader = Callable[[str, str, list[str]], Any]
+from anchorlens.text.reply import after_reasoning
 
 _AS_READ = (
     "id",
@@ -39,6 +37,21 @@ def unanswered(dataset: str, question: Question, skipped: str | None = None) -> 
     return Example(dataset=dataset, skipped=skipped, **{name: getattr(question, name) for name in _AS_READ})
 
 
+class Answered(NamedTuple):
+    """A question with its prompt, the tokens of its response, and their probabilities."""
+
+    question: Question
+    prompt: Prompt
+    tokens: Tokens
+    response: Response
+
+    def said(self) -> Said:
+        steps = [at - len(self.prompt.tokens.ids) for at in self.question.answer_positions or ()]
+        # Some chat templates open the reasoning block themselves.
+        unfinished = opens_reasoning(self.prompt.tokens.text) and not after_reasoning(self.tokens.text)
+        return Said(self.question, self.tokens.text, self.tokens.characters(steps, 0), unfinished)
+
+
 @dataclass(frozen=True)
 class Labeller:
     """Grades responses and finds spans. What a row brings wins over the user's functions, and they over ours."""
@@ -46,16 +59,19 @@ class Labeller:
     settings: Settings
     grader: Grader | None = None
     extractor: Extractor | None = None
+    reading: Reading | None = None
     special: frozenset[int] = frozenset()  # the tokenizer's control tokens
 
-    def describe(
-        self, dataset: str, question: Question, prompt: Prompt, tokens: Tokens, response: Response
-    ) -> Example:
-        correct = self._label(question, tokens.text)
+    def describe(self, dataset: str, rows: list[Answered], cache: Cache) -> list[Example]:
+        judged = Judge(self.reading, self.grader).judge([row.said() for row in rows], cache)
+        return [self._example(dataset, *pair) for pair in zip(rows, judged, strict=True)]
+
+    def _example(self, dataset: str, row: Answered, judged: Judgement) -> Example:
+        question, prompt, tokens, response = row
         example = replace(
             unanswered(dataset, question),
+            **judged.columns,
             response=tokens.text,
-            correct=False if question.correct is None and _still_thinking(prompt, tokens) else correct,
             truncated=response.truncated,
             retokenized=question.response is not None
             and question.response_ids is None
@@ -64,7 +80,7 @@ class Labeller:
             prompt_length=len(prompt.tokens.ids),
         )
         try:
-            example = self._with_answer(example, question, prompt, tokens, response)
+            example = self._with_answer(example, row, judged)
             return QuestionSpans(self.settings, self.extractor).add(example, question, prompt, tokens)
         except Skip as reason:
             return replace(example, skipped=str(reason))
@@ -82,25 +98,12 @@ class Labeller:
                 None if example.skipped else {"subject": example.subject, "property": example.property}
             ):
                 return False
-        regraded = self.grader and not example.skipped
-        return not regraded or self._label(question, example.response or "") == example.correct
+        if self.grader is None or example.skipped or question.correct is not None:
+            return True
+        return Judge(grader=self.grader).verdict(question, example.response or "") == example.correct
 
-    def _label(self, question: Question, response: str) -> bool | None:
-        if question.correct is not None:
-            return question.correct
-        if self.grader is None:
-            return grade(question.question, response, question.answers).correct if question.answers else None
-        verdict = self.grader(question.question, response, list(question.answers))
-        verdict = getattr(verdict, "correct", verdict)
-        if not isinstance(verdict, int | np.bool_ | np.integer) or verdict not in (0, 1):
-            raise AnchorlensError(
-                f"The grader must return True or False, but gave {verdict!r} for id {question.id}."
-            )
-        return bool(verdict)
-
-    def _with_answer(
-        self, example: Example, question: Question, prompt: Prompt, tokens: Tokens, response: Response
-    ) -> Example:
+    def _with_answer(self, example: Example, row: Answered, judged: Judgement) -> Example:
+        question, _, tokens, response = row
         first, pieces = example.prompt_length, [tokens.text[start:end] for start, end in tokens.offsets]
         # The probe reads no control token or blank, nor a token such as ".\n\n" that closes a line.
         readable = [
@@ -113,13 +116,15 @@ class Labeller:
             if steps[0] < 0 or steps[-1] >= len(tokens.ids):
                 raise Skip("answer_positions are outside the response")
             text = tokens.text[tokens.offsets[steps[0]][0] : tokens.offsets[steps[-1]][1]].strip()
+            example = replace(example, answer_by="given")
+        elif (span := judged.span) is None:
+            raise Skip(judged.missing)
         else:
-            span = _answer_span(question, prompt, tokens)
             steps, text = tokens.overlapping([span]), tokens.text[span[0] : span[1]]
             while steps and steps[-1] not in readable:
                 steps.pop()
             if not steps:
-                raise Skip("no answer")
+                raise Skip(NO_ANSWER)
         place = {"answer": steps[-1], "before_answer": steps[0] - 1, "last": max([steps[-1], *readable])}
         logprobs = [response.logprobs[step] for step in steps]
         return replace(
@@ -131,23 +136,3 @@ class Labeller:
             min_logprob=min(logprobs),
             entropy=fmean(response.entropies[step] for step in steps),
         )
-
-
-def _answer_span(question: Question, prompt: Prompt, response: Tokens) -> Chars:
-    if question.answer_span:
-        # Look after any reasoning, where the answer stands.
-        start = response.text.rfind("</think>") + 1
-        steps = [at - len(prompt.tokens.ids) for at in question.answer_positions or ()]
-        span = locate(response.text[start:], question.answer_span, response.characters(steps, start))
-        if span is None:
-            raise Skip("answer_span is not in the response")
-        return span[0] + start, span[1] + start
-    span = None if _still_thinking(prompt, response) else find_answer(question.question, response.text)
-    if span is None:
-        raise Skip("no answer")
-    return span
-
-
-def _still_thinking(prompt: Prompt, response: Tokens) -> bool:
-    """Some chat templates open the reasoning block themselves."""
-    return opens_reasoning(prompt.tokens.text) and "</think>" not in response.text

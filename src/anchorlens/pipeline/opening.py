@@ -9,6 +9,7 @@ from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline import record as records
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.ranks import Ranks
+from anchorlens.pipeline.reading import recorded_reader
 from anchorlens.pipeline.runner import Runner
 from anchorlens.results import Record
 from anchorlens.store.cache import Cache
@@ -29,6 +30,10 @@ def open_run(
     record, reused = records.new_record(labeller), reuse.read_record() if reuse else None
     if folder and old:
         records.check_same_settings(folder, old, record, sets)
+    assert labeller.reading is not None
+    finished = old["datasets"] if old else {}
+    labeller.reading.settle(row for name in sets if name not in finished for row in sets[name].questions)
+    record["reader"] = labeller.reading.choice
     earlier = (old or reused or record)["model"]
     runner.model.follow(earlier)
     text = " ".join(row.question for asked in sets.values() for row in asked.questions[:8])[:400]
@@ -56,6 +61,9 @@ def open_run(
         runner.cache = Cache(None, runner.progress)
     if old:
         user_hooks.allowed = editing_hooks(old["model"])
-    elif folder and ranks.index == 0:
-        folder.write_record(record)
+        if recorded_reader(old) == record["reader"]:
+            return old
+        old["reader"] = record["reader"]  # a new set is the first to need one
+    if folder and ranks.index == 0:
+        folder.write_record(old or record)
     return old or record

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -41,7 +41,7 @@ def new_record(labeller: Labeller) -> Record:
 def set_record(questions: QuestionSet, result: SetResult) -> dict[str, Any]:
     return {
         "source": questions.source,
-        "hash": _data_hash(questions),
+        "hash": data_hash(questions),
         "examples_hash": examples_hash(result.examples),
         "rows": len(questions.questions),
         "notes": list(questions.notes),
@@ -56,19 +56,27 @@ def what_ranks_share(record: Record, sets: dict[str, QuestionSet]) -> dict[str, 
         **{key: str(value) for key, value in record["settings"].items()},
         **{key: model.get(key) for key in ("dtype", "model_class", "transformer_lens", "framing")},
         "weights": model["all_weights"],
-        "data": {name: _data_hash(asked) for name, asked in sets.items()},
+        "reading model": (record["reader"] or {}).get("weights"),
+        "data": {name: data_hash(asked) for name, asked in sets.items()},
     }
 
 
-def as_recorded(sets: dict[str, QuestionSet], record: Record | None) -> dict[str, QuestionSet]:
-    """The sets, with their repeated rows if an older folder was made with those."""
-    hashes = {name: about["hash"] for name, about in record["datasets"].items()} if record else {}
-    return {
-        name: asked.with_repeats
-        if asked.with_repeats and hashes.get(name) == _data_hash(asked.with_repeats)
-        else asked
-        for name, asked in sets.items()
-    }
+def as_recorded(
+    sets: dict[str, QuestionSet], folder: RunFolder | None, record: Record | None
+) -> dict[str, QuestionSet]:
+    """The sets as an older folder had them: with their repeated rows, or with that release's built-in aliases."""
+    recorded, found = record["datasets"] if record else {}, dict(sets)
+    for name, asked in sets.items():
+        if not folder or name not in recorded or recorded[name]["hash"] == data_hash(asked):
+            continue
+        earlier = asked.with_repeats
+        if asked.source == "built-in" and len(stored := folder.read(to_repair=True).examples):
+            gold = {one.id: one.answers for one in from_table(stored[stored["dataset"] == name])}
+            rows = [replace(row, answers=gold.get(row.id, ())) for row in asked.questions]
+            earlier = replace(asked, questions=rows)
+        if earlier and recorded[name]["hash"] == data_hash(earlier):
+            found[name] = earlier
+    return found
 
 
 def check_same_settings(folder: RunFolder, old: Record, new: Record, sets: dict[str, QuestionSet]) -> None:
@@ -80,7 +88,7 @@ def check_same_settings(folder: RunFolder, old: Record, new: Record, sets: dict[
     changed += [
         f"its {name} has other rows"
         for name, questions in sets.items()
-        if name in old["datasets"] and old["datasets"][name]["hash"] != _data_hash(questions)
+        if name in old["datasets"] and old["datasets"][name]["hash"] != data_hash(questions)
     ]
     if changed:
         raise _another_run(folder, "; ".join(changed))
@@ -119,7 +127,7 @@ def check_same_under_hooks(folder: RunFolder, recorded: Results, name: str, agai
         raise _another_run(folder, f"the model's hooks now give other results on {name}")
 
 
-def _data_hash(questions: QuestionSet) -> str:
+def data_hash(questions: QuestionSet) -> str:
     return fingerprint(sorted(questions.questions, key=lambda row: row.id))
 
 

@@ -6,19 +6,21 @@ from dataclasses import replace
 
 import torch
 
+from anchorlens.data.edits import checksums
 from anchorlens.data.question import Question
 from anchorlens.engine.decoding import Response, StopRule
 from anchorlens.engine.engine import Engine
 from anchorlens.errors import Skip
 from anchorlens.example import Example
-from anchorlens.pipeline.labelling import Labeller, unanswered
+from anchorlens.pipeline.labelling import Answered, Labeller, unanswered
 from anchorlens.pipeline.runner import Runner
 from anchorlens.store.cache import Tensors
 from anchorlens.text.positions import Chars, Tokens, as_decoded, decode, to_text
 from anchorlens.text.prompts import Prompt, continue_prompt
+from anchorlens.text.reply import END_TOKEN
 
 # A response that another model wrote may end in that model's marker, which is plain text to this one.
-_END_MARKERS = re.compile(r"(?:</s>|<eos>|<pad>|<end_of_turn>|<[|｜][^<>\s]+[|｜]>)(?:\s*<[^<>\s]+>)*\s*\Z")
+_END_MARKERS = re.compile(rf"(?:{END_TOKEN})(?:\s*<[^<>\s]+>)*\s*\Z")
 
 
 class Responder:
@@ -49,11 +51,17 @@ class Responder:
         }
         responses = dict(zip(asked, self._generate(list(asked.values())), strict=True))
         responses.update(zip(pairs, self._score(list(pairs.values())), strict=True))
+        answered = []
         for index, prompt in prompts.items():
             response = responses.get(index, Response())
             tokens = given[index] or decode(self.tokenizer, response.ids)
-            examples[index] = self.labeller.describe(dataset, questions[index], prompt, tokens, response)
-        return [examples[index] for index in range(len(questions))]
+            answered.append(Answered(questions[index], prompt, tokens, response))
+        examples.update(
+            zip(prompts, self.labeller.describe(dataset, answered, self.runner.cache), strict=True)
+        )
+        return [
+            replace(example, checksums=checksums(vars(example))) for _, example in sorted(examples.items())
+        ]
 
     def _generate(self, prompts: list[list[int]]) -> list[Response]:
         def work(engine: Engine, chosen: Sequence[int]) -> Tensors:

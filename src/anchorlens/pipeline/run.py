@@ -23,6 +23,7 @@ from anchorlens.pipeline import record as records
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.opening import open_run
 from anchorlens.pipeline.ranks import Ranks
+from anchorlens.pipeline.reading import Reading, recorded_reader
 from anchorlens.pipeline.repair import repair
 from anchorlens.pipeline.runner import Runner, split_into_shards
 from anchorlens.pipeline.sets import SetResult, fit, joined, run_model
@@ -58,13 +59,18 @@ def run_study(
         options["device"] = ranks.device
     leads, progress = ranks.index == 0, Progress(show_progress and ranks.index == 0)
     model, results = RecordedModel(given, settings.mode, progress, **options), None
-    cache = Cache(folder.cache if folder else None, progress, borrowed=reuse.cache if reuse else None)
+    cache = Cache(
+        folder.cache if folder else None, progress, borrowed=Cache(reuse.cache, progress) if reuse else None
+    )
     runner = Runner(settings, model, cache, progress)
     with folder.locked() if folder and leads else nullcontext():
         if folder:
             ranks.check_shared(folder.path)
         old = folder.started_record() if folder else None
-        sets = records.as_recorded(sets, old)
+        sets = records.as_recorded(sets, folder, old)
+        labeller = replace(
+            labeller, reading=Reading(settings, progress, recorded_reader(old) if old else None)
+        )
         record = open_run(runner, labeller, sets, folder, old, reuse, ranks)
         new = {name: asked for name, asked in sets.items() if name not in record["datasets"]}
         if ranks.count > 1 and runner.cache is cache:  # ranks meet in the cache on disk

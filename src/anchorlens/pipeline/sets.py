@@ -1,5 +1,6 @@
 """One data set through steps 1 to 6: answers, labels, spans, knockouts, probes and ΔP."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -57,10 +58,15 @@ def run_model(
     return to_table(runner.map(f"{name}: answers, knockouts", asked.questions, work, shards))
 
 
-def fit(runner: Runner, name: str, examples: pd.DataFrame, views: int) -> SetResult:
-    """Probes and their verdicts for a set whose shards are in the cache."""
-    groups = probes.assign_groups(examples["question"], examples["subject"])
-    examples, progress = examples.assign(group=pd.array(groups, dtype="string")), runner.progress
+def fit(
+    runner: Runner, name: str, examples: pd.DataFrame, views: int, drawn: Sequence[AttentionSample] = ()
+) -> SetResult:
+    """Probes and their verdicts for a set whose shards are in the cache. Views that are `drawn` save new ones."""
+    examples, progress = examples.copy(), runner.progress
+    if examples["group"].isna().any():  # stored groups stay, since the stored folds rest on them
+        examples["group"] = pd.array(
+            probes.assign_groups(examples["question"], examples["subject"]), dtype="string"
+        )
     used = ExampleSet.of(name, examples, runner)
     if used.rows.empty:
         return SetResult(
@@ -80,7 +86,7 @@ def fit(runner: Runner, name: str, examples: pd.DataFrame, views: int) -> SetRes
     used = replace(used, rows=used.rows.assign(fold=fitted.fold), probes=fitted.probes, knockout=knockout)
     effects = [knockout, used.effects("random", delay=1)[0]]
     with progress.timed("attention views and noise floor"):
-        attention, noise = _attention(used, views), _noise_floor(used, fitted)
+        attention, noise = _attention(used, views, drawn), _noise_floor(used, fitted)
     return SetResult(examples, effects, [fitted.scores], fitted.probes.named(name), attention, None, noise)
 
 
@@ -109,9 +115,9 @@ def joined(record: Record, new: list[SetResult], earlier: Results | None = None)
 
 def _noise_floor(used: ExampleSet, fitted: probes.FittedSet) -> dict[str, float] | None:
     """In half precision, what an empty knockout does when it is batched another way."""
-    engine = used.runner.engine
-    if engine.adapter.dtype.itemsize >= 4:
+    if getattr(torch, used.model["dtype"]).itemsize >= 4:
         return None
+    engine = used.runner.engine
     chosen = np.unique(np.linspace(0, len(used.rows) - 1, _NOISE_SAMPLE).astype(int))
     passes = [Pass(used.examples[row].probed_tokens()) for row in chosen]
     again = torch.cat(engine.run(passes, Activations(used.settings.site), without=Tree.name), dim=1)
@@ -126,11 +132,14 @@ def _noise_floor(used: ExampleSet, fitted: probes.FittedSet) -> dict[str, float]
     }
 
 
-def _attention(used: ExampleSet, count: int) -> list[AttentionSample]:
+def _attention(used: ExampleSet, count: int, drawn: Sequence[AttentionSample]) -> list[AttentionSample]:
     layer = choose_layer("layer", None, used.n_layers)
     placed = sorted(
         zip(used.examples, used.under_knockout("pathway")[:, layer], strict=True), key=lambda pair: pair[0].id
     )
+    if drawn:
+        pathways = {example.id: own for example, own in placed}
+        return [replace(sample, pathway=pathways[sample.id]) for sample in drawn]
     return [
         _sample(used.runner, example, layer, pathway)
         for pathway in "QA"

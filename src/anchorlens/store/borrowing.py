@@ -1,23 +1,22 @@
 """Another run's cache, row by row, so that any subset of its questions is served."""
 
-import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
 
 
 class BorrowedRows:
-    """A shard's header lists a key for each of its rows. `read` gives a shard by name, or None if it is damaged."""
+    """`keys` lists each shard's name with a key for each row. `read` gives a shard, or None if it is damaged."""
 
-    def __init__(self, folder: Path, read: Callable[[str], Tensors | None]) -> None:
-        self.folder, self._read = folder, read
+    def __init__(
+        self, keys: Callable[[], Iterable[tuple[str, list[str]]]], read: Callable[[str], Tensors | None]
+    ) -> None:
+        self._keys, self._read = keys, read
 
     def complete(self, keys: Sequence[str], compute: Callable[[list[int]], Tensors]) -> Tensors:
         """A shard of the rows with these keys. `compute` gets the indices of those that the other run lacks."""
@@ -41,15 +40,7 @@ class BorrowedRows:
 
     @cached_property
     def _places(self) -> dict[str, tuple[str, int]]:
-        places: dict[str, tuple[str, int]] = {}
-        for path in sorted(self.folder.glob("[!.]*.safetensors")):
-            try:
-                with safe_open(path, "pt") as file:
-                    keys = json.loads((file.metadata() or {}).get("rows", "[]"))
-            except (SafetensorError, OSError, ValueError):
-                continue
-            places |= {key: (path.name, row) for row, key in enumerate(keys)}
-        return places
+        return {key: (name, row) for name, keys in self._keys() for row, key in enumerate(keys)}
 
 
 def _split(shard: Tensors | None) -> list[Tensors]:

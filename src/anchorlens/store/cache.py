@@ -7,9 +7,9 @@ model can reuse it. The model is not in the hash: a folder holds one model.
 import hashlib
 import json
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +28,12 @@ from anchorlens.store.files import write_file
 class Cache:
     """Shards in `folder`, or in memory if there is none. What `borrowed` has is copied when needed."""
 
-    def __init__(self, folder: Path | None, progress: Progress, *, borrowed: Path | None = None) -> None:
+    def __init__(self, folder: Path | None, progress: Progress, *, borrowed: "Cache | None" = None) -> None:
         self.folder, self.borrowed, self.progress = folder, borrowed, progress
         self._memory: dict[str, Tensors] = {}
+        self._memory_keys: dict[str, list[str]] = {}
         self._verified: set[str] = set()
-        self._rows = BorrowedRows(borrowed, partial(self._read, borrowed)) if borrowed else None
+        self._rows = BorrowedRows(borrowed._row_keys, borrowed._read) if borrowed else None
 
     def ensure(
         self, kind: str, inputs: object, compute: Callable[..., Tensors], rows: Sequence[object] = ()
@@ -44,9 +45,8 @@ class Cache:
         name = f"{kind}-{_hash(inputs)}.safetensors"
 
         def make() -> tuple[Tensors, list[str]]:
-            # Keys serve only a shard that borrows, or that may be borrowed from.
-            keys = [_hash([kind, row]) for row in rows] if self.folder or self.borrowed else []
-            if tensors := self._read(self.borrowed, name):
+            keys = [_hash([kind, row]) for row in rows]
+            if tensors := self.borrowed and self.borrowed._read(name):
                 return tensors, keys
             if keys and self._rows:
                 return self._rows.complete(keys, compute), keys
@@ -54,10 +54,10 @@ class Cache:
 
         if self.folder is None:
             if name not in self._memory:
-                self._memory[name] = make()[0]
+                self._memory[name], self._memory_keys[name] = make()
             return name
         path = self.folder / name
-        if not (name in self._verified and path.exists()) and not self._read(self.folder, name):
+        if not (name in self._verified and path.exists()) and not self._read(name):
             tensors, keys = make()
             write_file(
                 path, save(tensors, metadata={"checksum": _checksum(tensors), "rows": json.dumps(keys)})
@@ -77,12 +77,22 @@ class Cache:
 
     def discard(self, unwanted: Callable[[str], bool]) -> None:
         self._memory = {name: shard for name, shard in self._memory.items() if not unwanted(name)}
+        self._memory_keys = {name: self._memory_keys[name] for name in self._memory}
         for path in self.folder.glob("*.safetensors") if self.folder else ():
             if unwanted(path.name):
                 path.unlink()
 
-    def _read(self, folder: Path | None, name: str) -> Tensors | None:
-        if folder is None or not (folder / name).exists():
+    def _row_keys(self) -> Iterator[tuple[str, list[str]]]:
+        """Each shard's name, and the keys of its rows."""
+        yield from self._memory_keys.items()
+        for path in sorted(self.folder.glob("[!.]*.safetensors")) if self.folder else ():
+            with suppress(SafetensorError, OSError, ValueError), safe_open(path, "pt") as file:
+                yield path.name, json.loads((file.metadata() or {}).get("rows", "[]"))
+
+    def _read(self, name: str) -> Tensors | None:
+        if (folder := self.folder) is None:
+            return self._memory.get(name)
+        if not (folder / name).exists():
             return None
         try:
             with safe_open(folder / name, "pt") as file:

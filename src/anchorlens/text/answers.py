@@ -16,6 +16,7 @@ from anchorlens.text.words import UNSPACED, Chars, Word, name_around, split_word
 _CLAUSE_WORDS = (
     lexicon.AUXILIARIES | lexicon.QUESTION_WORDS | lexicon.CONJUNCTIONS | {"not", "than", "known", "also"}
 ) - {"and"}
+_LONGEST_ECHO = 9  # words
 _EAST_ASIAN = re.compile(f"[{UNSPACED}\uac00-\ud7a3]")
 _EAST_ASIAN_COPULA = re.compile(r"[は是为為：:]\s*|(?<=\w[은는]) ")
 
@@ -76,7 +77,9 @@ def _beside_copula(reply: Reply, statement: Chars) -> Chars | None:
     start, end = statement
     marks = list(_EAST_ASIAN_COPULA.finditer(reply.text, start, end))
     sides = [(marks[-1].end(), end), (start, marks[0].start())] if marks else [statement]
-    side = min(sides, key=lambda side: sum(c.isalnum() and c in reply.question for c in reply.text[slice(*side)]))
+    side = min(
+        sides, key=lambda side: sum(c.isalnum() and c in reply.question for c in reply.text[slice(*side)])
+    )
     words = split_words(reply.text, *side)
     stop = next((i for i, word in enumerate(words) if i and re.search("[，、,（(]", word.gap)), len(words))
     return (words[0].start, words[stop - 1].end) if words else None
@@ -110,7 +113,7 @@ def _new_words(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
         if verb and _restates(words, asked, echo, verb):
             new = [i for i in new if i > verb] or new
         # "The director of the movie Alarm Bells" is cut off before its answer.
-        elif not verb and any(echo[i] and words[i + 1].key in ("of", "for") for i in range(min(new, default=0))):
+        elif not verb and new and _only_describes(words, echo, new[0]):
             new = [i for i in new if any(re.search("[,:—]", word.gap) for word in words[1 : i + 1])]
     if not new:
         return None
@@ -119,6 +122,14 @@ def _new_words(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
     while start and words[start].gap == "-":
         start -= 1
     return range(start, _phrase_end(words, first, echo, titled))
+
+
+def _only_describes(words: Sequence[Word], echo: Sequence[bool], first_new: int) -> bool:
+    """Whether it is the question's "director of" and its subject, with nothing said of them."""
+    opens = any(
+        echo[i] and words[i + 1].key in ("of", "for") and any(echo[i + 2 :]) for i in range(first_new)
+    )
+    return opens and len(words) <= _LONGEST_ECHO
 
 
 def _restates(words: Sequence[Word], asked: Sequence[Word], echo: Sequence[bool], verb: int) -> bool:
@@ -198,7 +209,12 @@ def _phrase_end(words: Sequence[Word], first: int, echo: Sequence[bool], titled:
 
 def _repeated(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
     """An answer made only of the question's words: a name from it, but not the question said again."""
-    if len(words) == 1 and words[0].capital and asked and words[0].text in [word.text for word in asked[asked[0].function :]]:
+    if (
+        len(words) == 1
+        and words[0].capital
+        and asked
+        and words[0].text in [word.text for word in asked[asked[0].function :]]
+    ):
         return range(1)
     copulas = [i for i, word in enumerate(words) if word.key in lexicon.COPULAS]
     after = copulas[-1] + 1 if copulas else 0
@@ -215,6 +231,6 @@ def _repeated(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
     )
     if not recombined and any(w.stem in wanted and (not w.capital or w is words[0]) for w in phrase):
         return None
-    if copulas and not (phrase[0].capital or phrase[0].numeric):
+    if copulas and not (phrase[0].capital or phrase[0].numeric or re.search('["“]', phrase[0].gap)):
         return None
     return range(content[0], len(words))

@@ -1,7 +1,7 @@
 """Decide whether a response is right, by comparing what it asserts with the gold aliases."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,13 +15,15 @@ from anchorlens.text.options import lettered_options
 from anchorlens.text.reply import Reply, read_reply
 from anchorlens.text.words import Chars, Word, split_words
 
+_LONGEST_NAME = 4  # words
+
 
 @dataclass(frozen=True)
 class Grade:
     """The verdict on one response.
 
     Attributes:
-        correct: Whether the exact answer matches a gold answer. False when there is no answer.
+        correct: Whether the response asserts a gold answer. False when there is no answer.
         answer: The words that answer, or None for a refusal, an echo of the question or an empty response.
         span: Where they are: `response[span[0]:span[1]] == answer`. It does not depend on the gold answers.
     """
@@ -34,8 +36,9 @@ class Grade:
 def grade(question: str, response: str, answers: str | Iterable[str]) -> Grade:
     """Find the exact answer in a response, and say whether it is right.
 
-    It is right if it holds a gold answer as whole words, whatever the case, accents, punctuation and
-    articles. Reasoning in `<think>` tags, echoes of the question and later sentences do not count.
+    It is right if it asserts a gold answer, whatever the case, accents, punctuation and articles. Reasoning,
+    echoes of the question, denials and second guesses do not count. This uses rules alone, and loads nothing.
+    [`label`][anchorlens.label] places the answers of sentences better.
 
     Args:
         question: The question, without any prompt template.
@@ -91,6 +94,13 @@ def judge(reply: Reply, span: Chars, answers: Sequence[str]) -> Verdict:
     return Verdict(at_span or bool(places), at_span)
 
 
+def judge_alone(reply: Reply, span: Chars, answers: Sequence[str]) -> Verdict:
+    """Grade the words that a user has marked as the answer, whatever else the reply says or denies."""
+    holding = tuple(one for one in reply.statements if one[0] <= span[0] and span[1] <= one[1])
+    right = judge(replace(reply, statements=holding, denied=frozenset()), span, answers).at_span
+    return Verdict(right, right)
+
+
 class _Case:
     """One reply beside its gold answers, all as comparison words."""
 
@@ -102,19 +112,26 @@ class _Case:
         self.answer = comparison_words(split_words(reply.text, *span))
         every = matching.read_aliases(answers)
         self.aliases = [
-            alias for alias in every if not matching.has_other_qualifier(self.answer, alias, every, self.known)
+            alias
+            for alias in every
+            if not matching.has_other_qualifier(self.answer, alias, every, self.known)
         ]
 
     def chosen_rightly(self) -> bool | None:
         """For a question that lists its answers, only the choice counts. None for any other question."""
         said = self.reply.text[slice(*self.span)]
         if options := lettered_options(self.reply.question):
-            chosen, *gold = (normalize(options.get(one.lower().strip("(). "), one)) for one in (said, *self.answers))
+            chosen, *gold = (
+                normalize(options.get(one.lower().strip("(). "), one)) for one in (said, *self.answers)
+            )
             return True if chosen in gold else False if said.lower() in options else None
         verdicts = [lexicon.VERDICTS.get(one.lower().strip(". ")) for one in (said, *self.answers)]
         if all(verdicts[1:]) and (verdicts[0] or is_yes_no(self.asked)):
             return verdicts[0] in verdicts[1:]
-        pair = [{self.asked[i].key for i in one if not self.asked[i].function} for one in find_options(self.asked) or ()]
+        pair = [
+            {self.asked[i].key for i in one if not self.asked[i].function}
+            for one in find_options(self.asked) or ()
+        ]
         keys = {word.key for word in split_words(said) if not word.function}
         # The response, the question and the gold may each name an option more or less fully.
         if len(chosen_ones := [option for option in pair if keys and keys <= option]) == 1:
@@ -131,10 +148,12 @@ class _Case:
         own = [words for words in said if words and words[0].start < end and start < words[-1].end]
         if not own:  # a user's span may be anywhere
             return [self.answer]
-        others = [word for word in own[0] if not (start <= word.start < end or is_frame(word))]
-        if own[0] is said[0] and all(word.stem in self.known for word in others) and COMMIT(self, others):
-            return own
-        return said
+        new = [word for word in own[0] if not (is_frame(word) or word.stem in self.known)]
+        bare = new == own[0] and len(new) <= _LONGEST_NAME
+        names = all(word.capital or word.numeric for word in new)
+        leads_on = self.reply.text[own[0][-1].end :].lstrip(" *").startswith((":", "?"))
+        only_answers = all(start <= word.start < end for word in new)
+        return own if own[0] is said[0] and only_answers and (bare or names) and not leads_on else said
 
     def gold_in(self, words: Sequence[Word]) -> list[Chars]:
         """Where a statement names a gold answer."""
@@ -149,7 +168,9 @@ class _Case:
                 if alias.is_code and not self._means_code(first, alias, whole=whole):
                     continue
                 # A word of the question counts only as the whole answer: a son's name holds his father's surname.
-                if whole or not (in_question or all(word.stem in self.known for word in matching.content(named))):
+                if whole or not (
+                    in_question or all(word.stem in self.known for word in matching.content(named))
+                ):
                     found.append((min(word.start for word in named), max(word.end for word in named)))
             allowed = [word for word in words if word.start not in self.reply.denied]
             if matching.describes(allowed, alias, self.known):
@@ -180,4 +201,3 @@ class _Case:
         # "NO", listed beside "Norway", is not the reply "No".
         ordinary = word.function and alias.text.isupper() and len(set(self.answers)) > 1
         return whole and not (ordinary and word.text != alias.text)
-COMMIT=lambda s,o: True

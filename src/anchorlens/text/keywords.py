@@ -38,10 +38,19 @@ def find_keywords(
         cloze = "?" not in question and not any(w.key in lexicon.QUESTION_WORDS for w in words[:2])
         templated = subjects and (cloze or len(content) <= PROPERTY_WORDS)
         titles = set() if subjects else in_titles(question, words)
-        asked = content[:PROPERTY_WORDS] if templated else asked_words(words, [i for i in free if i not in titles])
+        asked = (
+            content[:PROPERTY_WORDS]
+            if templated
+            else asked_words(words, [i for i in free if i not in titles])
+        )
         asked = asked or free[:1]
         # With no name to be the subject, "the oldest president" asks for "oldest" of "president".
-        if not subjects and len(asked) > 1 and is_ranking(words[asked[0]]) and not any(w.capital for w in words[1:]):
+        if (
+            not subjects
+            and len(asked) > 1
+            and is_ranking(words[asked[0]])
+            and not any(w.capital for w in words[1:])
+        ):
             asked = asked[:1]
         if not subjects and asked == free:
             asked = asked[:-1]

@@ -13,6 +13,8 @@ from anchorlens.text.words import UNSPACED, Word, name_around, split_words
 
 _NOTE = re.compile(r"(?<=\S) \([^()]*+\)\s*+$")
 _LEAD = re.compile(r"(?:in|on|at|by|to|from|about|around|approximately|near|between) (?=\S)")
+_NUMBER = re.compile(r"(.*\d)(?:st|nd|rd|th)?")
+_YEARS = re.compile(r"\b(\d\d)(\d\d[–-])(\d\d)\b(?!-)")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
 
 
@@ -37,9 +39,10 @@ class Alias(NamedTuple):
 
 
 def read_aliases(answers: Sequence[str]) -> list[Alias]:
-    """Each answer, also without a note in brackets or the "in" of "in 1969"."""
+    """Each answer, also without a note in brackets or the "in" of "in 1969", and with "1914–18" in full."""
     bare = (_NOTE.sub("", text[lead.end() :] if (lead := _LEAD.match(text)) else text) for text in answers)
-    return [alias for text in dict.fromkeys([*answers, *bare]) if (alias := _alias(text)).words]
+    spelt_out = (_YEARS.sub(r"\1\2\1\3", text) for text in answers)
+    return [alias for text in dict.fromkeys([*answers, *bare, *spelt_out]) if (alias := _alias(text)).words]
 
 
 @lru_cache(maxsize=4096)
@@ -54,7 +57,8 @@ def content(words: Sequence[Word]) -> list[Word]:
 
 def _piece(word: Word) -> str:
     # Spacing is ignored ("bull nose", "bullnose"), but "1 2" must not become "12".
-    return f"{word.key} " if word.key[-1].isdigit() else word.key
+    number = _NUMBER.fullmatch(word.key)
+    return f"{number[1]} " if number else word.key
 
 
 def mentions(words: Sequence[Word], alias: Alias) -> Iterator[range]:
@@ -67,11 +71,18 @@ def mentions(words: Sequence[Word], alias: Alias) -> Iterator[range]:
         for stop in range(start, min(len(words), start + len(target))):
             spelt += _piece(words[stop])
             common = not (last.capital and words[stop].capital and not last.text.isupper()) or stop > start
-            if spelt == target or (common and _same_but_for_number(spelt, target)):
+            if spelt == target or (common and _same_but_for_number(spelt, target)) or _runs_on(spelt, alias):
                 yield range(start, stop + 1)
                 break
             if len(spelt) > len(target):
                 break
+
+
+def _runs_on(spelt: str, alias: Alias) -> bool:
+    """Whether a name of several words has only lost the space after it: "Sonu Nigamfor", "Jon LeBlanc1"."""
+    rest = spelt.removeprefix(alias.spelling) if len(alias.words) > 1 and alias.words[-1].capital else spelt
+    follows = rest in lexicon.FUNCTION_WORDS or rest in lexicon.VERBS or rest in lexicon.FILLERS
+    return rest != spelt and len(alias.words[-1].key) > 3 and ((follows and len(rest) > 2) or rest == "1 ")
 
 
 def _same_but_for_number(first: str, second: str) -> bool:
@@ -88,9 +99,9 @@ def _compounds() -> frozenset[str]:
 def is_other_thing(words: Sequence[Word], match: range) -> bool:
     """Whether a neighbouring word makes the mention name something else: South Sudan, table tennis, Mexico City."""
     first, last = words[match.start], words[match[-1]]
-    if match.stop < len(words) and words[match.stop].gap in (" ", "-") and len(match) == 1:
-        if f"[{last.key}] {words[match.stop].key}" in _compounds():
-            return True
+    joined = match.stop < len(words) and words[match.stop].gap in (" ", "-") and len(match) == 1
+    if joined and f"[{last.key}] {words[match.stop].key}" in _compounds():
+        return True
     if not match.start or first.gap not in (" ", "-", ""):
         return False
     before = words[match.start - 1]
@@ -103,11 +114,18 @@ def is_other_thing(words: Sequence[Word], match: range) -> bool:
     )
 
 
-def has_other_qualifier(answer: Sequence[Word], alias: Alias, aliases: Sequence[Alias], known: set[str]) -> bool:
+def has_other_qualifier(
+    answer: Sequence[Word], alias: Alias, aliases: Sequence[Alias], known: set[str]
+) -> bool:
     """Whether the answer is "Canadian dollar" where the gold is "US dollar" and, for short, "dollar"."""
     size = len(alias.words)
     match = next((one for one in mentions(answer, alias) if one.start and one.stop == len(answer)), None)
-    if match is None or match.start > 2 or answer[match.start].gap not in (" ", ". ", "-"):
+    if (
+        match is None
+        or match.start > 2
+        or alias.words[0].numeric
+        or answer[match.start].gap not in (" ", ". ", "-")
+    ):
         return False
     fuller = [
         other.words[:-size]
@@ -121,7 +139,8 @@ def has_other_qualifier(answer: Sequence[Word], alias: Alias, aliases: Sequence[
         return False
     allowed = [word for other in aliases for word in other.words]
     return not any(
-        word.stem in known or any(same_name(word, other) for other in allowed) for word in answer[: match.start]
+        word.stem in known or any(same_name(word, other) for other in allowed)
+        for word in answer[: match.start]
     )
 
 
@@ -151,17 +170,28 @@ def full_names(words: Sequence[Word], alias: Alias) -> Iterator[range]:
         fewer, more = sorted((given, wanted[:-1]), key=len)
         fits = [[same_name(one, other) or _nearly(one, other) for other in more] for one in fewer]
         exact = word.key == wanted[-1].key or any(one.key == other.key for one in fewer for other in more)
-        if fewer and all(map(any, fits)) and exact and more[0].key not in lexicon.NAME_CHANGERS:
+        agree = all(map(any, fits)) or _are_initials(fewer, more) or _are_initials(more, fewer)
+        if fewer and agree and exact and more[0].key not in lexicon.NAME_CHANGERS:
             yield range(first, stop + 1)
+
+
+def _are_initials(short: Sequence[Word], names: Sequence[Word]) -> bool:
+    """Whether `short` is "J. M. W." and `names` are "Joseph" or "Joseph Mallord William"."""
+    initials = "".join(word.key[0] for word in names)
+    return len(short) == 1 and short[0].text.isupper() and short[0].key.startswith(initials)
 
 
 def is_short_for(answer: Sequence[Word], alias: Alias, known: set[str], *, person: bool) -> bool:
     """Whether the answer is the part of the alias that tells: a surname, a count without its unit, a river's name."""
     gold, said = alias.content, content(answer)
-    kept = [word for word in gold if any(_nearly(word, one) if len(said) > 1 else word.stem == one.stem for one in said)]
+    kept = [
+        word
+        for word in gold
+        if any(_nearly(word, one) if len(said) > 1 else word.stem == one.stem for one in said)
+    ]
     dropped = [word for word in gold if word not in kept and word.stem not in known]
     extra = [word for word in said if not any(_nearly(word, one) for one in gold) and word.stem not in known]
-    if all(word.stem in known or len(word.key) == 1 and not word.numeric for word in kept):
+    if all(word.stem in known or (len(word.key) == 1 and not word.numeric) for word in kept):
         return False
     if any(word.key in lexicon.NAME_CHANGERS for word in (*dropped, *extra) if word.capital):
         return False
@@ -176,10 +206,13 @@ def is_short_for(answer: Sequence[Word], alias: Alias, known: set[str], *, perso
         return gold[-1] in kept and len(gold[-1].key) == 4 and gold[0] not in kept and not extra
     if any(word.numeric for word in telling):
         return False
-    if any(word.numeric or (word.capital and word is not alias.words[0]) for word in kept):
-        if not any(word.capital for word in telling):
-            return True
-    if person and gold[-1] in kept and gold[-1].capital and not extra:
+    keeps_name = any(word.numeric or (word.capital and word is not alias.words[0]) for word in kept)
+    if keeps_name and not any(word.capital for word in telling):
+        return True
+    # A surname, or the noun of a phrase that was cut from a text: "an edible tuber".
+    is_name = person or gold[0].key in lexicon.TITLES
+    is_phrase = alias.text.partition(" ")[0] in lexicon.FUNCTION_WORDS
+    if gold[-1] in kept and not extra and (is_name if gold[-1].capital else is_phrase):
         return True
     after_comma = next((word for word in alias.words[1:] if "," in word.gap), None)
     if after_comma and telling[0].start >= after_comma.start and not extra:

@@ -17,7 +17,9 @@ def lettered_options(question: str) -> dict[str, str]:
         if ord(mark[1].lower()) - ord("a") == len(marks):
             marks.append(mark)
     ends = [mark.start() for mark in marks[1:]] + [len(question)]
-    texts = (question[mark.end() : end].partition("\n")[0].strip() for mark, end in zip(marks, ends, strict=False))
+    texts = (
+        question[mark.end() : end].partition("\n")[0].strip() for mark, end in zip(marks, ends, strict=False)
+    )
     return dict(zip("abcdefghij", texts, strict=False)) if len(marks) > 1 else {}
 
 
@@ -39,8 +41,12 @@ def _letter(words: Sequence[Word], options: dict[str, str]) -> range | None:
 
 def _option_text(words: Sequence[Word], options: dict[str, str]) -> range | None:
     keys = [word.key for word in words]
-    spelt = sorted(([word.key for word in split_words(text)] for text in options.values()), key=len, reverse=True)
-    found = (range(i, i + len(own)) for i in range(len(keys)) for own in spelt if keys[i : i + len(own)] == own)
+    spelt = sorted(
+        ([word.key for word in split_words(text)] for text in options.values()), key=len, reverse=True
+    )
+    found = (
+        range(i, i + len(own)) for i in range(len(keys)) for own in spelt if keys[i : i + len(own)] == own
+    )
     return next(filter(None, found), None)
 
 

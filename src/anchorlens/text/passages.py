@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from anchorlens.text import lexicon
 from anchorlens.text.answers import characters, is_frame
 from anchorlens.text.phrases import overlaps
 from anchorlens.text.reply import Reply
-from anchorlens.text.words import Chars, name_around, split_words
+from anchorlens.text.words import Chars, split_words
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,9 @@ def exact_answer(reply: Reply, read: Chars) -> Chars | None:
         del chosen[0]
     while len(chosen) > 1:
         last, before = words[chosen[-1]], words[chosen[-2]]
-        if not ((last.function and not last.capital) or (before.numeric and last.stem in known) or "°" in last.gap):
+        unit = (before.numeric and last.stem in known) or "°" in last.gap
+        footnote = not last.gap and last.text in ("1", "2", "3")
+        if not ((last.function and not last.capital) or unit or footnote):
             break
         del chosen[-1]
     return characters(reply.text, words[chosen[0] : chosen[-1] + 1]) if chosen else None

@@ -7,8 +7,8 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any, cast
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.text.words import Chars as Chars
 from anchorlens.text.phrases import matches, overlaps, pattern, whole_words
+from anchorlens.text.words import Chars as Chars
 
 if TYPE_CHECKING:
     from jaxtyping import Int

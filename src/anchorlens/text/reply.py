@@ -37,7 +37,9 @@ _LAST_WORD = re.compile(
 _ANSWER_IS = re.compile(
     r"(?i)\banswer\**+(?: to (?:your|the|this) question)?(?: is\b| would be\b|:)|\bthe (?:result|solution) is(?= \W?\d)"
 )
-_WORKING = re.compile(r"(?i)\d[ )]*+= *+[-$]*+\d|\bstep[ -]by[ -]step\b|\blet(?: me|['’]s) (?:think|work|see)")
+_WORKING = re.compile(
+    r"(?i)\d[ )]*+= *+[-$]*+\d|\bstep[ -]by[ -]step\b|\blet(?: me|['’]s) (?:think|work|see)"
+)
 _CONCLUSION = re.compile(r"(?:^|(?<=[.\n]))\s*+(?:So|Therefore|Thus|Hence)\b|=(?= *+[-$]*+\d)")
 _LEAD = re.compile(
     r"""(?ix) (?: \s++ | [?:,!](?=\s) | \**+A\**+:\**+ | (?:[-*•]|1[.)])\ (?=\D) | \*++(?=[\s:])
@@ -48,6 +50,8 @@ _LEAD = re.compile(
 )
 # Japanese and Korean join "is" to the end of the answer.
 _JOINED_COPULA = re.compile(r"(?:です|でした|である|입니다|이다|이에요|예요)(?!\w)")
+# In text copied from a web page, a footnote's number runs into the year before it: "in 19661."
+_FOOTNOTE = re.compile(r"(?<=(?:in|[\dhdt],) (?:1[5-9]|20)\d\d)[1-5]{1,2}(?=\.(?!\d))")
 _SENTENCE_END = re.compile(r"""[\n。]|(?<![.!?])[.!?]++["”’'*)]*+(?=\s|$)|,? (?:but|however)\b""")
 _NOT = r"(?:do ?n[o'’]?t|can ?n?[o'’]?t|could ?n[o'’]t|will not|won['’]t)"
 _REFUSAL = re.compile(
@@ -57,7 +61,8 @@ _REFUSAL = re.compile(
     r"|i (?:have no|(?:\w+ ){0,2}(?:decline|refuse)|(?:would|['’]d) rather not)|no (?:idea|clue)"
     r"|(?:no|not enough|insufficient) (?:\w+ ){0,2}(?:information|records?|data|mention|evidence|context)"
     r"|(?:does|do|did) ?n[o'’]t (?:\w+ly )?(?:mention|say|specify|state|(?:contain|provide|give|include) "
-    r"(?:\w+ ){0,2}(?:information|answer|details))|(?:not possible|impossible|unable) to (?:say|tell|know|determine|answer)"
+    r"(?:\w+ ){0,2}(?:information|answer|details))"
+    r"|(?:not possible|impossible|unable) to (?:say|tell|know|determine|answer)"
     r"|(?:cannot|can['’]t) be (?:determined|answered))\b"
     r"|(?:^|\b(?:is|are|was) )\W*+(?:unknown|unclear|unsure|unanswerable|idk|n/a|no answer|do ?n[o'’]?t know"
     r"|not (?:\w+ly )?(?:sure|known|specified|mentioned|stated|given|available|provided)(?: in\b)?)"
@@ -69,7 +74,9 @@ _APOLOGY = re.compile(
 _GUESS = re.compile(
     r"(?i)\b(?:think|believe|guess|probably|maybe|perhaps|possibly|likely|(?:may|might|could) be)\b"
 )
-_ADVICE = re.compile(r"(?i)\b(?:please|recommend|suggest|(?:could|can) you|you (?:can|could|may|might|should))\b")
+_ADVICE = re.compile(
+    r"(?i)\b(?:please|recommend|suggest|(?:could|can) you|you (?:can|could|may|might|should))\b"
+)
 _NAMES_ONE_THING = frozenset(("known", "called", "referred", "also", "aka"))
 _LONGEST_GUESS = 5  # words
 
@@ -94,7 +101,9 @@ def after_reasoning(response: str) -> int:
 
 
 def read_reply(question: str, response: str) -> Reply:
-    text = _JOINED_COPULA.sub(lambda match: " " * len(match[0]), response)
+    text = response
+    for frame in (_JOINED_COPULA, _FOOTNOTE):
+        text = frame.sub(lambda match: " " * len(match[0]), text)
     start, asked = after_reasoning(text), split_words(question)
     end = stop.start() if (stop := _STOP.search(text, start)) else len(text)
     # A part that is marked as the answer stands alone.
@@ -103,7 +112,11 @@ def read_reply(question: str, response: str) -> Reply:
     statements = [one for one in statements if split_words(text, *one)][:1]
     if not statements:
         statements, refuses = _statements(text, start, end, asked)
-    denied = frozenset(at for one in statements for at in _denied(split_words(text, *one), asked))
+    denied = frozenset(
+        at
+        for one in statements
+        for at in _denied(split_words(text, *one), asked, guesses=one == statements[0])
+    )
     return Reply(question, text, tuple(statements), denied, refuses)
 
 
@@ -161,17 +174,20 @@ def _answers_after_all(text: str, sentence: Chars, asked: Sequence[Word]) -> boo
     if _ADVICE.search(text, *sentence):
         return False
     words, wanted = split_words(text, *sentence), {word.stem for word in asked if not word.function}
-    content = [word for word in words if not word.function]
+    content, keys = [word for word in words if not word.function], {word.key for word in words}
     names = [word for word in content if word.capital or word.numeric]
     takes_up = 2 * len(wanted & {word.stem for word in content}) >= len(wanted)
+    turns = text[: sentence[0]].rstrip(", ").lower().endswith(("however", "but")) and "i" not in keys
     has_news = any(word.stem not in wanted and word is not words[0] for word in names)
-    return bool(_GUESS.search(text, *sentence)) or names == content != [] or (takes_up and has_news)
+    return (
+        bool(_GUESS.search(text, *sentence)) or names == content != [] or (takes_up and (has_news or turns))
+    )
 
 
 def _abbreviates(text: str, stop: re.Match[str]) -> bool:
-    """Whether this full stop belongs to an initial or to "St." and so ends no sentence."""
-    if stop.group() != ".":
-        return False
+    """Whether the mark belongs to an initial, to "St." or to a title, and so ends no sentence."""
+    if stop.group() != ".":  # in a title, the sentence goes on in lower case
+        return stop.group()[0] in ".!?" and bool(re.match(r" +[a-z,]", text[stop.end() : stop.end() + 4]))
     before = split_words(text, max(stop.start() - 6, 0), stop.start())
     after = split_words(text, stop.end(), stop.end() + 12)
     if not before or not after:
@@ -184,7 +200,7 @@ def _abbreviates(text: str, stop: re.Match[str]) -> bool:
     return (short or (key in lexicon.MONTHS and len(key) < 5 and after[0].numeric)) and not opens
 
 
-def _denied(words: Sequence[Word], asked: Sequence[Word]) -> Iterator[int]:
+def _denied(words: Sequence[Word], asked: Sequence[Word], *, guesses: bool) -> Iterator[int]:
     if is_yes_no(asked):
         return
     known = {word.stem for word in asked}
@@ -197,18 +213,26 @@ def _denied(words: Sequence[Word], asked: Sequence[Word]) -> Iterator[int]:
     for index, clause in enumerate(clauses):
         if not negative_question:
             yield from (word.start for word in _negated(clause, known))
-        yield from (word.start for word in _later_guesses(clauses[: index + 1], known))
+        if guesses:
+            yield from (word.start for word in _later_guesses(clauses[: index + 1], known))
 
 
 def _negated(clause: Sequence[Word], known: set[str]) -> Sequence[Word]:
     keys = ["", *(word.key for word in clause), ""]
     for at, word in enumerate(clause):
         pair = f"{keys[at]} {word.key}"
-        negates = word.key in lexicon.NEGATIONS or word.key == "unlike" or pair in ("rather than", "instead of")
+        negates = (
+            word.key in lexicon.NEGATIONS or word.key == "unlike" or pair in ("rather than", "instead of")
+        )
         rest = clause[at + 1 :]
         # "Never Say Never" is a title, and "not guilty" an answer.
         titled = word.capital and not word.text.isupper() and (at or (word.key == "never" and len(rest) > 1))
-        if not negates or titled or keys[at + 2] in ("only", "just", "until") or (rest and rest[0].gap == "-"):
+        if (
+            not negates
+            or titled
+            or keys[at + 2] in ("only", "just", "until")
+            or (rest and rest[0].gap == "-")
+        ):
             continue
         if at == 0 and word.text == "Not" and rest and not any(one.capital or one.numeric for one in rest):
             continue

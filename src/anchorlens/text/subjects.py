@@ -56,7 +56,11 @@ def _quoted(question: str, words: Sequence[Word]) -> Iterator[list[int]]:
 def _names(words: Sequence[Word]) -> list[range]:
     names: list[range] = []
     for i, word in enumerate(words):
-        if word.capital and not (word.function and (i == 0 or "." in word.gap)) and not (names and i in names[-1]):
+        if (
+            word.capital
+            and not (word.function and (i == 0 or "." in word.gap))
+            and not (names and i in names[-1])
+        ):
             names.append(name_around(words, i))
     return names
 
@@ -67,7 +71,10 @@ def _cased(words: Sequence[Word], free: Sequence[int]) -> list[Sequence[int]]:
     if not names:
         return [_longest_phrase(words, free)]
     links, ranked = list(_links(words, names)), sorted(names, key=lambda name: -_weight(words, name))
-    best = [*_with_neighbours(words, ranked[0]), *(i for link in links if ranked[0].start in link for i in link)]
+    best = [
+        *_with_neighbours(words, ranked[0]),
+        *(i for link in links if ranked[0].start in link for i in link),
+    ]
     return [best, *(name for name in ranked[1:_MOST_NAMES] if _weight(words, name) > 0.5)]
 
 

@@ -26,9 +26,12 @@ _NUMBER = rf"""
         (?: \^-?\d++ | \^\{{-?\d++\}} | (?<!\d{{4}}) ⁻?[{_RAISED}]++ )?    # after a year, it marks a footnote
     )
 """
+# Text copied from a web page loses the spaces round its links: "byNorah Jones1", "in1966".
+_RUN_ON = r"[a-z]{2,20}+(?=[A-Z][\w.]|\d{3})|[A-Za-z][a-z]{3,20}+(?=\d)"
 _WORD = re.compile(
     rf"[{UNSPACED}][{_MARKS}]*+"
     rf"|(?x:{_NUMBER}){_LETTER}*+"
+    rf"|{_RUN_ON}"
     rf"|[^\W_{_RAISED}]{_LETTER}*+(?:['’ʼ](?![sS]\b){_LETTER}++)*+(?:[+#]{{1,2}}(?![\w+#]))?"
     rf"(?:(?<![^\W\d]{{3}})[{_RAISED}]++)?"
     r"|&"

@@ -1,0 +1,95 @@
+"""A user's corrections to a run's examples: which rows they mean, and what they change."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from anchorlens.data import Question, cells
+from anchorlens.data.columns import plain
+from anchorlens.data.edits import EDITABLE, LEFT_OUT, checksums, edited_columns
+from anchorlens.data.published import recognise
+from anchorlens.data.rows import to_questions
+from anchorlens.data.sources import read_table
+from anchorlens.data.table import Row, Table, shown
+from anchorlens.errors import DataError
+from anchorlens.example import UNSET, Example, from_table
+
+_NAMES = {plain(name): name for name in EDITABLE} | {"answerspan": "answer", "exactanswer": "answer"}
+_FIXED = ("probe_position", "fold")  # these look as if they could be set
+
+
+@dataclass(frozen=True)
+class Correction:
+    """One example, the columns that were changed, and the row as it now reads."""
+
+    was: Example
+    changed: set[str]
+    question: Question
+
+
+def read_corrections(edited: Any, examples: pd.DataFrame) -> list[Correction]:
+    """`edited` holds any of the examples' rows and columns, with their `id`."""
+    by_id = defaultdict(list)
+    for example in from_table(examples):
+        by_id[example.id].append(example)
+    table = read_table(edited, "The corrections", "id")
+    if not {plain(column) for column in table.columns} & _NAMES.keys():
+        raise DataError(
+            f"The corrections have none of the columns that can be edited: {', '.join(EDITABLE)}."
+        )
+    found: list[Correction] = []
+    seen = set()
+    for given, place in zip(table.rows, table.places, strict=True):
+        row = {plain(column): cells.unguarded(cells.native(cell)) for column, cell in given.items()}
+        try:
+            was = _example(row, by_id)
+            if (was.dataset, was.id) in seen:
+                raise DataError(f"id {shown(was.id)} is there twice.")
+            seen.add((was.dataset, was.id))
+            found += _correction(was, row)
+        except DataError as error:
+            raise DataError(f"The corrections, {place}: {error}") from None
+    return found
+
+
+def _example(row: Row, by_id: dict[str, list[Example]]) -> Example:
+    id_, dataset = cells.label(row.get("id")), cells.label(row.get("dataset"))
+    if not id_:
+        raise DataError("it has no id, which says which example is meant.")
+    matches = by_id.get(id_, [])
+    # A table from `label` names its set after its own source.
+    if dataset and (len(matches) > 1 or "subjectspans" not in row):
+        matches = [example for example in matches if example.dataset == dataset]
+    if not matches:
+        raise DataError(
+            f"the study has no example with id {shown(id_)}{f' in {dataset}' if dataset else ''}."
+        )
+    if len(matches) > 1:
+        raise DataError(f"several data sets have the id {shown(id_)}. Add the dataset column.")
+    return matches[0]
+
+
+def _correction(was: Example, row: Row) -> Iterator[Correction]:
+    stored = vars(was) | {"checksums": checksums(vars(was))}
+    new = {
+        _NAMES[key]: cell
+        for key, cell in row.items()
+        if key in _NAMES and (key in EDITABLE or cells.has_value(cell))
+    }
+    # In a table of a few columns, an empty cell is one that was left alone.
+    if "checksums" not in row:
+        new = {name: cell for name, cell in new.items() if cell not in (None, "")}
+    elif row["checksums"] == was.checksums:
+        for name in _FIXED:
+            if cells.whole_number(row.get(plain(name))) not in (None, stored[name]):
+                raise DataError(f"{name} follows from the other columns, and cannot be edited.")
+    merged = stored | new | {name: None for name, cell in stored.items() if cell == UNSET}
+    if changed := edited_columns(merged):
+        table = Table([merged], ["its new values"])
+        [question], _ = to_questions(table, recognise(table), {}, need_answers=False)
+        if question.skipped and not question.skipped.startswith(LEFT_OUT):
+            raise DataError(f"it cannot be used: {question.skipped}.")
+        yield Correction(was, changed, question)
