@@ -19,7 +19,14 @@ _WEIGHTS = [
 
 
 def load_config(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
-    """The configuration. For a model on the hub, `_commit_hash` holds the commit that `revision` stands for."""
+    """The configuration of a model that can be studied."""
+    config = read_config(name, revision=revision, trust_remote_code=trust_remote_code)
+    check_architecture(name, config)
+    return config
+
+
+def read_config(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """Any model's configuration. For one on the hub, `_commit_hash` holds the commit that `revision` stands for."""
     from transformers import AutoConfig
 
     is_folder = Path(name).is_dir()
@@ -32,7 +39,6 @@ def load_config(name: str, *, revision: str | None = None, trust_remote_code: bo
             raise_if_rate_limited(name, "config.json", revision=revision)
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
         config._commit_hash = None if is_folder else _cached_commit(name, revision)
-    check_architecture(name, config)
     return config
 
 

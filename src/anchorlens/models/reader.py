@@ -3,12 +3,15 @@
 It is given the question and the response, and never a gold answer. See Rajpurkar et al., arXiv:1806.03822.
 """
 
+from pathlib import Path
+
 import torch
 import xxhash
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from anchorlens.errors import ModelError
+from anchorlens.models.config import read_config
 from anchorlens.models.failures import explaining
 from anchorlens.models.isolation import no_side_effects
 from anchorlens.text.passages import Passage
@@ -25,10 +28,17 @@ class Reader:
         from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
         with explaining(name), no_side_effects(), torch.device("cpu"):
+            if (folder := Path(name).expanduser()).is_dir():
+                name = str(folder.absolute())
+            revision = read_config(name, revision=revision)._commit_hash or revision
             self.model, loaded = AutoModelForQuestionAnswering.from_pretrained(
-                name, revision=revision, dtype=torch.float32, output_loading_info=True
+                name,
+                revision=revision,
+                dtype=torch.float32,
+                output_loading_info=True,
+                trust_remote_code=False,
             )
-            self.tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
+            self.tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         if loaded["missing_keys"]:
             raise ModelError(
                 f"{name} cannot be the reader: it was not trained to point at an answer in a text."
@@ -39,13 +49,16 @@ class Reader:
             weights.update(weight.detach().contiguous().numpy().data)
         self.identity = {
             "name": name,
-            "revision": self.model.config._commit_hash,
+            "revision": revision,
             "weights": weights.hexdigest(),
         }
 
-    @torch.inference_mode()
     def read(self, passage: Passage) -> Chars | None:
         """The likeliest answer among the characters that the passage allows."""
+        with torch.inference_mode(), torch.device("cpu"):
+            return self._read(passage)
+
+    def _read(self, passage: Passage) -> Chars | None:
         # One at a time: padding would let a passage's neighbours change its scores.
         inputs = self.tokenizer(
             passage.question,

@@ -14,7 +14,10 @@ from anchorlens.text.reply import Reply, read_reply
 from anchorlens.text.words import UNSPACED, Chars, Word, name_around, split_words
 
 _CLAUSE_WORDS = (
-    lexicon.AUXILIARIES | lexicon.QUESTION_WORDS | lexicon.CONJUNCTIONS | {"not", "than", "known", "also"}
+    lexicon.AUXILIARIES
+    | lexicon.QUESTION_WORDS
+    | lexicon.CONJUNCTIONS
+    | {"not", "than", "known", "also", "specifically"}
 ) - {"and"}
 _LONGEST_ECHO = 9  # words
 _EAST_ASIAN = re.compile(f"[{UNSPACED}\uac00-\ud7a3]")

@@ -110,12 +110,7 @@ class _Case:
         self.question = comparison_words(self.asked)
         self.known = {word.stem for word in self.question}
         self.answer = comparison_words(split_words(reply.text, *span))
-        every = matching.read_aliases(answers)
-        self.aliases = [
-            alias
-            for alias in every
-            if not matching.has_other_qualifier(self.answer, alias, every, self.known)
-        ]
+        self.aliases = matching.read_aliases(answers)
 
     def chosen_rightly(self) -> bool | None:
         """For a question that lists its answers, only the choice counts. None for any other question."""
@@ -142,18 +137,29 @@ class _Case:
 
     @cached_property
     def asserted(self) -> list[list[Word]]:
-        """The statements that may hold the gold. One that commits to an answer counts alone."""
+        """The statements that may hold the gold. None counts after one that commits to an answer."""
         start, end = self.span
         said = [comparison_words(self.reply.words(one)) for one in self.reply.statements]
         own = [words for words in said if words and words[0].start < end and start < words[-1].end]
         if not own:  # a user's span may be anywhere
             return [self.answer]
-        new = [word for word in own[0] if not (is_frame(word) or word.stem in self.known)]
-        bare = new == own[0] and len(new) <= _LONGEST_NAME
-        names = all(word.capital or word.numeric for word in new)
         leads_on = self.reply.text[own[0][-1].end :].lstrip(" *").startswith((":", "?"))
-        only_answers = all(start <= word.start < end for word in new)
-        return own if own[0] is said[0] and only_answers and (bare or names) and not leads_on else said
+        commits = self._states_answer(own[0]) or (own[0] is said[0] and self._only_answers(own[0]))
+        return said[: said.index(own[0]) + 1] if commits and not leads_on else said
+
+    def _only_answers(self, words: Sequence[Word]) -> bool:
+        """Whether a statement adds nothing to the question but a name, a number or a few bare words."""
+        new = [word for word in words if not (is_frame(word) or word.stem in self.known)]
+        bare = new == words and len(new) <= _LONGEST_NAME
+        in_span = all(self.span[0] <= word.start < self.span[1] for word in new)
+        return in_span and (bare or all(word.capital or word.numeric for word in new))
+
+    def _states_answer(self, words: Sequence[Word]) -> bool:
+        """Whether it is "The currency of Spain is the Spanish peso", which a later euro does not put right."""
+        before = [word for word in words if word.start < self.span[0] and word.key not in lexicon.FILLERS]
+        wanted = {word.stem for word in matching.content(self.question)}
+        follows_is = bool(before) and before[-1].key in lexicon.COPULAS
+        return follows_is and self.answer[0].capital and wanted <= {word.stem for word in before}
 
     def gold_in(self, words: Sequence[Word]) -> list[Chars]:
         """Where a statement names a gold answer."""
@@ -163,6 +169,10 @@ class _Case:
             for match in (*matching.mentions(words, alias), *matching.full_names(words, alias)):
                 first, named = words[match.start], words[match.start : match.stop]
                 if first.start in self.reply.denied or matching.is_other_thing(words, match):
+                    continue
+                if matching.has_other_qualifier(
+                    self._qualifiers(words, match.start), alias, self.aliases, self.known
+                ):
                     continue
                 whole = self._is_whole_answer(words, match)
                 if alias.is_code and not self._means_code(first, alias, whole=whole):
@@ -186,6 +196,18 @@ class _Case:
             and not any(matching.mentions(self.answer, alias))  # then it was weighed as a mention
             for alias in self.aliases
         )
+
+    def _qualifiers(self, words: Sequence[Word], at: int) -> Sequence[Word]:
+        """The words before `at` that belong to it: those of the exact answer, or of a name."""
+        first = at
+        while (
+            first > max(at - 3, 0) and words[first].gap in (" ", ". ", "-") and not words[first - 1].function
+        ):
+            word = words[first - 1]
+            if not (self.span[0] <= word.start < self.span[1] or (word.capital and first > 1)):
+                break
+            first -= 1
+        return words[first:at]
 
     def _is_whole_answer(self, words: Sequence[Word], match: range) -> bool:
         """Whether the match is the exact answer, or a part of it that commas set off."""

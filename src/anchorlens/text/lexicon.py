@@ -41,7 +41,7 @@ FILLERS = _set(
     "answer correct sure certainly course okay ok well think believe guess say probably maybe perhaps "
     "possibly likely actually currently originally primarily mainly commonly widely generally typically "
     "usually often approximately roughly called named known located situated born here means refers "
-    "stands unfortunately honestly hmm"
+    "stands unfortunately honestly hmm indeed undoubtedly specifically particularly"
 )
 # Nouns that only lead to the noun asked for: "what kind of bird".
 LIGHT_NOUNS = _set("name names type types kind kinds sort form one ones")
@@ -74,6 +74,10 @@ TITLE_VERBS = _set("wrote sang sings sung sing composed directed recorded played
 TITLES = _set(
     "mr mrs ms miss dr doctor prof professor sir dame lord lady president king queen prince princess emperor "
     "pope saint st general captain admiral jr sr"
+)
+# Before a noun, these name no other kind of it.
+PLAIN_ADJECTIVES = _set(
+    "common official national professional domestic domesticated modern standard ordinary"
 )
 # Words that a place's name may go without: the Danube is the river Danube.
 PLACE_KINDS = _set("river mount mt mountain mountains lake ocean sea island islands desert")

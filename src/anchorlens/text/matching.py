@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from functools import cache, lru_cache
 from importlib.resources import files
+from itertools import pairwise
 from typing import NamedTuple
 
 from anchorlens.text import lexicon
 from anchorlens.text.normalize import comparison_words
 from anchorlens.text.words import UNSPACED, Word, name_around, split_words
 
-_NOTE = re.compile(r"(?<=\S) \([^()]*+\)\s*+$")
+_NOTE = re.compile(r"(?<=\S) \([^()]*+\)\s*+$|^\([^()]*+\)[ -]++(?=\w)|, (?:who|which|when) .*+")
+_EITHER = re.compile(r"(\w+ \w[\w ]{0,40}?) or (\w+ \w[\w ]{0,40})")
 _LEAD = re.compile(r"(?:in|on|at|by|to|from|about|around|approximately|near|between) (?=\S)")
 _NUMBER = re.compile(r"(.*\d)(?:st|nd|rd|th)?")
 _YEARS = re.compile(r"\b(\d\d)(\d\d[–-])(\d\d)\b(?!-)")
@@ -39,10 +41,15 @@ class Alias(NamedTuple):
 
 
 def read_aliases(answers: Sequence[str]) -> list[Alias]:
-    """Each answer, also without a note in brackets or the "in" of "in 1969", and with "1914–18" in full."""
+    """Each answer, and also: without a note or the "in" of "in 1969", with "1914–18" in full, and cut at an "or"."""
     bare = (_NOTE.sub("", text[lead.end() :] if (lead := _LEAD.match(text)) else text) for text in answers)
     spelt_out = (_YEARS.sub(r"\1\2\1\3", text) for text in answers)
-    return [alias for text in dict.fromkeys([*answers, *bare, *spelt_out]) if (alias := _alias(text)).words]
+    either = (part for text in answers if (pair := _EITHER.fullmatch(text)) for part in pair.groups())
+    return [
+        alias
+        for text in dict.fromkeys([*answers, *bare, *spelt_out, *either])
+        if (alias := _alias(text)).words
+    ]
 
 
 @lru_cache(maxsize=4096)
@@ -99,6 +106,8 @@ def _compounds() -> frozenset[str]:
 def is_other_thing(words: Sequence[Word], match: range) -> bool:
     """Whether a neighbouring word makes the mention name something else: South Sudan, table tennis, Mexico City."""
     first, last = words[match.start], words[match[-1]]
+    if not last.numeric and any(word.key == "per" for word in words[match.stop : match.stop + 1]):
+        return True
     joined = match.stop < len(words) and words[match.stop].gap in (" ", "-") and len(match) == 1
     if joined and f"[{last.key}] {words[match.stop].key}" in _compounds():
         return True
@@ -107,7 +116,8 @@ def is_other_thing(words: Sequence[Word], match: range) -> bool:
     before = words[match.start - 1]
     if _UNSPACED.match(before.key):  # one character more makes another word, and several make a phrase
         return bool(_UNSPACED.match(first.key)) and match.start == 1
-    if before.capital and first.capital and before.key in lexicon.NAME_CHANGERS:
+    renames = before.capital and first.capital and before.key in lexicon.NAME_CHANGERS
+    if renames or before.key in ("square", "cubic"):
         return True
     return len(match) == 1 and any(
         f"{before.key} [{key}]" in _compounds() for key in (first.key, first.key.removesuffix("s"))
@@ -115,32 +125,22 @@ def is_other_thing(words: Sequence[Word], match: range) -> bool:
 
 
 def has_other_qualifier(
-    answer: Sequence[Word], alias: Alias, aliases: Sequence[Alias], known: set[str]
+    before: Sequence[Word], alias: Alias, aliases: Sequence[Alias], known: set[str]
 ) -> bool:
-    """Whether the answer is "Canadian dollar" where the gold is "US dollar" and, for short, "dollar"."""
-    size = len(alias.words)
-    match = next((one for one in mentions(answer, alias) if one.start and one.stop == len(answer)), None)
-    if (
-        match is None
-        or match.start > 2
-        or alias.words[0].numeric
-        or answer[match.start].gap not in (" ", ". ", "-")
-    ):
+    """Whether the words `before` make it "Canadian dollar", where the gold is "US dollar" and, for short, "dollar"."""
+    is_short = any(
+        other.spelling.endswith(alias.spelling) and len(other.words) > len(alias.words) for other in aliases
+    )
+    if not (before and is_short) or alias.words[0].numeric:
         return False
-    fuller = [
-        other.words[:-size]
-        for other in aliases
-        if other.spelling.endswith(alias.spelling) and len(other.words) > size
-    ]
-    qualifier = answer[match.start - 1]
-    if not fuller or qualifier.function or qualifier.numeric or qualifier.key in lexicon.TITLES:
-        return False
-    if alias.words[0].capital and not qualifier.capital:
+    last = before[-1]
+    acts = last.verb or (last.key.endswith("ing") and not last.capital)
+    neutral = acts or last.numeric or last.key in lexicon.TITLES | lexicon.PLAIN_ADJECTIVES
+    if neutral or (alias.words[0].capital and not last.capital):
         return False
     allowed = [word for other in aliases for word in other.words]
     return not any(
-        word.stem in known or any(same_name(word, other) for other in allowed)
-        for word in answer[: match.start]
+        word.stem in known or any(same_name(word, one) for one in allowed) for word in content(before)
     )
 
 
@@ -184,40 +184,74 @@ def _are_initials(short: Sequence[Word], names: Sequence[Word]) -> bool:
 def is_short_for(answer: Sequence[Word], alias: Alias, known: set[str], *, person: bool) -> bool:
     """Whether the answer is the part of the alias that tells: a surname, a count without its unit, a river's name."""
     gold, said = alias.content, content(answer)
-    kept = [
-        word
-        for word in gold
-        if any(_nearly(word, one) if len(said) > 1 else word.stem == one.stem for one in said)
-    ]
+    if alias.spelling.endswith("ia") and [word.key for word in said] == [f"{alias.spelling}n"]:
+        return True  # a nationality, for its country
+    shared = {word.stem for word in gold} & {word.stem for word in said}
+    # A word may be misspelt or cut short only beside one that is exact.
+    alike = _one_word if shared and min(len(gold), len(said)) > 1 else lambda a, b: a.stem == b.stem
+    kept = [word for word in gold if any(alike(word, one) for one in said)]
     dropped = [word for word in gold if word not in kept and word.stem not in known]
-    extra = [word for word in said if not any(_nearly(word, one) for one in gold) and word.stem not in known]
-    if all(word.stem in known or (len(word.key) == 1 and not word.numeric) for word in kept):
+    extra = [word for word in said if not any(alike(word, one) for one in gold) and word.stem not in known]
+    says_nothing = all(word.stem in known or (len(word.key) == 1 and not word.numeric) for word in kept)
+    if says_nothing or _contradicts(dropped, extra):
         return False
-    if any(word.key in lexicon.NAME_CHANGERS for word in (*dropped, *extra) if word.capital):
-        return False
-    if any(word.numeric for word in extra) and any(word.numeric for word in dropped):
-        return False
-    if any(word.capital or word.numeric for word in extra) and any(word.capital for word in dropped):
-        return False
-    telling = [w for w in dropped if w.key not in lexicon.PLACE_KINDS and w.key not in lexicon.TITLES]
+    titles = [
+        word for word in gold if word.key in lexicon.TITLES and (word is not gold[-1] or len(word.key) == 2)
+    ]
+    telling = [word for word in dropped if word.key not in lexicon.PLACE_KINDS and word not in titles]
     if not telling:
-        return len(said) == len(kept) or len(kept) > 1 or not any(w.capital for w in extra)
+        # "Science" is not "soil science", even where the question names soil.
+        too_wide = len(kept) == 1 and gold[0] not in kept and not (kept[0].capital or kept[0].numeric)
+        return not too_wide and (len(said) == len(kept) or len(kept) > 1 or not any(w.capital for w in extra))
     if all(word.numeric or word.key in lexicon.MONTHS for word in gold):  # a date, less exactly
         return gold[-1] in kept and len(gold[-1].key) == 4 and gold[0] not in kept and not extra
     if any(word.numeric for word in telling):
         return False
-    keeps_name = any(word.numeric or (word.capital and word is not alias.words[0]) for word in kept)
-    if keeps_name and not any(word.capital for word in telling):
+    if any(word.numeric for word in kept) and not any(word.capital for word in telling):
+        units = [word for before, word in pairwise(said) if before.numeric and word in extra]
+        return all(any(_one_word(unit, word, (1, 2, 3)) for word in telling) for unit in units)
+    if not extra and _is_core(kept, telling, alias, person=person):
         return True
-    # A surname, or the noun of a phrase that was cut from a text: "an edible tuber".
-    is_name = person or gold[0].key in lexicon.TITLES
-    is_phrase = alias.text.partition(" ")[0] in lexicon.FUNCTION_WORDS
-    if gold[-1] in kept and not extra and (is_name if gold[-1].capital else is_phrase):
-        return True
+    # Most of a longer alias will do, but "Sri Lankan dollar" is not "Sri Lankan rupee".
+    return (len(kept) > 2 or (len(kept) > 1 and gold[-1] in kept)) and len(kept) >= max(
+        len(telling), len(extra)
+    )
+
+
+def _contradicts(dropped: Sequence[Word], extra: Sequence[Word]) -> bool:
+    """Whether another name or number stands in the place of the alias's."""
+    return (
+        any(word.capital and word.key in lexicon.NAME_CHANGERS for word in (*dropped, *extra))
+        or (any(word.numeric for word in extra) and any(word.numeric for word in dropped))
+        or (any(word.capital or word.numeric for word in extra) and any(word.capital for word in dropped))
+    )
+
+
+def _one_word(first: Word, second: Word, lengths: Sequence[int] = (3,)) -> bool:
+    """Whether they are nearly equal, or one abbreviates the other in so many letters: "Hrs", "Ltd"."""
+    short, long = sorted((first.key, second.key), key=len)
+    abbreviates = len(short) in lengths and short.isalpha() and len(long) > len(short) + 1
+    return _nearly(first, second) or (abbreviates and bool(re.match(".*".join(short), long)))
+
+
+def _is_core(kept: Sequence[Word], dropped: Sequence[Word], alias: Alias, *, person: bool) -> bool:
+    """Whether `kept` is a surname, what stands before a comma or "and", or the core of a phrase cut from a text."""
+    gold, is_phrase = alias.content, alias.text.partition(" ")[0] in lexicon.FUNCTION_WORDS
     after_comma = next((word for word in alias.words[1:] if "," in word.gap), None)
-    if after_comma and telling[0].start >= after_comma.start and not extra:
+    if after_comma and dropped[0].start >= after_comma.start:
         return True
-    return len(kept) > 1 and len(kept) >= len(telling) and len(kept) >= len(extra)
+    following = next((word for word in alias.words if word.start > kept[-1].start), None)
+    if (
+        len(kept) > 1
+        and kept == gold[: len(kept)]
+        and following
+        and following.function
+        and following.key != "s"
+    ):
+        return len(kept) >= len(dropped)
+    if all(word.capital for word in kept) and not any(word.capital for word in dropped):
+        return is_phrase or gold[-1] in kept
+    return gold[-1] in kept and (person or gold[0].key in lexicon.TITLES if gold[-1].capital else is_phrase)
 
 
 def describes(words: Sequence[Word], alias: Alias, known: set[str]) -> bool:

@@ -249,7 +249,8 @@ def _later_guesses(clauses: Sequence[Sequence[Word]], known: set[str]) -> list[W
         hedges = at == 0 and word.key in ("maybe", "perhaps", "possibly")
         if not (word.text == "or" or hedges) or not (at or before) or (at and last[at - 1].stem in known):
             continue
-        if any(one.key in _NAMES_ONE_THING for one in last):
+        aside = "(" in word.gap and not any(one.key in lexicon.FILLERS for one in last)  # "Aether (or ether)"
+        if aside or any(one.key in _NAMES_ONE_THING for one in last):
             break
         later = list(last[at : at + 1 + _LONGEST_GUESS])
         items = [*before, last[:at]] if at else before

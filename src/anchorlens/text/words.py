@@ -125,7 +125,6 @@ def name_around(words: Sequence[Word], index: int) -> range:
 
 
 def _joins(word: Word, following: Word) -> bool:
-    ends_sentence = (
-        following.gap.startswith(". ") and len(word.key) > 1 and word.key not in lexicon.ABBREVIATIONS
-    )
+    initials = len(word.key) == 1 or (word.text.isupper() and word.end - word.start > len(word.text))
+    ends_sentence = following.gap.startswith(". ") and not initials and word.key not in lexicon.ABBREVIATIONS
     return following.attached and not ends_sentence
