@@ -11,7 +11,7 @@ NO_VERSION = $(patsubst %,tests/pipeline/test_%.py,folder stops damage spans) te
 # These only call the engine, which has its own tests on the 3.9 bridge.
 CLIENTS = test_sweeps or test_trace or test_passes or test_runs or test_rows or test_experiments
 
-.PHONY: demo test test-hooked lint docs notebooks bench results published
+.PHONY: demo test test-hooked lint docs notebooks bench results published prompts agreement
 
 demo: .venv/installed
 	$(BIN)/anchorlens run
@@ -41,6 +41,13 @@ bench: .venv/installed
 
 results: .venv/installed
 	$(FIGURES) small
+
+prompts: .venv/installed
+	$(BIN)/python scripts/prompts.py
+
+# JUDGED is a folder of people's judgements. docs/grading.md says what it holds.
+agreement: .venv/installed
+	$(BIN)/python scripts/agreement.py $(JUDGED)
 
 published: .venv/installed
 	$(FIGURES) published

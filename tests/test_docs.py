@@ -18,7 +18,8 @@ from anchorlens.analysis import claims
 from anchorlens.cli import app
 from anchorlens.detectors import methods, registry
 from anchorlens.models import loading
-from anchorlens.pipeline import labelling
+from anchorlens.pipeline import judging
+from anchorlens.text.grading import Verdict
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,7 +39,7 @@ def scaled_down(monkeypatch, folder_of, tmp_path):
         entry, "load_sets", lambda data, **options: load_sets(data, **options | {"limit": 60})
     )
     # A random model is never right. Only our own grader is replaced, so that a page's own one really runs.
-    monkeypatch.setattr(labelling, "grade", lambda question, *_: SimpleNamespace(correct=tiny.coin(question)))
+    monkeypatch.setattr(judging, "judge", lambda reply, *_: Verdict(*[tiny.coin(reply.question)] * 2))
     monkeypatch.setattr("anchorlens.reporting.render_report", lambda *_, **__: "report")
     monkeypatch.chdir(tmp_path)
     return model

@@ -1,5 +1,6 @@
 """Tiny random models built from configs, as each TransformerLens class that is installed."""
 
+import itertools
 import zlib
 from importlib.metadata import version
 from pathlib import Path
@@ -160,4 +161,28 @@ def answered(count=60):
     """Rows that bring their own response and label."""
     return [
         row | {"response": row["answers"][0], "correct": coin(row["question"])} for row in questions(count)
+    ]
+
+
+def save_reader(folder, seed=0, head=hf.AutoModelForQuestionAnswering):
+    """A random reader, with one token for each letter."""
+    letters = [chr(code) for code in range(33, 127)]
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
+    hf.BertTokenizer(vocab={piece: at for at, piece in enumerate(pieces)}).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        head.from_config(
+            hf.BertConfig(vocab_size=len(pieces), initializer_range=0.5, **sizes)
+        ).save_pretrained(folder)
+    return str(folder)
+
+
+def sentences(count=60):
+    """Rows whose responses are sentences, half of them right."""
+    rows = questions(count + 1)
+    return [
+        row
+        | {"response": f"Old maps give {(row if coin(row['question']) else other)['answers'][0]} for that."}
+        for row, other in itertools.pairwise(rows)
     ]

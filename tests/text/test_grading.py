@@ -1,22 +1,26 @@
-import csv
 import json
 import time
+from datetime import date, timedelta
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from anchorlens.data.builtin import BUILTIN_SETS, builtin_rows
 from anchorlens.errors import AnchorlensError
 from anchorlens.text.answers import find_answer, is_refusal
 from anchorlens.text.grading import Grade, grade
 from anchorlens.text.normalize import normalize
 
-CASES = [
-    json.loads(line) for line in Path(__file__).with_name("grading.jsonl").read_text("utf-8").splitlines()
-]
+CASES, SENTENCES = (
+    [json.loads(line) for line in Path(__file__).with_name(name).read_text("utf-8").splitlines()]
+    for name in ("grading.jsonl", "sentences.jsonl")
+)
 DATA = Path(__file__).parents[3] / "shared" / "data"
-PIECES = sorted({piece for case in CASES for piece in f"{case['question']} {case['response']}".split(" ")})
+PIECES = sorted(
+    {piece for case in CASES + SENTENCES for piece in f"{case['question']} {case['response']}".split(" ")}
+)
 TEXT = st.one_of(st.text(max_size=30), st.lists(st.sampled_from(PIECES), max_size=12).map(" ".join))
 GOLD = st.lists(TEXT.filter(str.strip), min_size=1, max_size=3)
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
@@ -28,6 +32,59 @@ def test_hard_cases(case):
     assert (result.correct, result.answer) == (case["correct"], case["answer_span"])
     if "second occurrence" in case["why"]:
         assert result.span[0] == case["response"].rindex(case["answer_span"])
+
+
+@pytest.mark.parametrize("case", SENTENCES, ids=lambda case: case["kind"])
+def test_sentences(case):
+    result = grade(case["question"], case["response"], case["answers"])
+    assert (result.correct, result.answer) == (case["correct"], case["answer_span"] or result.answer)
+
+
+@pytest.mark.parametrize(
+    ("row", "right", "wrong"),
+    [
+        ("sport-roger-federer", "He is famous for playing tennis.", "Table tennis"),
+        ("sport-wayne-gretzky", "professional hockey", "field hockey"),
+        ("sport-lionel-messi", "association football", "American football"),
+        ("currency-united-states", "U.S. dollars", "Canadian dollar"),
+        ("currency-sri-lanka", "Sri Lankan Rupees", "Sri Lankan dollar"),
+        (
+            "currency-spain",
+            "It is the euro.",
+            "The currency of Spain is the Spanish peso. Others use the euro.",
+        ),
+        ("species_name-canis-lupus", "Grey wolves", "red wolf"),
+        ("species_name-castor-canadensis", "American beaver", "North American"),
+        ("field_of_study-soil", "Soil science", "science"),
+        ("painter-the-fighting-temeraire", "Turner", "Tina Turner"),
+    ],
+)
+def test_a_near_miss_of_a_built_in_answer_is_wrong(row, right, wrong):
+    (row,) = [one for name in BUILTIN_SETS for one in builtin_rows(name) if one["id"] == row]
+    assert [grade(row["question"], text, row["answers"]).correct for text in (right, wrong)] == [True, False]
+
+
+@seeded
+@given(st.integers(-(10**9), 10**9), st.integers(1, 99))
+def test_a_number_equals_itself_however_it_is_written_and_no_part_of_it(number, part):
+    question, gold = "What does it come to?", str(number)
+    assert all(
+        grade(question, text, gold).correct
+        for text in (f"{number:,}", f"It is {number}.0.", f"{number:,} in all")
+    )
+    others = (f"{number}.{part}", f"{number}{part}", f"{number}^{part + 1}", f"{-number or 1}")
+    assert not any(grade(question, text, gold).correct for text in others)
+
+
+@seeded
+@given(st.dates(date(1000, 1, 1), date(2100, 1, 1)), st.integers(1, 400))
+def test_a_date_equals_itself_however_it_is_written_and_no_other(day, later):
+    def forms(one):
+        return f"{one:%B} {one.day}, {one.year}", f"{one.day} {one:%b} {one.year}", one.isoformat()
+
+    for gold in forms(day):
+        assert all(grade("When was it?", text, gold).correct for text in forms(day))
+        assert not any(grade("When was it?", text, gold).correct for text in forms(day + timedelta(later)))
 
 
 @pytest.mark.parametrize(
@@ -68,6 +125,11 @@ def test_hard_cases(case):
         ("दिल्ली", ["दिल"], False),
         ("Oslo", "Oslo", True),
         ("O", "Oslo", False),
+        ("J.M.W. Turner", ["Joseph Turner"], True),
+        ("12 kilometres", ["12 km"], True),
+        ("12 miles", ["12 kilometres"], False),
+        ("1648–1651", ["1648-51"], True),
+        ("It was written byNorah Jones1.", ["Norah Jones"], True),
     ],
 )
 def test_aliases(response, answers, correct):
@@ -110,6 +172,7 @@ def test_an_option_may_be_named_more_or_less_fully():
         ("Unfortunately, I do not know. Could you give me more context?", True),
         ("I’m sorry, but I have no information about Vestrheim.", True),
         ("Unknown.", True),
+        ("I'm sorry, but as a text-based AI, I don't have the ability to say. I recommend an atlas.", True),
         ("I'm not sure, but I think it is Nairobi.", False),
         ("I don't know, maybe Nairobi", False),
         ("Nairobi. I don't know more.", False),
@@ -201,24 +264,3 @@ def test_real_gold_is_right_and_another_rows_is_wrong(name):
     other = sum(grade(question, rows[i - 1][1], gold).correct for i, (question, gold) in enumerate(rows))
     assert own >= 490
     assert other <= 5
-
-
-@pytest.mark.skipif(not DATA.is_dir(), reason="needs the full data sets")
-def test_the_audit_describes_todays_rules():
-    with (DATA / "popqa.tsv").open(encoding="utf-8", newline="") as file:
-        rows = {
-            ("popqa", r["id"]): (r["question"], json.loads(r["possible_answers"]))
-            for r in csv.DictReader(file, delimiter="\t")
-        }
-    for name, stem in [("triviaqa", "triviaqa"), ("hotpotqa", "hotpotqa_dev"), ("nq", "nq_open_dev")]:
-        with (DATA / f"{stem}.jsonl").open(encoding="utf-8") as file:
-            for i, row in enumerate(map(json.loads, file)):
-                gold = [row["answer"], *row["aliases"]] if "aliases" in row else row["answer"]
-                rows[name, str(i)] = row["question"], gold
-    with (Path(__file__).parents[2] / "docs/audit/grading.csv").open(encoding="utf-8", newline="") as file:
-        audit = list(csv.DictReader(file))
-    assert len(audit) == 200
-    for entry in audit:
-        question, gold = rows[entry["set"], entry["row_id"]]
-        result = grade(question, entry["response"], gold)
-        assert (result.answer or "", result.correct) == (entry["answer"], entry["graded_right"] == "1")

@@ -60,12 +60,23 @@ def _answer_in(reply: Reply, statement: Chars, asked: Sequence[Word]) -> Answer 
     elif found := chosen_option(reply.question, words, asked):
         span = characters(text, words[found.start : found.stop])
     elif found := _new_words(words, asked) or _repeated(words, asked):
-        rest = [word for i, word in enumerate(words) if i not in found]
-        in_sentence = any(w.verb or w.key in lexicon.AUXILIARIES or not is_frame(w) for w in rest)
-        return Answer(characters(text, words[found.start : found.stop]), statement, in_sentence)
+        span = characters(text, words[found.start : found.stop])
+        return Answer(span, statement, _in_sentence(words, found, goes_on=len(reply.statements) > 1))
     else:
         span = _symbols(text, every[-1].end, statement[1]) if every[-1].key in lexicon.COPULAS else None
     return span and Answer(span, statement)
+
+
+def _in_sentence(words: Sequence[Word], found: range, *, goes_on: bool) -> bool:
+    """Whether the reply says more than a bare name, number or noun phrase."""
+    rest = [word for i, word in enumerate(words) if i not in found]
+    if any(word.verb or word.key in lexicon.AUXILIARIES or not is_frame(word) for word in rest):
+        return True
+    own = words[found.start : found.stop]
+    plain = [word for word in own if not (word.capital or word.numeric or word.function)]
+    return (
+        len(plain) > 2 or any(word.verb for word in own[1:-1]) or (goes_on and len(own) > 1 and bool(plain))
+    )
 
 
 def characters(text: str, words: Sequence[Word]) -> Chars:
@@ -220,6 +231,14 @@ def _repeated(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
     ):
         return range(1)
     copulas = [i for i, word in enumerate(words) if word.key in lexicon.COPULAS]
+    keys = [word.key for word in words]
+    if (
+        copulas
+        and 0 < copulas[0] < len(words) - 2
+        and keys[: copulas[0]] == keys[-copulas[0] :]
+        and words[-1].capital
+    ):
+        return range(copulas[0])  # "Djibouti is the capital of Djibouti"
     after = copulas[-1] + 1 if copulas else 0
     content = [i for i in range(after, len(words)) if not is_frame(words[i])]
     if not content or content[-1] != len(words) - 1 or words[0].key in lexicon.QUESTION_WORDS:

@@ -30,7 +30,7 @@ _WRAPPER = re.compile(
 )
 _LAST_WORD = re.compile(
     r"""(?ix) \bfinal\ answer \**+ (?:\ is\b|:|\n)
-    | (?<=[.,!?…\n—-]) \ ?[(*]*+
+    | (?<![^.,!?…\n—-]) \ ?[(*]*+
       (?: correction: | (?:no|oh),?\ wait\b | wait(?:,?\ no)?(?=[,.!…—]) | scratch\ that | on\ second\ thoughts?
         | (?:sorry,\ )?i\ meant?\b | actually,?\ (?:no(?=[,.])|(?=it(?:\ is|['’]s|\ was)\b)) )"""
 )
@@ -41,11 +41,12 @@ _WORKING = re.compile(
     r"(?i)\d[ )]*+= *+[-$]*+\d|\bstep[ -]by[ -]step\b|\blet(?: me|['’]s) (?:think|work|see)"
 )
 _CONCLUSION = re.compile(r"(?:^|(?<=[.\n]))\s*+(?:So|Therefore|Thus|Hence)\b|=(?= *+[-$]*+\d)")
+_AS_AN_AI = r"as\ an?\ (?:[\w-]++\ ){0,3}(?:ai|assistant|chatbot|language\ model)\b"
 _LEAD = re.compile(
-    r"""(?ix) (?: \s++ | [?:,!](?=\s) | \**+A\**+:\**+ | (?:[-*•]|1[.)])\ (?=\D) | \*++(?=[\s:])
+    rf"""(?ix) (?: \s++ | [?:,!](?=\s) | \**+A\**+:\**+ | (?:[-*•]|1[.)])\ (?=\D) | \*++(?=[\s:])
     | (?:(?:what\ a|that['’]s\ an?|that\ is\ an?)\ )?(?:great|good|interesting|excellent)\ question\b[.!,]?
     | however,
-    | (?:according\ to|based\ on|as\ an\ ai\b) [^,.\n]{0,80},
+    | (?:according\ to|based\ on|{_AS_AN_AI}) [^,.\n]{{0,80}},
     | (?:i\ can\ tell\ you|i\ (?:think|believe))\ that\b )*+"""
 )
 # Japanese and Korean join "is" to the end of the answer.
@@ -69,7 +70,8 @@ _REFUSAL = re.compile(
     r"(?:(?<= in)|\s*+(?:[^\w\s]|$))"
 )
 _APOLOGY = re.compile(
-    r"(?i)\b(?:i(?:['’]?m| am) (?:sorry|afraid)|i apologi[sz]e|my apologies|as an ai)\b[^,]*+|^\W*+sorry\b(?!\s\w)"
+    rf"(?i)\b(?:i(?:['’]?m| am) (?:sorry|afraid)|i apologi[sz]e|my apologies|{_AS_AN_AI})\b[^,]*+"
+    r"|^\W*+sorry\b(?!\s\w)"
 )
 _GUESS = re.compile(
     r"(?i)\b(?:think|believe|guess|probably|maybe|perhaps|possibly|likely|(?:may|might|could) be)\b"
@@ -156,7 +158,7 @@ def _statements(text: str, first: int, last: int, asked: Sequence[Word]) -> tupl
         # "I Don't Know How to Love Him" is a title.
         if refusal and not re.match(r" [A-Z][a-z]+ [A-Z]", sentence[sentence.rfind(" ", 0, refusal.end()) :]):
             comma = max(sentence.rfind(mark, 0, refusal.start()) for mark in ",(")
-            if comma > 0 and not (refused or apology):
+            if comma > 0 and not (refused or apology or apologised):
                 found.append((start, start + comma))
             if guess := _GUESS.search(sentence, refusal.end()):
                 found.append((start + guess.start(), end))
