@@ -35,7 +35,7 @@ def gold_places(row: dict) -> list[tuple[int, int]]:
 
 def grading(rows: list[dict], reader: str) -> dict[str, float]:
     fields = [{key: row[key] for key in ("question", "answers", "response")} for row in rows]
-    table = al.label(fields, reader)
+    table = al.label(fields, reader=reader)
     assert reader == "rules" or table.attrs["reader"]["name"], "The reader could not be loaded."
     pairs = list(zip(table["correct"].fillna(False), (row["human"] for row in rows), strict=True))
     spans = zip(table["answer_start"].fillna(0), table["answer_end"].fillna(0), strict=True)
@@ -53,7 +53,7 @@ def grading(rows: list[dict], reader: str) -> dict[str, float]:
 
 
 def subjects(rows: list[dict]) -> dict[str, float]:
-    table = al.label([{"question": row["question"]} for row in rows], "rules")
+    table = al.label([{"question": row["question"]} for row in rows], reader="rules")
     found: dict[str, list[float]] = {"subject": [], "with the property": [], "words blocked": []}
     for row, subject, asked in zip(rows, table["subject_spans"], table["property_spans"], strict=True):
         words = split_words(row["question"])

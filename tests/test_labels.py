@@ -27,7 +27,7 @@ ROWS = [
 
 
 def test_every_row_gets_its_label_and_spans_or_a_reason():
-    table = al.label(ROWS, "rules").astype(object).replace({pd.NA: None})
+    table = al.label(ROWS, reader="rules").astype(object).replace({pd.NA: None})
     assert table[
         ["id", "correct", "answer", "answer_start", "answer_end", "skipped"]
     ].to_numpy().tolist() == [
@@ -38,7 +38,7 @@ def test_every_row_gets_its_label_and_spans_or_a_reason():
         ["e", None, None, None, None, "no question"],
     ]
     assert table.loc[0, ["subject_spans", "property_spans"]].tolist() == [[[10, 20]], [[4, 9]]]
-    assert "data: no answer: 1 of 5 rows." in al.label(ROWS, "rules").attrs["warnings"]
+    assert "data: no answer: 1 of 5 rows." in al.label(ROWS, reader="rules").attrs["warnings"]
 
 
 def test_questions_alone_get_subjects_and_can_be_run(model_of):
@@ -50,7 +50,7 @@ def test_questions_alone_get_subjects_and_can_be_run(model_of):
 
 @pytest.mark.parametrize("ending", ["csv", "jsonl", "parquet"])
 def test_a_saved_table_goes_into_a_run_with_its_edits(model_of, tmp_path, ending):
-    table = al.label(ROWS[:3], "rules")
+    table = al.label(ROWS[:3], reader="rules")
     table.at[0, "answers"] = ["Lewis"]
     save_table(table, path := tmp_path / f"labels.{ending}")
     examples = al.run(model_of(), path, progress=False, reader="rules").examples

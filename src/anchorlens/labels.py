@@ -34,8 +34,8 @@ _COLUMNS = {
 
 def label(
     data: Any,
-    reader: str = "auto",
     *,
+    reader: str = "auto",
     columns: Mapping[str, str | None] | None = None,
     grader: Grader | None = None,
     extractor: Extractor | None = None,

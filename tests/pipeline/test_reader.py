@@ -119,7 +119,7 @@ def test_a_named_reader_must_load(tmp_path):
         (3, "must be"),
     ):
         with pytest.raises(al.AnchorlensError, match=message):
-            al.label(tiny.sentences(1), reader)
+            al.label(tiny.sentences(1), reader=reader)
 
 
 def test_a_saved_detector_reads_as_its_run_did(model_of, tmp_path):
@@ -128,4 +128,4 @@ def test_a_saved_detector_reads_as_its_run_did(model_of, tmp_path):
     study.detector("probe").save(tmp_path / "detector")
     scored = al.load_detector(tmp_path / "detector", model=model_of()).score(rows, progress=False)
     assert scored["answer"].equals(study.examples["answer"])
-    assert not scored["answer"].equals(al.label(rows, "rules")["answer"])
+    assert not scored["answer"].equals(al.label(rows, reader="rules")["answer"])

@@ -135,7 +135,7 @@ def label(
             raise AnchorlensError(
                 "--output is the input file, whose other columns would be lost. Choose another."
             )
-    table = al.label(source, reader, columns=flags.column_map(column))
+    table = al.label(source, reader=reader, columns=flags.column_map(column))
     printing.save_table(table, output)
     right, graded = table["correct"].sum(), table["correct"].count()
     print(f"{right:,} of {graded:,} graded responses are right, in {len(table):,} rows.", file=sys.stderr)
