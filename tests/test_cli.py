@@ -103,6 +103,16 @@ def test_a_run_and_everything_added_to_it(cli, folder_of, tmp_path):
     )
 
 
+@pytest.mark.usefixtures("quick_pictures")
+def test_a_run_is_corrected_into_a_new_folder(cli, folder_of, tmp_path):
+    assert cli("run", "--model", folder_of(), "--data", "rows.csv", "--out", "first")[0] == 0
+    old = al.load("first").examples
+    (tmp_path / "fixes.csv").write_text(f"id,correct\n{old.at[0, 'id']},{not old.at[0, 'correct']}\n")
+    status, output, _ = cli("relabel", "first", "fixes.csv", "--out", "second")
+    assert (status, "report.html" in output) == (0, True)
+    assert list(old.index[al.load("second").examples["correct"] != old["correct"]]) == [0]
+
+
 def test_a_dry_run_needs_no_weights_and_writes_nothing(cli, tmp_path):
     import transformers
 

@@ -10,6 +10,7 @@ import pytest
 from anchorlens.data import Question, fingerprint, load_sets, read_questions
 from anchorlens.errors import DataError
 from anchorlens.pipeline.record import as_recorded
+from anchorlens.store.folder import RunFolder
 
 REAL = Path(__file__).resolve().parents[3] / "shared" / "data"
 needs_real = pytest.mark.skipif(not REAL.is_dir(), reason="the published files are not beside the checkout")
@@ -167,7 +168,7 @@ def test_real_popqa_equals_pandas_reading():
         assert set(ours.answers) == {answer.strip() for answer in json.loads(theirs.possible_answers)}
 
 
-def test_a_repeated_triviaqa_question_weighs_once_but_in_an_older_folder(hub):
+def test_a_repeated_triviaqa_question_weighs_once_but_in_an_older_folder(hub, tmp_path):
     rows = [TRIVIA | {"question_id": f"t{n}", "question": f"Who is {n}?"} for n in range(30)]
     hub[HUB["TriviaQA"][0]] = rows + rows[:20]
     found = load_sets("triviaqa", limit=25)["TriviaQA"]
@@ -180,4 +181,4 @@ def test_a_repeated_triviaqa_question_weighs_once_but_in_an_older_folder(hub):
     hub[HUB["TriviaQA"][0]] = rows + rows[:20]
     as_released = sorted(read_questions("triviaqa").questions, key=lambda row: row.id)
     older = {"datasets": {"TriviaQA": {"hash": fingerprint(as_released)}}}
-    assert len(as_recorded(load_sets("triviaqa"), older)["TriviaQA"].questions) == 50
+    assert len(as_recorded(load_sets("triviaqa"), RunFolder(tmp_path), older)["TriviaQA"].questions) == 50

@@ -9,6 +9,7 @@ import tiny
 from tiny import FORMAT_1
 
 import anchorlens as al
+from anchorlens.data.builtin import builtin_rows
 
 
 def test_a_run_of_format_1_opens_whole():
@@ -91,3 +92,24 @@ def test_a_finished_folder_accepts_its_command_although_our_rules_have_changed(t
     assert again.effects.equals(first.effects)
     with pytest.raises(al.AnchorlensError, match="other labels or spans"):
         al.run(**options, extractor=lambda question: (question.split()[-1], None))
+
+
+@pytest.mark.usefixtures("quick_pictures")
+def test_a_run_of_format_1_takes_corrections_and_keeps_its_other_rows():
+    old = al.load(FORMAT_1 / "run", model=str(FORMAT_1 / "model"), progress=False)
+    first = old.examples.iloc[0]
+    new = old.relabel([{"id": first["id"], "correct": not first["correct"]}]).examples
+    assert list(new.index[new["correct"] != old.examples["correct"]]) == [0]
+    for column in ("answer", "probe_position", "blocked_positions"):
+        assert new[column].equals(old.examples[column])
+
+
+@pytest.mark.usefixtures("quick_pictures")
+def test_a_folder_accepts_its_command_although_built_in_aliases_have_changed(tmp_path, monkeypatch):
+    options = {"data": "Places", "limit": 6, "max_new_tokens": 3, "out": tmp_path, "progress": False}
+    rows = [row | {"answers": [*row["answers"], "Atlantis"]} for row in builtin_rows("Places")]
+    with monkeypatch.context() as older:
+        older.setattr("anchorlens.data.sources.builtin_rows", lambda _: rows)
+        first = al.run(str(FORMAT_1 / "model"), **options).examples
+    assert all("Atlantis" in answers for answers in first["answers"])
+    assert al.run(str(FORMAT_1 / "model"), **options).examples.equals(first)
