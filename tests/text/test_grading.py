@@ -129,6 +129,8 @@ def test_a_date_equals_itself_however_it_is_written_and_no_other(day, later):
         ("12 kilometres", ["12 km"], True),
         ("12 miles", ["12 kilometres"], False),
         ("1648–1651", ["1648-51"], True),
+        ("Mexico, a city on its coast", ["Mexico"], True),
+        ("Mexico City", ["Mexico"], False),
         ("It was written byNorah Jones1.", ["Norah Jones"], True),
     ],
 )

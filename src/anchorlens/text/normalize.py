@@ -1,7 +1,6 @@
 """The form in which words are compared: no case, accents, punctuation or articles, and one way to write a number."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 from anchorlens.text import lexicon
 from anchorlens.text.quantities import with_dates, with_numbers
@@ -11,8 +10,13 @@ from anchorlens.text.words import Word, split_words
 def comparison_words(words: Sequence[Word]) -> list[Word]:
     """Join initials, write numbers in digits, drop articles and write dates as day, month, year."""
     joined = with_numbers(_join_initials(words))
-    kept = [word for word, following in pairwise(joined) if not _is_article(word, following)]
-    return with_dates(kept + joined[-1:])
+    kept = joined[:1]
+    for following in joined[1:]:
+        # The comma of "Mexico, the city says" outlasts the article, or it would read as "Mexico City".
+        if _is_article(kept[-1], following) and (gap := kept.pop().gap).strip():
+            following = following._replace(gap=gap)
+        kept.append(following)
+    return with_dates(kept)
 
 
 def normalize(text: str) -> str:
