@@ -161,6 +161,12 @@ def test_exact_answer(response, answer):
     assert grade("Who was the director of Alarm?", response, "Oslo").answer == answer
 
 
+@pytest.mark.parametrize("said", ["the peso", "the Spanish peso"])
+def test_a_later_sentence_does_not_put_a_stated_answer_right(said):
+    response = f"The currency of Spain is {said}. Some shops take the euro."
+    assert not grade("What is the currency of Spain?", response, ["euro"]).correct
+
+
 def test_an_option_may_be_named_more_or_less_fully():
     question = "Who was born first, Gaspare Spontini or Wolfgang Mozart?"
     assert grade(question, "Mozart", "Wolfgang Amadeus Mozart").correct

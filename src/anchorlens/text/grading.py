@@ -155,11 +155,12 @@ class _Case:
         return in_span and (bare or all(word.capital or word.numeric for word in new))
 
     def _states_answer(self, words: Sequence[Word]) -> bool:
-        """Whether it is "The currency of Spain is the Spanish peso", which a later euro does not put right."""
+        """Whether it is "The currency of Spain is the peso", which a later euro does not put right."""
         before = [word for word in words if word.start < self.span[0] and word.key not in lexicon.FILLERS]
         wanted = {word.stem for word in matching.content(self.question)}
         follows_is = bool(before) and before[-1].key in lexicon.COPULAS
-        return follows_is and self.answer[0].capital and wanted <= {word.stem for word in before}
+        is_term = self.answer[0].capital or (len(self.answer) <= 2 and words[-1].end <= self.span[1])
+        return follows_is and is_term and wanted <= {word.stem for word in before}
 
     def gold_in(self, words: Sequence[Word]) -> list[Chars]:
         """Where a statement names a gold answer."""
