@@ -44,7 +44,7 @@ def test_the_best_span_is_that_of_a_search_by_hand():
 
 def test_it_places_the_probe_and_never_sees_the_gold(model_of, default_reader, shown):
     tiny.save_reader(default_reader)
-    rows = tiny.sentences(12)
+    rows = [row for row in tiny.sentences() if tiny.coin(row["question"])][:12]  # right, wherever it points
     study = al.run(model_of(), rows, progress=False)
     other = al.run(model_of(), [row | {"answers": ["maps"]} for row in rows], progress=False).examples
     assert shown[:12] == shown[12:] and len(shown) == 24
