@@ -137,6 +137,7 @@ def test_a_folder_takes_one_set_of_corrections(model_of, first, tmp_path):
     [
         ([{"id": "nowhere", "correct": True}], "row 1: the study has no example with id 'nowhere'"),
         ([{"correct": True}], "has no id"),
+        ([], "are empty"),
         ([{"id": ROWS[0]["id"], "label": 1}], "none of the columns"),
         ([{"id": ROWS[0]["id"], "correct": "perhaps"}], "expected true or false"),
         ([{"id": ROWS[0]["id"], "correct": True}] * 2, "twice"),

@@ -36,6 +36,8 @@ def read_corrections(edited: Any, examples: pd.DataFrame) -> list[Correction]:
     for example in from_table(examples):
         by_id[example.id].append(example)
     table = read_table(edited, "The corrections", "id")
+    if not table.columns:
+        raise DataError("The corrections are empty: there are no rows.")
     if not {plain(column) for column in table.columns} & _NAMES.keys():
         raise DataError(
             f"The corrections have none of the columns that can be edited: {', '.join(EDITABLE)}."
