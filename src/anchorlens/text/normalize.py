@@ -12,9 +12,11 @@ def comparison_words(words: Sequence[Word]) -> list[Word]:
     joined = with_numbers(_join_initials(words))
     kept = joined[:1]
     for following in joined[1:]:
-        # The comma of "Mexico, the city says" outlasts the article, or it would read as "Mexico City".
-        if _is_article(kept[-1], following) and (gap := kept.pop().gap).strip():
-            following = following._replace(gap=gap)
+        if _is_article(kept[-1], following):
+            article = kept.pop()
+            # The comma of "Mexico, the city says" outlasts the article, or it would read as "Mexico City".
+            if article.gap.strip():
+                following = following._replace(gap=article.gap)
         kept.append(following)
     return with_dates(kept)
 
