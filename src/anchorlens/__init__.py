@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from anchorlens import hooks
+    from anchorlens.calibration import calibrate
     from anchorlens.detectors.fitted import Detector, load_detector
-    from anchorlens.entry import load, plot_accuracy, plot_delta_p, run
+    from anchorlens.entry import load, plot_accuracy, plot_delta_p, plot_sources, run
     from anchorlens.errors import AnchorlensError
     from anchorlens.interventions import Knockout, Patch, Swap
     from anchorlens.labels import label
@@ -30,6 +31,7 @@ __all__ = [
     "Study",
     "Swap",
     "Trace",
+    "calibrate",
     "check_model",
     "find_positions",
     "grade",
@@ -40,14 +42,16 @@ __all__ = [
     "load_model",
     "plot_accuracy",
     "plot_delta_p",
+    "plot_sources",
     "run",
     "trace",
 ]
 
 # Imported on first use: torch and TransformerLens take seconds, and `anchorlens --help` must not.
 _HOMES = {
+    "calibration": ("calibrate",),
     "detectors.fitted": ("Detector", "load_detector"),
-    "entry": ("load", "plot_accuracy", "plot_delta_p", "run"),
+    "entry": ("load", "plot_accuracy", "plot_delta_p", "plot_sources", "run"),
     "errors": ("AnchorlensError",),
     "interventions": ("Knockout", "Patch", "Swap"),
     "labels": ("label",),

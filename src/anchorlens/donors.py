@@ -31,6 +31,24 @@ def patch_donors(
     return donor
 
 
+def source_donors(examples: Sequence[Example], seed: int) -> Donors:
+    """The same fold and relation, and another group. No label plays a part."""
+    by_kind = defaultdict(list)
+    for example in sorted(examples, key=lambda example: example.id):
+        by_kind[example.fold, example.relation].append(example)
+
+    def donor(example: Example) -> Example:
+        options = by_kind[example.fold, example.relation]
+        if all(one.group == example.group for one in options):
+            raise Skip("no donor of the same fold and relation in another group")
+        draw = generator(seed, "source donor", example.id)
+        while (found := draw.choice(options)).group == example.group:
+            pass
+        return found
+
+    return donor
+
+
 def swap_donors(examples: Sequence[Example], seed: int) -> Donors:
     """A wrong answer on another subject, and if possible with another property."""
     wrong = sorted((example for example in examples if not example.correct), key=lambda example: example.id)

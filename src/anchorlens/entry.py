@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from anchorlens import reporting
 from anchorlens.data import load_sets
 from anchorlens.engine.recorded import RecordedModel, check_options
-from anchorlens.errors import AnchorlensError
+from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
-from anchorlens.pipeline.run import run_study
+from anchorlens.pipeline.run import run_study, start_job
 from anchorlens.pipeline.runner import Runner
 from anchorlens.progress import Progress
 from anchorlens.results import Results
@@ -36,6 +36,7 @@ def run(
     columns: Mapping[str, str | None] | None = None,
     grader: Grader | None = None,
     extractor: Extractor | None = None,
+    sources: bool = True,
     batch_tokens: int | None = None,
     progress: bool = True,
     **options: Any,
@@ -53,6 +54,8 @@ def run(
         columns: Maps our field names to your columns. None leaves a field unread.
         grader: `grader(question, response, answers)` returns whether the response is right.
         extractor: `extractor(question)` returns `(subject, property)`: each a substring, a list of them, or None.
+        sources: Also measure [where the probe's signal comes from][anchorlens.Study.sources]. That changes no other
+            number, so it can be added to the folder later.
         batch_tokens: The most new tokens in one pass: 1,024 on a CPU and 8,192 elsewhere. It halves by itself
             when memory runs out.
         progress: Show progress and warnings.
@@ -61,6 +64,7 @@ def run(
     """
     loading = {name: options.pop(name) for name in MODEL_OPTIONS if name in options}
     settings = Settings.from_keywords(options)
+    check_choice("sources", sources, (False, True))
     for role, function in (("grader", grader), ("extractor", extractor)):
         if function is not None and not callable(function):
             raise AnchorlensError(f"{role} must be a function, not {function!r}.")
@@ -68,16 +72,10 @@ def run(
         data, limit=settings.limit, seed=settings.seed, columns=columns, need_answers=grader is None
     )
     folder, earlier = (None if path is None else RunFolder(path) for path in (out, reuse))
-    labeller, loading["batch_tokens"] = Labeller(settings, grader, extractor), batch_tokens
+    labeller = Labeller(settings, grader, extractor)
+    job = start_job(model, settings, folder, progress, batch_tokens=batch_tokens, **loading)
     results, runner = run_study(
-        model,
-        sets,
-        labeller,
-        reporting.publish,
-        folder=folder,
-        reuse=earlier,
-        show_progress=progress,
-        **loading,
+        job, sets, labeller, reporting.publish, folder=folder, reuse=earlier, with_sources=sources
     )
     for warning in reporting.warnings(results):
         runner.progress.say(f"Note: {warning}")
@@ -118,6 +116,11 @@ def plot_delta_p(
 def plot_accuracy(studies: Studies, *, grouped_by: str = "knockout", verdict: Verdict = "all") -> Figure:
     """Answer accuracy against layer, one panel per study. A dict's keys are the titles."""
     return runs.plot_panels(curves.plot_accuracy, _panels(studies), grouped_by=grouped_by, verdict=verdict)
+
+
+def plot_sources(studies: Studies) -> Figure:
+    """The sources of the probe's signal against layer, one row of panels per study. See `Study.sources`."""
+    return runs.source_panels(_panels(studies))
 
 
 def _panels(studies: Studies) -> list[tuple[str, Results]]:

@@ -57,6 +57,7 @@ class Example:
     answer_by: str | None = None
     span_disagrees: bool | None = None
     checksums: str | None = None
+    fold_group: str | None = None
 
     def probed_tokens(self) -> tuple[int, ...]:
         """The tokens up to the probed one. Later ones cannot change what the probe reads."""

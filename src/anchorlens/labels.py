@@ -26,7 +26,7 @@ _COLUMNS = {
     **dict.fromkeys(("subject_spans", "property_spans"), "object"),
     **dict.fromkeys(("label_by", "answer_by"), "string"),
     "span_disagrees": "boolean",
-    **dict.fromkeys(("skipped", "relation", "context"), "string"),
+    **dict.fromkeys(("skipped", "relation", "context", "fold_group"), "string"),
     "popularity": "float",
     "checksums": "string",
 }

@@ -3,7 +3,7 @@
 import io
 from dataclasses import replace
 
-from anchorlens.analysis import caveats, summary
+from anchorlens.analysis import caveats, sources, summary
 from anchorlens.analysis.claims import CLAIMS
 from anchorlens.analysis.curves import patch_curves
 from anchorlens.analysis.findings import Claim
@@ -19,7 +19,7 @@ from anchorlens.store.folder import RunFolder
 from anchorlens.visual.curves import plot_accuracy, plot_delta_p
 from anchorlens.visual.gallery import Exhibit
 from anchorlens.visual.report import render_report
-from anchorlens.visual.runs import plot_panels, title
+from anchorlens.visual.runs import plot_panels, source_panels, title
 from anchorlens.visual.summary import study_summary
 
 _OUTDATED = (
@@ -35,6 +35,8 @@ def summarise(results: Results) -> Results:
         extras["patch_curves"] = patch_curves(extras["patches"])
     if "detections" in extras and "detectors" not in extras:
         extras["detectors"] = table_from_detections(extras["detections"], results.examples)
+    if sources.SCORES in extras and not extras.keys() >= set(sources.DERIVED):
+        extras |= sources.source_tables(results.examples, extras[sources.SCORES])
     results = replace(results, extras=extras)
     if not results.overview.empty:
         return results
@@ -66,9 +68,15 @@ def publish(results: Results, folder: RunFolder | None, progress: Progress, *, d
 
 
 def _pictures(results: Results) -> dict[str, bytes]:
-    files = {"report.html": report_page(results)}
-    for name, plot in (("delta_p.png", plot_delta_p), ("accuracy.png", plot_accuracy)):
-        plot_panels(plot, [(title(results), results)]).savefig(image := io.BytesIO(), format="png")
+    files, panels = {"report.html": report_page(results)}, [(title(results), results)]
+    figures = {
+        "delta_p.png": plot_panels(plot_delta_p, panels),
+        "accuracy.png": plot_panels(plot_accuracy, panels),
+    }
+    if sources.BY_LAYER in results.extras:
+        figures["sources.png"] = source_panels(panels)
+    for name, figure in figures.items():
+        figure.savefig(image := io.BytesIO(), format="png")
         files[name] = image.getvalue()
     return files
 
@@ -102,9 +110,10 @@ def warnings(results: Results) -> list[str]:
                 f"of verdicts, and moves ΔP by up to {noise['max_abs_delta_p']:.1f} points. "
                 "That compares two passes in this dtype: a run in float32 can differ by more."
             )
-    found += caveats.weak_probes(results).values()
+    found += caveats.about_probes(results).values()
     return [
         *found,
+        *caveats.about_sources(results),
         *caveats.about_overview(results.overview),
         *caveats.about_examples(results.examples, settings),
     ]

@@ -55,7 +55,7 @@ class Results:
     scores: pd.DataFrame
     probes: dict[str, np.ndarray] = field(default_factory=dict)
     attention: list[AttentionSample] = field(default_factory=list)
-    # Added on request: saliency, idk, patches, patch_curves, detections, detectors, transfer.
+    # The sources and the experiments. store/contents.py lists them.
     extras: dict[str, pd.DataFrame] = field(default_factory=dict)
     # These follow from the tables above.
     curves: pd.DataFrame = field(default_factory=pd.DataFrame)
@@ -86,6 +86,10 @@ class Results:
         if lacking and (chosen is not None or lacking == names):
             raise AnchorlensError(f"{lacking[0]} has no probe: {records[lacking[0]]['no_probe']}")
         return [name for name in dict.fromkeys(names) if name not in lacking]
+
+    def probed(self) -> list[str]:
+        """The sets that have a probe, which may be none."""
+        return [name for name, about in self.record["datasets"].items() if not about["no_probe"]]
 
     def without_summaries(self) -> "Results":
         """Marks the tables that follow from the others as out of date."""

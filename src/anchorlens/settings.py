@@ -11,6 +11,7 @@ from anchorlens.errors import AnchorlensError, check_choice
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_READER = "deepset/tinyroberta-squad2"
+PLANTED_ROWS = 480
 MODEL_OPTIONS = (
     "batch_tokens",
     "device",

@@ -17,6 +17,8 @@ from torch import Tensor
 
 from anchorlens import reporting
 from anchorlens.analysis.curves import SWEEP_KEYS, patch_curves
+from anchorlens.analysis.sources import BY_LAYER, source_tables
+from anchorlens.analysis.verdict import in_words
 from anchorlens.detectors import compare
 from anchorlens.detectors.fitted import Detector, fit_detector
 from anchorlens.detectors.registry import METHODS, check_method
@@ -26,6 +28,7 @@ from anchorlens.experiments.function import Batch
 from anchorlens.hooks.wiring import Hooks
 from anchorlens.interventions import Intervention
 from anchorlens.patching.layers import Plan, Reads, SweptSpan, patch_layers
+from anchorlens.pipeline import sources
 from anchorlens.pipeline.corrections import read_corrections
 from anchorlens.pipeline.example_set import ExampleSet, choose_layer
 from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
@@ -113,6 +116,37 @@ class Study:
     def folder(self) -> Path | None:
         """The run folder, if there is one."""
         return self._folder.path if self._folder else None
+
+    def summary(self) -> str:
+        """What the run found, and whether "two pathways" holds on it: three or four sentences, by fixed rules."""
+        return in_words(self._results)
+
+    def sources(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
+        """How much of the probe's signal comes from the answer alone, the question alone, and their match.
+
+        The measure is ours, not the paper's. As in `study.sources().plot()`. The model runs only for examples that the
+        study has not measured yet. If responses restate the question, the answer's share includes the match.
+
+        Args:
+            datasets: The sets to measure.
+            limit: The most examples per set.
+
+        Returns:
+            A table with a row per `dataset`, `layer` and `source`. `share` is a fraction, with its 95% interval in
+                `low` and `high`. It can lie outside 0 to 1, and is NaN where the probe has no clear signal.
+                Beside it are `knockout_share` (what knockout removes), `gap` (the signal, in logits) and `n`.
+        """
+
+        def samples(runner: Runner) -> list[ExampleSet]:
+            return [self._examples(runner, name).sample(limit) for name in self._results.datasets(datasets)]
+
+        if any(sources.stored_rows(self._results, one) is None for one in samples(self._runner)):
+            with self._editing() as runner:
+                self._commit(sources.complete(self._results, samples(runner)), runner)
+        results = self._results
+        scores = pd.concat([sources.stored_rows(results, one) for one in samples(self._runner)])
+        table = source_tables(results.examples, scores)[BY_LAYER]
+        return Experiment(table, partial(runs.source_panels, [(runs.title(results), results)], table))
 
     def plot_delta_p(
         self, *, condition: str = "knockout", grouped_by: str = "knockout", verdict: Verdict = "all"
@@ -202,7 +236,8 @@ class Study:
         """A new study with your corrections, from this one's answers and activations. This one stays as it is.
 
         A corrected label needs no pass of the model. A corrected answer or subject needs those of its own row.
-        The probes of the changed sets are fitted again. Experiments are not carried over.
+        The probes of the changed sets are fitted again. Experiments are not carried over. Nor are the sources of a
+        changed set, whose donors follow its new folds: `sources()` measures them again.
 
         Args:
             edited_rows: `examples` after your edits, or any of its rows and columns with `id`, as a DataFrame, a list

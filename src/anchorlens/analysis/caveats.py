@@ -1,10 +1,13 @@
 """Sentences on what could mislead a reader of a run's results. They hold users' text, unescaped."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 
+from anchorlens.analysis.baselines import WORD
 from anchorlens.analysis.grid import same_size
+from anchorlens.analysis.sources import LATER, SCORES
 from anchorlens.results import Results
 from anchorlens.settings import Settings
 
@@ -13,6 +16,8 @@ DOMINANT_ANSWER = 20
 MANY_LOST = 10
 RANDOM_OFTEN_SHORT = 25
 CLEAR_AUC = 0.6  # with thousands of examples, even 0.55 has an interval above chance
+# Twice an interval's reach allows for folds that train on each other, and for looking at every layer.
+_REACHES_BELOW = 2
 
 
 def weak_probes(results: Results) -> dict[str, str]:
@@ -30,6 +35,62 @@ def weak_probes(results: Results) -> dict[str, str]:
                 "Its curves may show only noise."
             )
     return found
+
+
+def below_chance(results: Results) -> dict[str, str]:
+    """A sentence for each set whose probe is reliably wrong at some layer, which noise cannot do."""
+    table, found = results.controls["auc"].query("predictor == 'probe'"), {}
+    upper = table["auc"] + _REACHES_BELOW * (table["auc_high"] - table["auc"])
+    for name, rows in table[upper < 0.5].groupby("dataset", sort=False):
+        worst = rows.loc[rows["auc"].idxmin()]
+        found[str(name)] = (
+            f"{name}: the probe's held-out AUC is clearly below chance, down to {worst['auc']:.2f} at layer "
+            f"{worst['layer']}. The usual cause is paired rows with opposite labels in different folds: the probe "
+            "learns one, and so gets the other wrong. Give such rows the same fold_group."
+        )
+    return found
+
+
+def about_probes(results: Results) -> dict[str, str]:
+    """What every figure that rests on a set's probe must say."""
+    return weak_probes(results) | below_chance(results)
+
+
+def about_answer_shares(results: Results) -> dict[str, str]:
+    """A sentence for each set in which the answer's share of the signal does not mean what it says."""
+    found = {}
+    for name in results.extras[LATER]["dataset"].unique() if LATER in results.extras else ():
+        used = results.examples[(results.examples["dataset"] == name) & results.examples["skipped"].isna()]
+        if 100 * (count := sum(map(_restates, used.to_dict("records")))) > MANY_LOST * len(used):
+            found[name] = (
+                f"{name}: {count:,} of {len(used):,} responses repeat words of the question before the probed token. "
+                "They carry the question along, so the answer's share of the signal includes their match."
+            )
+        elif results.record["settings"]["position"] == "before_answer":
+            found[name] = (
+                f"{name}: the probe reads the token before the answer, so the answer can have no share."
+            )
+    return found
+
+
+def _restates(row: dict[Any, Any]) -> bool:
+    """The subject, or any word of the question but a short English one, outside the exact answer."""
+    lead = row["response"].partition(row["answer"])[0] if row["answer"] else ""
+    shared = set(WORD.findall(lead.casefold())) & set(WORD.findall(row["question"].casefold()))
+    has_subject = isinstance(row.get("restated_positions"), list) and row["restated_positions"]
+    return bool(has_subject) or any(len(word) > 3 or not word.isascii() for word in shared)
+
+
+def about_sources(results: Results) -> Iterator[str]:
+    yield from about_answer_shares(results).values()
+    if SCORES not in results.extras:
+        return
+    used, scores = results.overview.set_index("dataset")["used"], results.extras[SCORES]
+    for name, rows in scores[scores["layer"] == 0].groupby("dataset", sort=False):
+        if 100 * (used[name] - (count := rows["skipped"].isna().sum())) > MANY_LOST * used[name]:
+            causes = [f"{n:,} skipped: {why}" for why, n in rows["skipped"].value_counts().items()]
+            causes += [f"a sample of {len(rows):,}"] * (len(rows) < used[name])
+            yield f"{name}: the sources rest on {count:,} of {used[name]:,} examples ({'; '.join(causes)})."
 
 
 def about_settings(settings: Settings) -> Iterator[str]:

@@ -36,6 +36,7 @@ CLAIMS = [
         "The probe tells right from wrong within one relation.",
         "AUC points above 50",
         lambda run: _above_chance(run, run.auc_by_layer.get("probe_within_relation")),
+        control_of="probe_reads_correctness",
     ),
     Claim(
         "probe_beats_baselines",
@@ -43,6 +44,7 @@ CLAIMS = [
         "AUC points",
         _over_closest_baseline,
         premise="probe_reads_correctness",
+        control_of="probe_reads_correctness",
     ),
     Claim(
         "knockout_beats_random",
@@ -61,6 +63,7 @@ CLAIMS = [
         f"Q-anchored answers are more often right {SAME_VERDICT}.",
         "points",
         lambda run: q_less_a(run, run.measures["accuracy"], rate=True),
+        control_of="q_more_accurate",
     ),
     Claim(
         "q_more_popular",
@@ -73,6 +76,7 @@ CLAIMS = [
         f"Q-anchored subjects are more popular {SAME_VERDICT}.",
         "log10 popularity",
         lambda run: q_less_a(run, run.measures.get("log10_popularity")),
+        control_of="q_more_popular",
     ),
     Claim(
         "self_awareness",
@@ -88,5 +92,6 @@ CLAIMS = [
             run, run.self_awareness["pathway_probe"] - run.self_awareness["probe_score"]
         ),
         premise="self_awareness",
+        control_of="self_awareness",
     ),
 ]

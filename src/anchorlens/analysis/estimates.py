@@ -62,6 +62,18 @@ class Estimate:
             groups=np.nan_to_num(_mean(self.groups[columns, None])),
         )
 
+    def take(self, columns: slice) -> "Estimate":
+        parts = {name: getattr(self, name)[..., columns] for name in ("value", "replicates", "n", "groups")}
+        return replace(self, **parts)
+
+    def any_above_zero(self) -> bool:
+        """Whether some column is above 0, by a test that errs no more often than that of a single interval."""
+        deviation = self.replicates - _mean(self.replicates)
+        spread = np.sqrt(_mean(deviation * deviation))
+        largest = np.nan_to_num(ratio(deviation, spread)).max(axis=1)
+        t = stdtrit(np.maximum(self.groups - 1, 1), 0.975)
+        return bool((self.value > spread * np.quantile(largest, 0.975) * t / Z).any())
+
     def against_chance(self) -> "Estimate":
         """For testing a cross-fitted AUC against 0.5, with twice the variance.
 
@@ -104,6 +116,25 @@ def difference(first: Estimate, second: Estimate) -> Interval:
     value = a.value - b.value
     below, above = reach(a.value - a.low, b.high - b.value), reach(a.high - a.value, b.value - b.low)
     return Interval(value, value - below, value + above, a.n + b.n)
+
+
+def quotient(top: Estimate, bottom: Estimate) -> Interval:
+    """`top` over `bottom` for the same examples, with Fieller's interval. NaN unless `bottom` is clearly above 0.
+
+    The interval holds each r for which that of `top` − r·`bottom` holds 0.
+    """
+    x, y = (part.replicates - _mean(part.replicates) for part in (top, bottom))
+    t2 = stdtrit(np.maximum(bottom.groups - 1, 1), 0.975) ** 2
+    a = np.where(bottom.value > 0, bottom.value**2 - t2 * _mean(y * y), np.nan)
+    b, c = top.value * bottom.value - t2 * _mean(x * y), top.value**2 - t2 * _mean(x * x)
+    half, value = (
+        np.sqrt(np.maximum(b**2 - a * c, 0)),
+        np.where(a > 0, ratio(top.value, bottom.value), np.nan),
+    )
+    # Rounding could leave the value just outside an interval of no width.
+    return Interval(
+        value, np.minimum(ratio(b - half, a), value), np.maximum(ratio(b + half, a), value), top.n
+    )
 
 
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:

@@ -30,19 +30,23 @@ class Effect(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """`measure` gives None where a set's tables cannot address the claim. `premise` names an earlier claim."""
+    """`measure` gives None where a set's tables cannot address the claim.
+
+    `premise` names an earlier claim that must hold too, and `control_of` the claim that this one puts to a harder test.
+    """
 
     name: str
     statement: str
     unit: str
     measure: Callable[[Controls], Effect | None]
     premise: str | None = None
+    control_of: str | None = None
 
 
 def judge(controls: Controls, claims: Sequence[Claim]) -> Iterator[dict[str, Any]]:
     """One row for each claim that the set's tables can address."""
     status: dict[str, str] = {}
-    for name, statement, unit, measure, premise in claims:
+    for name, statement, unit, measure, premise, _ in claims:
         if (effect := measure(controls)) is None:
             continue
         # Beating a rival that happens to score below chance is no evidence.

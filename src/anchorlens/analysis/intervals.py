@@ -82,6 +82,29 @@ class Bootstrap:
         compared = used[:, (counts[0][0] > 0) & (counts[1][0] > 0)].any(axis=1).sum(keepdims=True)
         return difference(*sides)._replace(n=compared), min(float(part.groups[0]) for part in sides)
 
+    def gap(self, values: Values, side: Bool[np.ndarray, " example"], strata: Iterable[str]) -> Estimate:
+        """For each column, the mean where `side` is true less that where it is false, inside each stratum.
+
+        The differences are averaged with Mantel-Haenszel weights. No value may be absent.
+        """
+        values, n = _columns(values), len(side)
+        cell = 2 * _codes(strata, n) + side
+        cells = csr_array((np.ones(n), (cell, np.arange(n))), shape=(2 * (cell.max() // 2 + 1), n))
+
+        def weights(counts: Float[np.ndarray, "example draw"]) -> Float[np.ndarray, "example draw"]:
+            sizes = cells @ counts
+            own, other = sizes[cell], sizes[cell ^ 1]
+            weight = counts * np.nan_to_num(ratio(other, own + other))
+            return np.where(side[:, None], 1, -1) * ratio(weight, weight[side].sum(axis=0))
+
+        sample = weights(np.ones((n, 1)))
+        blocks = np.array_split(self._counts, 10, axis=1)
+        replicates = np.vstack([weights(block[self._group]).T @ values for block in blocks])
+        sizes = [self._members @ np.nan_to_num(np.abs(sample) * own[:, None]) for own in (side, ~side)]
+        smaller = min(sizes, key=lambda size: (np.count_nonzero(size) >= MIN_GROUPS, _effective(size)[0]))
+        compared = np.full(values.shape[1], np.count_nonzero(np.nan_to_num(sample)))
+        return self._estimate((sample.T @ values)[0], replicates, compared, smaller.repeat(len(compared), 1))
+
     def auc(self, labels: Labels, scores: Values, *, strata: Iterable[object] | None = None) -> Estimate:
         """The chance that a positive outscores a negative; with `strata`, a negative of its own stratum."""
         scores, labels = np.broadcast_arrays(_columns(scores).astype(float), _columns(labels).astype(bool))

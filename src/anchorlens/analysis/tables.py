@@ -44,6 +44,11 @@ CONTROL_COLUMNS: dict[str, Columns] = {
     | _of(float, "value low high"),
     "self_awareness": {"dataset": str, "layer": "int64"} | _AUC,
 }
+SOURCE_COLUMNS = (
+    {"dataset": str, "layer": "int64", "source": str}
+    | _of(float, "share low high knockout_share knockout_low knockout_high gap gap_low gap_high")
+    | {"n": "int64"}
+)
 FINDING_COLUMNS = (
     _of(str, "dataset claim statement status") | _of(float, "effect low high") | {"unit": str, "n": "int64"}
 )

@@ -17,11 +17,13 @@ app = Typer(
 )
 for command in (
     commands.run,
+    commands.calibrate,
     commands.inspect,
     commands.label,
     addons.relabel,
     commands.plot,
     commands.report,
+    addons.sources,
     addons.intervene,
     addons.patch,
     addons.experiment,

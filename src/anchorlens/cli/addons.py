@@ -52,8 +52,28 @@ def relabel(
     out: Annotated[Path, Option(help="The new run folder.")],
 ) -> None:
     """Make a new run from this one, with corrected labels, answers or subjects."""
-    printing.print_table(study.relabel(corrections, out=out).overview, printing.OVERVIEW)
-    printing.print_files(out, "delta_p.png", "accuracy.png", "report.html")
+    relabelled = study.relabel(corrections, out=out)
+    printing.print_paragraph(relabelled.summary())
+    printing.print_table(relabelled.overview, printing.OVERVIEW)
+    printing.print_pictures(out)
+
+
+@_on_a_run
+def sources(
+    study: Any,
+    folder: Path,
+    dataset: flags.Datasets = None,
+    limit: flags.Limit = None,
+    output: flags.Picture = None,
+) -> None:
+    """Show where the probe's signal comes from, and add that to a run that lacks it."""
+    result = study.sources(datasets=dataset, limit=limit)
+    printing.print_paragraph(study.summary())
+    printing.print_table(study.tables["source_means"], printing.SOURCES)
+    print("These are the folder's shares over the later half of the layers, with 95% intervals.")
+    print(f"The figure is {folder / 'sources.png'}, and the shares by layer are in {folder / 'sources.csv'}.")
+    if output:
+        _save(result, output)
 
 
 @_on_a_run

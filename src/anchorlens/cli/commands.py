@@ -1,6 +1,7 @@
 """The commands that make a run or read one."""
 
 import json
+import os
 import sys
 from dataclasses import asdict
 from functools import partial
@@ -13,7 +14,7 @@ import anchorlens as al
 from anchorlens.cli import options as flags
 from anchorlens.cli import printing
 from anchorlens.errors import AnchorlensError, check_choice
-from anchorlens.settings import DEFAULT_MODEL, Settings
+from anchorlens.settings import DEFAULT_MODEL, PLANTED_ROWS, Settings
 
 
 def run(
@@ -54,6 +55,7 @@ def run(
         str, Option(help="logistic, mass_mean, or a scikit-learn classifier such as 'LinearSVC(C=0.01)'.")
     ] = Settings.probe,
     reader: flags.Reader = Settings.reader,
+    sources: Annotated[bool, Option(help="Measure where the probe's signal comes from.")] = True,
     device: flags.Device = None,
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None,
     device_map: flags.DeviceMap = None,
@@ -65,24 +67,25 @@ def run(
         bool, Option("--dry-run", help="Estimate memory and disk, and load no weights.")
     ] = False,
 ) -> None:
-    """From questions to the ΔP and accuracy figures. The same command carries on a stopped run."""
+    """From questions to a verdict, the figures and a report. The same command carries on a stopped run."""
     given: dict[str, Any] = locals() | {"prompt": prompt.replace("\\n", "\n")}
     settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__})
     loading = flags.loading(given)
-    sources, columns = flags.named_data(data), flags.column_map(column)
+    files, columns = flags.named_data(data), flags.column_map(column)
     if dry_run:
         from anchorlens.data import load_sets
         from anchorlens.pipeline.estimate import estimate
 
-        sets = load_sets(sources, limit=limit, seed=seed, columns=columns)
+        sets = load_sets(files, limit=limit, seed=seed, columns=columns)
         print(f"{model} on {sum(len(one.questions) for one in sets.values()):,} questions needs about:")
-        for item, count in estimate(model, sets, settings, **loading).items():
+        for item, count in estimate(model, sets, settings, sources=sources, **loading).items():
             print(f"  {item:<36}{printing.size(count):>12}")
         return
     out = out or flags.default_folder(model, settings, dtype, revision)
     study = al.run(
         model,
-        sources,
+        files,
+        sources=sources,
         out=out,
         reuse=reuse,
         columns=columns,
@@ -91,13 +94,50 @@ def run(
     )
     if not study._runner.progress.enabled:  # another rank does the talking
         return
+    printing.print_paragraph(study.summary())
     printing.print_table(study.overview, printing.OVERVIEW)
     if study.effects.empty:
         raise AnchorlensError(
             f"No data set has a probe, so there are no curves. The answers are in {out / 'examples.parquet'}."
         )
     print("Flips are the share of verdicts that knockout changes, in the later half of the layers.")
-    printing.print_files(out, "delta_p.png", "accuracy.png", "report.html")
+    printing.print_pictures(out)
+
+
+def calibrate(
+    model: Annotated[str, Option(help="A hub name or a local folder.")] = DEFAULT_MODEL,
+    out: Annotated[Path | None, Option(help="The run folder. By default runs/MODEL-HASH.")] = None,
+    limit: Annotated[int, Option(help="The most rows in each planted set.")] = PLANTED_ROWS,
+    seed: Annotated[int, Option(help="Seeds the pairs, the made-up words and the donors.")] = Settings.seed,
+    prompt: Annotated[str, Option(help="As for run.")] = Settings.prompt,
+    probe: Annotated[str, Option(help="As for run.")] = Settings.probe,
+    device: flags.Device = None,
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None,
+    device_map: flags.DeviceMap = None,
+    offload_folder: flags.OffloadFolder = None,
+    revision: Annotated[str | None, Option(help="The model's branch, tag or commit.")] = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    batch_tokens: flags.BatchTokens = None,
+) -> None:
+    """Check the method on a model: plant three known sources, and show what flips and shares recover."""
+    loading = flags.loading(locals())
+    chosen: dict[str, Any] = {
+        "limit": limit,
+        "seed": seed,
+        "prompt": prompt.replace("\\n", "\n"),
+        "probe": probe,
+    }
+    out = out or flags.default_folder(model, Settings(**chosen), dtype, revision, "calibrate")
+    result = al.calibrate(model, out=out, **chosen, **loading)
+    if int(os.environ.get("RANK", "0")):  # another rank does the talking
+        return
+    printing.print_table(result.table, printing.CALIBRATION)
+    printing.print_paragraph(
+        f"These are for layers {result.table['first_layer'][0]} to {result.table['last_layer'][0]}, the middle third. "
+        "Ideally the planted source has a share of 1, and it counts as recovered from 0.85 to 1.15. By the flip rule, "
+        "no example of Answer should be Q-anchored, and all of the others should."
+    )
+    printing.print_pictures(out)
 
 
 def inspect(
@@ -144,7 +184,7 @@ def label(
 def plot(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Run folders.")],
     output: Annotated[Path, Option("--output", "-o", help="The figure's file: .png, .pdf or .svg.")],
-    figure: Annotated[str, Option(help="delta_p or accuracy.")] = "delta_p",
+    figure: Annotated[str, Option(help="delta_p, accuracy or sources.")] = "delta_p",
     verdict: Annotated[
         str, Option(help="Only examples whose first verdict was right or wrong, or all.")
     ] = "all",
@@ -155,7 +195,13 @@ def plot(
 ) -> None:
     """Draw a figure with one panel per run. Loads no model."""
     flags.check_picture(output)
-    check_choice("--figure", figure, ("delta_p", "accuracy"))
+    check_choice("--figure", figure, ("delta_p", "accuracy", "sources"))
+    if figure == "sources":
+        if (verdict, condition, grouped_by) != ("all", "knockout", "knockout"):
+            raise AnchorlensError(
+                "The sources have no groups, so they take no --verdict, --condition or --grouped-by."
+            )
+        return printing.save_figure(al.plot_sources([al.load(one) for one in folders]), output)
     if figure == "accuracy" and condition != "knockout":
         raise AnchorlensError(
             "Accuracy is that of the original answers: choose its groups with --grouped-by."

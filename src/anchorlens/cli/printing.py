@@ -1,5 +1,6 @@
 """What the commands print: short tables, and where their files are."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,24 @@ OVERVIEW = {
     "probe_auc": ("Probe AUC", "{:.3f}"),
     "flip_rate": ("Flips", "{:.1f}%"),
     "random_flip_rate": ("Random flips", "{:.1f}%"),
+}
+SOURCES = {
+    "dataset": ("Data set", "{}"),
+    "source": ("Source", "{}"),
+    "share": ("Share", "{:z.2f}"),
+    "low": ("Low", "{:z.2f}"),
+    "high": ("High", "{:z.2f}"),
+    "n": ("Examples", "{:,}"),
+}
+CALIBRATION = {
+    "dataset": ("Planted", "{}"),
+    "n": ("Rows", "{:,}"),
+    "flip_rate": ("Q-anchored", "{:.0f}%"),
+    "answer": ("Answer", "{:z.2f}"),
+    "question": ("Question", "{:z.2f}"),
+    "match": ("Match", "{:z.2f}"),
+    "knockout_share": ("Knockout", "{:z.2f}"),
+    "recovered": ("Recovered", "{}"),
 }
 INTERVENTION = {
     "dataset": ("Data set", "{}"),
@@ -54,6 +73,15 @@ def print_table(frame: Any, columns: Mapping[str, tuple[str, str]]) -> None:
         cells = zip(columns.values(), row, missing, strict=True)
         table.add_row(*(Text("–" if absent else form.format(value)) for (_, form), value, absent in cells))
     Console().print(table)
+
+
+def print_paragraph(text: str) -> None:
+    Console().print(Text(text), soft_wrap=not sys.stdout.isatty())
+
+
+def print_pictures(folder: Path) -> None:
+    names = ("delta_p.png", "sources.png", "accuracy.png", "report.html")
+    print_files(folder, *(name for name in names if (folder / name).exists()))
 
 
 def print_files(folder: Path, *names: str) -> None:

@@ -21,6 +21,7 @@ NAMES = {
     "relation": "relation prop relation_id category",
     "popularity": "popularity s_pop page_views wikipedia_views",
     "context": "context contexts passage passages",
+    "fold_group": "fold_group",
     "response": "response responses model_response model_answer model_output generated_answer generation "
     "predicted_answer prediction completion output",
     "correct": "correct is_correct correctness",

@@ -16,6 +16,7 @@ class Question:
     relation: str | None = None
     popularity: float | None = None
     context: str | None = None
+    fold_group: str | None = None  # rows that share one stay in one fold
 
     # Each of these replaces a step of ours.
     response: str | None = None

@@ -35,6 +35,7 @@ _PARSERS: Parsers = {
     "property": cells.text,
     "relation": cells.label,
     "context": cells.passage,
+    "fold_group": cells.label,
     "response": cells.exact_text,
     "correct": cells.verdict,
     "answer_span": cells.text,

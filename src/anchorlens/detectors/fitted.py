@@ -143,7 +143,7 @@ def fit_detector(name: str, examples: ExampleSet, run: Record) -> Detector:
     rows, settings = examples.rows, examples.settings
     fold, correct = rows["fold"].to_numpy(dtype=int), rows["correct"].to_numpy(dtype=bool)
     if rows["dataset"].nunique() > 1:  # split afresh, as a subject may be in more than one set
-        groups = assign_groups(rows["question"], rows["subject"])
+        groups = assign_groups(rows["question"], rows["subject"], rows["dataset"] + "/" + rows["group"])
         fold = assign_folds(groups, correct, n_folds=settings.folds, seed=settings.probe_seed)
     [(weights, _)] = train(name, Training(examples, [Split(np.ones_like(correct), fold, correct)]))
     record = {

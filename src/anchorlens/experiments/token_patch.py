@@ -37,6 +37,7 @@ RECIPE = Recipe(
             "Patching the exact question tokens flips more verdicts than patching other tokens.",
             "points",
             lambda run: more_flips(run, "token_patch", "token_patch_random"),
+            control_of="token_patch",
         ),
     ],
     title="Token patching",

@@ -12,7 +12,9 @@ from anchorlens.settings import Settings
 _TOKENS_AN_EXAMPLE = 64  # what the token tree holds before it starts afresh
 
 
-def estimate(model: str, sets: dict[str, QuestionSet], settings: Settings, **loading: Any) -> dict[str, int]:
+def estimate(
+    model: str, sets: dict[str, QuestionSet], settings: Settings, *, sources: bool = True, **loading: Any
+) -> dict[str, int]:
     """Bytes for each large item."""
     trusted = bool(loading.get("trust_remote_code"))
     config = load_config(expand(model), revision=loading.get("revision"), trust_remote_code=trusted)
@@ -32,7 +34,12 @@ def estimate(model: str, sets: dict[str, QuestionSet], settings: Settings, **loa
         "Device memory: weights": count_parameters(config, trust_remote_code=trusted) * width,
         "Device memory: keys and values": shard * _TOKENS_AN_EXAMPLE * layers * 2 * d_keys * width,
         "Device memory: one layer's probes": max(sizes) * d_model * 4 * 5,
-        "Main memory: one shard": 3 * shard * layers * d_model * width,
-        "Disk: cached activations": len(OWN_CONDITIONS) * sum(sizes) * layers * d_model * width,
-        "Disk: results": len(sizes) * settings.folds * layers * d_model * 4 + sum(sizes) * layers * 80,
+        "Main memory: one shard": (3 + 3 * sources) * shard * layers * d_model * width,
+        "Disk: cached activations": (len(OWN_CONDITIONS) + 2 * sources)
+        * sum(sizes)
+        * layers
+        * d_model
+        * width,
+        "Disk: results": len(sizes) * settings.folds * layers * d_model * 4
+        + sum(sizes) * layers * (80 + 32 * sources),
     }

@@ -1,7 +1,7 @@
 """A data set's usable examples, their activations under any intervention, and what the probes say of those."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -174,15 +174,22 @@ class ExampleSet:
         passes, skipped = self.passes(intervention.bind(self))
         if condition in OWN_CONDITIONS:  # these keep a place for every example
             passes |= {row: Pass(self.examples[row].probed_tokens()) for row in skipped}
-        names, kind = [], getattr(intervention, "token", "activations")
+        shards = [[row for row in shard if row in passes] for shard in self.shards]
+        kind = getattr(intervention, "token", "activations")
+        return self.store_passes(condition, passes, shards, delay, kind)._replace(skipped=skipped)
+
+    def store_passes(
+        self, step: str, passes: Mapping[int, Pass], shards: Shards, delay: float, kind: str = "activations"
+    ) -> Stored:
+        """The same for any numbered passes. `shards` holds their numbers."""
+        names = []
 
         def work(rows: list[int]) -> list[int]:
-            names.append(self._shard(condition, kind, [passes[row] for row in rows]))
+            names.append(self._shard(step, kind, [passes[row] for row in rows]))
             return rows
 
-        shards = [[row for row in shard if row in passes] for shard in self.shards]
-        self.runner.map(f"{self.name}: {condition}", range(len(self.rows)), work, shards, delay)
-        return Stored(self.runner.cache, names, [row for shard in shards for row in shard], skipped)
+        self.runner.map(f"{self.name}: {step}", range(max(passes, default=0) + 1), work, shards, delay)
+        return Stored(self.runner.cache, names, [row for shard in shards for row in shard], {})
 
     def effects(
         self, condition: str, intervention: Intervention | None = None, delay: float = 0

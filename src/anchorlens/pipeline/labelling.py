@@ -30,6 +30,7 @@ _AS_READ = (
     "relation",
     "popularity",
     "context",
+    "fold_group",
 )
 
 

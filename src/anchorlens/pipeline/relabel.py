@@ -8,6 +8,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
+import pandas as pd
+
+from anchorlens.analysis.sources import SCORES
 from anchorlens.data import fingerprint
 from anchorlens.data.edits import NO_ANSWER, checksums
 from anchorlens.errors import AnchorlensError, DataError, FolderError
@@ -59,7 +62,21 @@ def relabel(
         for about, result in zip(record["datasets"].values(), sets, strict=True):
             about |= {"no_probe": result.no_probe, "noise_floor": result.noise_floor}
             about["examples_hash"] = examples_hash(result.examples)
-        return publish(runner.with_routes(joined(record, sets)), folder, progress), runner.fresh()
+        results = replace(joined(record, sets), extras=_kept_sources(old, sets))
+        return publish(runner.with_routes(results), folder, progress), runner.fresh()
+
+
+def _kept_sources(old: Results, sets: Sequence[SetResult]) -> dict[str, pd.DataFrame]:
+    """Those of the unchanged sets. New folds mean new donors, and so passes that the user has not asked for."""
+    if (scores := old.extras.get(SCORES)) is None:
+        return {}
+    same = [
+        name
+        for name, new in zip(old.record["datasets"], sets, strict=True)
+        if new.examples.equals(old.examples[old.examples["dataset"] == name].reset_index(drop=True))
+    ]
+    kept = scores[scores["dataset"].isin(same)].reset_index(drop=True)
+    return {SCORES: kept} if len(kept) else {}
 
 
 def _new_record(old: Record, corrections: Sequence[Correction]) -> Record:

@@ -4,9 +4,10 @@
 2. Answer each question, grade the answer and find the spans.
 3. Read the probed activation clean, with the question knocked out, and with random tokens knocked out.
 4. Fit a probe per layer on the clean activations, and apply it to all three.
-5. Summarise, save and draw.
+5. Read it again with a donor's question, and with a donor's answer, for the sources.
+6. Summarise, save and draw.
 
-Steps 2 and 3 go shard by shard through the cache, so a run that was stopped carries on where it was.
+The passes go shard by shard through the cache, so a run that was stopped carries on where it was.
 """
 
 import os
@@ -14,12 +15,16 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
+
+import pandas as pd
 
 from anchorlens.data import QuestionSet
 from anchorlens.engine.recorded import RecordedModel
 from anchorlens.errors import AnchorlensError, DataError
 from anchorlens.pipeline import record as records
+from anchorlens.pipeline import sources
+from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.opening import open_run
 from anchorlens.pipeline.ranks import Ranks
@@ -37,28 +42,42 @@ from anchorlens.store.folder import RunFolder
 Sets = dict[str, QuestionSet]
 
 
-def run_study(
-    given: Any,
-    sets: Sets,
-    labeller: Labeller,
-    publish: Callable[[Results, RunFolder | None, Progress], Results],
-    *,
-    folder: RunFolder | None,
-    reuse: RunFolder | None,
-    show_progress: bool,
-    **options: Any,
-) -> tuple[Results, Runner]:
-    """`publish` is step 5. `options` are those of `RecordedModel`."""
-    settings = labeller.settings
-    _check_contexts(sets, settings)
+class Job(NamedTuple):
+    """This process's part in a run. Its model is loaded when first needed."""
+
+    model: RecordedModel
+    ranks: Ranks
+    progress: Progress
+
+
+def start_job(
+    given: Any, settings: Settings, folder: RunFolder | None, show_progress: bool, **options: Any
+) -> Job:
+    """`options` are those of `RecordedModel`."""
     check_probe(settings)
     ranks = Ranks(options.get("device"))
     if ranks.count > 1 and folder is None:
         raise AnchorlensError("Several ranks need a run folder that all of them can reach: set out.")
     if ranks.count > 1 and isinstance(given, str | os.PathLike | None) and options.get("device_map") is None:
         options["device"] = ranks.device
-    leads, progress = ranks.index == 0, Progress(show_progress and ranks.index == 0)
-    model, results = RecordedModel(given, settings.mode, progress, **options), None
+    progress = Progress(show_progress and ranks.index == 0)
+    return Job(RecordedModel(given, settings.mode, progress, **options), ranks, progress)
+
+
+def run_study(
+    job: Job,
+    sets: Sets,
+    labeller: Labeller,
+    publish: Callable[[Results, RunFolder | None, Progress], Results],
+    *,
+    folder: RunFolder | None,
+    reuse: RunFolder | None,
+    with_sources: bool,
+) -> tuple[Results, Runner]:
+    """`publish` is step 6."""
+    (model, ranks, progress), settings = job, labeller.settings
+    _check_contexts(sets, settings)
+    leads, results = ranks.index == 0, None
     cache = Cache(
         folder.cache if folder else None, progress, borrowed=Cache(reuse.cache, progress) if reuse else None
     )
@@ -74,11 +93,13 @@ def run_study(
         record = open_run(runner, labeller, sets, folder, old, reuse, ranks)
         new = {name: asked for name, asked in sets.items() if name not in record["datasets"]}
         if ranks.count > 1 and runner.cache is cache:  # ranks meet in the cache on disk
-            _share_out(runner, labeller, new, ranks)
+            _share_out(runner, labeller, new, ranks, with_sources)
         if leads:
-            results = publish(
-                runner.with_routes(_gather(runner, labeller, sets, record, folder)), folder, progress
-            )
+            results = _gather(runner, labeller, sets, record, folder, with_sources)
+            if with_sources:
+                probed = [ExampleSet.from_results(results, [name], runner) for name in results.probed()]
+                results = sources.complete(results, probed)
+            results = publish(runner.with_routes(results), folder, progress)
             if new:
                 results.record["seconds"] = {
                     stage: round(time, 2) for stage, time in progress.seconds.items()
@@ -103,19 +124,29 @@ def _check_contexts(sets: Sets, settings: Settings) -> None:
             raise DataError(f"{name} has a context field, but the prompt template has no {{context}} for it.")
 
 
-def _share_out(runner: Runner, labeller: Labeller, sets: Sets, ranks: Ranks) -> None:
+def _share_out(runner: Runner, labeller: Labeller, sets: Sets, ranks: Ranks, with_sources: bool) -> None:
     ranks.wait()  # until the record is written
-    dealt = count()
+    dealt, answered = count(), {}
     for name, asked in sets.items():
         own = [
             shard for shard in split_into_shards(asked.questions) if next(dealt) % ranks.count == ranks.index
         ]
-        run_model(runner, labeller, name, asked, own)
+        answered[name] = run_model(runner, labeller, name, asked, own)
+    for name, asked in sets.items() if with_sources else ():  # donors come from all the ranks' examples
+        examples = pd.concat(ranks.gather(answered[name])).set_index("id", drop=False)
+        ordered = examples.loc[[row.id for row in asked.questions]].reset_index(drop=True)
+        first = (ranks.index - next(dealt)) % ranks.count
+        sources.fill_cache(runner, name, ordered, slice(first, None, ranks.count))
     ranks.wait()
 
 
 def _gather(
-    runner: Runner, labeller: Labeller, sets: Sets, record: Record, folder: RunFolder | None
+    runner: Runner,
+    labeller: Labeller,
+    sets: Sets,
+    record: Record,
+    folder: RunFolder | None,
+    with_sources: bool,
 ) -> Results:
     """The per-example tables of the folder's finished sets and of the new ones."""
     earlier = folder.read(to_repair=True) if folder and record["datasets"] else None
@@ -124,9 +155,11 @@ def _gather(
     new: list[SetResult] = []
     for name, asked in sets.items():
         if name not in record["datasets"]:
-            new.append(
-                fit(runner, name, run_model(runner, labeller, name, asked), views=2 if len(sets) == 1 else 1)
-            )
+            examples = run_model(runner, labeller, name, asked, keep_last=with_sources)
+            if with_sources:  # before the probes, while the last shard's prompts are in the KV cache
+                sources.fill_cache(runner, name, examples)
+                runner.engine.release()
+            new.append(fit(runner, name, examples, views=2 if len(sets) == 1 else 1))
             record["datasets"][name] = records.set_record(asked, new[-1])
         elif folder and earlier:
             stored = earlier.examples[earlier.examples["dataset"] == name]

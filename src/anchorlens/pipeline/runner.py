@@ -68,9 +68,13 @@ class Runner:
         work: Callable[[list[Item]], Iterable[Found]],
         shards: Shards | None = None,
         delay: float = 0,
+        keep_last: bool = False,
     ) -> list[Found]:
-        """What `work` gives for each item of the `shards`, in the items' order. The bar shows after `delay` seconds."""
-        shards = split_into_shards(items) if shards is None else shards
+        """What `work` gives for each item of the `shards`, in the items' order. The bar shows after `delay` seconds.
+
+        With `keep_last`, the last shard's keys and values stay for the next loop's first shard.
+        """
+        shards = list(filter(None, split_into_shards(items) if shards is None else shards))
         found: dict[int, Found] = {}
         # A loop inside another shares the outer one's bar, and the keys and values of its shard.
         outer = self._bar
@@ -79,11 +83,11 @@ class Runner:
         ) as bar:
             self._bar = bar if outer is None else outer
             try:
-                for shard in filter(None, shards):
+                for shard in shards:
                     found.update(zip(shard, work([items[index] for index in shard]), strict=True))
                     bar.set_postfix_str("", refresh=False)
                     bar.update(len(shard))
-                    if outer is None and "engine" in vars(self):
+                    if outer is None and "engine" in vars(self) and not (keep_last and shard is shards[-1]):
                         self.engine.release()
             finally:
                 self._bar = outer

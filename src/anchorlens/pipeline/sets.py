@@ -41,7 +41,13 @@ class SetResult:
 
 
 def run_model(
-    runner: Runner, labeller: Labeller, name: str, asked: QuestionSet, shards: Shards | None = None
+    runner: Runner,
+    labeller: Labeller,
+    name: str,
+    asked: QuestionSet,
+    shards: Shards | None = None,
+    *,
+    keep_last: bool = False,
 ) -> pd.DataFrame:
     """Fill the cache for a set, or for some of its shards, and return their examples."""
     responder = Responder(runner, labeller)
@@ -55,18 +61,24 @@ def run_model(
                 shard.store(condition)
         return examples
 
-    return to_table(runner.map(f"{name}: answers, knockouts", asked.questions, work, shards))
+    return to_table(
+        runner.map(f"{name}: answers, knockouts", asked.questions, work, shards, keep_last=keep_last)
+    )
+
+
+def with_groups(examples: pd.DataFrame) -> pd.DataFrame:
+    """A copy. Stored groups stay, since the stored folds rest on them."""
+    if examples["group"].notna().all():
+        return examples.copy()
+    groups = probes.assign_groups(examples["question"], examples["subject"], examples.get("fold_group", ()))
+    return examples.assign(group=pd.array(groups, dtype="string"))
 
 
 def fit(
     runner: Runner, name: str, examples: pd.DataFrame, views: int, drawn: Sequence[AttentionSample] = ()
 ) -> SetResult:
     """Probes and their verdicts for a set whose shards are in the cache. Views that are `drawn` save new ones."""
-    examples, progress = examples.copy(), runner.progress
-    if examples["group"].isna().any():  # stored groups stay, since the stored folds rest on them
-        examples["group"] = pd.array(
-            probes.assign_groups(examples["question"], examples["subject"]), dtype="string"
-        )
+    examples, progress = with_groups(examples), runner.progress
     used = ExampleSet.of(name, examples, runner)
     if used.rows.empty:
         return SetResult(

@@ -2,6 +2,6 @@
 
 from anchorlens.probes.fitters import check_probe
 from anchorlens.probes.folds import NoProbe, assign_groups
-from anchorlens.probes.layers import FittedSet, Probes, fit_set
+from anchorlens.probes.layers import FittedSet, Probes, fit_set, plan_folds
 
-__all__ = ["FittedSet", "NoProbe", "Probes", "assign_groups", "check_probe", "fit_set"]
+__all__ = ["FittedSet", "NoProbe", "Probes", "assign_groups", "check_probe", "fit_set", "plan_folds"]

@@ -17,23 +17,27 @@ class NoProbe(AnchorlensError):
     """A set that cannot train a probe. The message gives the counts and what to do."""
 
 
-def assign_groups(questions: Iterable[str], subjects: Iterable[str | None] | None) -> list[str]:
-    """Name each row's group: rows are linked by a shared normalised subject or question, transitively."""
+def assign_groups(
+    questions: Iterable[str], subjects: Iterable[str | None] | None, ties: Iterable[str | None] = ()
+) -> list[str]:
+    """Name each row's group: rows are linked by a shared normalised subject or question, or tie, transitively."""
     asked = [f"question: {normalize(question)}" for question in questions]
     if not asked:
         return []
     subjects = [None] * len(asked) if subjects is None else subjects
     topics = [normalize(subject) if isinstance(subject, str) else "" for subject in subjects]
     about = [f"about: {topic}" if topic else question for topic, question in zip(topics, asked, strict=True)]
-    names = sorted({*asked, *about})
+    links = list(zip(asked, about, strict=True))
+    links += [(asked[row], f"tie: {tie}") for row, tie in enumerate(ties) if isinstance(tie, str)]
+    names = sorted({name for link in links for name in link})
     node = {name: index for index, name in enumerate(names)}
-    edges = ([node[name] for name in asked], [node[name] for name in about])
+    edges = ([node[name] for name, _ in links], [node[name] for _, name in links])
     _, component = connected_components(
-        coo_array((np.ones(len(asked)), edges), shape=(len(names), len(names))), directed=False
+        coo_array((np.ones(len(links)), edges), shape=(len(names), len(names))), directed=False
     )
     # The alphabetically first name does not depend on the order of the rows.
     _, first = np.unique(component, return_index=True)
-    return [names[index] for index in first[component[edges[0]]]]
+    return [names[index] for index in first[component[edges[0][: len(asked)]]]]
 
 
 def assign_folds(
@@ -80,5 +84,6 @@ def check_enough(groups: np.ndarray, correct: Bool[np.ndarray, " row"], *, n_fol
     if min(right, wrong) < n_folds:
         raise NoProbe(
             f"The right answers cover {right} distinct subjects or questions and the wrong ones {wrong}, and "
-            f"{n_folds} folds need at least {n_folds} of each: add questions about other subjects."
+            f"{n_folds} folds need at least {n_folds} of each: add questions about other subjects. "
+            "Rows that share a fold_group count as one."
         )

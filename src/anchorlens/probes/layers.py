@@ -37,11 +37,16 @@ class Probes(NamedTuple):
     def stored(cls, arrays: dict[str, np.ndarray], dataset: str) -> "Probes":
         return cls(torch.tensor(arrays[f"{dataset}/weight"]), torch.tensor(arrays[f"{dataset}/bias"]))
 
-    def p_right(
+    def logit(
         self, layer: int, fold: Int[np.ndarray, " example"], activations: Float[Tensor, "example d_model"]
     ) -> Float[np.ndarray, " example"]:
         every = logits(activations, self.weight[:, layer], self.bias[:, layer]).numpy()
-        return expit(every[np.arange(len(fold)), fold])
+        return every[np.arange(len(fold)), fold]
+
+    def p_right(
+        self, layer: int, fold: Int[np.ndarray, " example"], activations: Float[Tensor, "example d_model"]
+    ) -> Float[np.ndarray, " example"]:
+        return expit(self.logit(layer, fold, activations))
 
     def named(self, dataset: str) -> dict[str, np.ndarray]:
         """As probes.safetensors holds them."""
@@ -90,6 +95,11 @@ def fit_set(
     lines = torch.from_numpy(found["lines"]).float()
     scores = keys.assign(**{name: values.ravel() for name, values in by_layer.items()})
     return FittedSet(fold, Probes(lines[..., :-1], lines[..., -1]), found["clean"], found["knockout"], scores)
+
+
+def plan_folds(examples: pd.DataFrame, settings: Settings) -> Int[np.ndarray, " example"]:
+    """The folds that `fit_set` will use, or raise `NoProbe`."""
+    return _splits(examples, settings)["pathway"].fold
 
 
 def _splits(examples: pd.DataFrame, settings: Settings) -> dict[str, Split]:

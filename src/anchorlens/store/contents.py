@@ -18,9 +18,13 @@ PROBES, ATTENTION = "probes.safetensors", "attention.json"
 _CORE = ("examples", "effects", "scores")
 _SUMMARIES = ("curves", "overview", "findings")
 _CONTROLS = ("auc", "agreement", "knowledge", "self_awareness")
-_EXTRAS = ("saliency", "idk", "patches", "patch_curves", "detections", "detectors", "transfer")
-_PER_EXAMPLE = (*_CORE, "saliency", "idk", "patches", "detections")
+_EXTRAS = (
+    *("saliency", "idk", "patches", "patch_curves", "detections", "detectors", "transfer"),
+    *("source_scores", "sources", "source_means"),
+)
+_PER_EXAMPLE = (*_CORE, "saliency", "idk", "patches", "detections", "source_scores")
 _CSV = ("curves", "findings")
+_SOURCES_CSV = "sources.csv"
 
 
 def _file(table: str) -> str:
@@ -30,13 +34,15 @@ def _file(table: str) -> str:
 ESSENTIAL = (*map(_file, _CORE), PROBES)
 ALWAYS = (*ESSENTIAL, ATTENTION, *map(_file, _SUMMARIES + _CONTROLS))
 ON_REQUEST = {_file(name): name for name in _EXTRAS}
-KNOWN = (*ALWAYS, *(f"{name}.csv" for name in _CSV), *ON_REQUEST)
+KNOWN = (*ALWAYS, *(f"{name}.csv" for name in _CSV), _SOURCES_CSV, *ON_REQUEST)
 
 
 def encode(results: Results) -> dict[str, bytes]:
     tables = {name: getattr(results, name) for name in _CORE + _SUMMARIES} | results.controls | results.extras
     files = {_file(name): table.to_parquet(index=False) for name, table in tables.items()}
     files |= {f"{name}.csv": to_csv(tables[name]) for name in _CSV} | {PROBES: save(results.probes)}
+    if "sources" in tables:
+        files[_SOURCES_CSV] = to_csv(tables["sources"])
     if ATTENTION not in results.damaged:
         files[ATTENTION] = json.dumps([asdict(sample) for sample in results.attention]).encode()
     return files

@@ -30,6 +30,7 @@ _OUR_FILES = (
     "report.html",
     "delta_p.png",
     "accuracy.png",
+    "sources.png",
 )
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, ArrowException, SafetensorError)
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from anchorlens.analysis.sources import BY_LAYER
 from anchorlens.results import Results
 from anchorlens.visual import controls, curves, detectors, experiments
-from anchorlens.visual.runs import knockout_title, plot_panels, with_warnings
+from anchorlens.visual.runs import knockout_title, plot_panels, source_panels, with_warnings
 
 
 class Exhibit(NamedTuple):
@@ -34,6 +35,15 @@ def main_figures(results: Results) -> Iterator[Exhibit]:
         "lines differ by construction: read them with the flip rates below.",
         plot_panels(curves.plot_delta_p, panels),
     )
+    if BY_LAYER in results.extras:
+        yield Exhibit(
+            "Where the signal comes from",
+            "Our measure, not the paper's. The signal is how much higher the probe scores right answers than wrong "
+            "ones. The answer's share is what is left of it after another example's question, and the question's "
+            "is what is left with another example's answer. The rest needs both: it is their match. Knockout "
+            "should remove about the question's share plus the match's.",
+            source_panels(panels),
+        )
     yield Exhibit(
         "Answer accuracy against layer",
         "How often the model's original answer was right in each group. A solid line above its dashed one "

@@ -1,4 +1,4 @@
-"""A run at a glance: its findings and its data sets, for a notebook cell and the top of the report."""
+"""A run at a glance: its verdict, its findings and its data sets, for a notebook cell and the top of the report."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from anchorlens.analysis.findings import Claim
+from anchorlens.analysis.verdict import in_words
 from anchorlens.results import Results
 from anchorlens.visual.html import Html, render
 
@@ -20,19 +21,29 @@ def summary_values(results: Results, warnings: Iterable[str], claims: Iterable[C
     sets = results.record["datasets"]
     return {
         "model": results.record["model"]["name"],
+        "verdict": in_words(results),
         "warnings": list(warnings),
         "overview": results.overview.to_dict("records"),
         "no_probe": {name: about["no_probe"] for name, about in sets.items() if about.get("no_probe")},
-        **_findings_by_claim(results.findings, {claim.name: claim.statement for claim in claims}),
+        **_findings_by_claim(results.findings, claims),
     }
 
 
-def _findings_by_claim(findings: pd.DataFrame, statements: dict[str, str]) -> dict[str, Any]:
-    """A row for each claim and a column for each set. What a set adds to the statement goes to its cell."""
-    rows = findings.to_dict("records")
-    claims: dict[str, dict[str, Any]] = {}
+def _findings_by_claim(findings: pd.DataFrame, claims: Iterable[Claim]) -> dict[str, Any]:
+    """A block for each claim: its row, then those of its controlled forms. A row has a cell for each set."""
+    known, rows = {claim.name: claim for claim in claims}, findings.to_dict("records")
+    blocks: dict[str, dict[str, dict[str, Any]]] = {}
     for row in rows:
-        statement = statements.get(row["claim"], row["statement"])
+        claim = known.get(row["claim"])
+        statement, control_of = (claim.statement, claim.control_of) if claim else (row["statement"], None)
+        block = blocks.setdefault(control_of if control_of in blocks else row["claim"], {})
         aside = row["statement"].removeprefix(statement.removesuffix(".")).strip(" ().")
-        claims.setdefault(statement, {})[row["dataset"]] = {**row, "aside": aside}
-    return {"claims": claims, "claim_sets": list(dict.fromkeys(row["dataset"] for row in rows))}
+        block.setdefault(statement, {})[row["dataset"]] = {**row, "aside": aside}
+    for first, *controls in (block.values() for block in blocks.values()):
+        for name, cell in first.items():
+            unmet = any(name in control and control[name]["status"] != "supported" for control in controls)
+            cell["undercut"] = unmet and cell["status"] == "supported"
+    return {
+        "claims": list(blocks.values()),
+        "claim_sets": list(dict.fromkeys(row["dataset"] for row in rows)),
+    }

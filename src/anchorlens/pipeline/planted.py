@@ -1,0 +1,118 @@
+"""Three sets in which the source of the label is known, made from facts that a model knows.
+
+Two facts of one relation, (q1, a1) and (q2, a2), give a block of four rows in each set. m1 and m2 are made-up words.
+
+    Set        "Right" rows     "Wrong" rows               The label shows in
+    Match      q1 a1, q2 a2     q1 a2, q2 a1               only the two together
+    Answer     q1 a2, q2 a1     q1 m1, q2 m2               the answer alone
+    Question   q1 a2, q2 a1     q(m1) a2, q(m2) a1         the question alone
+"""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from anchorlens.data.question import Question
+from anchorlens.seeding import generator
+from anchorlens.text.normalize import normalize
+
+Pair = tuple[Question, Question]
+
+_ONSETS = (
+    "b",
+    "d",
+    "f",
+    "g",
+    "k",
+    "l",
+    "m",
+    "n",
+    "p",
+    "r",
+    "s",
+    "t",
+    "v",
+    "z",
+    "br",
+    "dr",
+    "gl",
+    "kr",
+    "pl",
+    "tr",
+)
+
+
+def pair_up(facts: Sequence[Question], count: int, seed: int) -> list[Pair]:
+    """At most `count` pairs of `facts`, whose `response` is the right answer.
+
+    The largest relations come first, since a donor is another block of the same relation and fold. No subject is
+    used twice, or it would tie its blocks into one group.
+    """
+    by_relation = defaultdict(list)
+    for fact in sorted(facts, key=lambda fact: generator(seed, "pair", fact.id).random()):
+        by_relation[fact.relation].append(fact)
+    pairs: list[Pair] = []
+    while by_relation and len(pairs) < count:
+        taken = {normalize(fact.subject or "") for pair in pairs for fact in pair}
+        options = {
+            relation: list(_pairs([one for one in own if normalize(one.subject or "") not in taken]))
+            for relation, own in by_relation.items()
+        }
+        largest = max(options, key=lambda relation: (len(options[relation]), relation))
+        pairs += options[largest]
+        del by_relation[largest]
+    return pairs[:count]
+
+
+def _pairs(facts: list[Question]) -> Iterator[Pair]:
+    """Neither fact's answer is right for the other. Common answers go first, so that few are left over."""
+    uses = Counter(fact.answers for fact in facts)
+    waiting = sorted(facts, key=lambda fact: -uses[fact.answers])
+    while waiting:
+        first = waiting.pop(0)
+        if second := next((one for one in waiting if _answers(one).isdisjoint(_answers(first))), None):
+            waiting.remove(second)
+            yield first, second
+
+
+def _answers(fact: Question) -> set[str]:
+    return {normalize(text) for text in (*fact.answers, fact.response or "")}
+
+
+def planted_sets(pairs: Sequence[Pair], seed: int) -> dict[str, list[Question]]:
+    """Each set is named after its source."""
+    sets: dict[str, list[Question]] = {"Match": [], "Answer": [], "Question": []}
+    words = _made_up(generator(seed, "words"))
+    for block, pair in enumerate(pairs):
+        for fact, other in (pair, pair[::-1]):
+            own, word = replace(fact, answers=(), fold_group=f"block {block}"), next(words)
+            mismatched, subject = replace(own, response=other.response), _like(word, own.subject)
+            before, _, after = own.question.rpartition(own.subject or "")
+            rows = {
+                "Match": (own, mismatched),
+                "Answer": (mismatched, replace(own, response=_like(word, other.response))),
+                "Question": (
+                    mismatched,
+                    replace(mismatched, question=before + subject + after, subject=subject),
+                ),
+            }
+            for name, both in rows.items():
+                sets[name] += [
+                    replace(row, id=f"{fact.id}/{side}", correct=side == "right", answer_span=row.response)
+                    for side, row in zip(("right", "wrong"), both, strict=True)
+                ]
+    return sets
+
+
+def _made_up(draw: random.Random) -> Iterator[str]:
+    seen = set()
+    while True:
+        word = "".join(draw.choice(_ONSETS) + draw.choice("aeiou") for _ in range(3)) + draw.choice("klmnrx")
+        if word not in seen:
+            seen.add(word)
+            yield word
+
+
+def _like(word: str, real: str | None) -> str:
+    return word.capitalize() if real and real[0].isupper() else word
