@@ -16,8 +16,8 @@ DOMINANT_ANSWER = 20
 MANY_LOST = 10
 RANDOM_OFTEN_SHORT = 25
 CLEAR_AUC = 0.6  # with thousands of examples, even 0.55 has an interval above chance
-# Twice an interval's reach allows for folds that train on each other, and for looking at every layer.
-_REACHES_BELOW = 2
+# This many times an interval's reach allows for folds that train on each other, and for looking at every layer.
+_REACHES_BELOW = 2.5
 
 
 def weak_probes(results: Results) -> dict[str, str]:
@@ -89,7 +89,7 @@ def about_sources(results: Results) -> Iterator[str]:
     for name, rows in scores[scores["layer"] == 0].groupby("dataset", sort=False):
         if 100 * (used[name] - (count := rows["skipped"].isna().sum())) > MANY_LOST * used[name]:
             causes = [f"{n:,} skipped: {why}" for why, n in rows["skipped"].value_counts().items()]
-            causes += [f"a sample of {len(rows):,}"] * (len(rows) < used[name])
+            causes += [f"a sample of {len(rows):,}"] * bool(len(rows) < used[name])
             yield f"{name}: the sources rest on {count:,} of {used[name]:,} examples ({'; '.join(causes)})."
 
 
