@@ -10,6 +10,7 @@ theme:
 nav:
   - Quick start: index.md
   - The method: method.md
+  - Where the signal comes from: sources.md
   - Results on small models: results.md
   - How to:
       - Use your own data: data.md

@@ -73,7 +73,7 @@ def main() -> None:
             found[name] = json.loads(output.splitlines()[-1]) | {"peak": peak}
         lowest = floor(run, token_seconds)
         command, command_peak, _ = measure(
-            [sys.executable, "-m", "anchorlens", "run", "--device=cpu", f"--out={default}"]
+            [sys.executable, "-m", "anchorlens", "run", "--device=cpu", "--no-sources", f"--out={default}"]
         )
         command_floor = floor(default, token_seconds)
         command_stages = json.loads((default / "run.json").read_text())["seconds"]

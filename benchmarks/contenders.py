@@ -25,7 +25,7 @@ def anchorlens(run: Path, count: int) -> dict:
     model, run_study = al.load_model(DEFAULT_MODEL, device="cpu"), al.run  # imported before the clock starts
     rows = [row for name in BUILTIN_SETS for row in builtin_rows(name)]
     start = time.perf_counter()
-    study = run_study(model, rows, limit=count, out=run, progress=False)
+    study = run_study(model, rows, limit=count, out=run, sources=False, progress=False)
     return {"seconds": time.perf_counter() - start, "examples": count, "stages": study.record["seconds"]}
 
 

@@ -64,9 +64,17 @@ def main() -> None:
         folder, run = Path(scratch) / "model", al.run  # imported before the clock starts
         model = random_model(options.shape, options.tokenizer, getattr(torch, options.dtype), folder)
         start = time.perf_counter()
-        study = run(model, rows, grader=coin, max_new_tokens=4, out=Path(scratch) / "run", progress=False)
+        study = run(
+            model,
+            rows,
+            grader=coin,
+            max_new_tokens=4,
+            sources=False,
+            out=Path(scratch) / "run",
+            progress=False,
+        )
         seconds = time.perf_counter() - start
-        sizes = estimate(str(folder), load_sets(rows), study.settings, dtype=options.dtype)
+        sizes = estimate(str(folder), load_sets(rows), study.settings, sources=False, dtype=options.dtype)
     expected = sum(size for item, size in sizes.items() if item.startswith("Device memory"))
     print(f"{options.shape} in {options.dtype} on {torch.cuda.get_device_name()}")
     print(f"{study.overview.loc[0, 'used']:,} of {len(rows):,} questions used, in {seconds:.1f} s")

@@ -21,6 +21,7 @@ def main(data: str) -> None:
                     "-m",
                     "anchorlens",
                     "run",
+                    "--no-sources",
                     f"--data={data}",
                     f"--limit={limit}",
                     f"--out={out}",

@@ -44,7 +44,13 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16")
     options = parser.parse_args()
     try:
-        study = al.run(options.model, development_sample(options.data), dtype=options.dtype, out=options.out)
+        study = al.run(
+            options.model,
+            development_sample(options.data),
+            dtype=options.dtype,
+            sources=False,
+            out=options.out,
+        )
     except al.AnchorlensError as error:
         parser.error(str(error))
     print(study.overview.to_string())

@@ -49,7 +49,7 @@ def compare(model: str) -> None:
     print(flips.groupby(restates).mean().round(1), flips.mean().round(1), sep="\n")
     for prompt, response in (("chat", "answer"), ("short", "response")):
         rows = supplied(used.reset_index(drop=True), response)
-        study = al.run(model, rows, prompt=prompt, out=folder / f"{prompt}-{response}")
+        study = al.run(model, rows, prompt=prompt, sources=False, out=folder / f"{prompt}-{response}")
         show(f"{model}, {prompt} prompt, with the chat run's {response}", study)
 
 

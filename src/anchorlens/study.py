@@ -349,8 +349,9 @@ class Study:
         return self._experiment(*self._follow("idk", datasets, limit))
 
     def detect(self, detectors: Names = None, *, datasets: Names = None) -> Experiment:
-        """Fit hallucination detectors on the run's folds, and compare each with the plain probe.
+        """Fit hallucination detectors, and compare each with the plain probe on held-out folds.
 
+        "combined" learns from all the run's sets together, and each of the others from the set that it is tested on.
         The out-of-fold scores go to `tables["detections"]`, and the AUC on other sets to `tables["transfer"]`.
 
         Args:
@@ -361,8 +362,10 @@ class Study:
         with self._editing() as runner:
             chosen, new = self._results.datasets(datasets), replace(self._results, extras={})
             sets = {name: self._examples(runner, name) for name in self._results.datasets()}
+            pooled = compare.pool(self._examples(runner, *sets))
             for name in chosen:
-                for tables in compare.compare(sets[name], names, [sets[one] for one in sets if one != name]):
+                others = [sets[one] for one in sets if one != name]
+                for tables in compare.compare(sets[name], names, others, pooled):
                     new = compare.added(new, tables)
                     self._commit(compare.added(self._results, tables), runner, draw=False)
             self._commit(self._results, runner)

@@ -185,7 +185,9 @@ def test_a_probe_before_the_answer_gives_the_answer_no_share_and_says_so(model_o
 
 @pytest.mark.parametrize("through", ["rows", "csv", "label", "examples"])
 def test_rows_that_share_a_fold_group_stay_in_one_fold(model_of, tmp_path, through):
-    data = rows = [row | {"fold_group": at // 3 if at < 45 else None} for at, row in enumerate(tiny.answered(60))]
+    data = rows = [
+        row | {"fold_group": at // 3 if at < 45 else None} for at, row in enumerate(tiny.answered(60))
+    ]
     if through == "csv":
         pd.DataFrame(rows).to_csv(data := tmp_path / "rows.csv", index=False)
     elif through == "label":

@@ -1,4 +1,4 @@
-"""Comparing detectors on a run's own folds, and across its data sets."""
+"""Comparing detectors on held-out folds, and across its data sets."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,10 +11,10 @@ from anchorlens.analysis.tables import build
 from anchorlens.detectors.heads import Scores, Weights
 from anchorlens.detectors.metrics import REFERENCE, detector_table
 from anchorlens.detectors.registry import METHODS, check_method, obstacle, predict, train
-from anchorlens.detectors.training import Training
+from anchorlens.detectors.training import Training, whole_split
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.probes import assign_groups
-from anchorlens.probes.crossfit import Mask, Split
+from anchorlens.probes.crossfit import Mask
 from anchorlens.progress import Progress
 from anchorlens.results import Names, Results
 from anchorlens.settings import Settings
@@ -30,22 +30,30 @@ _KEYS = {
 }
 
 
-def compare(examples: ExampleSet, names: list[str], others: list[ExampleSet]) -> Iterator[Tables]:
+def compare(
+    examples: ExampleSet, names: list[str], others: list[ExampleSet], pooled: "Comparison | None" = None
+) -> Iterator[Tables]:
     """One set's new rows, as they are finished: first those of the detectors that need no model."""
-    comparison = Comparison(examples)
+    comparison = Comparison(examples, pooled)
     free = [name for name in names if not METHODS[name].runs_model]
     yield comparison.tables(free) | {"transfer": comparison.transfer(free, others)}
     yield from (comparison.tables([name]) for name in names if name not in free)
 
 
+def pool(examples: ExampleSet) -> "Comparison | None":
+    """For training on all of a run's sets together, unless there is one, or they share too much to be split."""
+    together = Comparison(examples)
+    splits = together.training.splits
+    can_split = len(splits) > examples.settings.folds and all(split.can_fit for split in splits)
+    return together if examples.rows["dataset"].nunique() > 1 and can_split else None
+
+
 class Comparison:
     """One set's detectors: for each fold one that never saw it, and for transfer one that saw every fold."""
 
-    def __init__(self, examples: ExampleSet) -> None:
-        self.examples, self.fold = examples, examples.rows["fold"].to_numpy(dtype=int)
-        everything = Split(
-            np.ones(len(self.fold), dtype=bool), self.fold, examples.rows["correct"].to_numpy(bool)
-        )
+    def __init__(self, examples: ExampleSet, pooled: "Comparison | None" = None) -> None:
+        everything = whole_split(examples)
+        self.examples, self.pooled, self.fold = examples, pooled, everything.fold
         self.training = Training(examples, [*everything.nested(), everything])
         self._scores: dict[str, Scores] = {}
         self._on_all_folds: dict[str, Weights] = {}
@@ -63,8 +71,14 @@ class Comparison:
                 self._on_all_folds[name] = trained[-1][0]
         return self._scores[name]
 
+    def best_scores(self, name: str) -> Scores:
+        """The same, but a detector that gains by it has learnt from the other sets too."""
+        if self.pooled is None or not METHODS[name].pools_sets:
+            return self.scores(name)
+        return self.pooled.scores(name)[self.pooled.examples.rows["dataset"] == self.examples.name]
+
     def tables(self, names: list[str]) -> Tables:
-        rows, scores = self.examples.rows, {name: self.scores(name) for name in (REFERENCE, *names)}
+        rows, scores = self.examples.rows, {name: self.best_scores(name) for name in (REFERENCE, *names)}
         detections = [rows[["dataset", "id"]].assign(detector=name, score=p) for name, p in scores.items()]
         return {
             "detectors": detector_table(self.examples.name, rows, scores),
@@ -72,7 +86,7 @@ class Comparison:
         }
 
     def transfer(self, names: list[str], others: list[ExampleSet]) -> pd.DataFrame:
-        """The out-of-fold AUC on this set, and the AUC on each other set's unseen subjects and questions."""
+        """Trained on this set alone: the out-of-fold AUC on it, and the AUC on other sets' unseen subjects."""
         aucs = {
             (name, self.examples.name): auc_within(self.training.correct, self.scores(name), None)
             for name in names

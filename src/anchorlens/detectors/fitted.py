@@ -14,7 +14,7 @@ from anchorlens.data import Question, load_sets
 from anchorlens.detectors import saving
 from anchorlens.detectors.heads import Weights
 from anchorlens.detectors.registry import METHODS, check_method, predict, train
-from anchorlens.detectors.training import Training, p_q_anchored
+from anchorlens.detectors.training import Training, p_q_anchored, whole_split
 from anchorlens.engine.recorded import RecordedModel, check_options
 from anchorlens.errors import AnchorlensError
 from anchorlens.example import Example, to_table
@@ -24,8 +24,6 @@ from anchorlens.pipeline.labelling import Extractor, Labeller
 from anchorlens.pipeline.reading import Reading, about_reader, recorded_reader
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
-from anchorlens.probes.crossfit import Split
-from anchorlens.probes.folds import assign_folds, assign_groups
 from anchorlens.progress import Progress
 from anchorlens.results import Record
 from anchorlens.settings import Settings
@@ -140,12 +138,7 @@ class Detector:
 
 def fit_detector(name: str, examples: ExampleSet, run: Record) -> Detector:
     """Train one detector on all of `examples`."""
-    rows, settings = examples.rows, examples.settings
-    fold, correct = rows["fold"].to_numpy(dtype=int), rows["correct"].to_numpy(dtype=bool)
-    if rows["dataset"].nunique() > 1:  # split afresh, as a subject may be in more than one set
-        groups = assign_groups(rows["question"], rows["subject"], rows["dataset"] + "/" + rows["group"])
-        fold = assign_folds(groups, correct, n_folds=settings.folds, seed=settings.probe_seed)
-    [(weights, _)] = train(name, Training(examples, [Split(np.ones_like(correct), fold, correct)]))
+    [(weights, _)] = train(name, Training(examples, [whole_split(examples)]))
     record = {
         "name": name,
         **copy.deepcopy({key: run[key] for key in ("settings", "model", "packages")}),
@@ -157,7 +150,7 @@ def fit_detector(name: str, examples: ExampleSet, run: Record) -> Detector:
                 "used": len(labels),
                 "right": int(labels.sum()),
             }
-            for dataset, labels in rows.groupby("dataset", sort=False)["correct"]
+            for dataset, labels in examples.rows.groupby("dataset", sort=False)["correct"]
         },
     }
     return Detector(record, weights, examples.runner.model)

@@ -15,6 +15,7 @@ from anchorlens.detectors.heads import Features, Scores, Weights, calibrated, sm
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.probes.crossfit import CrossProbe, Mask, Split, cross_fit, project
 from anchorlens.probes.fitters import Fitter, fitter
+from anchorlens.probes.folds import assign_folds, assign_groups
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1)
 
@@ -39,6 +40,7 @@ class Method:
     runs_model: bool = False  # needs a pass that a run does not make
     uses_spans: bool = False
     edits_answer: bool = False  # so it cannot change a probe that reads the token before the answer
+    pools_sets: bool = False  # is compared on one set after training on all of the run's
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,16 @@ class Training:
             gate = CrossProbe(pathways, np.zeros_like(probe.lines))
             gate.lines[:, -1] = smoothed_log_odds(q_anchored[split.train])
         return PlainProbe(split, layer, penalty, probe, logit, q_anchored, gate, expit(gate.held_out(clean)))
+
+
+def whole_split(examples: ExampleSet) -> Split:
+    """All the examples as one training set. Several sets are split afresh, as a subject may be in more than one."""
+    rows, settings = examples.rows, examples.settings
+    fold, correct = rows["fold"].to_numpy(dtype=int), rows["correct"].to_numpy(dtype=bool)
+    if rows["dataset"].nunique() > 1:
+        groups = assign_groups(rows["question"], rows["subject"], rows["dataset"] + "/" + rows["group"])
+        fold = assign_folds(groups, correct, n_folds=settings.folds, seed=settings.probe_seed)
+    return Split(np.ones_like(correct), fold, correct)
 
 
 def _inner_auc(probe: CrossProbe, clean: Tensor) -> float:
