@@ -351,7 +351,7 @@ class Study:
     def detect(self, detectors: Names = None, *, datasets: Names = None) -> Experiment:
         """Fit hallucination detectors, and compare each with the plain probe on held-out folds.
 
-        "combined" learns from all the run's sets together, and each of the others from the set that it is tested on.
+        "combined" learns from the chosen sets together, and each of the others from the set that it is tested on.
         The out-of-fold scores go to `tables["detections"]`, and the AUC on other sets to `tables["transfer"]`.
 
         Args:
@@ -362,7 +362,7 @@ class Study:
         with self._editing() as runner:
             chosen, new = self._results.datasets(datasets), replace(self._results, extras={})
             sets = {name: self._examples(runner, name) for name in self._results.datasets()}
-            pooled = compare.pool(self._examples(runner, *sets))
+            pooled = compare.pool(self._examples(runner, *(name for name in sets if name in chosen)))
             for name in chosen:
                 others = [sets[one] for one in sets if one != name]
                 for tables in compare.compare(sets[name], names, others, pooled):

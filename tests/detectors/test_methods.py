@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from scipy.special import expit
 from sklearn.calibration import calibration_curve
 from sklearn.linear_model import LogisticRegression
@@ -11,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from anchorlens.detectors.compare import Comparison
+from anchorlens.detectors.compare import Comparison, pool
 from anchorlens.detectors.heads import apply_head, fit_head
 from anchorlens.detectors.metrics import calibration_error
 from anchorlens.detectors.registry import METHODS, predict, train
@@ -88,6 +90,46 @@ def test_the_kept_weights_give_the_held_out_scores(comparison, name):
     np.testing.assert_allclose(found[test], comparison.scores(name)[test], atol=1e-3)
 
 
+def joined(first, second):
+    both = {
+        name: torch.cat([own, second.activations[name]], dim=1) for name, own in first.activations.items()
+    }
+    return replace(first, rows=pd.concat([first.rows, second.rows], ignore_index=True), activations=both)
+
+
+def test_combined_learns_from_other_sets_and_keeps_an_expert_for_a_set_that_differs(planted):
+    small, large = planted(80, name="Small", width=60), planted(600, seed=1, name="Large", width=60)
+
+    def auc(examples, pooled):
+        return Comparison(examples, pooled).tables(["combined"])["detectors"]["auc"].iloc[-1]
+
+    assert auc(small, pool(joined(small, large))) > auc(small, None) + 0.05
+    # Here the label points the other way, and a feature tells the two sets apart.
+    opposed = planted(600, seed=2, name="Opposed", width=60)
+    for states in opposed.activations.values():
+        states[..., 1:3] *= -1
+        states[..., 3] += 8
+    plain = roc_auc_score(opposed.rows["correct"], Comparison(opposed).scores("probe"))
+    assert plain > 0.7
+    assert auc(opposed, pool(joined(opposed, large))) > plain - 0.02
+
+
+def test_the_pooled_detector_never_sees_a_question_that_it_scores_and_its_weights_repeat_its_scores(planted):
+    first, second = (
+        planted(200, meaningless=True, width=100),
+        planted(200, meaningless=True, width=100, name="Copy"),
+    )
+    second.rows["question"], second.rows["fold"] = first.rows["question"], (first.rows["fold"] + 1) % 4
+    pooled = pool(joined(first, second))
+    assert (pooled.fold[:200] == pooled.fold[200:]).all()
+    assert roc_auc_score(pooled.training.correct, pooled.scores("combined")) < 0.62
+    weights, held_out = train("combined", pooled.training)[0][0], pooled.fold == 0
+    assert weights["set_experts"].shape == (1, 2, 101)
+    found = predict("combined", weights, pooled.examples)
+    np.testing.assert_allclose(found[held_out], pooled.scores("combined")[held_out], atol=1e-3)
+    assert pool(first) is None
+
+
 def test_the_mixture_follows_its_formula(comparison):
     examples = comparison.examples
     weights, _ = train("mixture", comparison.training)[0]
@@ -141,7 +183,7 @@ def test_transfer_leaves_out_shared_questions(comparison, planted, table):
     assert auc["Other"] > 0.8
 
 
-def test_no_problem_of_a_split_sees_the_everyonethat_it_scores():
+def test_no_problem_of_a_split_sees_the_rows_that_it_scores():
     fold = np.arange(20) % 4
     split = Split(fold != 2, fold, fold > 0)
     assert not split.problems[:, fold == 2].any()

@@ -41,7 +41,7 @@ def compare(
 
 
 def pool(examples: ExampleSet) -> "Comparison | None":
-    """For training on all of a run's sets together, unless there is one, or they share too much to be split."""
+    """For training on several sets together, unless there is one, or they share too much to be split."""
     together = Comparison(examples)
     splits = together.training.splits
     can_split = len(splits) > examples.settings.folds and all(split.can_fit for split in splits)

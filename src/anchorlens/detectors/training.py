@@ -40,7 +40,7 @@ class Method:
     runs_model: bool = False  # needs a pass that a run does not make
     uses_spans: bool = False
     edits_answer: bool = False  # so it cannot change a probe that reads the token before the answer
-    pools_sets: bool = False  # is compared on one set after training on all of the run's
+    pools_sets: bool = False  # is compared on one set after training on all the chosen ones
 
 
 @dataclass(frozen=True)
