@@ -11,7 +11,7 @@ NO_VERSION = $(patsubst %,tests/pipeline/test_%.py,folder stops damage spans) te
 # These only call the engine, which has its own tests on the 3.9 bridge.
 CLIENTS = test_sweeps or test_trace or test_passes or test_runs or test_rows or test_experiments
 
-.PHONY: demo test test-hooked lint docs notebooks bench results published prompts agreement
+.PHONY: demo test test-hooked lint docs notebooks bench results sources published prompts agreement
 
 demo: .venv/installed
 	$(BIN)/anchorlens run
@@ -41,6 +41,9 @@ bench: .venv/installed
 
 results: .venv/installed
 	$(FIGURES) small
+
+sources: .venv/installed
+	$(BIN)/python scripts/sources.py $(if $(DATA),--data $(DATA))
 
 prompts: .venv/installed
 	$(BIN)/python scripts/prompts.py

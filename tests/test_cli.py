@@ -205,3 +205,18 @@ def test_a_new_setting_at_its_default_keeps_the_default_folders_name():
         default_folder(name, al.Settings(probe="mass_mean"), None, None).name
         != "SmolLM2-135M-Instruct-a13eca"
     )
+
+
+@pytest.mark.usefixtures("quick_pictures")
+def test_the_verdict_opens_the_output_and_sources_can_be_added_and_compared(cli, folder_of, tmp_path):
+    command = ["run", "--model", folder_of(), "--data", "[b]Mine=rows.csv", "--out", "run"]
+    status, output, _ = cli(*command, "--no-sources")
+    assert status == 0 and output.startswith(al.load("run").summary()) and "sources.png" not in output
+    assert cli("sources", "run", "-o", "own.svg")[0] == 0
+    assert len(pd.read_csv("run/sources.csv")) == 3 * tiny.N_LAYERS
+    assert "sources.png" in cli(*command)[1]
+    assert cli("plot", "run", "run", "--figure", "sources", "-o", "both.png")[0] == 0
+    assert (tmp_path / "own.svg").exists() and (tmp_path / "both.png").exists()
+    assert cli("plot", "run", "--figure", "sources", "--verdict", "right", "-o", "x.png")[0] == 2
+    status, _, errors = cli("calibrate", "--model", "no/such/model", "--out", "run")
+    assert status == 2 and "holds another run" in errors

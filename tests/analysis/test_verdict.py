@@ -7,9 +7,11 @@ import pandas as pd
 import pytest
 
 from anchorlens import Settings
+from anchorlens.analysis.claims import CLAIMS
 from anchorlens.analysis.summary import analyse
 from anchorlens.analysis.verdict import in_words
 from anchorlens.results import Results
+from anchorlens.visual.summary import study_summary, summary_values
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +21,7 @@ def runs(simulate):
         examples["response"] = examples["answer"]
         record = {
             "settings": asdict(Settings()),
-            "model": {"n_layers": 4},
+            "model": {"name": "m", "n_layers": 4},
             "datasets": {"set": {"no_probe": None}},
         }
         tables = analyse(examples, effects, scores)._asdict()
@@ -77,3 +79,13 @@ def test_responses_that_restate_the_question_allow_no_verdict(runs):
         response=results.examples["question"] + " " + results.examples["answer"]
     )
     assert "cannot be judged (the responses repeat" in in_words(replace(results, examples=examples))
+
+
+def test_a_claim_stands_with_its_controls_and_says_when_they_undercut_it(runs):
+    blocks = summary_values(runs["verdict"], [], CLAIMS)["claims"]
+    cells = [[row["set"] for row in block.values()] for block in blocks]
+    [(claim, control)] = [block for block in cells if block[0]["claim"] == "q_more_accurate"]
+    assert (claim["status"], claim["undercut"]) == ("supported", True)
+    assert (control["claim"], control["status"]) == ("q_more_accurate_same_verdict", "not supported")
+    assert "only without control" in study_summary(runs["verdict"], claims=CLAIMS)
+    assert "only without control" not in study_summary(runs["planted"], claims=CLAIMS)

@@ -10,6 +10,11 @@ def test_the_report_of_a_real_run_works_in_a_browser(model_of, tmp_path, open_pa
     study = al.run(model_of(), {HOSTILE: rows}, out=tmp_path, prompt="raw", progress=False)
     page = open_page(tmp_path / "report.html")
     wait_until_drawn(page, len(study._results.attention))
+    assert page.inner_text("header .al-verdict") == study.summary()
+    assert page.locator("#figures h3").all_inner_texts()[:2] == [
+        "ΔP against layer",
+        "Where the signal comes from",
+    ]
     assert HOSTILE in page.inner_text("#examples-table")
     page.select_option("#examples-layer", "2")
     page.select_option("#examples-pathway", "Q")

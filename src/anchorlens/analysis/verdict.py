@@ -53,13 +53,14 @@ class _Run:
         known = self.means.dropna(subset="share")
         if known.empty:
             return "Within relations, the later layers show no signal that is clear enough to divide among sources."
+        shown = known["dataset"].unique().tolist()
         answer, question, match = (
             _range(100 * known.loc[known["source"] == source, "share"], ".0f") for source in SOURCES
         )
         return (
             f"By our measure, which is not the paper's, {answer}% of its signal in the later layers comes from the "
             f"answer alone, {question}% from the question alone and {match}% from their match"
-            f"{self._on(known['dataset'].unique().tolist())}."
+            f"{self._on(shown) if len(shown) < len(self.sets) else ''}."
         )
 
     def flips(self) -> str:
