@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help=f"a folder with {', '.join(FILES.values())}")
     parser.add_argument("out", type=Path, help="the run folder")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--dtype", default="float32")
     options = parser.parse_args()
     try:
         study = al.run(

@@ -23,7 +23,7 @@ FILES = {
 }
 SMALL = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": {"limit": 1500, "dtype": "float32"},
-    "HuggingFaceTB/SmolLM2-360M-Instruct": {"limit": 1500, "dtype": "bfloat16"},
+    "HuggingFaceTB/SmolLM2-360M-Instruct": {"limit": 1500, "dtype": "float32"},
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": {"limit": 500, "dtype": "bfloat16"},
 }
 PUBLISHED_DELTA_P = [
