@@ -123,7 +123,7 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(cli, tmp_path):
     )
     assert status == 0
     assert "141.1 GB" in output
-    assert f"{3 * 60 * 80 * 8192 * 2 / 1e6:.0f} MB" in output
+    assert f"{5 * 60 * 80 * 8192 * 2 / 1e6:.0f} MB" in output
     assert not (tmp_path / "runs").exists()
 
 

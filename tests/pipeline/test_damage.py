@@ -16,6 +16,7 @@ ESSENTIAL = ["examples.parquet", "effects.parquet", "scores.parquet", "probes.sa
 ADDED = {
     "saliency.parquet",
     "idk.parquet",
+    "source_scores.parquet",
     "patches.parquet",
     "detections.parquet",
     "tables/transfer.parquet",
@@ -52,7 +53,9 @@ def test_damage_to_each_file_in_turn(run, tmp_path):
         path.relative_to(tmp_path).as_posix()
         for path in [*tmp_path.glob("[!.]*.*"), *tmp_path.glob("tables/*")]
     }
-    for name in sorted(names - {"report.html", "delta_p.png", "accuracy.png", "run.backup.json"}):
+    for name in sorted(
+        names - {"report.html", "delta_p.png", "sources.png", "accuracy.png", "run.backup.json"}
+    ):
         path = tmp_path / name
         whole = path.read_bytes()
         for damage in (zero_some, type(path).unlink):
@@ -68,7 +71,8 @@ def test_damage_to_each_file_in_turn(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [*ESSENTIAL, "attention.json", "run.json", "curves.csv", "tables/auc.parquet"]
+    "name",
+    [*ESSENTIAL, "source_scores.parquet", "attention.json", "run.json", "curves.csv", "tables/auc.parquet"],
 )
 def test_the_same_command_mends_the_folder_from_its_cache(run, tmp_path, monkeypatch, name):
     expected, whole = run(tmp_path), (tmp_path / name).read_bytes()

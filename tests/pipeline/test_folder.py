@@ -103,11 +103,15 @@ def test_a_folder_of_other_files_or_a_newer_format_is_refused(run, tmp_path):
         al.load(tmp_path)
 
 
-def test_another_penalty_and_probe_seed_need_no_pass(run, tmp_path, calls):
+def test_another_penalty_needs_no_pass_and_another_probe_seed_only_those_of_its_new_donors(
+    run, tmp_path, calls
+):
     first = run(tmp_path / "a")
     calls.clear()
-    second = run(tmp_path / "b", reuse=tmp_path / "a", penalty=1, probe_seed=1)
+    run(None, reuse=tmp_path / "a", penalty=1)
+    second = run(tmp_path / "b", reuse=tmp_path / "a", penalty=1, probe_seed=1, sources=False)
     assert calls == []
+    assert list(run(None, reuse=tmp_path / "a", probe_seed=1).record["routes"]) == ["sources"]
     assert first.examples["token_ids"].equals(second.examples["token_ids"])
     assert not first.examples["fold"].equals(second.examples["fold"])
 
@@ -138,7 +142,7 @@ def test_a_subset_of_the_reused_rows_needs_no_pass_and_a_superset_only_the_new_o
     whole = run(tmp_path / "a", limit=50).examples.set_index("id")
     expected = run(None, limit=35)
     calls.clear()
-    found = run(tmp_path / "b", reuse=tmp_path / "a", limit=35)
+    found = run(tmp_path / "b", reuse=tmp_path / "a", limit=35, sources=False)
     assert calls == []
     assert_same(found, expected)
     assert found.examples["token_ids"].tolist() == whole.loc[found.examples["id"], "token_ids"].tolist()
@@ -231,7 +235,11 @@ def test_a_killed_run_carries_on_with_two_ranks(command, tmp_path):
         [*torchrun, *arguments], env=environment, capture_output=True, text=True, timeout=400
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("write by rank 1") == 4  # one shard's answers and three passes
+    assert (
+        done.stdout.count("write by rank 1") == 6
+    )  # one shard's answers and three passes, and two of sources
     assert done.stdout.count("Probe AUC") == 1
-    assert_same(al.load(tmp_path / "run"), run_here(None))
+    shared, alone = al.load(tmp_path / "run"), run_here(None)
+    assert_same(shared, alone)
+    pd.testing.assert_frame_equal(shared.tables["source_scores"], alone.tables["source_scores"], atol=1e-3)
     assert not list((tmp_path / "run").rglob(".partial-*"))
