@@ -69,6 +69,14 @@ def test_the_sentences_quote_the_runs_own_numbers(runs):
     assert f"{(later['p_clean'] > 0.5)[later['flipped']].mean():.0%} of these" in text
 
 
+def test_a_probe_below_chance_is_named_with_its_usual_cause(runs):
+    results = with_shares(runs["planted"], 0.4)
+    auc = results.controls["auc"].copy()
+    auc.loc[(auc["predictor"] == "probe") & (auc["layer"] == 0), ["auc", "auc_high"]] = 0.26, 0.31
+    text = in_words(replace(results, controls=results.controls | {"auc": auc}))
+    assert re.search("below chance, as when paired rows.*cannot be judged", text)
+
+
 def test_without_sources_it_says_how_to_add_them(runs):
     assert re.search(r"study\.sources\(\).*cannot be judged", in_words(runs["planted"]))
 

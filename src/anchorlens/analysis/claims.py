@@ -44,7 +44,6 @@ CLAIMS = [
         "AUC points",
         _over_closest_baseline,
         premise="probe_reads_correctness",
-        control_of="probe_reads_correctness",
     ),
     Claim(
         "knockout_beats_random",

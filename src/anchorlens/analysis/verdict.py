@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 import pandas as pd
 
-from anchorlens.analysis.caveats import about_answer_shares, about_probes
+from anchorlens.analysis.caveats import about_answer_shares, about_probes, below_chance
 from anchorlens.analysis.sources import LATER, SOURCES
 from anchorlens.results import Results
 
@@ -38,14 +38,17 @@ class _Run:
         working = [name for name in self.results.probed() if name not in self.doubtful]
         aucs = self.results.overview.set_index("dataset")["probe_auc"]
         auc = f"(held-out AUC {_range(aucs[working or self.results.probed()], '.2f')})"
+        leak = ""
+        if below := below_chance(self.results):
+            leak = f"; at some layers it is below chance{self._on(below)}, as when paired rows fall in different folds"
         if not working:
-            return f"The probe does not reliably tell right answers from wrong ones {auc}."
+            return f"The probe does not reliably tell right answers from wrong ones {auc}{leak}."
         better = [name for name in self._supported("probe_beats_baselines") if name in working]
         if better:
             baselines = f"and beats every free baseline{self._on(better)}"
         else:
             baselines = "but not clearly better than a free baseline does"
-        return f"The probe tells right answers from wrong ones{self._on(working)} {auc}, {baselines}."
+        return f"The probe tells right answers from wrong ones{self._on(working)} {auc}, {baselines}{leak}."
 
     def sources(self) -> str:
         if self.means.empty:
@@ -120,19 +123,13 @@ class _Run:
         ].tolist()
 
     def _on(self, names: Collection[str]) -> str:
-        if len(names) == len(self.sets):
-            return (
-                ""
-                if len(names) == 1
-                else " on both sets"
-                if len(names) == 2
-                else f" on all {len(names)} sets"
-            )
-        return (
-            f" on {_listed(list(names))}"
-            if len(names) <= _MOST_NAMED
-            else f" on {len(names)} of {len(self.sets)} sets"
-        )
+        if len(self.sets) == 1:
+            return ""
+        if len(names) == len(self.sets) > 2:
+            return f" on all {len(names)} sets"
+        if len(names) > _MOST_NAMED:
+            return f" on {len(names)} of {len(self.sets)} sets"
+        return f" on {_listed(list(names))}"
 
 
 def _listed(parts: list[str]) -> str:

@@ -18,7 +18,7 @@ from anchorlens.settings import DEFAULT_MODEL, PLANTED_ROWS, Settings
 
 
 def run(
-    model: Annotated[str, Option(help="A hub name or a local folder.")] = DEFAULT_MODEL,
+    model: flags.Model = DEFAULT_MODEL,
     data: Annotated[
         list[str] | None,
         Option(
@@ -29,7 +29,7 @@ def run(
     ] = None,
     limit: flags.Limit = None,
     seed: Annotated[int, Option(help="Seeds the sample and the random control.")] = Settings.seed,
-    out: Annotated[Path | None, Option(help="The run folder. By default runs/MODEL-HASH.")] = None,
+    out: flags.Out = None,
     reuse: Annotated[
         Path | None, Option(help="Another run folder whose answers and activations may be used.")
     ] = None,
@@ -57,10 +57,10 @@ def run(
     reader: flags.Reader = Settings.reader,
     sources: Annotated[bool, Option(help="Measure where the probe's signal comes from.")] = True,
     device: flags.Device = None,
-    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None,
+    dtype: flags.Dtype = None,
     device_map: flags.DeviceMap = None,
     offload_folder: flags.OffloadFolder = None,
-    revision: Annotated[str | None, Option(help="The model's branch, tag or commit.")] = None,
+    revision: flags.Revision = None,
     trust_remote_code: flags.TrustRemoteCode = False,
     batch_tokens: flags.BatchTokens = None,
     dry_run: Annotated[
@@ -105,17 +105,17 @@ def run(
 
 
 def calibrate(
-    model: Annotated[str, Option(help="A hub name or a local folder.")] = DEFAULT_MODEL,
-    out: Annotated[Path | None, Option(help="The run folder. By default runs/MODEL-HASH.")] = None,
+    model: flags.Model = DEFAULT_MODEL,
+    out: flags.Out = None,
     limit: Annotated[int, Option(help="The most rows in each planted set.")] = PLANTED_ROWS,
     seed: Annotated[int, Option(help="Seeds the pairs, the made-up words and the donors.")] = Settings.seed,
     prompt: Annotated[str, Option(help="As for run.")] = Settings.prompt,
     probe: Annotated[str, Option(help="As for run.")] = Settings.probe,
     device: flags.Device = None,
-    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None,
+    dtype: flags.Dtype = None,
     device_map: flags.DeviceMap = None,
     offload_folder: flags.OffloadFolder = None,
-    revision: Annotated[str | None, Option(help="The model's branch, tag or commit.")] = None,
+    revision: flags.Revision = None,
     trust_remote_code: flags.TrustRemoteCode = False,
     batch_tokens: flags.BatchTokens = None,
 ) -> None:

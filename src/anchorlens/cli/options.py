@@ -20,6 +20,10 @@ Columns = Annotated[
 Datasets = Annotated[list[str] | None, Option("--dataset", help="Only this data set. Repeat for several.")]
 Limit = Annotated[int | None, Option(help="A seeded random sample of this many rows of each set.")]
 Picture = Annotated[Path | None, Option("--output", "-o", help="Also save the figure: .png, .pdf or .svg.")]
+Model = Annotated[str, Option(help="A hub name or a local folder.")]
+Out = Annotated[Path | None, Option(help="The run folder. By default runs/MODEL-HASH.")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16.")]
+Revision = Annotated[str | None, Option(help="The model's branch, tag or commit.")]
 RunModel = Annotated[str | None, Option("--model", help="Where the run's model is now, if it has moved.")]
 Device = Annotated[str | None, Option(help="cuda, mps or cpu. By default cuda if there is one, or else cpu.")]
 DeviceMap = Annotated[
