@@ -21,7 +21,7 @@ test: .venv/installed .venv/vocabularies
 
 test-hooked: .venv-hooked/installed
 	$(call PYTEST,.venv-hooked) "tests/test_notebooks.py::test_notebook_runs[3-your-own-analysis]" $(MODEL_TESTS) \
-		$(addprefix --ignore=,$(NO_VERSION)) -k "not (bridge and ($(CLIENTS)))"
+		$(addprefix --ignore=,$(NO_VERSION)) -k "not (bridge and ($(CLIENTS))) and (hooked or not test_crossing)"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -68,7 +68,9 @@ def calibrate(
     )
     for warning in reporting.warnings(results):
         runner.progress.say(f"Note: {warning}")
-    return Experiment(_recovery(results), partial(runs.source_panels, [(runs.title(results), results)]))
+    return Experiment(
+        _recovery(results, list(sets)), partial(runs.source_panels, [(runs.title(results), results)])
+    )
 
 
 def _planted(job: Job, settings: Settings, blocks: int) -> dict[str, QuestionSet]:
@@ -103,15 +105,15 @@ def _planted(job: Job, settings: Settings, blocks: int) -> dict[str, QuestionSet
     return {name: QuestionSet(name, "planted", list(map(with_ids, rows))) for name, rows in planted.items()}
 
 
-def _recovery(results: Results) -> pd.DataFrame:
+def _recovery(results: Results, names: list[str]) -> pd.DataFrame:
     n_layers = results.record["model"]["n_layers"]
     middle = range(n_layers // 3, n_layers - n_layers // 3)
     effects, rows = results.effects.query("condition == 'knockout' and layer in @middle"), []
-    results.datasets(list(results.record["datasets"]))  # says why, if a set has no probe
+    names = results.datasets(names)  # says why, if a set has no probe
     means = source_tables(results.examples, results.extras[SCORES], middle)[LATER]
-    for name, own in means.groupby("dataset", sort=False):
-        shares = own.set_index("source")
-        planted = shares.loc[str(name).lower()]
+    for name in names:
+        shares = means[means["dataset"] == name].set_index("source")
+        planted = shares.loc[name.lower()]
         rows.append(
             {"dataset": name, "planted": planted.name, "first_layer": middle[0], "last_layer": middle[-1]}
             | {

@@ -30,16 +30,12 @@ def estimate(
     )
     sizes = [len(questions.questions) for questions in sets.values()]
     shard = min(max(sizes), SHARD_SIZE)
+    one_pass, table_bytes = layers * d_model * width, layers * (80 + 32 * sources)
     return {
         "Device memory: weights": count_parameters(config, trust_remote_code=trusted) * width,
         "Device memory: keys and values": shard * _TOKENS_AN_EXAMPLE * layers * 2 * d_keys * width,
         "Device memory: one layer's probes": max(sizes) * d_model * 4 * 5,
-        "Main memory: one shard": (3 + 3 * sources) * shard * layers * d_model * width,
-        "Disk: cached activations": (len(OWN_CONDITIONS) + 2 * sources)
-        * sum(sizes)
-        * layers
-        * d_model
-        * width,
-        "Disk: results": len(sizes) * settings.folds * layers * d_model * 4
-        + sum(sizes) * layers * (80 + 32 * sources),
+        "Main memory: one shard": (3 + 3 * sources) * shard * one_pass,
+        "Disk: cached activations": (len(OWN_CONDITIONS) + 2 * sources) * sum(sizes) * one_pass,
+        "Disk: results": len(sizes) * settings.folds * layers * d_model * 4 + sum(sizes) * table_bytes,
     }

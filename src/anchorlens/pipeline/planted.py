@@ -19,28 +19,7 @@ from anchorlens.text.normalize import normalize
 
 Pair = tuple[Question, Question]
 
-_ONSETS = (
-    "b",
-    "d",
-    "f",
-    "g",
-    "k",
-    "l",
-    "m",
-    "n",
-    "p",
-    "r",
-    "s",
-    "t",
-    "v",
-    "z",
-    "br",
-    "dr",
-    "gl",
-    "kr",
-    "pl",
-    "tr",
-)
+_ONSETS = (*"bdfgklmnprstvz", "br", "dr", "gl", "kr", "pl", "tr")
 
 
 def pair_up(facts: Sequence[Question], count: int, seed: int) -> list[Pair]:
