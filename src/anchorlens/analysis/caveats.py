@@ -61,7 +61,8 @@ def about_answer_shares(results: Results) -> dict[str, str]:
     found = {}
     for name in results.extras[LATER]["dataset"].unique() if LATER in results.extras else ():
         used = results.examples[(results.examples["dataset"] == name) & results.examples["skipped"].isna()]
-        if 100 * (count := sum(map(_restates, used.to_dict("records")))) > MANY_LOST * len(used):
+        texts = used.filter(["question", "response", "answer", "restated_positions"]).to_dict("records")
+        if 100 * (count := sum(map(_restates, texts))) > MANY_LOST * len(used):
             found[name] = (
                 f"{name}: {count:,} of {len(used):,} responses repeat words of the question before the probed token. "
                 "They carry the question along, so the answer's share of the signal includes their match."

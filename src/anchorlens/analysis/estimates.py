@@ -62,6 +62,11 @@ class Estimate:
             groups=np.nan_to_num(_mean(self.groups[columns, None])),
         )
 
+    @property
+    def t(self) -> Float[np.ndarray, " column"]:
+        """Student's t for a 95% interval."""
+        return stdtrit(np.maximum(self.groups - 1, 1), 0.975)
+
     def take(self, columns: slice) -> "Estimate":
         parts = {name: getattr(self, name)[..., columns] for name in ("value", "replicates", "n", "groups")}
         return replace(self, **parts)
@@ -71,8 +76,7 @@ class Estimate:
         deviation = self.replicates - _mean(self.replicates)
         spread = np.sqrt(_mean(deviation * deviation))
         largest = np.nan_to_num(ratio(deviation, spread)).max(axis=1)
-        t = stdtrit(np.maximum(self.groups - 1, 1), 0.975)
-        return bool((self.value > spread * np.quantile(largest, 0.975) * t / Z).any())
+        return bool((self.value > spread * np.quantile(largest, 0.975) * self.t / Z).any())
 
     def against_chance(self) -> "Estimate":
         """For testing a cross-fitted AUC against 0.5, with twice the variance.
@@ -86,8 +90,7 @@ class Estimate:
         """The 95% interval of each column."""
         deviation = self.replicates - _mean(self.replicates)
         square = deviation * deviation
-        variance = _mean(square)
-        t = stdtrit(np.maximum(self.groups - 1, 1), 0.975)
+        variance, t = _mean(square), self.t
         if self.proportion:
             low, high = _wilson(self.value, variance, t)
         else:
@@ -124,13 +127,11 @@ def quotient(top: Estimate, bottom: Estimate) -> Interval:
     The interval holds each r for which that of `top` − r·`bottom` holds 0.
     """
     x, y = (part.replicates - _mean(part.replicates) for part in (top, bottom))
-    t2 = stdtrit(np.maximum(bottom.groups - 1, 1), 0.975) ** 2
+    t2 = bottom.t**2
     a = np.where(bottom.value > 0, bottom.value**2 - t2 * _mean(y * y), np.nan)
     b, c = top.value * bottom.value - t2 * _mean(x * y), top.value**2 - t2 * _mean(x * x)
-    half, value = (
-        np.sqrt(np.maximum(b**2 - a * c, 0)),
-        np.where(a > 0, ratio(top.value, bottom.value), np.nan),
-    )
+    half = np.sqrt(np.maximum(b**2 - a * c, 0))
+    value = np.where(a > 0, ratio(top.value, bottom.value), np.nan)
     # Rounding could leave the value just outside an interval of no width.
     return Interval(
         value, np.minimum(ratio(b - half, a), value), np.maximum(ratio(b + half, a), value), top.n

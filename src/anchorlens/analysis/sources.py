@@ -28,10 +28,6 @@ DERIVED = (BY_LAYER, LATER)
 _POOLED_COLUMNS = {name: kind for name, kind in SOURCE_COLUMNS.items() if name != "layer"}
 
 
-def later_half(n_layers: int) -> range:
-    return range(n_layers // 2, n_layers)
-
-
 def source_tables(
     examples: pd.DataFrame, scores: pd.DataFrame, pooled: range | None = None
 ) -> dict[str, pd.DataFrame]:
@@ -58,11 +54,11 @@ def _set_shares(
         yield from (absent | {"source": source, "n": np.zeros(n_layers + 1, int)} for source in SOURCES)
         return
     grid = Grid(scores["dataset"].iloc[0], examples[examples["id"].isin(measured["id"])], scores["layer"])
-    logits, layers = grid.spread(measured, LOGITS).values(), pooled or later_half(n_layers)
-    yield from shares(grid, [np.column_stack([z, z[:, layers].mean(axis=1)]) for z in logits])
+    logits, layers = grid.spread(measured, LOGITS).values(), pooled or grid.later
+    yield from _shares(grid, [np.column_stack([z, z[:, layers].mean(axis=1)]) for z in logits])
 
 
-def shares(grid: Grid, logits: list[Float[np.ndarray, "example column"]]) -> Iterator[dict[str, Any]]:
+def _shares(grid: Grid, logits: list[Float[np.ndarray, "example column"]]) -> Iterator[dict[str, Any]]:
     """`logits` are in the order of `LOGITS`. Rows with no relation count as one relation."""
     width, relation = logits[0].shape[1], grid.examples["relation"].fillna("")
     gaps = grid.bootstrap.gap(np.hstack(logits), grid.correct, relation)

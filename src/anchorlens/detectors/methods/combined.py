@@ -5,7 +5,6 @@ gate guesses which set a question is like. The design was settled on a developme
 or subject with the reported one. There, averaging the layers did better than picking the best few.
 """
 
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +13,7 @@ from scipy.special import softmax
 
 from anchorlens.detectors.heads import Features, Weights
 from anchorlens.detectors.training import Fit, Method, PlainProbe, Training
+from anchorlens.engine.passes import alike
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.probes.crossfit import Split, cross_fit, held_out, project
 
@@ -72,19 +72,16 @@ def _fit_layers(
     training: Training, condition: str, layers: np.ndarray, splits: list[list[Split]]
 ) -> list[tuple[Lines, Logits]]:
     """For each training set's splits: their probes, and their held-out logits averaged over the layers."""
-    examples, alike = training.examples, defaultdict(list)
-    for index, plain in enumerate(training.plains):
-        alike[plain.penalty].append(index)
+    examples, penalties = training.examples, [plain.penalty for plain in training.plains]
     lines: list[list[np.ndarray]] = [[] for _ in splits]
     logits = [np.zeros((len(own), len(examples.rows))) for own in splits]
     with examples.runner.progress.bar(f"{examples.name}: combined, {condition}", len(layers), "layer") as bar:
         for layer in layers.tolist():
             activations = examples.read(condition, layer)
             fitter = training.fitter(activations)
-            for penalty, indices in alike.items():
-                found = iter(
-                    cross_fit(fitter, [one for at in indices for one in splits[at]], penalty=penalty)
-                )
+            for indices in alike(penalties):
+                together = [one for at in indices for one in splits[at]]
+                found = iter(cross_fit(fitter, together, penalty=penalties[indices[0]]))
                 for at in indices:
                     probes = [next(found) for _ in splits[at]]
                     lines[at].append(np.stack([probe.final for probe in probes]))
