@@ -1,5 +1,6 @@
 """The method in plain transformers, one example at a time, sharing no code with the package."""
 
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -95,3 +96,45 @@ def probability(logits, tokens, positions):
 def probe(study, example, layer, activation):
     direction, bias = study.probe(layer, dataset=example.dataset, fold=example.fold)
     return float(torch.sigmoid(activation.double() @ direction.double() + bias))
+
+
+def transplant(model, tokens, donor, site, layer, positions, heads=None):
+    """The logits after `donor`'s activation is written into one layer: at resid_pre, q, k, v, z or pattern."""
+    block, config, kept = blocks(model)[layer], model.config, []
+    attention = next(getattr(block, name) for name in ("self_attn", "attn", "attention") if hasattr(block, name))
+    n_heads = config.num_attention_heads
+    d_head = getattr(config, "head_dim", None) or config.hidden_size // n_heads
+
+    def exchange(by_position):
+        """The first pass keeps the values, and the second takes them."""
+        kept.append(by_position.clone())
+        for at in positions:
+            for head in heads or [slice(None)]:
+                by_position[at, head] = kept[0][at, head]
+
+    def on_pattern(at, scores, softmax):
+        pattern = softmax(scores)
+        if site == "pattern" and at == layer:
+            exchange(pattern[0].transpose(0, 1))
+        return pattern
+
+    def on_projection(module, inputs, output):
+        if config.model_type == "gpt2":
+            exchange(output[0].unflatten(-1, (3, n_heads, d_head))[:, "qkv".index(site)])
+        elif config.model_type == "gpt_neox":
+            exchange(output[0].unflatten(-1, (n_heads, 3, d_head))[:, :, "qkv".index(site)])
+        else:
+            exchange(output[0].unflatten(-1, (-1, d_head)))
+
+    def part(*names):
+        return next(getattr(attention, name) for name in names if hasattr(attention, name))
+
+    with ExitStack() as stack:
+        if site in ("resid_pre", "z"):
+            module = part("o_proj", "c_proj", "dense") if site == "z" else block
+            on_input = lambda module, inputs: exchange(inputs[0][0].unflatten(-1, (-1, d_head)))  # noqa: E731
+            stack.enter_context(module.register_forward_pre_hook(on_input))
+        elif site != "pattern":
+            module = part(f"{site}_proj", "c_attn", "query_key_value")
+            stack.enter_context(module.register_forward_hook(on_projection))
+        return [forward(model, one, edit=on_pattern)[0] for one in (donor, tokens)][1]

@@ -25,6 +25,8 @@ PROMPTS = ("short", "chat", "raw")
 PROBES = ("logistic", "mass_mean")
 
 Site = Literal["resid_post", "attn_out", "mlp_out"]
+HeadSite = Literal["z", "q", "k", "v", "pattern"]
+HookSite = Literal["resid_pre", Site, HeadSite]
 Mode = Literal["mask", "zero"]
 Position = Literal["answer", "before_answer", "last"]
 Blocked = Literal["question", "context", "both"]
@@ -41,7 +43,9 @@ Span = Literal[
 ]
 Source = Literal["donor", "mean", "zero"]
 Verdict = Literal["all", "right", "wrong"]
+Reads = Literal["probe", "answer"]
 SITES, MODES = get_args(Site), get_args(Mode)
+HEAD_SITES, HOOK_SITES = get_args(HeadSite), get_args(HookSite)
 
 
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:

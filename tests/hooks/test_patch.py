@@ -89,7 +89,7 @@ def test_a_source_that_does_not_fit_is_refused(model):
     short = capture(model, DONORS, "resid_post", positions=[[1, 2], [3]])
     for source, message in [
         (short, "fewer positions"),
-        (capture(model, DONORS, "resid_post"), r"shape \[2, 6, 32\], not \[2, 2, 32\]"),
+        (capture(model, DONORS[:, :5], "resid_post"), r"shape \[2, 5, 32\], not \[2, 2, 32\]"),
         ({}, "no resid_post tensor for layer 0"),
     ]:
         with pytest.raises(al.AnchorlensError, match=message):

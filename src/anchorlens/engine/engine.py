@@ -70,7 +70,7 @@ class Engine:
                 self.checker.knockout(one.edit.mode)
             elif isinstance(one.edit, Overwrite):
                 self.checker.patching(one.edit.site)
-        indices = alike((one.tokens, one.read) for one in passes)
+        indices = alike(one.sequence for one in passes)
         groups = [[passes[index] for index in group] for group in indices]
 
         def work(route: Route, chunk: list[int]) -> list[list[Tensor]]:

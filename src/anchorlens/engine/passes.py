@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from anchorlens import hooks
-from anchorlens.hooks.wiring import Hooks, hook_name
-from anchorlens.settings import Mode, Site
+from anchorlens.hooks.attention import block, fade
+from anchorlens.hooks.wiring import EMBEDDING, Hooks, hook_name
+from anchorlens.settings import HookSite, Mode
 
 Positions = tuple[int, ...]
 
@@ -57,45 +58,76 @@ class Block(Edit):
         return self == Block(self.keys, self.mode)
 
     def kind(self, layer: int) -> Hashable:
-        return self.mode, self.queries is None, self._heads(layer)
+        return self.mode, self.queries is None, self.heads is None
 
     def hooks(self, rows: Sequence[Self | None], layers: list[int], cached: int) -> Hooks:
-        keys, queries = ([getattr(row, name, ()) for row in rows] for name in ("keys", "queries"))
-        narrowed: Any = {"queries": self.queries and queries, "heads": self._heads(layers[0])}
-        return hooks.knockout(keys, layers=layers, mode=self.mode, cached=cached, **narrowed)
+        def heads(layer: int) -> list[list[int]]:
+            return [[head for own, head in getattr(row, "heads", ()) if own == layer] for row in rows]
 
-    def _heads(self, layer: int) -> Positions | None:
-        return None if self.heads is None else tuple(head for own, head in self.heads if own == layer)
+        return block(*self._edges(rows), None if self.heads is None else heads, self.mode, layers, cached)
+
+    def in_heads(self, heads: Iterable[tuple[int, int]]) -> "Block":
+        """The same edges, blocked in these (layer, head) pairs alone."""
+        pairs = tuple(sorted(heads))
+        return replace(self, heads=pairs, layers=tuple(dict.fromkeys(layer for layer, _ in pairs)))
+
+    def _edges(self, rows: Sequence[Any]) -> tuple[list[Positions], list[Positions] | None]:
+        keys, queries = ([getattr(row, name, ()) for row in rows] for name in ("keys", "queries"))
+        return keys, None if self.queries is None else queries
+
+
+@dataclass(frozen=True)
+class Fade(Edit):
+    """A `Block` by degrees. `factor` has a gate for each head from layer 0 up: 0 is clean, and 1 is blocked."""
+
+    block: Block
+    factor: Float[Tensor, "layer head"]
+
+    @property
+    def start(self) -> int:
+        return self.block.start
+
+    def kind(self, layer: int) -> Hashable:
+        return self.block.kind(layer), len(self.factor)
+
+    def hooks(self, rows: Sequence[Self | None], layers: list[int], cached: int) -> Hooks:
+        edges = self.block._edges([row and row.block for row in rows])
+        return fade(*edges, torch.stack([(row or self).factor for row in rows]), self.block.mode, cached)
 
 
 @dataclass(frozen=True)
 class Overwrite(Edit):
-    """The activation at `positions` is replaced: by each layer's `values`, or by what a donor's pass reads."""
+    """The activation at `positions` is replaced: by each layer's `values`, or by what a donor's pass reads.
 
-    site: Site
+    At a site with heads, `values` holds all of them, and only `heads` are replaced.
+    """
+
+    site: HookSite
     positions: Positions
-    values: 'Mapping[int, Float[Tensor, "#pos d_model"]] | Pass'
+    values: 'Mapping[int, Float[Tensor, "#pos *feature"]] | Pass'
+    heads: Positions | None = None
 
     @property
     def start(self) -> int:
         return min(self.positions)
 
     def kind(self, layer: int) -> Hashable:
-        return self.site
+        return self.site, self.heads
 
     def hooks(self, rows: Sequence[Self | None], layers: list[int], cached: int) -> Hooks:
         positions = [row.positions if row else () for row in rows]
 
-        def stacked(layer: int) -> Float[Tensor, "row pos d_model"]:
+        def stacked(layer: int) -> Float[Tensor, "row pos *feature"]:
             own: list[Any] = [(row or self).values for row in rows]
             spans = [
-                values[layer][: len(at)].expand(len(at), -1)
+                values[layer][: len(at)].expand(len(at), *values[layer].shape[1:])
                 for values, at in zip(own, positions, strict=True)
             ]
-            return pad_sequence(spans, batch_first=True)
+            filled = pad_sequence(spans, batch_first=True, padding_value=torch.nan)
+            return filled.transpose(1, 2) if self.site == "pattern" else filled
 
         source = {layer: stacked(layer) for layer in layers}
-        return hooks.patch(self.site, positions, source, layers=layers, cached=cached)
+        return hooks.patch(self.site, positions, source, layers=layers, heads=self.heads, cached=cached)
 
 
 @dataclass(frozen=True)
@@ -151,12 +183,20 @@ class Custom(Edit):
 
 
 class Target(NamedTuple):
-    """A linear probe at one layer, and the label that its cross-entropy is taken against."""
+    """A linear probe at one layer, and the label that any cross-entropy is taken against."""
 
     layer: int
     weight: Float[Tensor, " d_model"]
     bias: float
-    label: bool
+    label: bool = True
+
+
+class Noise(NamedTuple):
+    """Gaussian noise on the embeddings at `positions`, of `size` times their standard deviation."""
+
+    positions: Positions
+    size: float
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -166,7 +206,8 @@ class Pass:
     tokens: tuple[int, ...]
     edit: Edit | None = None
     read: Positions = ()
-    target: Target | None = None  # for the `Gradient` readout
+    target: Target | None = None  # for the `ProbeLogit` readout
+    noise: Noise | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "read", tuple(self.read) or (len(self.tokens) - 1,))
@@ -174,7 +215,13 @@ class Pass:
     @property
     def start(self) -> int:
         """The tokens before this position are neither edited nor read."""
-        return min(*self.read, self.edit.start if self.edit else len(self.tokens))
+        edited = self.edit.start if self.edit else len(self.tokens)
+        return min(*self.read, edited, *(self.noise.positions if self.noise else ()))
+
+    @property
+    def sequence(self) -> Hashable:
+        """Equal for passes that differ in their edit alone. A probe is known by its bias."""
+        return self.tokens, self.read, self.noise, self.target and self.target.bias
 
     @property
     def needed(self) -> tuple[int, ...]:
@@ -210,3 +257,23 @@ def hooks_for(edits: Sequence[Edit | None], cached: int, rows_at: Sequence[int])
         rows = [edit if on else None for edit, on in zip(edits, active, strict=False)]
         found += next(filter(None, rows)).hooks(rows, layers, cached)
     return found
+
+
+def noise_hooks(noises: Sequence[Noise | None], cached: int, std: Callable[[], float]) -> Hooks:
+    """The hook that adds each row's noise, wherever its positions are among the new tokens."""
+    if not any(noises):
+        return []
+    scale = std()
+
+    def add(embeddings: Float[Tensor, "row pos d_model"], hook: Any) -> Tensor:
+        noised, (_, length, d_model) = embeddings.clone(), embeddings.shape
+        for row, noise in enumerate(noises):
+            if noise:
+                draw = torch.Generator().manual_seed(noise.seed)
+                drawn = torch.randn(len(noise.positions), d_model, generator=draw, dtype=torch.float32)
+                for at, vector in zip(noise.positions, drawn * noise.size * scale, strict=True):
+                    if 0 <= at - cached < length:
+                        noised[row, at - cached] += vector.to(noised)
+        return noised
+
+    return [(EMBEDDING, add)]

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens.engine.decoding import Response, StopRule, to_steps
-from anchorlens.engine.passes import Custom, Pass, alike, hooks_for
+from anchorlens.engine.passes import Custom, Noise, Pass, alike, hooks_for, noise_hooks
 from anchorlens.engine.readouts import Gradient, Readout
 from anchorlens.hooks.wiring import Hooks
 from anchorlens.models.adapter import Adapter, KVCache
@@ -40,6 +40,7 @@ class PrefixRows:
     def __init__(self, adapter: Adapter, budget: int) -> None:
         self.adapter, self.budget = adapter, budget
         self._prefix: list[int] = []
+        self._prefix_noise: Noise | None = None
         self._prefix_cache: KVCache = []
 
     def declines(self, length: int, passes: Sequence[Pass], readout: Readout | None) -> str | None:
@@ -64,16 +65,18 @@ class PrefixRows:
             found.update(zip(batch, readout.read(chosen, cut, forward), strict=True))
         return [found[index] for index in range(len(passes))]
 
-    def prefix(self, tokens: Ids) -> KVCache | None:
+    def prefix(self, tokens: Ids, noise: Noise | None = None) -> KVCache | None:
         """The keys and values of `tokens`, reusing what they share with the previous prefix."""
         if not len(tokens):
             return None
-        known = shared_length([self._prefix, tokens])
+        known, noises = shared_length([self._prefix, tokens]), {noise, self._prefix_noise}
+        if len(noises) > 1:
+            known = min([known, *(at for one in noises if one for at in one.positions)])
         kv = [(keys[:, :, :known], values[:, :, :known]) for keys, values in self._prefix_cache]
         if known < len(tokens):
-            output = self.adapter.run([list(tokens[known:])], kv=kv if known else None)
+            output = self.adapter.run([list(tokens[known:])], kv=kv if known else None, hooks=self._noise([noise], known))
             kv = self.adapter.read_cache(output.cache)
-            self._prefix, self._prefix_cache = list(tokens), kv
+            self._prefix, self._prefix_noise, self._prefix_cache = list(tokens), noise, kv
         return kv
 
     def split(self, rows: Sequence[Ids], at_most: int) -> tuple[int, KVCache | None, list[list[int]]]:
@@ -145,6 +148,9 @@ class PrefixRows:
     def _tokens(self, one: Pass) -> tuple[int, ...]:
         return one.needed
 
+    def _noise(self, noises: Sequence[Noise | None], cached: int) -> Hooks:
+        return noise_hooks(noises, cached, lambda: self.adapter.embedding_std)
+
     def _own_prefixes(
         self, rows: Sequence[Ids], cut: int, until: int | None
     ) -> tuple[int, Any, list[list[int]]]:
@@ -167,7 +173,8 @@ class PrefixRows:
         reading: Hooks,
         **ending: Any,
     ) -> Any:
-        edits = hooks_for([one.edit for one in passes], cut, [len(passes)] * self.adapter.n_layers)
+        edits = self._noise([one.noise for one in passes], cut)
+        edits += hooks_for([one.edit for one in passes], cut, [len(passes)] * self.adapter.n_layers)
         return self.adapter.run(tokens, kv=kv, hooks=edits + reading, **ending).logits
 
 

@@ -13,7 +13,7 @@ from anchorlens.analysis.estimates import Estimate, ratio
 from anchorlens.analysis.findings import SAME_VERDICT, Claim, Effect, q_less_a
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Pass, Scale, Target
-from anchorlens.engine.readouts import Gradient
+from anchorlens.engine.readouts import Gradient, ProbeLoss
 from anchorlens.example import Example
 from anchorlens.experiments.recipe import Recipe
 from anchorlens.pipeline.example_set import ExampleSet
@@ -27,7 +27,8 @@ def run(examples: ExampleSet, layer: int) -> pd.DataFrame:
     examples.check_reads_answer("Saliency")
     assert examples.probes is not None
     weight, bias = (part[:, layer] for part in examples.probes)
-    readout = Gradient(examples.settings.site, lambda gradient: gradient.abs().mean(), layers=[layer])
+    site = examples.settings.site
+    readout = Gradient(ProbeLoss(site, layers=[layer]), lambda gradient: gradient.abs().mean())
 
     def with_ones(example: Example) -> Pass:
         """With A scaled by ones, the gradient on the ones is A·∂L/∂A."""
@@ -40,7 +41,7 @@ def run(examples: ExampleSet, layer: int) -> pd.DataFrame:
         def compute(engine: Engine) -> Tensors:
             return {"saliency": torch.stack(engine.run(list(map(with_ones, shard)), readout))}
 
-        return examples.runner.cached("saliency", [readout.site, layer, weight, bias, shard], compute)[
+        return examples.runner.cached("saliency", [site, layer, weight, bias, shard], compute)[
             "saliency"
         ].tolist()
 

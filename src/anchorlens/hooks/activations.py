@@ -1,176 +1,254 @@
-"""Hooks that read or replace activations."""
+"""Hooks that read or replace activations.
+
+In here every tensor has its rows first and its positions second. A pattern's positions are its queries.
+"""
 
 from collections.abc import Iterable, MutableMapping
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from anchorlens.errors import AnchorlensError, check_choice
-from anchorlens.hooks.wiring import Hooks, Positions, Rows, Wiring, hook_name
-from anchorlens.settings import SITES, Site
+from anchorlens.hooks.wiring import Hooks, Positions, Rows, Wiring, hook_name, indices
+from anchorlens.settings import HEAD_SITES, HOOK_SITES, HookSite
 
-Activation = Float[Tensor, "batch pos d_model"]
+Activation = Float[Tensor, "batch pos *feature"]  # a feature is [d_model], [head, d_head] or [head, key]
 
 
 def capture(
     store: MutableMapping[int, Tensor],
-    site: Site | Literal["pattern"] = "resid_post",
+    site: HookSite = "resid_post",
     *,
     positions: Positions | None = None,
     layers: Iterable[int] | int | None = None,
+    heads: Iterable[int] | int | None = None,
     detach: bool = True,
     cached: int = 0,
 ) -> Hooks:
-    """Write each layer's activation to `store[layer]`, as [batch, position, d_model].
+    """Write each layer's activation to `store[layer]`, in TransformerLens's shape for that site.
+
+        resid_pre, resid_post   [batch, position, d_model]       a block's input, and its output before any final norm
+        attn_out, mlp_out       [batch, position, d_model]       what attention and the MLP add to it
+        q, k, v                 [batch, position, head, d_head]  before any rotary embedding or norm of their own
+        z                       [batch, position, head, d_head]  each head's output, before the heads are mixed
+        pattern                 [batch, head, position, key]     attention weights
 
     Rows with fewer positions than the longest are filled with NaN. Hooks run in the order listed, so put
     `capture` last to see what the others did. During cached generation the new tokens are appended.
 
     Args:
         store: A dict to fill. It can be given to `patch` as the source.
-        site: "resid_post" (a block's output, before any final norm), "attn_out", "mlp_out", or "pattern",
-            which is stored whole as [batch, head, query, key].
+        site: One of the above.
         positions: The positions to keep. All by default.
         layers: The layers to keep, counted from 0. All by default.
+        heads: The heads to keep. All by default. Where several heads share their keys and values, "k" and "v"
+            count those groups.
         detach: Set False to keep the autograd graph.
         cached: The length of a key-value cache that you filled without these hooks.
     """
-    check_choice("site", site, (*SITES, "pattern"))
+    place = _Place(site, positions, heads, cached)
     if not isinstance(store, MutableMapping):
         raise AnchorlensError(f"capture's first argument is a dict to fill, not {store!r}.")
-    if site == "pattern" and positions is not None:
-        raise AnchorlensError("A pattern is captured whole: leave out positions, and index it afterwards.")
-    rows = None if positions is None else _outside_cache(Rows("positions", positions), cached)
 
-    def keep(activation: Tensor, layer: int, start: int) -> Tensor | None:
-        activation = activation.detach() if detach else activation
+    def keep(given: Tensor, layer: int, start: int) -> Tensor | None:
+        activation = place.of_heads(place.by_position(given.detach() if detach else given))
         continues = start not in (0, cached)
-        if rows is None and not continues:
+        if place.rows is None and not continues:
             # Later hooks may edit in place. A tensor in the graph must stay in it, so there they get the copy.
-            store[layer] = activation.clone() if detach else activation
-            return None if detach else activation.clone()
-        elif site == "pattern":
+            store[layer] = place.by_position(activation.clone() if detach else activation)
+            return None if detach else given.clone()
+        elif place.rows is None and site == "pattern":
             raise AnchorlensError(
                 "Patterns cannot be captured in cached generation: use_past_kv_cache=False."
             )
-        elif rows is None:
+        elif place.rows is None:
             store[layer] = torch.cat([store[layer], activation], dim=1)
         elif not continues:
-            row, slot, position = _cells(rows, activation, start)
-            kept = activation.new_full((len(activation), _width(rows), activation.shape[-1]), torch.nan)
-            store[layer] = kept.index_put((row, slot), activation[row, position])
+            cells = place.cells(activation, start)
+            kept = activation.new_full((len(activation), cells.width, *activation.shape[2:]), torch.nan)
+            kept = kept.index_put((cells.row, cells.slot), activation[cells.row, cells.position])
+            store[layer] = place.by_position(kept)
         return None
 
-    return Wiring(site, layers, cached, rows).hooks(keep)
+    return Wiring(site, layers, cached, place.rows).hooks(keep)
 
 
 def patch(
-    site: Site,
-    positions: Positions,
+    site: HookSite,
+    positions: Positions | None,
     source: Any,
     *,
     layers: Iterable[int] | int,
+    heads: Iterable[int] | int | None = None,
     cached: int = 0,
 ) -> Hooks:
     """Replace the activation at `positions`. Everything downstream then reads the replacement.
 
     Args:
-        site: "resid_post", "attn_out" or "mlp_out".
-        positions: The positions to replace.
+        site: As for `capture`.
+        positions: The positions to replace, or None for all. A pattern's positions are its queries.
         source: What to put there.
 
-            - A dict of layer to tensor, as `capture` fills it with the donor's positions.
-            - One tensor: [batch, position, d_model], [position, d_model] or [d_model].
+            - A dict of layer to tensor, as `capture` fills it. With one entry for each of `positions`, these are
+              used in order. A whole capture of an input of the same length is read at `positions`.
+              Likewise it may hold just the `heads`, or all of them.
+            - One such tensor, with or without its batch axis. Or one activation for every position, as [d_model]
+              or [head, d_head].
             - A donor's `ActivationCache`, which is read at the same positions. It must not be cut by `pos_slice`.
             - "mean": the mean over all the patched positions in this batch.
             - "zero".
         layers: The layers to patch, counted from 0.
+        heads: The heads to patch, as for `capture`. A patch of "k" or "v" reaches every head of its group.
         cached: The length of a key-value cache that you filled without these hooks.
     """
-    check_choice("site", site, SITES)
+    place = _Place(site, positions, heads, cached)
     if isinstance(source, str):
         check_choice("source", source, ("mean", "zero"))
-    rows = _outside_cache(Rows("positions", positions), cached)
 
-    def replace(activation: Activation, layer: int, start: int) -> Activation | None:
-        if start not in (0, cached) or not rows.flat:
+    def replace(given: Tensor, layer: int, start: int) -> Tensor | None:
+        if start not in (0, cached) or (place.rows and not place.rows.flat):
             return None  # the cache already holds the patched positions
-        row, slot, position = _cells(rows, activation, start)
+        activation = place.by_position(given)
+        own, cells = place.of_heads(activation), place.cells(activation, start)
         if not isinstance(source, str):
-            donor, whole = _donor(source, layer, site)
-            if whole:
-                _check_uncut(source, donor, start + activation.shape[1])
-            expected = (len(activation), None if whole else _width(rows), activation.shape[-1])
-            values = _pick(donor.to(activation), expected, row, position + start if whole else slot)
+            values = _donor_values(source, layer, place, activation, cells, start)
         elif source == "zero":
             values = activation.new_zeros(())
-        elif len(row) > 1:
-            values = activation[row, position].mean(0)
+        elif len(cells.row) > 1:
+            values = own[cells.row, cells.position].mean(0)
         else:
             raise AnchorlensError("The mean of one position is itself. Pass a mean of your own as a tensor.")
-        return activation.index_put((row, position), values)
+        if site == "pattern" and values.ndim:
+            _check_causal(values, cells.position + start)
+        where: tuple[Tensor, ...] = (cells.row, cells.position)
+        if place.heads is not None:
+            where = (cells.row[:, None], cells.position[:, None], cells.row.new_tensor(place.heads))
+        return place.by_position(activation.index_put(where, values))
 
-    return Wiring(site, layers, cached, rows).hooks(replace)
-
-
-def _outside_cache(rows: Rows, cached: int) -> Rows:
-    if min(rows.flat, default=cached) < cached:
-        raise AnchorlensError(f"Position {min(rows.flat)} is in the cache: positions start at {cached}.")
-    return rows
-
-
-def _width(rows: Rows) -> int:
-    return max(map(len, rows.lists))
+    return Wiring(site, layers, cached, place.rows).hooks(replace)
 
 
-def _cells(rows: Rows, activation: Activation, start: int) -> tuple[Tensor, Tensor, Tensor]:
+class _Cells(NamedTuple):
     """For each chosen position: its row, its place in that row's list, and its index in this pass."""
-    rows.check(len(activation), start + activation.shape[1])
-    lists = rows.lists if rows.per_row else rows.lists * len(activation)
-    cells = [(row, slot, at - start) for row, chosen in enumerate(lists) for slot, at in enumerate(chosen)]
-    row, slot, position = torch.tensor(cells, dtype=torch.long, device=activation.device).reshape(-1, 3).T
-    return row, slot, position
+
+    row: Int[Tensor, " cell"]
+    slot: Int[Tensor, " cell"]
+    position: Int[Tensor, " cell"]
+    width: int  # of the longest list
 
 
-def _donor(source: Any, layer: int, site: str) -> tuple[Tensor, bool]:
-    """The donor's tensor for a layer, and whether it covers every position."""
+class _Place:
+    """Some positions and heads of a site."""
+
+    def __init__(
+        self, site: HookSite, positions: Positions | None, heads: Iterable[int] | int | None, cached: int
+    ) -> None:
+        check_choice("site", site, HOOK_SITES)
+        if heads is not None and site not in HEAD_SITES:
+            raise AnchorlensError(f"{site} has no heads. These sites have: {', '.join(HEAD_SITES)}.")
+        self.site, self.heads = site, None if heads is None else indices("heads", heads)
+        self.rows = None if positions is None else Rows("positions", positions)
+        if self.rows and (first := min(self.rows.flat, default=cached)) < cached:
+            raise AnchorlensError(f"Position {first} is in the cache: positions start at {cached}.")
+
+    def by_position(self, activation: Tensor) -> Activation:
+        """From TransformerLens's shape to ours, or back."""
+        return activation.transpose(-3, -2) if self.site == "pattern" else activation
+
+    def of_heads(self, activation: Activation) -> Activation:
+        if self.site in HEAD_SITES and activation.ndim != 4:
+            raise AnchorlensError(f"This model's {self.site} is not split into heads.")
+        if self.heads is None:
+            return activation
+        if (last := max(self.heads, default=0)) >= (count := activation.shape[2]):
+            kind = "key-value heads" if self.site in ("k", "v") else "heads"
+            raise AnchorlensError(f"There is no head {last}: the {kind} are 0 to {count - 1}.")
+        return activation[:, :, self.heads]
+
+    def cells(self, activation: Activation, start: int) -> _Cells:
+        batch, end = len(activation), start + activation.shape[1]
+        rows = self.rows or Rows("positions", range(start, end))
+        rows.check(batch, end)
+        lists = rows.lists if rows.per_row else rows.lists * batch
+        cells = [(row, slot, at - start) for row, own in enumerate(lists) for slot, at in enumerate(own)]
+        row, slot, position = torch.tensor(cells, dtype=torch.long, device=activation.device).reshape(-1, 3).T
+        return _Cells(row, slot, position, max(map(len, lists)))
+
+
+def _donor_values(
+    source: Any, layer: int, place: _Place, activation: Activation, cells: _Cells, start: int
+) -> Float[Tensor, "#cell *feature"]:
+    given, is_cache = _donor(source, layer, place.site), hasattr(source, "cache_dict")
+    batch, length, *feature = activation.shape
+    heads, needed = place.heads, [batch, cells.width, *feature]
+    if heads is not None:
+        needed[2] = len(heads)
+    shown = list(place.by_position(torch.empty(needed, device="meta")).shape)
+    misfit = AnchorlensError(f"The source has shape {list(given.shape)}, not {shown}.")
+    one_for_all = given.ndim == len(feature) and place.site != "pattern"
+    if not one_for_all and given.ndim not in (activation.ndim - 1, activation.ndim):
+        raise misfit
+    donor = place.by_position(given.to(activation)[(None,) * (activation.ndim - given.ndim)])
+    if heads is not None and donor.shape[2] == feature[0]:
+        if len(heads) == feature[0] and heads != sorted(heads):
+            raise AnchorlensError("heads lists every head, so the source's order is unclear. Leave it out.")
+        donor = donor[:, :, heads]
+    if place.site == "pattern" and start + cells.position.max() < donor.shape[-1] < feature[-1]:
+        donor = pad(donor, (0, feature[-1] - donor.shape[-1]))  # keys that no patched query can see
+    if len(donor) not in (1, batch) or list(donor.shape[2:]) != needed[2:]:
+        raise misfit
+    column = cells.slot
+    if is_cache:
+        _check_uncut(source, donor.shape[1], start + length)
+        column = cells.position + start
+    elif one_for_all:
+        return donor[0]
+    elif donor.shape[1] == length and (cells.width != length or _lacks_filling(donor, cells, batch)):
+        column = cells.position
+    elif donor.shape[1] != cells.width:
+        raise misfit
+    if donor.shape[1] <= column.max():
+        raise AnchorlensError(f"The source has {donor.shape[1]} positions, not at least {int(column.max()) + 1}.")
+    values = donor.expand(batch, *donor.shape[1:])[cells.row, column]
+    if values.isnan().any():
+        raise AnchorlensError(
+            "The source holds NaN: a donor row has fewer positions than the row it patches."
+        )
+    return values
+
+
+def _donor(source: Any, layer: int, site: str) -> Tensor:
     if isinstance(source, Tensor):
-        return source, False
-    whole = hasattr(source, "cache_dict")
+        return source
     try:
-        return source[hook_name(layer, site) if whole else layer], whole
+        return source[hook_name(layer, site) if hasattr(source, "cache_dict") else layer]
     except (KeyError, TypeError, IndexError):
         raise AnchorlensError(f"The source holds no {site} tensor for layer {layer}.") from None
 
 
-def _check_uncut(cache: Any, donor: Tensor, length: int) -> None:
+def _lacks_filling(donor: Activation, cells: _Cells, batch: int) -> bool:
+    """A capture of rows with unequal lists fills the short ones with NaN. A whole capture has none."""
+    return len(cells.row) < batch * cells.width and not donor.isnan().any()
+
+
+def _check_uncut(cache: Any, positions: int, length: int) -> None:
     """A cache keeps no record of `pos_slice`, but its attention still has a key for every position."""
     attention = [
         held for name, held in cache.cache_dict.items() if name.endswith(("_pattern", "_attn_scores"))
     ]
-    if donor.shape[-2] != (attention[0].shape[-1] if attention else length):
+    if positions != (attention[0].shape[-1] if attention else length):
         raise AnchorlensError(
             f"The source cache {'was' if attention else 'has another length, and may have been'} cut by "
             "pos_slice, so its positions are unknown. Use a whole cache, or hooks.capture(positions=...)."
         )
 
 
-def _pick(donor: Tensor, expected: tuple[int, int | None, int], row: Tensor, column: Tensor) -> Tensor:
-    batch, width, d_model = expected
-    if donor.shape == (d_model,):
-        return donor
-    donor = donor[None] if donor.ndim == 2 else donor
-    fits = donor.ndim == 3 and len(donor) in (1, batch) and donor.shape[2] == d_model
-    if not fits or (donor.shape[1] != width if width else donor.shape[1] <= column.max()):
-        needed = width or f"at least {int(column.max()) + 1}"
+def _check_causal(patterns: Float[Tensor, "#cell head key"], queries: Int[Tensor, " cell"]) -> None:
+    ahead = torch.arange(patterns.shape[-1], device=queries.device) > queries[:, None, None]
+    if (ahead & (patterns != 0)).any():
         raise AnchorlensError(
-            f"The source has shape {list(donor.shape)}, not [{batch}, {needed}, {d_model}]."
+            "This pattern would let a position attend to later ones. Take it from the same position."
         )
-    values = donor.expand(batch, -1, -1)[row, column]
-    if values.isnan().any():
-        raise AnchorlensError(
-            "The source holds NaN: a donor row has fewer positions than the row it patches."
-        )
-    return values

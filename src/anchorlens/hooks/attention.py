@@ -1,6 +1,6 @@
 """Hooks that edit attention edges, as in Geva et al. (arXiv:2304.14767) and Luo et al. (arXiv:2601.07422)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from einops import rearrange
@@ -43,14 +43,52 @@ def knockout(
         cached: The length of a key-value cache that you filled without these hooks.
     """
     check_choice("mode", mode, MODES)
-    edges = _Edges(keys, queries, heads)
-    blocked_value = -torch.inf if mode == "mask" else 0.0
+    chosen = None if heads is None else [indices("heads", heads)]
+    return block(keys, queries, None if chosen is None else lambda layer: chosen, mode, layers, cached)
 
-    def block(attention: Attention, layer: int, start: int) -> Attention:
-        return attention.masked_fill(edges.select(attention, start), blocked_value)
+
+def block(
+    keys: Positions,
+    queries: Positions | None,
+    heads: Callable[[int], Sequence[Sequence[int]]] | None,
+    mode: Mode,
+    layers: Iterable[int] | int | None,
+    cached: int,
+) -> Hooks:
+    """`knockout`, where `heads(layer)` gives one list of heads for the batch, or one per row."""
+    edges, blocked_value = _Edges(keys, queries), -torch.inf if mode == "mask" else 0.0
+
+    def fill(attention: Attention, layer: int, start: int) -> Attention:
+        blocked = edges.select(attention, start)
+        if heads is not None:
+            blocked = blocked & _head_marks(heads(layer), attention.shape[1]).to(blocked.device)
+        return attention.masked_fill(blocked, blocked_value)
 
     site = "attn_scores" if mode == "mask" else "pattern"
-    return Wiring(site, layers, cached, edges.keys, edges.queries).hooks(block)
+    return Wiring(site, layers, cached, edges.keys, edges.queries).hooks(fill)
+
+
+def fade(
+    keys: Positions,
+    queries: Positions | None,
+    gates: Float[Tensor, "batch layer head"],
+    mode: Mode,
+    cached: int,
+) -> Hooks:
+    """A knockout by degrees, from layer 0 up: a head's pattern becomes (1 − gate)·clean + gate·knocked out."""
+    edges, layers, masked = _Edges(keys, queries), range(gates.shape[1]), dict[int, Tensor]()
+
+    def renormalise(scores: Attention, layer: int, start: int) -> None:
+        # From the scores: in a head that looks at nothing else, the pattern's other weights round to 0.
+        masked[layer] = scores.float().masked_fill(edges.select(scores, start), -torch.inf).softmax(-1)
+
+    def blend(pattern: Attention, layer: int, start: int) -> Attention:
+        clean, gate = pattern.float(), gates[:, layer, :, None, None].to(pattern.device)
+        knocked = masked.pop(layer) if mode == "mask" else clean.masked_fill(edges.select(clean, start), 0)
+        return torch.lerp(clean, knocked, gate).to(pattern.dtype)
+
+    first = Wiring("attn_scores", layers, cached).hooks(renormalise) if mode == "mask" else []
+    return first + Wiring("pattern", layers, cached).hooks(blend)
 
 
 def reweight(
@@ -74,7 +112,7 @@ def reweight(
         b: How much to damp, like `a`.
         cached: The length of a key-value cache that you filled without these hooks.
     """
-    edges = _Edges(keys, queries, None)
+    edges = _Edges(keys, queries)
     amplify, damp, gates = torch.as_tensor(a), torch.as_tensor(b), torch.as_tensor(gate).reshape(-1, 1, 1, 1)
     if amplify.ndim != 1 or amplify.shape != damp.shape:
         raise AnchorlensError("a and b must each hold one number per layer, for the same layers.")
@@ -90,15 +128,14 @@ def reweight(
 
 
 class _Edges:
-    """The edges from some queries to earlier keys, in some heads."""
+    """The edges from some queries to earlier keys."""
 
-    def __init__(self, keys: Positions, queries: Positions | None, heads: Iterable[int] | int | None) -> None:
+    def __init__(self, keys: Positions, queries: Positions | None) -> None:
         self.keys = Rows("keys", keys)
         self.queries = None if queries is None else Rows("queries", queries)
-        self.heads = None if heads is None else indices("heads", heads)
         self._last: tuple[object, Tensor] | None = None
 
-    def select(self, attention: Attention, start: int) -> Bool[Tensor, "#batch #head query key"]:
+    def select(self, attention: Attention, start: int) -> Bool[Tensor, "#batch 1 query key"]:
         # Every layer asks for the same mask. One made in inference mode cannot serve a later backward pass.
         positions = (self.keys.lists, self.queries and self.queries.lists)
         layout = (positions, attention.shape, attention.device, torch.is_inference_mode_enabled())
@@ -106,21 +143,20 @@ class _Edges:
             self._last = (layout, self._build(attention.shape, start).to(attention.device))
         return self._last[1]
 
-    def _build(self, shape: torch.Size, start: int) -> Bool[Tensor, "#batch #head query key"]:
-        batch, n_heads, _, length = shape
+    def _build(self, shape: torch.Size, start: int) -> Bool[Tensor, "#batch 1 query key"]:
+        batch, _, _, length = shape
         edges = torch.arange(start, length)[:, None] > torch.arange(length)
         edges = edges & rearrange(_marks(self.keys, batch, length), "batch key -> batch 1 1 key")
         if self.queries is not None:
             marks = _marks(self.queries, batch, length)[:, start:]
             edges = edges & rearrange(marks, "batch query -> batch 1 query 1")
-        if self.heads is not None:
-            if max(self.heads, default=0) >= n_heads:
-                raise AnchorlensError(
-                    f"There is no head {max(self.heads)}: the heads are 0 to {n_heads - 1}."
-                )
-            chosen = torch.tensor([head in self.heads for head in range(n_heads)])
-            edges = edges & rearrange(chosen, "head -> 1 head 1 1")
         return edges
+
+
+def _head_marks(heads: Sequence[Sequence[int]], count: int) -> Bool[Tensor, "#batch head 1 1"]:
+    if (last := max((head for own in heads for head in own), default=0)) >= count:
+        raise AnchorlensError(f"There is no head {last}: the heads are 0 to {count - 1}.")
+    return torch.tensor([[head in own for head in range(count)] for own in heads])[..., None, None]
 
 
 def _marks(rows: Rows, batch: int, length: int) -> Bool[Tensor, "#batch pos"]:

@@ -1,10 +1,13 @@
 """What the model was called with. A hook gets only its tensor, so this is read off the call stack."""
 
 import sys
+from itertools import product
 from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+_CACHE_ARGUMENTS = ("past_kv_cache", "past_key_values")
 
 
 class Call(NamedTuple):
@@ -12,6 +15,13 @@ class Call(NamedTuple):
     mask: Tensor | None = None  # [batch, position], 0 at padding
     tokenized: bool = False  # TransformerLens got a list of texts, and padded them itself
     generating: bool = False
+    kv_cache: Any = None
+
+    def cached_length(self, layer: int) -> int:
+        """How many positions the layer's KV cache holds."""
+        if hasattr(self.kv_cache, "entries"):  # HookedTransformer's
+            return self.kv_cache.entries[layer].past_keys.shape[1]
+        return int(self.kv_cache.get_seq_length(layer)) if hasattr(self.kv_cache, "get_seq_length") else 0
 
     def hidden_padding(self) -> list[int]:
         """The left padding of each row, if the caller never saw it."""
@@ -35,6 +45,9 @@ def current_call() -> Call:
                 found.setdefault("stop_at_layer", given["stop_at_layer"])
             if getattr(given.get("attention_mask"), "ndim", 0) == 2:
                 found.setdefault("mask", given["attention_mask"])
+            for arguments, key in product((given, given.get("kwargs") or {}), _CACHE_ARGUMENTS):
+                if arguments.get(key) is not None:
+                    found.setdefault("kv_cache", arguments[key])
             if given.get("_is_batched_list") or isinstance(given.get("input"), list):
                 found |= {"tokenized": True, "generating": name.startswith("generate")}
         frame = frame.f_back

@@ -9,12 +9,15 @@ from torch import Tensor
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.hooks.calls import Call, current_call
+from anchorlens.settings import HEAD_SITES
 
 Hooks = list[tuple[str | Callable[[str], bool], Callable[..., Any]]]
 Positions = Sequence[int] | Sequence[Sequence[int]] | Tensor
 
-FIRST_HOOKS = ("hook_embed", "blocks.0.hook_resid_pre")  # with stop_at_layer=0, only the embedding runs
+EMBEDDING = "hook_embed"
+FIRST_HOOKS = (EMBEDDING, "blocks.0.hook_resid_pre")  # with stop_at_layer=0, only the embedding runs
 LAST_HOOK = "unembed.hook_in"
+_BEFORE_SCORES = ("resid_pre", "q", "k", "v")
 _BLOCK_NAME = re.compile(r"blocks\.(\d+)\.(.+)")
 
 
@@ -28,7 +31,7 @@ def is_ours(function: object) -> bool:
 
 
 def _suffix(site: str) -> str:
-    return f"attn.hook_{site}" if site in ("attn_scores", "pattern") else f"hook_{site}"
+    return f"attn.hook_{site}" if site in ("attn_scores", *HEAD_SITES) else f"hook_{site}"
 
 
 def indices(name: str, values: Iterable[int] | int) -> list[int]:
@@ -87,7 +90,7 @@ class Wiring:
 
     With a key-value cache a pass sees only its new tokens. Their place follows from the shape of the attention
     scores, unless the cache has dropped old keys, as sliding windows do. Any shape that does not continue the
-    previous pass is therefore refused.
+    previous pass is therefore refused. A site that comes before the scores asks the cache, and the scores confirm it.
     """
 
     def __init__(
@@ -106,6 +109,8 @@ class Wiring:
 
         def act(activation: Tensor, hook: Any) -> Tensor | None:
             layer = hook.layer()
+            if self.site in _BEFORE_SCORES:
+                self._place(layer, current_call().cached_length(layer))
             if layer not in self._starts:
                 raise AnchorlensError(f"Layer {layer} shows no attention scores, so positions are unknown.")
             self._fired.add(layer)
@@ -135,8 +140,12 @@ class Wiring:
 
     def _track(self, scores: Tensor, hook: Any) -> None:
         layer, (n_queries, n_keys) = hook.layer(), scores.shape[-2:]
-        start = n_keys - n_queries
-        if start not in (0, self.cached, self._ends.get(layer)):
+        start, acted = n_keys - n_queries, self.site in _BEFORE_SCORES and layer in self._fired
+        self._place(layer, start, agrees=not acted or start == self._starts[layer])
+        self._ends[layer] = n_keys
+
+    def _place(self, layer: int, start: int, agrees: bool = True) -> None:
+        if not agrees or start not in (0, self.cached, self._ends.get(layer)):
             raise AnchorlensError(
                 f"Layer {layer} has {start} cached keys that these hooks cannot place. A sliding-window cache "
                 "drops old keys: generate with use_past_kv_cache=False. If you filled the cache yourself, "
@@ -145,7 +154,7 @@ class Wiring:
         if start in (0, self.cached) and not self._fired:
             for rows in self.rows:
                 rows.align(current_call())
-        self._starts[layer], self._ends[layer] = start, n_keys
+        self._starts[layer] = start
 
     def _check_layers(self, _: Tensor, hook: Any) -> None:
         self._fired.clear()

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens.errors import ModelError
-from anchorlens.hooks.wiring import FIRST_HOOKS, LAST_HOOK, Hooks, hook_name, is_ours
+from anchorlens.hooks.wiring import EMBEDDING, FIRST_HOOKS, LAST_HOOK, Hooks, hook_name, is_ours
 from anchorlens.models.bos import adds_bos
-from anchorlens.settings import SITES
+from anchorlens.settings import HOOK_SITES
 
 Keys = Float[Tensor, "batch head pos d_head"]
 KVCache = list[tuple[Keys, Keys]]  # keys and values, one pair per layer
@@ -50,7 +51,7 @@ class Adapter(ABC):
         self.n_ctx: int = cfg.n_ctx
         self.architecture_bos: int | None = self.tokenizer.bos_token_id if cfg.default_prepend_bos else None
         self.points: dict[str, Any] = dict(model.hook_dict)
-        sites = ("resid_pre", "attn_scores", "pattern", *SITES)
+        sites = ("attn_scores", *HOOK_SITES)
         names = [
             *FIRST_HOOKS,
             LAST_HOOK,
@@ -107,6 +108,18 @@ class Adapter(ABC):
         if self.architecture_bos is None and adds_bos(self.tokenizer, self.describe()["revision"]):
             return self.tokenizer.bos_token_id
         return self.architecture_bos
+
+    @cached_property
+    def embedding_std(self) -> float:
+        """The standard deviation of the token embeddings' entries, over tokens spread through the vocabulary."""
+        size, found = min(self.d_vocab, len(self.tokenizer)), list[float]()
+
+        def measure(embeddings: Float[Tensor, "token 1 d_model"], hook: Any) -> None:
+            found.append(float(embeddings.float().std()))
+            raise _Done
+
+        self.run([[token] for token in range(0, size, size // 4096 + 1)], hooks=[(EMBEDDING, measure)])
+        return found[0]
 
     def stop_ids(self) -> set[int]:
         configured = self.configured_stop_ids()

@@ -1,5 +1,6 @@
 """Checks by effect that interventions work on a model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,25 +13,26 @@ from anchorlens.hooks.wiring import Hooks
 from anchorlens.models.adapter import Adapter, stack_layers
 from anchorlens.models.loading import adapt
 from anchorlens.models.user_hooks import UserHooks
-from anchorlens.settings import MODES, SITES, Mode, Site
+from anchorlens.settings import MODES, SITES, HookSite, Mode
 
 BLOCKED = (1, 2)
 _LENGTH = 4  # within any sliding window
 
 
-def check_model(model: Any = None) -> None:
-    """Raise unless knockout, in both modes, and patching, at every site, take effect on this model.
+def check_model(model: Any = None, *, sites: Sequence[HookSite] = SITES) -> None:
+    """Raise unless knockout, in both modes, and patching take effect on this model.
 
     Some bridges fire hooks and ignore their edits. A dead knockout would read as "100% A-anchored", so `run`
     and `trace` check what they need before any work. Call this before you use the hooks on their own.
 
     Args:
         model: A hub name, a folder, a HookedTransformer or a TransformerBridge.
+        sites: The sites at which to check patching, such as `["z", "pattern"]`.
     """
     checker = Checker(adapt(model))
     for mode in MODES:
         checker.knockout(mode)
-    for site in SITES:
+    for site in [sites] if isinstance(sites, str) else sites:
         checker.patching(site)
 
 
@@ -75,7 +77,7 @@ class Checker:
             raise self.refusal("blocked tokens still reach later positions")
         self._passed.add(mode)
 
-    def patching(self, site: Site) -> None:
+    def patching(self, site: HookSite) -> None:
         edits = hooks.patch(site, [_LENGTH - 1], "zero", layers=0)
         if site not in self._passed and torch.equal(self._pass(edits), self._pass([])):
             raise self.refusal(f"edits to its {site} are ignored")

@@ -20,7 +20,7 @@ from anchorlens.detectors.heads import Features, Scores, Weights, calibrated
 from anchorlens.detectors.training import Fit, Method, Training, p_q_anchored
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Pass, Scale, Target, alike
-from anchorlens.engine.readouts import Activations, Gradient
+from anchorlens.engine.readouts import Activations, Gradient, ProbeLoss
 from anchorlens.example import Example
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.probes.crossfit import cross_fit, project
@@ -118,7 +118,7 @@ class Learner:
                 passes.append(_pass(example, self.strengths[index], plain.p_q[row], target))
                 cells.append((row, index))
         layers = sorted({plain.layer for plain in self.plains})
-        readout = Gradient(self.examples.settings.site, torch.flatten, layers=layers)
+        readout = Gradient(ProbeLoss(self.examples.settings.site, layers=layers), torch.flatten)
         for (row, index), on_factor in zip(cells, engine.run(passes, readout), strict=True):
             gate = float(self.plains[index].p_q[row])
             totals[index] += torch.stack([gate * on_factor, (gate - 1) * on_factor])
