@@ -101,7 +101,9 @@ def probe(study, example, layer, activation):
 def transplant(model, tokens, donor, site, layer, positions, heads=None):
     """The logits after `donor`'s activation is written into one layer: at resid_pre, q, k, v, z or pattern."""
     block, config, kept = blocks(model)[layer], model.config, []
-    attention = next(getattr(block, name) for name in ("self_attn", "attn", "attention") if hasattr(block, name))
+    attention = next(
+        getattr(block, name) for name in ("self_attn", "attn", "attention") if hasattr(block, name)
+    )
     n_heads = config.num_attention_heads
     d_head = getattr(config, "head_dim", None) or config.hidden_size // n_heads
 

@@ -7,12 +7,13 @@ if TYPE_CHECKING:
     from anchorlens import hooks
     from anchorlens.calibration import calibrate
     from anchorlens.detectors.fitted import Detector, load_detector
-    from anchorlens.entry import load, plot_accuracy, plot_delta_p, plot_sources, run
+    from anchorlens.entry import load, plot_accuracy, plot_delta_p, plot_patch, plot_sources, run
     from anchorlens.errors import AnchorlensError
     from anchorlens.interventions import Knockout, Patch, Swap
     from anchorlens.labels import label
     from anchorlens.models.checks import check_model
     from anchorlens.models.loading import load_model
+    from anchorlens.patching.circuit import Circuit
     from anchorlens.results import Experiment
     from anchorlens.settings import Settings
     from anchorlens.study import Probe, Study
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AnchorlensError",
+    "Circuit",
     "Detector",
     "Experiment",
     "Knockout",
@@ -42,6 +44,7 @@ __all__ = [
     "load_model",
     "plot_accuracy",
     "plot_delta_p",
+    "plot_patch",
     "plot_sources",
     "run",
     "trace",
@@ -51,12 +54,13 @@ __all__ = [
 _HOMES = {
     "calibration": ("calibrate",),
     "detectors.fitted": ("Detector", "load_detector"),
-    "entry": ("load", "plot_accuracy", "plot_delta_p", "plot_sources", "run"),
+    "entry": ("load", "plot_accuracy", "plot_delta_p", "plot_patch", "plot_sources", "run"),
     "errors": ("AnchorlensError",),
     "interventions": ("Knockout", "Patch", "Swap"),
     "labels": ("label",),
     "models.checks": ("check_model",),
     "models.loading": ("load_model",),
+    "patching.circuit": ("Circuit",),
     "results": ("Experiment",),
     "settings": ("Settings",),
     "study": ("Probe", "Study"),

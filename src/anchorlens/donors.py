@@ -14,21 +14,34 @@ Donors = Callable[[Example], Example]
 def patch_donors(
     examples: Sequence[Example], span: Span | Sequence[Span], verdicts: Mapping[str, bool], seed: int
 ) -> Donors:
-    """The same fold and span length, and the opposite verdict. With no verdicts: another subject and answer."""
-    by_kind = defaultdict(list)
+    """The same fold, the opposite verdict, the nearest span length. With no verdicts: another subject and answer."""
+    by_kind: dict[object, dict[int, list[Example]]] = defaultdict(lambda: defaultdict(list))
     for example in sorted(examples, key=lambda example: example.id):
-        by_kind[len(example.span(span)), example.fold, verdicts.get(example.id, True)].append(example)
+        if length := len(example.span(span)):
+            by_kind[example.fold, verdicts.get(example.id, True)][length].append(example)
 
     def donor(example: Example) -> Example:
-        options = by_kind[len(example.span(span)), example.fold, not verdicts.get(example.id, False)]
-        if not verdicts:
-            options = [one for one in options if one.group != example.group and one.answer != example.answer]
-        if not options:
-            needs = "fold and span length with the opposite verdict" if verdicts else "span length"
-            raise Skip(f"no donor of the same {needs}")
-        return generator(seed, "donor", example.id).choice(options)
+        by_length, own = by_kind[example.fold, not verdicts.get(example.id, False)], len(example.span(span))
+        for length in sorted(by_length, key=lambda length: (abs(length - own), -length)):
+            options = by_length[length]
+            if not verdicts:
+                options = [
+                    one for one in options if one.group != example.group and one.answer != example.answer
+                ]
+            if options:
+                return generator(seed, "donor", example.id).choice(options)
+        needs = (
+            "of the same fold with the opposite verdict" if verdicts else "with another subject and answer"
+        )
+        raise Skip(f"no donor {needs}")
 
     return donor
+
+
+def stretch(positions: Sequence[int], length: int) -> tuple[int, ...]:
+    """A donor's positions for a span of `length` tokens: last on last, first on first, and the rest spread evenly."""
+    step = (len(positions) - 1) / max(length - 1, 1)
+    return tuple(positions[-1 - round(back * step)] for back in reversed(range(length)))
 
 
 def source_donors(examples: Sequence[Example], seed: int) -> Donors:

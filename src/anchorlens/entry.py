@@ -1,12 +1,13 @@
 """Making, opening and comparing studies."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 from matplotlib.figure import Figure
 
 from anchorlens import reporting
+from anchorlens.analysis.sweeps import PATCHES
 from anchorlens.data import load_sets
 from anchorlens.engine.recorded import RecordedModel, check_options
 from anchorlens.errors import AnchorlensError, check_choice
@@ -15,7 +16,7 @@ from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.run import run_study, start_job
 from anchorlens.pipeline.runner import Runner
 from anchorlens.progress import Progress
-from anchorlens.results import Results
+from anchorlens.results import Experiment, Results
 from anchorlens.settings import MODEL_OPTIONS, Settings, Verdict
 from anchorlens.store.cache import Cache
 from anchorlens.store.contents import damage_notes
@@ -25,6 +26,7 @@ from anchorlens.visual import curves, runs
 
 Folder = str | os.PathLike[str]
 Studies = Study | Sequence[Study] | Mapping[str, Study]
+Patched = Experiment | Study
 
 
 def run(
@@ -123,15 +125,41 @@ def plot_sources(studies: Studies) -> Figure:
     return runs.source_panels(_panels(studies))
 
 
+def plot_patch(
+    experiments: Patched | Sequence[Patched] | Mapping[str, Patched], *, by: Literal["pathway"] | None = None
+) -> Figure:
+    """Patching sweeps side by side, as in `plot_patch({"135M": first, "360M": second})`.
+
+    Args:
+        experiments: Results of `Study.patch`, or studies, which show all their sweeps. A dict's keys are the titles.
+        by: "pathway" gives the Q-anchored and the A-anchored examples a panel each.
+    """
+    panels = []
+    for title, one, results in _titled(
+        experiments, (Study, Experiment), "results of study.patch, or studies"
+    ):
+        table = results.extras.get(PATCHES.table) if isinstance(one, Study) else one.table
+        if table is None or PATCHES.layer not in table:
+            raise AnchorlensError(f"{title} holds no patching sweep. Run patch on its study first.")
+        panels.append((title, results, table))
+    return runs.sweep_panels(PATCHES, panels, by=by)
+
+
 def _panels(studies: Studies) -> list[tuple[str, Results]]:
-    given = [studies] if isinstance(studies, Study) else studies
-    listed = list(given.values() if isinstance(given, Mapping) else given)
-    if not listed or not all(isinstance(study, Study) for study in listed):
-        raise AnchorlensError("Pass one or more studies, from run or load.")
-    titles = list(given) if isinstance(given, Mapping) else [runs.title(study._results) for study in listed]
+    return [(title, results) for title, _, results in _titled(studies, (Study,), "studies, from run or load")]
+
+
+def _titled(given: Any, kinds: tuple[Any, ...], wanted: str) -> list[tuple[str, Any, Results]]:
+    listed = list(
+        given.values() if isinstance(given, Mapping) else given if isinstance(given, Iterable) else [given]
+    )
+    if not listed or not all(isinstance(one, kinds) and one._results for one in listed):
+        raise AnchorlensError(f"Pass one or more {wanted}.")
+    titles = list(given) if isinstance(given, Mapping) else [runs.title(one._results) for one in listed]
     if len(set(titles)) < len(titles):  # several runs of one model
+        folders = [getattr(one, "folder", None) for one in listed]
         titles = [
-            f"{title} ({study.folder.name if study.folder else index + 1})"
-            for index, (title, study) in enumerate(zip(titles, listed, strict=True))
+            f"{title} ({folder.name if folder else index + 1})"
+            for index, (title, folder) in enumerate(zip(titles, folders, strict=True))
         ]
-    return [(str(title), study._results) for title, study in zip(titles, listed, strict=True)]
+    return [(str(title), one, one._results) for title, one in zip(titles, listed, strict=True)]

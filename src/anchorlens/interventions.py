@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
 
-from anchorlens.donors import Donors, swap_donors
+from anchorlens.donors import Donors, stretch, swap_donors
 from anchorlens.engine.passes import Block, Overwrite, Pass
 from anchorlens.errors import AnchorlensError, Skip, check_choice
 from anchorlens.example import Example, span_names
@@ -123,8 +123,9 @@ class Patch(Intervention):
         span: As for `Knockout`.
         site: "resid_post", "attn_out" or "mlp_out".
         layers: Counted from 0. All by default.
-        source: "donor" (an example of the same fold and span length, whose verdict two thirds of the way up is
-            the opposite), "mean" (over the span's tokens in all patched examples) or "zero".
+        source: "donor" (an example of the same fold whose verdict two thirds of the way up is the opposite,
+            and whose span is as near in length as there is), "mean" (over the span's tokens in all patched
+            examples) or "zero".
     """
 
     span: Spans = "question"
@@ -152,8 +153,10 @@ class Patch(Intervention):
 
         def apply(example: Example) -> Pass:
             positions = _positions(example, self.span)
-            donor = donors(example) if self.source == "donor" else None
-            source = Pass(donor.probed_tokens(), read=_positions(donor, self.span)) if donor else values
+            source: Any = values
+            if self.source == "donor":
+                donor = donors(example)
+                source = Pass(donor.probed_tokens(), read=stretch(donor.span(self.span), len(positions)))
             return Pass(example.probed_tokens(), Overwrite(self.site, positions, source, layers=layers))
 
         return apply

@@ -1,12 +1,15 @@
 """From a run's per-example tables to what people read: its summaries, warnings, figures and report."""
 
 import io
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from anchorlens.analysis import caveats, sources, summary
+import pandas as pd
+
+from anchorlens.analysis import causal, caveats, heads, sources, summary
 from anchorlens.analysis.claims import CLAIMS
-from anchorlens.analysis.curves import patch_curves
 from anchorlens.analysis.findings import Claim
+from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES
 from anchorlens.detectors.metrics import table_from_detections
 from anchorlens.experiments import RECIPES
 from anchorlens.models.user_hooks import editing_hooks
@@ -22,6 +25,13 @@ from anchorlens.visual.report import render_report
 from anchorlens.visual.runs import plot_panels, source_panels, title
 from anchorlens.visual.summary import study_summary
 
+# For a table by example, the table that follows from it, and how.
+MEANS: dict[str, tuple[str, Callable[[pd.DataFrame], pd.DataFrame]]] = {
+    PATCHES.table: ("patch_curves", PATCHES.curves),
+    KNOCKOUTS.table: ("knockout_curves", KNOCKOUTS.curves),
+    heads.SCORES: (heads.CURVES, heads.head_curves),
+    causal.SCORES: (causal.MEANS, causal.causal_means),
+}
 _OUTDATED = (
     b'<div class="al-notice"><b>Out of date.</b> An experiment has added results that this page lacks. '
     b"If it is not running any more, <code>anchorlens report</code> writes the page again.</div>"
@@ -31,8 +41,9 @@ _OUTDATED = (
 def summarise(results: Results) -> Results:
     """The results, with any table that follows from the others and is lacking."""
     extras = dict(results.extras)
-    if "patches" in extras and "patch_curves" not in extras:
-        extras["patch_curves"] = patch_curves(extras["patches"])
+    for name, (means, compute) in MEANS.items():
+        if name in extras and means not in extras:
+            extras[means] = compute(extras[name])
     if "detections" in extras and "detectors" not in extras:
         extras["detectors"] = table_from_detections(extras["detections"], results.examples)
     if sources.SCORES in extras and not extras.keys() >= set(sources.DERIVED):
@@ -43,6 +54,16 @@ def summarise(results: Results) -> Results:
     tables, added = (results.examples, results.effects, results.scores), results.interventions
     return replace(
         results, **summary.analyse(*tables, extras=extras, claims=all_claims(), self_grouped=added)._asdict()
+    )
+
+
+def with_tables(results: Results, tables: dict[str, pd.DataFrame], keys: Sequence[str]) -> Results:
+    """The results with these rows in place of any with the same `keys`, and without the means that they outdate."""
+    for name, rows in tables.items():
+        results = results.with_rows(name, rows, keys)
+    outdated = [MEANS[name][0] for name in tables if name in MEANS]
+    return replace(
+        results, extras={name: one for name, one in results.extras.items() if name not in outdated}
     )
 
 
@@ -114,6 +135,7 @@ def warnings(results: Results) -> list[str]:
     return [
         *found,
         *caveats.about_sources(results),
+        *(heads.about_heads(results.extras[heads.HEADS]) if heads.HEADS in results.extras else ()),
         *caveats.about_overview(results.overview),
         *caveats.about_examples(results.examples, settings),
     ]

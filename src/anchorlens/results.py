@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -110,17 +110,26 @@ class Experiment:
 
     Attributes:
         table: Its numbers, as a DataFrame.
-        curves: For an intervention or a patching sweep, the means by layer and pathway, with 95% intervals.
+        curves: For an intervention or a sweep, the means by layer and pathway, with 95% intervals. Those of a sweep
+            are over the examples that all its spans have.
     """
 
     def __init__(
-        self, table: pd.DataFrame, draw: Callable[[], Figure], *, curves: pd.DataFrame | None = None
+        self,
+        table: pd.DataFrame,
+        draw: Callable[[], Figure],
+        *,
+        curves: pd.DataFrame | None = None,
+        by_pathway: Callable[[], Figure] | None = None,
+        results: Results | None = None,
     ) -> None:
-        self.table, self._draw, self.curves = table, draw, curves
+        self.table, self.curves, self._results = table, curves, results
+        self._draw = {None: draw} | ({"pathway": by_pathway} if by_pathway else {})
 
-    def plot(self) -> Figure:
-        """Draw the experiment's figure."""
-        return self._draw()
+    def plot(self, *, by: Literal["pathway"] | None = None) -> Figure:
+        """Draw the experiment's figure. For a sweep, `by="pathway"` gives each pathway a panel of its own."""
+        check_choice("by", by, self._draw)
+        return self._draw[by]()
 
     def __repr__(self) -> str:
         return f"<Experiment with {len(self.table):,} rows: see .table and .plot()>"

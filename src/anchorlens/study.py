@@ -16,8 +16,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from anchorlens import reporting
-from anchorlens.analysis.curves import SWEEP_KEYS, patch_curves
+from anchorlens.analysis import causal
 from anchorlens.analysis.sources import BY_LAYER, source_tables
+from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES, Sweep
 from anchorlens.analysis.verdict import in_words
 from anchorlens.detectors import compare
 from anchorlens.detectors.fitted import Detector, fit_detector
@@ -26,8 +27,12 @@ from anchorlens.errors import AnchorlensError, FolderError, check_choice
 from anchorlens.experiments import RECIPES, intervene
 from anchorlens.experiments.function import Batch
 from anchorlens.hooks.wiring import Hooks
-from anchorlens.interventions import Intervention
-from anchorlens.patching.layers import Plan, Reads, SweptSpan, patch_layers
+from anchorlens.interventions import Intervention, Spans
+from anchorlens.patching.causal import NOISE, CausalTrace
+from anchorlens.patching.circuit import Circuit
+from anchorlens.patching.heads import HeadSearch
+from anchorlens.patching.layers import KnockoutSweep, PatchSweep
+from anchorlens.patching.plan import Plan, Tables, several
 from anchorlens.pipeline import sources
 from anchorlens.pipeline.corrections import read_corrections
 from anchorlens.pipeline.example_set import ExampleSet, choose_layer
@@ -37,7 +42,7 @@ from anchorlens.pipeline.runner import Runner
 from anchorlens.probes import Probes
 from anchorlens.progress import Progress
 from anchorlens.results import Experiment, Names, Results
-from anchorlens.settings import Settings, Site, Source, Verdict, check_integer
+from anchorlens.settings import Reads, Settings, Site, Source, Span, Verdict, check_integer
 from anchorlens.store.files import write_file
 from anchorlens.store.folder import RunFolder
 from anchorlens.tracing import Trace, trace_example
@@ -293,7 +298,7 @@ class Study:
     def patch(
         self,
         *,
-        span: SweptSpan | Sequence[SweptSpan] = "question",
+        span: Span | Sequence[Span] = "question",
         site: Site | Sequence[Site] = "resid_post",
         source: Source = "donor",
         readout: Reads = "probe",
@@ -303,8 +308,11 @@ class Study:
     ) -> Experiment:
         """Patch each layer alone, and read the change downstream. The table has a row per example and layer.
 
+        As in `study.patch(span=["question", "answer"], site="attn_out").plot()`, which draws both in one panel.
+        A residual patch of the answer overwrites the probed token, so its effect is a ceiling.
+
         Args:
-            span: "question", "answer" or "last_prompt_token", or several.
+            span: Any span of `Knockout`, or several to compare.
             site: "resid_post", "attn_out" or "mlp_out", or several.
             source: "donor", "mean" or "zero", as for `Patch`.
             readout: "probe" reads the probe at `read_layer` and patches the layers below it. "answer" reads the
@@ -313,21 +321,123 @@ class Study:
             datasets: The sets to patch.
             limit: The most examples per set.
         """
-        choices: list[Any] = [[value] if isinstance(value, str) else value for value in (span, site)]
-        layer, tables = self._layer("read_layer", read_layer), []
-        plans = dict.fromkeys(Plan(one, place, source, readout, layer) for one, place in product(*choices))
-        for plan in plans:
-            plan.check(self.settings.position)
-        with self._editing() as runner:
-            for plan, name in product(plans, self._results.datasets(datasets, probed=readout == "probe")):
-                tables.append(patch_layers(self._examples(runner, name).sample(limit), plan))
-                results = self._results.with_rows("patches", tables[-1], SWEEP_KEYS)
-                extras = results.extras | {"patch_curves": patch_curves(results.extras["patches"])}
-                self._commit(replace(results, extras=extras), runner, draw=False)
-            self._commit(self._results, runner)
-        table = pd.concat(tables, ignore_index=True)
-        means = patch_curves(table)
-        return self._experiment(table, partial(experiments.plot_patch, means), means)
+        plan = partial(
+            PatchSweep, source=source, readout=readout, read_layer=self._layer("read_layer", read_layer)
+        )
+        plans = [
+            plan(span=one, site=place) for one, place in product(several("span", span), several("site", site))
+        ]
+        return self._sweep(PATCHES, self._carry_out(plans, datasets, limit))
+
+    def knockout(
+        self,
+        *,
+        span: Span | Sequence[Spans] = "question",
+        queries: Span | Sequence[Spans | None] | None = None,
+        window: int = 1,
+        readout: Reads = "probe",
+        read_layer: int | None = None,
+        datasets: Names = None,
+        limit: int | None = None,
+    ) -> Experiment:
+        """Block a span in each layer alone, or in a window round it. The table has a row per example and layer.
+
+        As in `study.knockout(span=["subject", "property"], window=5).plot()`. The other layers still see the span, so
+        a flat line does not show that it is unused.
+
+        Args:
+            span: Any span of `Knockout`, or several to compare. A list among them is blocked as one.
+            queries: The span that may not look, or several to compare. None is every later token.
+            window: How many layers are blocked at once. Windows shrink at the ends.
+            readout: "probe" reads the probe at `read_layer`, and blocks the layers up to it. "answer" reads the
+                probability of the model's own answer, and needs no probe.
+            read_layer: The layer of the verdicts and pathways. By default two thirds of the way up.
+            datasets: The sets to run it on.
+            limit: The most examples per set.
+        """
+        plan = partial(
+            KnockoutSweep, window=window, readout=readout, read_layer=self._layer("read_layer", read_layer)
+        )
+        pairs = product(several("span", span), several("queries", queries))
+        plans = [plan(span=one, queries=looking) for one, looking in pairs]
+        return self._sweep(KNOCKOUTS, self._carry_out(plans, datasets, limit))
+
+    def heads(
+        self,
+        *,
+        span: Spans = "question",
+        queries: Spans | None = None,
+        readout: Reads = "probe",
+        read_layer: int | None = None,
+        top: int = 10,
+        exact: bool = False,
+        datasets: Names = None,
+        limit: int | None = None,
+    ) -> Circuit:
+        """Find the heads that carry a span to the probe, or to the answer's probability.
+
+        As in `study.heads(read_layer=12, limit=100).plot()`. Integrated gradients divide the full knockout's effect
+        among the heads. Heads overlap, so a head's part is not what knocking it out alone would do: `exact` is.
+
+        Args:
+            span: Any span of `Knockout`. A list is blocked as one.
+            queries: The span that may not look. By default every later token.
+            readout: "probe" reads the logit of the probe at `read_layer`, with a map for each first verdict. "answer"
+                reads the log-probability of the model's own answer, with one map, and needs no probe.
+            read_layer: The probe's layer. By default two thirds of the way up.
+            top: How many of the largest heads are checked by exact knockout, alone and together.
+            exact: Knock out every head alone, which takes a pass for each.
+            datasets: The sets to search.
+            limit: The most examples per set.
+        """
+        layer = self._layer("read_layer", read_layer)
+        plan = HeadSearch(span=span, queries=queries, readout=readout, read_layer=layer, top=top, exact=exact)
+        tables, results = self._carry_out([plan], datasets, limit), self._results
+        circuit = Circuit(tables, partial(runs.head_panels, results, tables), results, self._runner.model)
+        for warning in circuit.warnings:
+            self._runner.progress.say(f"Note: {warning}")
+        return circuit
+
+    def causal_trace(
+        self,
+        *,
+        site: Site | Sequence[Site] = "resid_post",
+        window: int | None = None,
+        noise: float = NOISE,
+        draws: int = 3,
+        readout: Reads = "answer",
+        read_layer: int | None = None,
+        datasets: Names = None,
+        limit: int | None = None,
+    ) -> Experiment:
+        """Add noise to the subject, restore one token's clean activation, and see how much of the answer returns.
+
+        As in `study.causal_trace(site="mlp_out", limit=50).plot()`. It shows where the clean state is enough to bring
+        the answer back, which need not be where the fact is stored.
+
+        Args:
+            site: "resid_post", "attn_out" or "mlp_out", or several.
+            window: How many layers are restored at once. By default 1 for "resid_post", and else a fifth of them.
+            noise: Its size, in standard deviations of the token embeddings.
+            draws: How many draws of noise each example gets.
+            readout: "answer" reads the probability of the model's own answer, and needs no probe. "probe" reads that
+                of the first verdict of the probe at `read_layer`.
+            read_layer: The probe's layer. By default two thirds of the way up.
+            datasets: The sets to trace.
+            limit: The most examples per set.
+
+        Returns:
+            A table with a row per `dataset`, `site`, `role` and `layer`. `effect` is the mean gain in points, with its
+                95% interval in `low` and `high`, over the `n` examples that have such a token. `clean` and
+                `corrupted` are the mean probabilities of all examples, in percent.
+        """
+        layer = self._layer("read_layer", read_layer)
+        plan = partial(
+            CausalTrace, window=window, noise=noise, draws=draws, readout=readout, read_layer=layer
+        )
+        tables = self._carry_out([plan(site=one) for one in several("site", site)], datasets, limit)
+        table = causal.causal_means(tables[causal.SCORES])
+        return Experiment(table, partial(runs.causal_panels, self._results, table))
 
     def token_patch(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Give right answers the subject, the property, both, or random tokens of a wrong answer's question."""
@@ -401,6 +511,26 @@ class Study:
 
     def _examples(self, runner: Runner, *names: str) -> ExampleSet:
         return ExampleSet.from_results(self._results, names, runner)
+
+    def _carry_out(self, plans: Sequence[Plan], datasets: Names, limit: int | None) -> Tables:
+        """Run each plan on each set, and save it as soon as it is done. Returns the new rows."""
+        plans, done = list(dict.fromkeys(plans)), list[Tables]()
+        with self._editing() as runner:
+            names = self._results.datasets(datasets, probed=plans[0].readout == "probe")
+            sets = [self._examples(runner, name).sample(limit) for name in names]
+            for plan in plans:
+                plan.check(sets)
+            for plan, examples in product(plans, sets):
+                done.append(plan.run(examples))
+                self._commit(reporting.with_tables(self._results, done[-1], plan.keys), runner, draw=False)
+            self._commit(self._results, runner)
+        return {name: pd.concat([one[name] for one in done], ignore_index=True) for name in done[0]}
+
+    def _sweep(self, sweep: Sweep, tables: Tables) -> Experiment:
+        table, results = tables[sweep.table], self._results
+        draw = partial(runs.sweep_panels, sweep, [(runs.title(results), results, table)])
+        by_pathway, curves = partial(draw, by="pathway"), sweep.paired_curves(table)
+        return Experiment(table, draw, curves=curves, by_pathway=by_pathway, results=results)
 
     def _follow(
         self, name: str, datasets: Names, limit: int | None, **options: int

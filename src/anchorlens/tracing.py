@@ -2,33 +2,38 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from html import escape
-from typing import Any
+from typing import Any, Literal, cast
 
 import pandas as pd
+from jaxtyping import Float
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from anchorlens.analysis.caveats import weak_probes
 from anchorlens.engine.decoding import StopRule
 from anchorlens.engine.passes import Pass
-from anchorlens.engine.patterns import attention_patterns
 from anchorlens.engine.readouts import Attention
 from anchorlens.engine.recorded import RecordedModel
 from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.example import Example, from_table
-from anchorlens.patching.prompt import knockout_windows, patch_map
+from anchorlens.patching.measure import Measure
+from anchorlens.patching.patch_map import PatchMap, choose_reading
+from anchorlens.patching.plan import several
+from anchorlens.patching.prompt import attention_of, head_effects, knockout_windows
 from anchorlens.pipeline.example_set import choose_layer
 from anchorlens.pipeline.runner import Runner
+from anchorlens.probes import Probes
 from anchorlens.progress import Progress
 from anchorlens.results import Experiment, Results
-from anchorlens.settings import MODES, SITES, Mode, Settings, Site, check_integer
+from anchorlens.settings import HOOK_SITES, MODES, HookSite, Mode, Settings, Span, check_integer
 from anchorlens.text.answers import find_answer
 from anchorlens.text.keywords import find_keywords
 from anchorlens.text.phrases import copies
 from anchorlens.text.positions import decode, find_phrase, to_text, token_labels
 from anchorlens.text.prompts import Prompter, choose_framing, continue_prompt
 from anchorlens.visual import single
-from anchorlens.visual.attention import attention_view
 from anchorlens.visual.html import Html
 from anchorlens.visual.layout import add_notes
 from anchorlens.visual.tokens import token_view
@@ -68,15 +73,15 @@ def trace(
         raise AnchorlensError("The prompt, and the answer if you give one, must be some text.")
     if prompt.endswith(" "):
         prompt, answer = prompt.rstrip(" "), answer and " " + answer.lstrip(" ")
-    spans = [
-        find_phrase(prompt, words, which)
+    subjects, properties = (
+        [] if words is None else [find_phrase(prompt, words, which)]
         for words, which in ((subject, occurrence), (property, None))
-        if words is not None
-    ]
-    if not spans:
+    )
+    if not subjects and not properties:
         keywords = find_keywords(prompt)
         repeats = [one for start, end in keywords.subject for one in copies(prompt, prompt[start:end])]
-        spans = [*keywords.subject, *repeats, *keywords.property]
+        subjects, properties = [*keywords.subject, *repeats], [*keywords.property]
+    spans = subjects + properties
     recorded = RecordedModel(model, mode, Progress(False))
     engine = recorded.engine()
     adapter = engine.adapter
@@ -107,6 +112,8 @@ def trace(
         token_ids=(*tokens.ids, *response.ids),
         prompt_length=len(tokens.ids),
         question_positions=question,
+        subject_positions=tuple(at for at in tokens.overlapping(subjects) if at > 0),
+        property_positions=tuple(at for at in tokens.overlapping(properties) if at > 0),
         blocked_positions=question,
         answer_positions=tuple(len(tokens.ids) + step for step in steps),
     )
@@ -130,12 +137,19 @@ def trace_example(results: Results, runner: Runner, id: str, dataset: str | None
         (results.effects[["dataset", "id", "condition"]] == [found[0].dataset, id, "knockout"]).all(axis=1)
     ]
     scores = own[["layer", "p_clean", "p_after", "delta_p", "pathway"]].reset_index(drop=True)
+
+    def probe(layer: int) -> Measure:
+        return Measure(
+            range(layer + 1), Probes.stored(results.probes, found[0].dataset), runner.settings.site
+        )
+
     return Trace(
         runner.model,
         found[0],
         lambda: runner.fresh().prompter(),
         scores if len(scores) else None,
         weak_probes(results).get(found[0].dataset),
+        probe if len(scores) else None,
     )
 
 
@@ -159,9 +173,10 @@ class Trace:
         prompter: Callable[[], Prompter],
         scores: pd.DataFrame | None = None,
         warning: str | None = None,
+        probe: Callable[[int], Measure] | None = None,
     ) -> None:
         self._model, self._example, self._prompter, self.scores = model, example, prompter, scores
-        self._warnings = [warning] if warning else []
+        self._warnings, self._probe = [warning] if warning else [], probe
         tokenizer = model.engine().adapter.tokenizer
         self.token_ids, self.tokens = list(example.token_ids), token_labels(tokenizer, example.token_ids)
         self.question_positions = list(example.question_positions)
@@ -183,26 +198,53 @@ class Trace:
         return Experiment(table, lambda: single.plot_knockout_windows(table))
 
     def patch(
-        self, donor: str | None = None, *, site: Site = "resid_post", progress: bool = True
+        self,
+        donor: str | None = None,
+        *,
+        site: HookSite = "resid_post",
+        restore: bool = False,
+        positions: Span | int | Iterable[int] | None = None,
+        against: str | None = None,
+        metric: Callable[[Float[Tensor, " d_vocab"]], Any] | None = None,
+        progress: bool = True,
     ) -> Experiment:
-        """The answer's probability after patching each layer and position alone, as a heatmap.
+        """Patch each layer and position alone, or each head, and read the answer's probability. It draws a heatmap.
 
         With a donor of another length, the prompts' common ending and the last token of the part that differs are
         aligned. Other positions in that part have no counterpart, and are NaN.
 
         Args:
             donor: Another prompt, or for an example of a study another question. None patches with zeros.
-            site: "resid_post", "attn_out" or "mlp_out".
+            site: "resid_pre", "resid_post", "attn_out" or "mlp_out" go by position. "z", "q", "k", "v" and "pattern",
+                as in `hooks.capture`, go by head, at all positions at once.
+            restore: The other way round: run the donor, and write this prompt's activations into it. With no donor,
+                run this prompt with noise on its subject, and average five draws.
+            positions: Patch only these positions of the prompt, or this span. -1 is the prompt's last token.
+            against: Another answer. Read the answer's logit less this one's, at the first token where they differ.
+            metric: Read your own number instead, from the logits that predict the answer's first token.
             progress: Show a progress bar.
+
+        Returns:
+            A table of `layer`, then `position` and `token` or `head`, and the reading `before` and `after` the patch.
+                With `restore`, `before` is that of the corrupted run, and `clean` is added.
         """
-        check_choice("site", site, SITES)
+        check_choice("site", site, HOOK_SITES)
+        check_choice("restore", restore, (False, True))
         if donor is not None and (not isinstance(donor, str) or not donor.strip()):
             raise AnchorlensError(f"The donor must be some text, not {donor!r}.")
-        engine = self._model.engine()
+        engine, chosen = (
+            self._model.engine(),
+            None if positions is None else self._prompt_positions(positions),
+        )
+        reading = choose_reading(engine.adapter.tokenizer, self._example, against, metric)
         tokens = None if donor is None else self._donor_ids(donor.rstrip(" "))
-        table = patch_map(engine, self._example, tokens, site, Progress(progress))
+        table = PatchMap(engine, self._example, site, reading, Progress(progress)).table(
+            tokens, restore, chosen
+        )
         title = f"{site} from “{donor}”" if donor else f"{site} set to zero"
-        return Experiment(table, lambda: single.plot_patch_map(table, title=title))
+        if restore:
+            title = f"{site} restored " + (f"in “{donor}”" if donor else "after noise on the subject")
+        return Experiment(table, lambda: single.plot_patch_map(table, title=title, reading=reading.name))
 
     def attention(self, layer: int | None = None, *, head: int | Sequence[int] | None = None) -> Html:
         """One layer's attention, clean beside knocked out. `.save(path)` writes it as a page that works offline.
@@ -215,23 +257,42 @@ class Trace:
         adapter, layer = engine.adapter, choose_layer("layer", layer, engine.adapter.n_layers)
         asked = range(adapter.n_heads) if head is None else head if isinstance(head, Iterable) else [head]
         heads = [check_integer("head", one, 0, adapter.n_heads - 1) for one in asked]
-        clean, knocked_out = attention_patterns(engine, self._example, layer)[:, heads].numpy()
-        return attention_view(
-            self.tokens[: clean.shape[-1]],
-            clean,
-            knocked_out,
-            question_positions=list(self._example.blocked_positions),
-            answer_positions=self.answer_positions,
-            layer=layer,
-            heads=heads,
-            blocks_context=self._example.blocked_positions != self._example.question_positions,
-        )
+        return attention_of(engine, self._example, layer, heads)
 
-    def head_map(self) -> Experiment:
-        """Each head's attention from the answer to the question, as a layer × head map."""
+    def head_map(
+        self,
+        *,
+        show: Literal["attention", "effect"] = "attention",
+        read_layer: int | None = None,
+        progress: bool = True,
+    ) -> Experiment:
+        """A layer × head map. A head can matter without attending from the answer, so look at both kinds.
+
+        Args:
+            show: "attention" is each head's attention from the answer to the question. "effect" is the change in
+                the answer's log-probability when the question is knocked out in that head alone.
+            read_layer: For an example of a study, show the effect on the logit of this layer's probe instead.
+            progress: Show a progress bar.
+        """
+        check_choice("show", show, ("attention", "effect"))
         engine = self._model.engine()
+        measure = Measure(range(engine.adapter.n_layers))
+        if read_layer is not None:
+            if show != "effect" or self._probe is None:
+                raise AnchorlensError(
+                    'read_layer needs show="effect", and study.trace(id) on a set with a probe.'
+                )
+            measure = self._probe(choose_layer("read_layer", read_layer, engine.adapter.n_layers))
+        if show == "effect":
+            table, notes = head_effects(engine, self._example, measure, Progress(progress)), self._warnings
+            return Experiment(
+                table,
+                lambda: add_notes(
+                    single.plot_head_effects(table, read_layer), notes * (read_layer is not None)
+                ),
+            )
         asked = Pass(self._example.token_ids, read=self._example.answer_positions)
-        [patterns] = engine.run([asked], Attention(layers=range(engine.adapter.n_layers)))
+        [patterns] = engine.run([asked], Attention(layers=measure.layers))
         flow = patterns[..., self.question_positions].sum(-1).mean(-1).numpy()
         table = (
             pd.DataFrame(flow)
@@ -247,6 +308,20 @@ class Trace:
         if self.scores is None:
             raise AnchorlensError("This trace has no probe. Use study.trace(id) on a data set that has one.")
         return add_notes(single.plot_probe_scores(self.scores), self._warnings)
+
+    def _prompt_positions(self, given: Any) -> list[int]:
+        length = self._example.prompt_length
+        if isinstance(given, str):
+            found = replace(self._example, probe_position=length - 1).span(cast(Span, given))
+        else:
+            plain = given.tolist() if hasattr(given, "tolist") else given
+            found = [
+                check_integer("A position", at, -length, length - 1) % length
+                for at in several("positions", plain)
+            ]
+        if not found:
+            raise AnchorlensError(f"The prompt has no token of the {given}.")
+        return sorted(set(found))
 
     def _donor_ids(self, donor: str) -> list[int]:
         prompter, example = self._prompter(), self._example

@@ -1,6 +1,5 @@
 """capture and patch at the sites inside attention, and before a block."""
 
-
 import pytest
 import reference
 import tiny
@@ -62,7 +61,9 @@ def test_a_whole_capture_is_read_at_the_positions_of_each_row(model):
 def test_a_patch_and_a_capture_follow_cached_generation(model, site):
     edits, stores = hooks.patch(site, [2], capture(model, DONORS[:1], site), layers=[0, 1]), ({}, {})
     with model.hooks(fwd_hooks=edits + hooks.capture(stores[0], site)):
-        tokens = model.generate(TOKENS[:1], max_new_tokens=3, do_sample=False, stop_at_eos=False, verbose=False)
+        tokens = model.generate(
+            TOKENS[:1], max_new_tokens=3, do_sample=False, stop_at_eos=False, verbose=False
+        )
     edits = hooks.patch(site, [2], capture(model, DONORS[:1], site, positions=[2]), layers=[0, 1])
     model.run_with_hooks(tokens[:, :-1].clone(), fwd_hooks=edits + hooks.capture(stores[1], site))
     torch.testing.assert_close(*stores, atol=1e-4, rtol=0)

@@ -5,16 +5,10 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from anchorlens.analysis.estimates import ratio
 from anchorlens.analysis.grid import Effects, Grid
-from anchorlens.analysis.intervals import Bootstrap
 from anchorlens.analysis.pathways import says_right
-from anchorlens.analysis.tables import PATCH_CURVE_COLUMNS, build
-from anchorlens.errors import AnchorlensError
-
-SWEEP_KEYS = ["dataset", "span", "site", "source", "readout", "read_layer"]
 
 
 def effect_curves(
@@ -51,38 +45,3 @@ def effect_curves(
                 "accuracy_low": accuracy.low,
                 "accuracy_high": accuracy.high,
             }
-
-
-def patch_curves(patches: pd.DataFrame) -> pd.DataFrame:
-    """The mean change for each sweep, pathway and patched layer. Skipped rows are left out."""
-    used = patches[patches["skipped"].isna()]
-    sweeps = used.groupby(SWEEP_KEYS, sort=False, dropna=False, observed=True)
-    return build((block for _, sweep in sweeps for block in _sweep_curves(sweep)), PATCH_CURVE_COLUMNS)
-
-
-def _sweep_curves(sweep: pd.DataFrame) -> Iterator[dict[str, Any]]:
-    keys = {name: sweep[name].iloc[0] for name in SWEEP_KEYS}
-    if sweep.duplicated(["id", "patched_layer"]).any():
-        raise AnchorlensError(f"The patches of {keys['dataset']!r} repeat an example at a layer.")
-    row, ids = pd.factorize(sweep["id"], sort=True)
-    layers, column = np.unique(sweep["patched_layer"].to_numpy(dtype=int), return_inverse=True)
-
-    def spread(values: pd.Series, fill: Any) -> np.ndarray:
-        array = np.full((len(ids), len(layers)), fill)
-        array[row, column] = values.to_numpy(dtype=array.dtype, na_value=fill)
-        return array
-
-    bootstrap = Bootstrap(sweep.groupby(row)["group"].first().fillna(pd.Series(ids)))
-    delta = spread(sweep["delta"], np.nan)
-    pathways = ("Q", "A") if sweep["pathway"].notna().any() else ()
-    for pathway in (*pathways, "all"):
-        members = None if pathway == "all" else spread(sweep["pathway"].isin([pathway]), False)
-        mean = bootstrap.mean(delta, where=members).interval()
-        yield keys | {
-            "pathway": pathway,
-            "patched_layer": layers,
-            "n": mean.n,
-            "delta": mean.value,
-            "delta_low": mean.low.clip(min=-100),
-            "delta_high": mean.high.clip(max=100),
-        }

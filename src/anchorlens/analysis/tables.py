@@ -1,6 +1,6 @@
 """The columns of every table that the analysis reads or writes, so that an empty table keeps them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,11 +30,65 @@ CURVE_COLUMNS = (
     | _of("int64", "layer n")
     | _of(float, "flip_rate delta_p delta_p_low delta_p_high accuracy accuracy_low accuracy_high")
 )
+_SWEEP_MEANS = {"n": "int64"} | _of(float, "delta delta_low delta_high")
+_SWEEP_RESULT = _of(float, "before after delta") | _of("string", "pathway group skipped")
+PATCH_COLUMNS = (
+    _of("string", "dataset id")
+    | _of("Int64", "patched_layer read_layer")
+    | _of("string", "span site source donor readout")
+    | _SWEEP_RESULT
+    | {"stretched": "boolean"}
+)
 PATCH_CURVE_COLUMNS = (
     _of(str, "dataset span site source readout")
-    | {"read_layer": "Int64", "pathway": str}
-    | _of("int64", "patched_layer n")
-    | _of(float, "delta delta_low delta_high")
+    | {"read_layer": "Int64", "pathway": str, "patched_layer": "int64"}
+    | _SWEEP_MEANS
+)
+_BLOCKED = _of("string", "span queries readout") | {"read_layer": "Int64"}
+KNOCKOUT_COLUMNS = (
+    _of("string", "dataset id")
+    | _of("Int64", "layer first_layer last_layer window")
+    | _BLOCKED
+    | _SWEEP_RESULT
+)
+KNOCKOUT_CURVE_COLUMNS = (
+    {"dataset": str} | _BLOCKED | {"window": "int64", "pathway": str, "layer": "int64"} | _SWEEP_MEANS
+)
+HEAD_COLUMNS = (
+    _of(str, "dataset verdict")
+    | _of("int64", "layer head")
+    | _of(float, "effect low high exact held_out full")
+    | _of("int64", "n steps")
+    | _BLOCKED
+)
+HEAD_SCORE_COLUMNS = (
+    _of("string", "dataset id verdict")
+    | _of("Int64", "half k")
+    | _of(float, "clean full total top random")
+    | _BLOCKED
+    | _of("string", "group skipped")
+)
+HEAD_CURVE_COLUMNS = (
+    _of(str, "dataset verdict heads")
+    | {"k": "int64"}
+    | _of(float, "share low high")
+    | {"n": "int64"}
+    | _BLOCKED
+)
+_RESTORED = _of("string", "site readout") | _of("Int64", "read_layer window draws") | {"noise": float}
+CAUSAL_SCORE_COLUMNS = (
+    _of("string", "dataset id role")
+    | {"layer": "Int64"}
+    | _of(float, "clean corrupted effect")
+    | _RESTORED
+    | _of("string", "group skipped")
+)
+CAUSAL_COLUMNS = (
+    _of(str, "dataset role")
+    | {"layer": "int64"}
+    | _of(float, "effect low high clean corrupted")
+    | {"n": "int64"}
+    | _RESTORED
 )
 _AUC = {"predictor": str} | _of(float, "auc auc_low auc_high") | {"n": "int64"}
 CONTROL_COLUMNS: dict[str, Columns] = {
@@ -75,3 +129,14 @@ def build(blocks: Iterable[Mapping[str, Any]], columns: Columns) -> pd.DataFrame
             value = block[name]
             column.extend(value.tolist() if isinstance(value, np.ndarray) else [value] * length)
     return pd.DataFrame({name: pd.Series(cells[name], dtype=dtype) for name, dtype in columns.items()})
+
+
+def from_rows(rows: Iterable[Mapping[str, Any]], columns: Columns) -> pd.DataFrame:
+    """A table of these columns alone. What a row lacks is null."""
+    return pd.DataFrame(list(rows), columns=list(columns)).astype(columns)
+
+
+def split_by(table: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
+    """The rows of each combination of the `keys`, null ones included, in their order."""
+    for values, rows in table.groupby(list(keys), sort=False, dropna=False, observed=True):
+        yield dict(zip(keys, values, strict=True)), rows

@@ -5,7 +5,7 @@ import sys
 
 from typer import Typer
 
-from anchorlens.cli import addons, commands
+from anchorlens.cli import addons, circuits, commands
 from anchorlens.errors import AnchorlensError
 
 app = Typer(
@@ -25,7 +25,10 @@ for command in (
     commands.report,
     addons.sources,
     addons.intervene,
-    addons.patch,
+    circuits.patch,
+    circuits.knockout,
+    circuits.heads,
+    circuits.causal_trace,
     addons.experiment,
     addons.detect,
 ):

@@ -1,9 +1,6 @@
 """The commands that add to a finished run."""
 
-import inspect
 import re
-from collections.abc import Callable
-from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,39 +9,13 @@ from typer import Argument, Option
 import anchorlens as al
 from anchorlens.cli import options as flags
 from anchorlens.cli import printing
+from anchorlens.cli.on_a_run import on_a_run, save_plot
 from anchorlens.errors import AnchorlensError, check_choice
 
 _EXPERIMENTS = ("token-patch", "answer-only", "saliency", "idk")
-_SPANS = "question, subject, property, context, answer, last_prompt_token, whole_question, random or restated"
 
 
-def _open(
-    folder: flags.Folder,
-    model: flags.RunModel = None,
-    device: flags.Device = None,
-    device_map: flags.DeviceMap = None,
-    offload_folder: flags.OffloadFolder = None,
-    trust_remote_code: flags.TrustRemoteCode = False,
-    batch_tokens: flags.BatchTokens = None,
-) -> Any:
-    return al.load(folder, model=model, **flags.loading(locals()))
-
-
-def _on_a_run(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the flags of `_open`, and calls it with the study and its folder."""
-    folder, *shared = inspect.signature(_open).parameters.values()
-
-    @wraps(command)
-    def wrapped(**given: Any) -> None:
-        flags.check_picture(given.get("output"))
-        command(_open(given["folder"], **{flag.name: given.pop(flag.name) for flag in shared}), **given)
-
-    own = list(inspect.signature(command).parameters.values())[2:]
-    wrapped.__signature__ = inspect.Signature([folder, *own, *shared])  # type: ignore[attr-defined]
-    return wrapped
-
-
-@_on_a_run
+@on_a_run
 def relabel(
     study: Any,
     folder: Path,
@@ -58,7 +29,7 @@ def relabel(
     printing.print_pictures(out)
 
 
-@_on_a_run
+@on_a_run
 def sources(
     study: Any,
     folder: Path,
@@ -73,14 +44,14 @@ def sources(
     print("These are the folder's shares over the later half of the layers, with 95% intervals.")
     print(f"The figure is {folder / 'sources.png'}, and the shares by layer are in {folder / 'sources.csv'}.")
     if output:
-        _save(result, output)
+        save_plot(result, output)
 
 
-@_on_a_run
+@on_a_run
 def intervene(
     study: Any,
     folder: Path,
-    knockout: Annotated[list[str] | None, Option(metavar="SPAN", help=f"Hide {_SPANS}.")] = None,
+    knockout: Annotated[list[str] | None, Option(metavar="SPAN", help=f"Hide {flags.SPANS}.")] = None,
     patch: Annotated[list[str] | None, Option(metavar="SPAN", help="Replace a span's activations.")] = None,
     swap: Annotated[list[str] | None, Option(metavar="SPAN", help="Replace a span's tokens.")] = None,
     name: Annotated[str | None, Option(help="The condition's name. By default what it does.")] = None,
@@ -98,7 +69,7 @@ def intervene(
     """Add a knockout, a patch or a swap to a run. Repeat its flag for several spans at once."""
     kinds: dict[Any, Any] = {al.Knockout: knockout, al.Patch: patch, al.Swap: swap}
     if len(chosen := [kind for kind, spans in kinds.items() if spans]) != 1:
-        raise AnchorlensError(f"Give one of --knockout, --patch and --swap, with a span: {_SPANS}.")
+        raise AnchorlensError(f"Give one of --knockout, --patch and --swap, with a span: {flags.SPANS}.")
     kind, known = chosen[0], list(chosen[0].__dataclass_fields__)[1:]
     lists = {"layers": flags.numbers("--layers", layers), "heads": flags.numbers("--heads", heads)}
     words = {"queries": queries, "mode": mode, "site": site, "source": source, "examples": examples}
@@ -116,37 +87,10 @@ def intervene(
     print("These are means over the later half of the layers. curves.csv has the intervals.")
     printing.print_files(folder, "effects.parquet", "curves.csv", "report.html")
     stem = re.sub(r"\W+", "-", result.table["condition"][0])[:60]
-    _save(result, folder / f"intervene-{stem}.png", output)
+    save_plot(result, folder / f"intervene-{stem}.png", output)
 
 
-@_on_a_run
-def patch(
-    study: Any,
-    folder: Path,
-    span: Annotated[
-        list[str] | None,
-        Option(help="question (the default), answer or last_prompt_token. Repeat for several."),
-    ] = None,
-    site: Annotated[
-        list[str] | None, Option(help="resid_post (the default), attn_out or mlp_out. Repeat for several.")
-    ] = None,
-    source: Annotated[str, Option(help="donor, mean or zero.")] = "donor",
-    readout: Annotated[
-        str, Option(help="probe, or answer for the probability of the model's answer.")
-    ] = "probe",
-    read_layer: Annotated[int | None, Option(help="The probe's layer. By default two thirds up.")] = None,
-    dataset: flags.Datasets = None,
-    limit: flags.Limit = None,
-    output: flags.Picture = None,
-) -> None:
-    """Add an activation patching sweep to a run."""
-    sweeps = {"span": span or "question", "site": site or "resid_post", "source": source, "readout": readout}
-    result = study.patch(**sweeps, read_layer=read_layer, datasets=dataset, limit=limit)
-    printing.print_files(folder, "patches.parquet", "report.html")
-    _save(result, folder / "patch.png", output)
-
-
-@_on_a_run
+@on_a_run
 def experiment(
     study: Any,
     folder: Path,
@@ -165,13 +109,13 @@ def experiment(
     methods = [name.replace("-", "_") for name in names]
     for method in methods:
         extra = {"layer": layer} if method == "saliency" else {}
-        _save(getattr(study, method)(datasets=dataset, limit=limit, **extra), folder / f"{method}.png")
+        save_plot(getattr(study, method)(datasets=dataset, limit=limit, **extra), folder / f"{method}.png")
     claims = [claim.name for method in methods for claim in RECIPES[method].claims]
     printing.print_table(study.findings[study.findings["claim"].isin(claims)], printing.FINDINGS)
     printing.print_files(folder, "report.html")
 
 
-@_on_a_run
+@on_a_run
 def detect(
     study: Any,
     folder: Path,
@@ -190,14 +134,8 @@ def detect(
     printing.print_table(result.table, printing.DETECTORS)
     print("Gain is in AUC points over the plain probe, with its 95% interval.")
     printing.print_files(folder, "detections.parquet", "report.html")
-    _save(result, folder / "detectors.png", output)
+    save_plot(result, folder / "detectors.png", output)
     if save:
         print(
             f"Wrote {study.detector(detector[-1] if detector else 'combined', datasets=dataset).save(save)}"
         )
-
-
-def _save(result: Any, *paths: Path | None) -> None:
-    figure = result.plot()
-    for path in filter(None, paths):
-        printing.save_figure(figure, path)

@@ -6,7 +6,7 @@ import sys
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
@@ -184,7 +184,7 @@ def label(
 def plot(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Run folders.")],
     output: Annotated[Path, Option("--output", "-o", help="The figure's file: .png, .pdf or .svg.")],
-    figure: Annotated[str, Option(help="delta_p, accuracy or sources.")] = "delta_p",
+    figure: Annotated[str, Option(help="delta_p, accuracy, sources or patch.")] = "delta_p",
     verdict: Annotated[
         str, Option(help="Only examples whose first verdict was right or wrong, or all.")
     ] = "all",
@@ -192,16 +192,20 @@ def plot(
         str, Option(help="Whose ΔP is drawn, such as random or an intervention's name.")
     ] = "knockout",
     grouped_by: Annotated[str, Option(help="The condition whose flips make the groups.")] = "knockout",
+    by: flags.By = None,
 ) -> None:
     """Draw a figure with one panel per run. Loads no model."""
     flags.check_picture(output)
-    check_choice("--figure", figure, ("delta_p", "accuracy", "sources"))
-    if figure == "sources":
+    check_choice("--figure", figure, ("delta_p", "accuracy", "sources", "patch"))
+    if by is not None and figure != "patch":
+        raise AnchorlensError("--by is for --figure patch.")
+    if figure in ("sources", "patch"):
         if (verdict, condition, grouped_by) != ("all", "knockout", "knockout"):
             raise AnchorlensError(
-                "The sources have no groups, so they take no --verdict, --condition or --grouped-by."
+                f"--figure {figure} has no groups by flips, so it takes no --verdict, --condition or --grouped-by."
             )
-        return printing.save_figure(al.plot_sources([al.load(one) for one in folders]), output)
+        plot: Any = al.plot_sources if figure == "sources" else partial(al.plot_patch, by=cast(Any, by))
+        return printing.save_figure(plot([al.load(one) for one in folders]), output)
     if figure == "accuracy" and condition != "knockout":
         raise AnchorlensError(
             "Accuracy is that of the original answers: choose its groups with --grouped-by."

@@ -20,6 +20,9 @@ Columns = Annotated[
 Datasets = Annotated[list[str] | None, Option("--dataset", help="Only this data set. Repeat for several.")]
 Limit = Annotated[int | None, Option(help="A seeded random sample of this many rows of each set.")]
 Picture = Annotated[Path | None, Option("--output", "-o", help="Also save the figure: .png, .pdf or .svg.")]
+By = Annotated[
+    str | None, Option(help="pathway draws Q-anchored and A-anchored examples in panels of their own.")
+]
 Model = Annotated[str, Option(help="A hub name or a local folder.")]
 Out = Annotated[Path | None, Option(help="The run folder. By default runs/MODEL-HASH.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16.")]
@@ -38,6 +41,7 @@ Reader = Annotated[
 ]
 BatchTokens = Annotated[int | None, Option(help="The most new tokens in one pass.")]
 
+SPANS = "question, subject, property, context, answer, last_prompt_token, whole_question, random or restated"
 _ALWAYS_HASHED = 14  # the first release's settings, which come first
 
 

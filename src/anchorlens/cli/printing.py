@@ -45,6 +45,15 @@ INTERVENTION = {
     "flips": ("Flips", "{:.1%}"),
     "delta_p": ("ΔP", "{:+.1f}"),
 }
+HEADS = {
+    "dataset": ("Data set", "{}"),
+    "verdict": ("Verdict", "{}"),
+    "n": ("Examples", "{:,}"),
+    "heads": ("Top heads", "{}"),
+    "full": ("Full", "{:z.2f}"),
+    "total": ("Sum", "{:z.2f}"),
+    "agreement": ("Agreement", "{:.2f}"),
+}
 FINDINGS = {
     "dataset": ("Data set", "{}"),
     "claim": ("Claim", "{}"),

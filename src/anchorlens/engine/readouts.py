@@ -52,7 +52,9 @@ class Activations(Readout):
     def _capture(self, passes: Sequence[Pass], cached: int, forward: Forward) -> dict[int, Tensor]:
         store: dict[int, Tensor] = {}
         wanted = [one.read for one in passes]
-        keep = hooks.capture(store, self.site, positions=wanted, layers=self.layers, detach=False, cached=cached)
+        keep = hooks.capture(
+            store, self.site, positions=wanted, layers=self.layers, detach=False, cached=cached
+        )
         forward(keep, until=self.until)
         return store
 

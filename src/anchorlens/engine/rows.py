@@ -74,7 +74,9 @@ class PrefixRows:
             known = min([known, *(at for one in noises if one for at in one.positions)])
         kv = [(keys[:, :, :known], values[:, :, :known]) for keys, values in self._prefix_cache]
         if known < len(tokens):
-            output = self.adapter.run([list(tokens[known:])], kv=kv if known else None, hooks=self._noise([noise], known))
+            output = self.adapter.run(
+                [list(tokens[known:])], kv=kv if known else None, hooks=self._noise([noise], known)
+            )
             kv = self.adapter.read_cache(output.cache)
             self._prefix, self._prefix_noise, self._prefix_cache = list(tokens), noise, kv
         return kv

@@ -45,7 +45,9 @@ class LayerSweep(PrefixRows):
             edited = sorted((index for index in group if passes[index].edit), key=joins)
             for cut in sorted(set(map(start, edited)), reverse=True):
                 waiting = [index for index in edited if start(index) == cut]
-                size = max(2 * self.budget // (len(clean.needed) - cut), 1)  # half the rows are there on average
+                size = max(
+                    2 * self.budget // (len(clean.needed) - cut), 1
+                )  # half the rows are there on average
                 for first in range(0, len(waiting), size):
                     part = waiting[first : first + size]
                     rows = [clean, *(passes[index] for index in part)]

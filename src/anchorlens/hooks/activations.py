@@ -211,7 +211,9 @@ def _donor_values(
     elif donor.shape[1] != cells.width:
         raise misfit
     if donor.shape[1] <= column.max():
-        raise AnchorlensError(f"The source has {donor.shape[1]} positions, not at least {int(column.max()) + 1}.")
+        raise AnchorlensError(
+            f"The source has {donor.shape[1]} positions, not at least {int(column.max()) + 1}."
+        )
     values = donor.expand(batch, *donor.shape[1:])[cells.row, column]
     if values.isnan().any():
         raise AnchorlensError(

@@ -32,7 +32,7 @@ def check_model(model: Any = None, *, sites: Sequence[HookSite] = SITES) -> None
     checker = Checker(adapt(model))
     for mode in MODES:
         checker.knockout(mode)
-    for site in [sites] if isinstance(sites, str) else sites:
+    for site in sites:
         checker.patching(site)
 
 

@@ -1,1 +1,1 @@
-"""Knockout and activation patching, layer by layer: over a data set, and for one prompt."""
+"""Knockout and activation patching by layer, head and token: over a data set, and for one prompt."""

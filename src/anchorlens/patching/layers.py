@@ -1,123 +1,130 @@
-"""Activation patching: for each layer alone, replace the activation at a span and read the change downstream.
+"""Sweeps over a data set: an edit in each layer alone, or in a window round it, and the change downstream.
 
-The idea is that of causal tracing, from Meng et al. (arXiv:2202.05262).
+Patching follows Meng et al. (arXiv:2202.05262), and knockout in windows Geva et al. (arXiv:2304.14767).
 """
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
-from typing import Any, Literal, get_args
-
-import numpy as np
-import pandas as pd
-import torch
-from jaxtyping import Float
-from torch import Tensor
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from anchorlens.analysis.pathways import delta_p
-from anchorlens.engine.engine import Engine
-from anchorlens.engine.passes import Edit, Pass
-from anchorlens.engine.readouts import Activations, LogProbability, Readout
-from anchorlens.errors import AnchorlensError, check_choice
-from anchorlens.example import Example
+from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES
+from anchorlens.analysis.tables import KNOCKOUT_COLUMNS, PATCH_COLUMNS, from_rows
+from anchorlens.engine.passes import Pass
+from anchorlens.errors import AnchorlensError, Skip
+from anchorlens.example import Example, span_names
 from anchorlens.interventions import Patch
-from anchorlens.pipeline.example_set import SMALL_SHARD, ExampleSet
-from anchorlens.pipeline.runner import split_into_shards
-from anchorlens.settings import Position, Site, Source
-from anchorlens.store.cache import Tensors
+from anchorlens.patching.measure import sweep, windows
+from anchorlens.patching.plan import Blocking, Plan, Tables
+from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.settings import Site, Source, Span, check_integer
 
-SweptSpan = Literal["question", "answer", "last_prompt_token"]
-Reads = Literal["probe", "answer"]
-_COLUMNS = {
-    **dict.fromkeys(("dataset", "id"), "string"),
-    **dict.fromkeys(("patched_layer", "read_layer"), "Int64"),
-    **dict.fromkeys(("span", "site", "source", "donor", "readout"), "string"),
-    **dict.fromkeys(("before", "after", "delta"), float),
-    **dict.fromkeys(("pathway", "group", "skipped"), "string"),
-}
+_SHARD = 32
 
 
-@dataclass(frozen=True)
-class Plan:
-    """One sweep. Verdicts and pathways are those at `read_layer`, for either readout."""
-
-    span: SweptSpan
+@dataclass(frozen=True, kw_only=True)
+class PatchSweep(Plan):
+    keys = PATCHES.keys
+    span: Span
     site: Site
     source: Source
-    readout: Reads
-    read_layer: int
 
-    def check(self, probe_position: Position) -> None:
-        for name, kind in (("span", SweptSpan), ("site", Site), ("source", Source), ("readout", Reads)):
-            check_choice(name, getattr(self, name), get_args(kind))
-        if self.span == "answer" and (self.readout == "answer" or probe_position == "before_answer"):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        span_names([self.span])
+        Patch(self.span, site=self.site, source=self.source)  # which checks them
+        if self.readout == "probe" and self.read_layer == 0:
+            raise AnchorlensError("read_layer must be at least 1: the patched layers lie below it.")
+
+    def check(self, sets: Sequence[ExampleSet]) -> None:
+        if self.span == "answer" and (
+            self.readout == "answer" or sets[0].settings.position == "before_answer"
+        ):
             raise AnchorlensError(
                 "This readout comes before the answer appears, so patching the answer cannot change it. "
                 'Use span="question" or "last_prompt_token".'
             )
-        if self.readout == "probe" and self.read_layer == 0:
-            raise AnchorlensError("read_layer must be at least 1: the patched layers lie below it.")
+        if any(examples.examples for examples in sets):
+            super().check(sets)
+
+    def prepare(self, examples: ExampleSet) -> Callable[[Example], Example]:
+        measure = self.measure(examples)
+
+        def as_read(example: Example) -> Example:
+            if not (read := measure.as_read(example)).span(self.span):
+                raise Skip(f"no token of the {self.span} up to the one that is read")
+            return read
+
+        return as_read
+
+    def run(self, examples: ExampleSet) -> Tables:
+        measure, as_read = self.measure(examples), self.prepare(examples)
+        layers = measure.layers[:-1] if self.readout == "probe" else measure.layers
+        donors = examples.patch_donors(self.span, self.read_layer)
+        apply = Patch(self.span, site=self.site, layers=layers, source=self.source).bind(examples, donors)
+
+        def patched(example: Example) -> Pass:
+            return measure.ask(example, apply(as_read(example)).edit)
+
+        def lent(example: Example) -> dict[str, Any]:
+            if self.source != "donor":
+                return {}
+            donor = donors(read := as_read(example))
+            return {"donor": donor.id, "stretched": len(donor.span(self.span)) != len(read.span(self.span))}
+
+        rows = _sweep_rows(self, examples, "patch", patched, windows(layers, 1), lent)
+        table = from_rows(
+            (asdict(self) | row | {"patched_layer": row.get("layer")} for row in rows), PATCH_COLUMNS
+        )
+        if count := table.loc[table["stretched"].fillna(False), "id"].nunique():
+            examples.say(
+                f"{count} of {len(examples.rows)} donors of the {self.span} are stretched to its length."
+            )
+        return {PATCHES.table: table}
 
 
-def answer_pass(example: Example, edit: Edit | None = None) -> Pass:
-    """The pass whose `LogProbability` is that of the exact answer."""
-    answer = example.answer_positions
-    return Pass(example.token_ids[: max(answer) + 1], edit, tuple(position - 1 for position in answer))
+@dataclass(frozen=True, kw_only=True)
+class KnockoutSweep(Blocking):
+    keys = KNOCKOUTS.keys
+    window: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integer("window", self.window, 1)
+
+    def run(self, examples: ExampleSet) -> Tables:
+        swept = windows(self.measure(examples).layers, self.window)
+        rows = _sweep_rows(self, examples, "knockout_sweep", self.prepare(examples), swept)
+        about = asdict(self) | self.columns
+        return {KNOCKOUTS.table: from_rows((about | row for row in rows), KNOCKOUT_COLUMNS)}
 
 
-def sweep(
-    engine: Engine, passes: Sequence[Any], windows: Sequence[Sequence[int]], readout: Readout
-) -> Float[Tensor, "sequence clean_and_windows *found"]:
-    """Each pass's readout with no edit, and then with its edit in each window of layers alone."""
-    rows = [
-        replace(one, edit=replace(one.edit, layers=tuple(window)) if window else None)
-        for one in passes
-        for window in ((), *windows)
-    ]
-    return torch.stack(engine.run(rows, readout)).unflatten(0, (len(passes), -1))
-
-
-def patch_layers(examples: ExampleSet, plan: Plan) -> pd.DataFrame:
-    """One plan's rows of the patches table."""
-    layers = range(plan.read_layer if plan.readout == "probe" else examples.n_layers)
-    donors = examples.patch_donors(plan.span, plan.read_layer)
-    apply = Patch(plan.span, site=plan.site, layers=layers, source=plan.source).bind(examples, donors)
-    passes, skipped = examples.passes(apply)
-    chosen = [examples.examples[row] for row in passes]
-    label, shards = f"{examples.name}: patching the {plan.span}", split_into_shards(chosen, SMALL_SHARD)
-    work = partial(_probabilities, examples, plan, layers)
-    found = dict(zip(passes, examples.runner.map(label, list(passes.items()), work, shards), strict=True))
+def _sweep_rows(
+    plan: Plan,
+    examples: ExampleSet,
+    step: str,
+    edited: Callable[[Example], Pass],
+    swept: Sequence[range],
+    describe: Callable[[Example], dict[str, Any]] = lambda example: {},
+) -> Iterator[dict[str, Any]]:
+    """A row for each example and window, or one that says why the example was skipped."""
+    measure, (passes, skipped) = plan.measure(examples), examples.passes(edited)
+    inputs = [measure.readout, list(map(list, swept))]
+    scores = examples.compute(
+        step, passes, lambda engine, own: sweep(engine, own, swept, measure.readout), inputs, _SHARD
+    )
+    examples.say_skipped(f"the {step.replace('_', ' ')}", Counter(skipped.values()))
     pathways = examples.under_knockout("pathway")[:, plan.read_layer] if examples.probes else None
-    rows = []
     for row, example in sorted(enumerate(examples.examples), key=lambda pair: pair[1].token_ids):
-        about = asdict(plan) | {"dataset": example.dataset, "id": example.id, "group": example.group}
-        about["pathway"] = None if pathways is None else pathways[row]
+        about = examples.about(row) | {"pathway": None if pathways is None else pathways[row]}
         if row in skipped:
-            rows.append(about | {"skipped": skipped[row]})
+            yield about | {"skipped": skipped[row]}
             continue
-        before, after = found[row][0], found[row][1:]
+        found = measure.probability(scores[row])
+        before, after = found[0], found[1:]
         deltas = delta_p(before, after) if plan.readout == "probe" else 100 * (after - before)
-        about |= {"donor": donors(example).id if plan.source == "donor" else None, "before": before}
-        rows += [about | {"patched_layer": one, "after": after[one], "delta": deltas[one]} for one in layers]
-    examples.say_skipped("patching", Counter(skipped.values()))
-    return pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
-
-
-def _probabilities(
-    examples: ExampleSet, plan: Plan, layers: range, shard: list[tuple[int, Pass]]
-) -> Float[np.ndarray, "example clean_and_layers"]:
-    passes, probe = [one for _, one in shard], []
-    readout: Readout = LogProbability()
-    if plan.readout == "answer":
-        passes = [answer_pass(examples.examples[row], one.edit) for row, one in shard]
-    else:
-        fold = [examples.examples[row].fold for row, _ in shard]
-        probe = [part[fold, plan.read_layer, None].double() for part in examples.probes or ()]
-        readout = Activations(examples.settings.site, layers=[plan.read_layer])
-
-    def compute(engine: Engine) -> Tensors:
-        found = sweep(engine, passes, [[layer] for layer in layers], readout)
-        return {"p": ((found.flatten(2) * probe[0]).sum(-1) + probe[1]).sigmoid() if probe else found.exp()}
-
-    return examples.runner.cached("patch", [readout, probe, passes], compute)["p"].numpy()
+        about |= describe(example) | {"before": before}
+        for layer, window in enumerate(swept):
+            where = {"layer": layer, "first_layer": window[0], "last_layer": window[-1]}
+            yield about | where | {"after": after[layer], "delta": deltas[layer]}

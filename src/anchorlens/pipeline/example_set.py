@@ -1,10 +1,10 @@
 """A data set's usable examples, their activations under any intervention, and what the probes say of those."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -19,13 +19,15 @@ from anchorlens.engine.passes import Pass
 from anchorlens.engine.readouts import Activations
 from anchorlens.errors import AnchorlensError, Skip
 from anchorlens.example import Example, from_table
-from anchorlens.interventions import OWN_CONDITIONS, Apply, Intervention, Spans, built_in
+from anchorlens.interventions import OWN_CONDITIONS, Intervention, Spans, built_in
 from anchorlens.pipeline.runner import Runner, Shards, split_into_shards
 from anchorlens.probes import Probes
 from anchorlens.results import Results
 from anchorlens.seeding import generator
 from anchorlens.settings import Settings, Site, check_integer
 from anchorlens.store.cache import Cache, Tensors
+
+Job = TypeVar("Job")
 
 SMALL_SHARD = 64  # for work that holds the activations of whole spans
 
@@ -158,7 +160,7 @@ class ExampleSet:
             self._stored[condition] = self.store(condition, delay=1)
         return self._stored[condition].layer(layer)
 
-    def passes(self, apply: Apply) -> tuple[dict[int, Pass], dict[int, str]]:
+    def passes(self, apply: Callable[[Example], Job]) -> tuple[dict[int, Job], dict[int, str]]:
         """By row: the pass of each example that has one, and why each other has none."""
         passes, skipped = {}, {}
         for row, example in enumerate(self.examples):
@@ -167,6 +169,30 @@ class ExampleSet:
             except Skip as reason:
                 skipped[row] = str(reason)
         return passes, skipped
+
+    def compute(
+        self,
+        step: str,
+        jobs: Mapping[int, Job],
+        work: Callable[[Engine, list[Job]], Tensor],
+        inputs: object,
+        size: int,
+    ) -> dict[int, np.ndarray]:
+        """By row, what `work` gives for each job, `size` at a time. The jobs and `inputs` must determine it."""
+
+        def shard(own: list[Job]) -> np.ndarray:
+            return self.runner.cached(step, [inputs, own], lambda engine: {"found": work(engine, own)})[
+                "found"
+            ].numpy()
+
+        shards = split_into_shards([self.examples[row] for row in jobs], size)
+        found = self.runner.map(f"{self.name}: {step.replace('_', ' ')}", list(jobs.values()), shard, shards)
+        return dict(zip(jobs, found, strict=True))
+
+    def about(self, row: int) -> dict[str, Any]:
+        """What every table of examples says of this one."""
+        example = self.examples[row]
+        return {"dataset": example.dataset, "id": example.id, "group": example.group}
 
     def store(self, condition: str, intervention: Intervention | None = None, delay: float = 0) -> Stored:
         """See that the cache holds the probed activations under an intervention, by default the built-in one."""

@@ -21,8 +21,19 @@ _CONTROLS = ("auc", "agreement", "knowledge", "self_awareness")
 _EXTRAS = (
     *("saliency", "idk", "patches", "patch_curves", "detections", "detectors", "transfer"),
     *("source_scores", "sources", "source_means"),
+    *("knockouts", "knockout_curves", "head_scores", "heads", "head_curves", "causal_scores", "causal_trace"),
 )
-_PER_EXAMPLE = (*_CORE, "saliency", "idk", "patches", "detections", "source_scores")
+_PER_EXAMPLE = (
+    *_CORE,
+    "saliency",
+    "idk",
+    "patches",
+    "detections",
+    "source_scores",
+    "knockouts",
+    "head_scores",
+    "causal_scores",
+)
 _CSV = ("curves", "findings")
 _SOURCES_CSV = "sources.csv"
 

@@ -1,10 +1,7 @@
 """Figures of the experiments that are run on request."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from anchorlens.errors import check_choice
@@ -26,9 +23,6 @@ from anchorlens.visual.series import (
 
 TOKEN_PATCHES = ("token_patch", "token_patch_subject", "token_patch_property", "token_patch_random")
 _NOT_RUN = "This run has no results for this experiment."
-_SPANS = {"question": "Question", "answer": "Answer", "last_prompt_token": "Last prompt token"}
-_SITES = {"resid_post": "residual stream", "attn_out": "attention output", "mlp_out": "MLP output"}
-_SOURCES = {"donor": "From a donor", "mean": "With the mean", "zero": "With zeros"}
 
 
 def plot_token_patch(curves: pd.DataFrame) -> Figure:
@@ -132,65 +126,3 @@ def plot_idk(knowledge: pd.DataFrame) -> Figure:
     if knowledge.empty or not (knowledge["measure"] == "idk_rate").any():
         return empty_figure("“I don't know”", _NOT_RUN)
     return plot_measures(knowledge, ["idk_rate"])
-
-
-def plot_patch(patch_curves: pd.DataFrame) -> Figure:
-    """The effect of an activation patch against the patched layer, with one panel per sweep."""
-    if patch_curves.empty:
-        return empty_figure("Activation patching", "No example could be patched.")
-    colours = set_colours(patch_curves["dataset"].unique())
-    keys = ["readout", "read_layer", "site", "source", "span"]
-    sweeps = {
-        key: _split_or_whole(rows) for key, rows in patch_curves.groupby(keys, dropna=False, observed=True)
-    }
-    sweeps = dict(sorted(sweeps.items(), key=lambda sweep: _panel_order(*sweep[0])))
-    shown = {pathway for rows in sweeps.values() for pathway in rows["pathway"].unique()}
-    styles = {pathway: style for pathway, style in (PATHWAYS | UNGROUPED).items() if pathway in shown}
-    figure, panels = panel_grid(
-        [_patch_title(*key) for key in sweeps],
-        legend=paired_legend(colours, styles),
-        max_columns=3 if len(sweeps) % 2 else 2,
-        left=0.9,
-        gap=0.95,
-    )
-    first_panel: dict[str, Axes] = {}
-    for axes, ((readout, *_), rows) in zip(panels, sweeps.items(), strict=True):
-        if first_panel.setdefault(readout, axes) is not axes:
-            axes.sharey(first_panel[readout])  # so that spans and sites can be compared by eye
-        layers = rows["patched_layer"].dropna()
-        draw_lines(
-            axes,
-            rows,
-            "delta",
-            by="pathway",
-            styles=styles,
-            colours=colours,
-            layers=layers,
-            x="patched_layer",
-        )
-        reference_line(axes)
-        label = "ΔP" if readout == "probe" else "Change in the answer's\nprobability (points)"
-        label_axes(axes, "Patched layer", label)
-    return figure
-
-
-def _split_or_whole(sweep: pd.DataFrame) -> pd.DataFrame:
-    """A set's two pathways or, where neither has an estimate, all its examples together."""
-    by_pathway = sweep["pathway"].isin(list(PATHWAYS))
-    has_split = sweep["dataset"].isin(sweep.loc[by_pathway & sweep["delta"].notna(), "dataset"])
-    return sweep[by_pathway == has_split]
-
-
-def _panel_order(readout: str, read_layer: Any, site: str, source: str, span: str) -> tuple[Any, ...]:
-    """Panels that differ only in their span are neighbours, with the question first."""
-    layer = read_layer if readout == "probe" else -1
-    return readout != "probe", layer, list(_SITES).index(site), source, list(_SPANS).index(span)
-
-
-def _patch_title(readout: str, read_layer: Any, site: str, source: str, span: str) -> str:
-    title = f"{_SPANS[span]}: {_SITES[site]}\n{_SOURCES[source]}"
-    if readout == "probe":
-        title += f", probe at layer {int(read_layer)}"
-    if span == "answer" and site == "resid_post":
-        title += "\nA ceiling: overwrites the probed token"
-    return title

@@ -5,10 +5,21 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from anchorlens.analysis import causal, heads
 from anchorlens.analysis.sources import BY_LAYER
+from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES
+from anchorlens.analysis.tables import split_by
 from anchorlens.results import Results
 from anchorlens.visual import controls, curves, detectors, experiments
-from anchorlens.visual.runs import knockout_title, plot_panels, source_panels, with_warnings
+from anchorlens.visual.runs import (
+    causal_panels,
+    head_panels,
+    knockout_title,
+    plot_panels,
+    source_panels,
+    sweep_panels,
+    with_warnings,
+)
 
 
 class Exhibit(NamedTuple):
@@ -115,7 +126,7 @@ def control_figures(results: Results) -> Iterator[Exhibit]:
 
 
 def further_figures(results: Results) -> Iterator[Exhibit]:
-    """The user's interventions, the patching sweeps and the detectors."""
+    """The user's interventions and the detectors."""
     for name, entry in results.interventions.items():
         counts = [
             f"{dataset}: {about['examples']:,} examples"
@@ -125,13 +136,6 @@ def further_figures(results: Results) -> Iterator[Exhibit]:
         meaning = f"{entry['label']}. The pathways are those of {knockout_title(results).lower()}. {'. '.join(counts)}."
         yield Exhibit(name, meaning, experiments.plot_intervention(results.curves, name, entry["label"]))
     extras: list[tuple[str, Callable[..., Figure], str, str]] = [
-        (
-            "patch_curves",
-            experiments.plot_patch,
-            "Activation patching",
-            "One layer's activation is replaced at one span. Layers where a line leaves 0 are those where "
-            "that span carries something that the readout uses.",
-        ),
         (
             "detectors",
             detectors.plot_detectors,
@@ -149,6 +153,46 @@ def further_figures(results: Results) -> Iterator[Exhibit]:
     for name, plot, title, meaning in extras:
         if name in results.extras:
             yield Exhibit(title, meaning, plot(results.extras[name]))
+
+
+def circuit_figures(results: Results) -> Iterator[Exhibit]:
+    """The sweeps, the heads and the causal traces."""
+    extras = results.extras
+    for sweep, name, meaning in [
+        (
+            PATCHES,
+            "Activation patching",
+            "One layer's activation is replaced at one span. Layers where a line leaves 0 are those where that span "
+            "carries something that the readout uses.",
+        ),
+        (
+            KNOCKOUTS,
+            "Knockout by layer",
+            "Attention to a span is blocked in one layer, or in a window of layers. Where a line leaves 0, those "
+            "layers move something from the span that the others do not make up for.",
+        ),
+    ]:
+        if sweep.table in extras:
+            figure = sweep_panels(sweep, [("", results, extras[sweep.table])])
+            yield Exhibit(name, f"{meaning} A set's lines in one panel are on the same examples.", figure)
+    has_heads = extras.keys() >= {heads.HEADS, heads.SCORES}
+    for key, rows in split_by(extras[heads.HEADS], heads.CIRCUIT) if has_heads else ():
+        scores = extras[heads.SCORES].merge(rows[list(heads.KEYS)].drop_duplicates())
+        yield Exhibit(
+            f"Heads that carry {heads.circuit_words(key)}",
+            "Each cell is one head's part of the full knockout's effect, by integrated gradients. "
+            "Red lowers the score. Head 12.3 is head 3 of layer 12. The lines check the map: the top heads are "
+            "chosen on half of the examples, and knocked out together in the other half. At 1 they do as much "
+            "as all heads.",
+            head_panels(results, {heads.HEADS: rows, heads.SCORES: scores}),
+        )
+    if causal.MEANS in extras:
+        yield Exhibit(
+            "Causal trace",
+            "Noise on the subject lowers the probability. Then one token's clean activation is put back. Blue cells "
+            "are the tokens and layers where that brings the probability back. Each panel has its own scale.",
+            causal_panels(results, extras[causal.MEANS]),
+        )
 
 
 def _grouped_by_random(results: Results) -> Figure:

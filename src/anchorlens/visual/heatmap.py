@@ -6,6 +6,8 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import MaxNLocator
 
 from anchorlens.visual.layout import LABEL_SIZE, SMALL_SIZE
 
@@ -36,3 +38,26 @@ def draw_heatmap(
         scale = axes.figure.colorbar(image, cax=axes.inset_axes((1 + 0.12 / width, 0, 0.14 / width, 1)))
         scale.set_label(scale_label, fontsize=LABEL_SIZE)
         scale.ax.tick_params(labelsize=SMALL_SIZE)
+
+
+def draw_signed(
+    axes: Axes,
+    values: Float[np.ndarray, "row column"],
+    label: str,
+    *,
+    limit: float | None = None,
+    origin: Literal["lower", "upper"] = "lower",
+) -> None:
+    """Changes: red for a fall, white for none and blue for a rise."""
+    limit = limit or largest(values)
+    draw_heatmap(axes, values, colours="RdBu", limits=(-limit, limit), origin=origin, scale_label=label)
+
+
+def largest(values: np.ndarray) -> float:
+    """The end of a colour scale: the largest magnitude, or 1 where all are 0."""
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1.0
+
+
+def whole_ticks(*axes: Axis) -> None:
+    for axis in axes:
+        axis.set_major_locator(MaxNLocator(9, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))

@@ -9,7 +9,9 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup
 
+from anchorlens.analysis import causal, heads
 from anchorlens.analysis.findings import Claim
+from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES
 from anchorlens.results import AttentionSample, Record, Results
 from anchorlens.visual import gallery
 from anchorlens.visual.attention import attention_view
@@ -34,6 +36,7 @@ def render_report(
     figures = {
         "main": _images(gallery.main_figures(results)),
         "controls": _images(gallery.warned(gallery.control_figures(results), results)),
+        "circuits": _images(gallery.circuit_figures(results)),
         "further": _images(gallery.warned([*experiments, *gallery.further_figures(results)], results)),
     }
     samples = _attention_views(results.attention, results.block != "question")
@@ -52,7 +55,8 @@ def render_report(
         blocked=gallery.blocked_words(results),
         detectors=results.extras.get("detectors", pd.DataFrame()).to_dict("records"),
         skipped=_skip_counts(results.examples),
-        skipped_patches=_skip_counts(_patched_examples(results)),
+        left_out=_skip_counts(_left_out(results)),
+        head_checks=_head_checks(results),
         noise_floors={name: about["noise_floor"] for name, about in sets.items() if about.get("noise_floor")},
         table=table,
         total=len(results.examples),
@@ -97,10 +101,20 @@ def _attention_views(
     return views
 
 
-def _patched_examples(results: Results) -> pd.DataFrame:
-    """The patches table with an example that several sweeps skipped for one reason counted once."""
-    patches = results.extras.get("patches", pd.DataFrame())
-    return patches if patches.empty else patches[["dataset", "id", "skipped"]].dropna().drop_duplicates()
+def _left_out(results: Results) -> pd.DataFrame:
+    """The examples that a sweep, a search for heads or a causal trace skipped, once for each reason."""
+    names = (PATCHES.table, KNOCKOUTS.table, heads.SCORES, causal.SCORES)
+    tables = [results.extras[name][["dataset", "id", "skipped"]] for name in names if name in results.extras]
+    return pd.concat(tables).dropna().drop_duplicates() if tables else pd.DataFrame()
+
+
+def _head_checks(results: Results) -> list[dict[Any, Any]]:
+    rows = (
+        heads.head_checks(results.extras[heads.HEADS]).to_dict("records")
+        if heads.HEADS in results.extras
+        else []
+    )
+    return [row | {"circuit": heads.circuit_words(row)} for row in rows]
 
 
 def _skip_counts(table: pd.DataFrame) -> list[tuple[str, str, int]]:

@@ -1,19 +1,24 @@
 """Figures of whole runs: each says what was knocked out, and warns of a probe that is near chance."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import PurePath
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from anchorlens.analysis import heads
 from anchorlens.analysis.caveats import about_answer_shares, about_probes
 from anchorlens.analysis.sources import BY_LAYER
 from anchorlens.analysis.summary import regrouped
+from anchorlens.analysis.sweeps import Sweep
 from anchorlens.analysis.tables import SOURCE_COLUMNS, empty
+from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.results import Results
+from anchorlens.visual.circuits import plot_causal_trace, plot_heads
 from anchorlens.visual.curves import KNOCKOUTS
 from anchorlens.visual.layout import add_notes
 from anchorlens.visual.sources import plot_sources
+from anchorlens.visual.sweeps import plot_sweeps
 
 
 def title(results: Results) -> str:
@@ -42,6 +47,42 @@ def source_panels(panels: Sequence[tuple[str, Results]], table: pd.DataFrame | N
         ]
         tables.append((heading, own))
     return add_notes(plot_sources(tables, [name for _, one in panels for name in one.probed()]), notes)
+
+
+def sweep_panels(
+    sweep: Sweep, panels: Sequence[tuple[str, Results, pd.DataFrame]], *, by: str | None = None
+) -> Figure:
+    """`panels` holds a title, a run and its rows of the sweep's table. A set that lacks a span is named."""
+    check_choice("by", by, (None, "pathway"))
+    curves, notes = [], []
+    for heading, results, table in panels:
+        if by and table["pathway"].isna().all():
+            raise AnchorlensError(f"{heading} has no probe for these sets, and so no pathways.")
+        curves.append((heading, own := sweep.paired_curves(table)))
+        found = _probe_notes(results, table) if by or (table["readout"] == "probe").any() else []
+        lacking = table[["dataset", "span"]].drop_duplicates().merge(own, how="left").query("n.isna()")
+        found += [f"{row.dataset}: no example is drawn for the {row.span}." for row in lacking.itertuples()]
+        notes += [f"{heading}, " * (len(panels) > 1) + text for text in found]
+    sets = [name for _, one, table in panels for name in (*one.probed(), *table["dataset"].unique())]
+    return add_notes(plot_sweeps(sweep, curves, sets, by is not None), notes)
+
+
+def head_panels(results: Results, tables: Mapping[str, pd.DataFrame]) -> Figure:
+    """One circuit, from its rows by head and by example."""
+    table = tables[heads.HEADS]
+    figure = plot_heads(title(results), table, heads.head_curves(tables[heads.SCORES]))
+    return add_notes(
+        figure, [*_probe_notes(results, table.query("readout == 'probe'")), *heads.about_heads(table)]
+    )
+
+
+def causal_panels(results: Results, means: pd.DataFrame) -> Figure:
+    notes = _probe_notes(results, means.query("readout == 'probe'"))
+    return add_notes(plot_causal_trace(title(results), means), notes)
+
+
+def _probe_notes(results: Results, table: pd.DataFrame) -> list[str]:
+    return [text for name, text in about_probes(results).items() if (table["dataset"] == name).any()]
 
 
 def plot_panels(plot: Callable[..., Figure], panels: Sequence[tuple[str, Results]], **options: str) -> Figure:

@@ -7,16 +7,15 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.visual.heatmap import draw_heatmap
+from anchorlens.visual.heatmap import draw_heatmap, draw_signed, largest, whole_ticks
 from anchorlens.visual.layout import GREY, SMALL_SIZE, empty_figure, label_axes, panel_grid
 from anchorlens.visual.lettering import inches, literal, plain, shorten, show_whitespace
 from anchorlens.visual.series import DASHED, PALETTE, floats, reference_line
+from anchorlens.visual.sweeps import ANSWER_CHANGE
 
 _CLEAN: dict[str, Any] = {"color": PALETTE[0], "linestyle": DASHED, "label": "Clean"}
 _KNOCKED_OUT: dict[str, Any] = {"color": PALETTE[1], "marker": "o", "markersize": 3.5, "label": "Knocked out"}
@@ -57,11 +56,14 @@ def plot_probe_scores(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def plot_patch_map(table: pd.DataFrame, *, title: str) -> Figure:
-    """The change in the answer's probability when one position is patched at one layer."""
+def plot_patch_map(table: pd.DataFrame, *, title: str, reading: str = "probability") -> Figure:
+    """The change in the `reading` when one position, or one head, is patched at one layer."""
     if table.empty:
         return empty_figure(title, "No position was patched.")
-    points = table.assign(change=100 * (table["after"] - table["before"]))
+    scale, label = (100, ANSWER_CHANGE) if reading == "probability" else (1, f"Change in the {reading}")
+    points = table.assign(change=scale * (table["after"] - table["before"]))
+    if "head" in table:
+        return _signed_heads(points, "change", title, label)
     grid = points.pivot(index="layer", columns="position", values="change")
     change = floats(grid)
     tokens = table.drop_duplicates("position").set_index("position")["token"]
@@ -73,9 +75,7 @@ def plot_patch_map(table: pd.DataFrame, *, title: str) -> Figure:
         right=1.3,
         bottom=0.5 + max(inches(label, SMALL_SIZE) for label in labels),
     )
-    limit = _largest(change)
-    label = "Change in the answer's\nprobability (points)"
-    draw_heatmap(axes, change, colours="RdBu", limits=(-limit, limit), scale_label=label)
+    draw_signed(axes, change, label)
     axes.set_xticks(range(0, len(tokens), step), labels, rotation=90, **literal())
     rows = range(0, len(grid), math.ceil(len(grid) / 10))
     axes.set_yticks(rows, [str(grid.index[row]) for row in rows])
@@ -88,18 +88,30 @@ def plot_head_map(clean: Float[np.ndarray, "layer head"]) -> Figure:
     weights = np.asarray(clean, dtype=float)
     if weights.ndim != 2 or not weights.size:
         raise AnchorlensError(f"A head map needs an array of shape [layer, head], not {list(weights.shape)}.")
-    figure, (axes,) = panel_grid(
-        ["Attention from the answer to the question"],
-        size=(float(np.clip(0.12 * weights.shape[1], 3.6, 7)), float(np.clip(0.06 * len(weights), 3.3, 6))),
-        right=1.15,
-    )
-    draw_heatmap(
-        axes, weights, colours="Blues", limits=(0, _largest(weights)), scale_label="Attention weight"
-    )
-    _whole_ticks(axes.xaxis)
-    _whole_ticks(axes.yaxis)
-    label_axes(axes, "Head", "Layer")
+    figure, axes = _head_panel("Attention from the answer to the question", *weights.shape)
+    draw_heatmap(axes, weights, colours="Blues", limits=(0, largest(weights)), scale_label="Attention weight")
     return figure
+
+
+def plot_head_effects(table: pd.DataFrame, read_layer: int | None) -> Figure:
+    """What the knockout does in each head alone."""
+    read = "answer's log-probability" if read_layer is None else f"probe's logit at layer {read_layer}"
+    return _signed_heads(table, "effect", "Knockout in one head at a time", f"Change in the\n{read}")
+
+
+def _signed_heads(table: pd.DataFrame, column: str, title: str, label: str) -> Figure:
+    values = floats(table.pivot(index="layer", columns="head", values=column))
+    figure, axes = _head_panel(title, *values.shape)
+    draw_signed(axes, values, label)
+    return figure
+
+
+def _head_panel(title: str, layers: int, heads: int) -> tuple[Figure, Axes]:
+    size = (float(np.clip(0.12 * heads, 3.6, 7)), float(np.clip(0.06 * layers, 3.3, 6)))
+    figure, (axes,) = panel_grid([title], size=size, right=1.4)
+    whole_ticks(axes.xaxis, axes.yaxis)
+    label_axes(axes, "Head", "Layer")
+    return figure, axes
 
 
 def _clean_and_knocked_out(
@@ -110,14 +122,5 @@ def _clean_and_knocked_out(
     axes.plot(floats(layers), floats(clean), marker="o" if len(layers) == 1 else "none", **_CLEAN)
     axes.plot(floats(layers), floats(knocked_out), clip_on=False, **_KNOCKED_OUT)
     axes.grid(axis="y", color=GREY, alpha=0.18, linewidth=0.6)
-    _whole_ticks(axes.xaxis)
+    whole_ticks(axes.xaxis)
     return figure, axes
-
-
-def _whole_ticks(axis: Axis) -> None:
-    axis.set_major_locator(MaxNLocator(9, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-
-
-def _largest(values: np.ndarray) -> float:
-    """The end of a colour scale: the largest magnitude, or 1 where all are 0."""
-    return float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1.0

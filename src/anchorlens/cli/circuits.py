@@ -1,0 +1,133 @@
+"""The commands that look at layers, heads and tokens."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from anchorlens.cli import options as flags
+from anchorlens.cli import printing
+from anchorlens.cli.on_a_run import on_a_run, save_plot
+from anchorlens.errors import check_choice
+
+Spans = Annotated[
+    list[str] | None, Option(help=f"{flags.SPANS}. By default question. Repeat to compare several.")
+]
+Sites = Annotated[
+    list[str] | None, Option(help="resid_post (the default), attn_out or mlp_out. Repeat for several.")
+]
+Readout = Annotated[str, Option(help="probe, or answer for the probability of the model's answer.")]
+ReadLayer = Annotated[int | None, Option(help="The probe's layer. By default two thirds up.")]
+
+
+@on_a_run
+def patch(
+    study: Any,
+    folder: Path,
+    span: Spans = None,
+    site: Sites = None,
+    source: Annotated[str, Option(help="donor, mean or zero.")] = "donor",
+    readout: Readout = "probe",
+    read_layer: ReadLayer = None,
+    dataset: flags.Datasets = None,
+    limit: flags.Limit = None,
+    output: flags.Picture = None,
+    by: flags.By = None,
+) -> None:
+    """Add an activation patching sweep to a run."""
+    check_choice("--by", by, (None, "pathway"))
+    sweeps = {"span": span or "question", "site": site or "resid_post", "source": source, "readout": readout}
+    result = study.patch(**sweeps, read_layer=read_layer, datasets=dataset, limit=limit)
+    printing.print_files(folder, "patches.parquet", "report.html")
+    save_plot(result, folder / "patch.png", output, by=by)
+
+
+@on_a_run
+def knockout(
+    study: Any,
+    folder: Path,
+    span: Spans = None,
+    queries: Annotated[
+        list[str] | None, Option(help="The span that may not look, or all. Repeat to compare several.")
+    ] = None,
+    window: Annotated[int, Option(help="How many layers are blocked at once.")] = 1,
+    readout: Readout = "probe",
+    read_layer: ReadLayer = None,
+    dataset: flags.Datasets = None,
+    limit: flags.Limit = None,
+    output: flags.Picture = None,
+    by: flags.By = None,
+) -> None:
+    """Add a knockout in each layer, or window of layers, to a run. Join spans with + to block them as one."""
+    check_choice("--by", by, (None, "pathway"))
+    sweeps = {
+        "span": list(map(_joined, span or ["question"])),
+        "queries": list(map(_joined, queries or ["all"])),
+    }
+    result = study.knockout(
+        **sweeps, window=window, readout=readout, read_layer=read_layer, datasets=dataset, limit=limit
+    )
+    printing.print_files(folder, "knockouts.parquet", "report.html")
+    save_plot(result, folder / "knockout.png", output, by=by)
+
+
+@on_a_run
+def heads(
+    study: Any,
+    folder: Path,
+    span: Annotated[str, Option(help=f"{flags.SPANS}. Join several with +.")] = "question",
+    queries: Annotated[str, Option(help="The span that may not look, or all.")] = "all",
+    readout: Readout = "probe",
+    read_layer: ReadLayer = None,
+    top: Annotated[int, Option(help="How many heads are checked by exact knockout.")] = 10,
+    exact: Annotated[bool, Option("--exact", help="Knock out every head alone.")] = False,
+    dataset: flags.Datasets = None,
+    limit: flags.Limit = None,
+    output: flags.Picture = None,
+) -> None:
+    """Find the heads that carry a span to the probe, or to the answer's probability."""
+    search = {"span": _joined(span), "queries": _joined(queries), "top": top, "exact": exact}
+    circuit = study.heads(**search, readout=readout, read_layer=read_layer, datasets=dataset, limit=limit)
+    named = [
+        ",".join(
+            f"{layer}.{head}"
+            for layer, head in circuit.top(min(top, row.checked, 3), dataset=row.dataset, verdict=row.verdict)
+        )
+        for row in circuit.checks.itertuples()
+    ]
+    printing.print_table(circuit.checks.assign(heads=named), printing.HEADS)
+    print(
+        "The heads' effects should add up to the full knockout's. intervene --heads takes the top heads as printed."
+    )
+    printing.print_files(folder, "tables/heads.parquet", "report.html")
+    save_plot(circuit, folder / "heads.png", output)
+
+
+@on_a_run
+def causal_trace(
+    study: Any,
+    folder: Path,
+    site: Sites = None,
+    window: Annotated[
+        int | None,
+        Option(help="Layers restored at once. By default 1 for resid_post, and else a fifth of them."),
+    ] = None,
+    noise: Annotated[float, Option(help="In standard deviations of the embeddings.")] = 3.0,
+    draws: Annotated[int, Option(help="Draws of noise for each example.")] = 3,
+    readout: Readout = "answer",
+    read_layer: ReadLayer = None,
+    dataset: flags.Datasets = None,
+    limit: flags.Limit = None,
+    output: flags.Picture = None,
+) -> None:
+    """Add noise to the subject, and find the layers and tokens that bring the answer back."""
+    tracing = {"site": site or "resid_post", "window": window, "noise": noise, "draws": draws}
+    result = study.causal_trace(
+        **tracing, readout=readout, read_layer=read_layer, datasets=dataset, limit=limit
+    )
+    printing.print_files(folder, "tables/causal_trace.parquet", "report.html")
+    save_plot(result, folder / "causal_trace.png", output)
+
+
+def _joined(spans: str) -> list[str] | None:
+    return None if spans == "all" else spans.split("+")

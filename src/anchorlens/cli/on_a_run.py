@@ -1,0 +1,43 @@
+"""What the commands that add to a finished run share."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import anchorlens as al
+from anchorlens.cli import options as flags
+from anchorlens.cli import printing
+
+
+def _open(
+    folder: flags.Folder,
+    model: flags.RunModel = None,
+    device: flags.Device = None,
+    device_map: flags.DeviceMap = None,
+    offload_folder: flags.OffloadFolder = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    batch_tokens: flags.BatchTokens = None,
+) -> Any:
+    return al.load(folder, model=model, **flags.loading(locals()))
+
+
+def on_a_run(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags of `_open`, and calls it with the study and its folder."""
+    folder, *shared = inspect.signature(_open).parameters.values()
+
+    @wraps(command)
+    def wrapped(**given: Any) -> None:
+        flags.check_picture(given.get("output"))
+        command(_open(given["folder"], **{flag.name: given.pop(flag.name) for flag in shared}), **given)
+
+    own = list(inspect.signature(command).parameters.values())[2:]
+    wrapped.__signature__ = inspect.Signature([folder, *own, *shared])  # type: ignore[attr-defined]
+    return wrapped
+
+
+def save_plot(result: Any, *paths: Path | None, **options: Any) -> None:
+    figure = result.plot(**options)
+    for path in filter(None, paths):
+        printing.save_figure(figure, path)
