@@ -57,8 +57,8 @@ KNOCKOUT_CURVE_COLUMNS = (
 HEAD_COLUMNS = (
     _of(str, "dataset verdict")
     | _of("int64", "layer head")
-    | _of(float, "effect low high exact held_out full")
-    | _of("int64", "n steps")
+    | _of(float, "effect low high exact held_out full steps")
+    | {"n": "int64"}
     | _BLOCKED
 )
 HEAD_SCORE_COLUMNS = (

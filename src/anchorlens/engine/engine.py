@@ -140,10 +140,11 @@ class Engine:
             donors = list(dict.fromkeys(edit.values for edit in edits.values()))
             layers = sorted({layer for edit in edits.values() for layer in edit.layers})
             found = self.run(donors, Activations(edits[takers[group[0]]].site, layers=layers))
-            read = dict(zip(donors, found, strict=True))
+            read = {
+                donor: dict(zip(layers, own, strict=True)) for donor, own in zip(donors, found, strict=True)
+            }
             for index, edit in edits.items():
-                values = dict(zip(layers, read[edit.values], strict=True))
-                passes[index] = replace(passes[index], edit=replace(edit, values=values))
+                passes[index] = replace(passes[index], edit=replace(edit, values=read[edit.values]))
         return passes
 
     def _failure(self, kind: type[Route]) -> str | None:

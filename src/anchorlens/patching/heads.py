@@ -4,11 +4,12 @@ The method is ours, and uses the integrated gradients of Sundararajan et al. (ar
 
 1. Each head gets a gate, which moves its pattern from clean (0) to knocked out (1).
 2. A head's effect is the gradient of the score on its gate, integrated as all gates go from 0 to 1 together. So the
-   effects add up to the full knockout's. The steps of the integral are doubled until they do.
+   effects add up to the full knockout's. The integral gets more steps until they do.
 3. The largest heads are knocked out alone.
 4. The examples are halved. The top k heads of each half are knocked out together in the other, as are k random heads.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -35,7 +36,7 @@ from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.seeding import generator
 from anchorlens.settings import check_integer
 
-_STEPS = (2, 4, 8, 16, 32)
+_FEWEST_STEPS, _MOST_STEPS = 2, 32
 _CLOSE_ENOUGH = 0.03
 _TOGETHER = (1, 2, 3, 5, 10, 20, 50, 100, 200, 500)
 _SHARD, _EXACT_SHARD = 64, 8
@@ -85,12 +86,7 @@ class _Search:
     def run(self, top: int, exact: bool) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
         """The map's columns, and the rows of the examples."""
         clean, full = self.full_knockout()
-        for steps in _STEPS:
-            effects = self.integrate(steps)
-            # Where the examples' effects cancel out, no number of steps need come within a share of their mean.
-            scale = max(abs(full.mean()), 0.1 * np.abs(full).mean())
-            if abs(effects.sum(1).mean() - full.mean()) <= _CLOSE_ENOUGH * scale:
-                break
+        effects, steps = self.screen(full)
         top, halves, mean = min(top, len(self.pairs)), self.halves(), effects.mean(0)
         sizes = [*(k for k in _TOGETHER if k < top), top]
         # With a single subject there is no other half. Its own heads stand in, and it is too small for a curve.
@@ -131,8 +127,26 @@ class _Search:
         clean, after = self._compute("full_knockout", self.passes, work, (), _SHARD).T
         return clean, after - clean
 
-    def integrate(self, steps: int) -> Float[np.ndarray, "example head"]:
-        """By Gauss's rule, which needs about half the steps of even ones."""
+    def screen(self, full: Float[np.ndarray, " example"]) -> tuple[Float[np.ndarray, "example head"], float]:
+        """The effects, and the mean number of steps. The examples that add up worst get more steps first."""
+        rows, steps = np.array(list(self.passes)), np.full(len(full), _FEWEST_STEPS)
+        effects = self.integrate(rows, _FEWEST_STEPS)
+        # Where the examples' effects cancel out, no number of steps need come within a share of their mean.
+        allowed = _CLOSE_ENOUGH * max(abs(full.mean()), 0.1 * np.abs(full).mean())
+        while abs((errors := effects.sum(1) - full).mean()) > allowed:
+            worst = _largest(np.where(steps < _MOST_STEPS, errors, 0), math.ceil(len(full) / 8))
+            if not len(worst := worst[steps[worst] < _MOST_STEPS]):
+                break
+            steps[worst] *= 2
+            for count in np.unique(steps[worst]).tolist():
+                own = worst[steps[worst] == count]
+                effects[own] = self.integrate(rows[own], count, delay=2)
+        return effects, float(steps.mean())
+
+    def integrate(
+        self, rows: Int[np.ndarray, " example"], steps: int, delay: float = 0
+    ) -> Float[np.ndarray, "example head"]:
+        """By Gauss's rule, which needs fewer steps than even ones."""
         points, weights = np.polynomial.legendre.leggauss(steps)
 
         def work(engine: Engine, passes: list[Any]) -> Tensor:
@@ -143,7 +157,8 @@ class _Search:
             slopes = torch.stack(engine.run(faded, Gradient(self.readout, torch.flatten)))
             return torch.from_numpy(weights / 2) @ slopes.double().unflatten(0, (len(passes), steps))
 
-        return self._compute("screening_heads", self.passes, work, steps, _SHARD)
+        jobs = {row: self.passes[row] for row in rows.tolist()}
+        return self._compute("screening_heads", jobs, work, steps, _SHARD, delay)
 
     def halves(self) -> Int[np.ndarray, " example"]:
         """0 or 1 for each example. A subject's examples stay together."""
@@ -175,8 +190,10 @@ class _Search:
         scores = self._compute("checking_heads", jobs, work, singles, _EXACT_SHARD)
         return np.split(scores[:, 1:] - scores[:, :1], [len(alone), len(alone) + len(sizes)], axis=1)
 
-    def _compute(self, step: str, jobs: dict[int, Any], work: Any, inputs: object, size: int) -> np.ndarray:
-        found = self.examples.compute(step, jobs, work, [self.readout, self.shape, inputs], size)
+    def _compute(
+        self, step: str, jobs: dict[int, Any], work: Any, inputs: object, size: int, delay: float = 0
+    ) -> np.ndarray:
+        found = self.examples.compute(step, jobs, work, [self.readout, self.shape, inputs], size, delay)
         return np.stack(list(found.values()))
 
 

@@ -177,6 +177,7 @@ class ExampleSet:
         work: Callable[[Engine, list[Job]], Tensor],
         inputs: object,
         size: int,
+        delay: float = 0,
     ) -> dict[int, np.ndarray]:
         """By row, what `work` gives for each job, `size` at a time. The jobs and `inputs` must determine it."""
 
@@ -186,7 +187,9 @@ class ExampleSet:
             ].numpy()
 
         shards = split_into_shards([self.examples[row] for row in jobs], size)
-        found = self.runner.map(f"{self.name}: {step.replace('_', ' ')}", list(jobs.values()), shard, shards)
+        found = self.runner.map(
+            f"{self.name}: {step.replace('_', ' ')}", list(jobs.values()), shard, shards, delay
+        )
         return dict(zip(jobs, found, strict=True))
 
     def about(self, row: int) -> dict[str, Any]:

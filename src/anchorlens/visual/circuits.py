@@ -17,7 +17,7 @@ from anchorlens.visual.series import DOTTED, SOLID, Style, draw_lines, floats, r
 from anchorlens.visual.sweeps import SITE_NAMES
 
 _VERDICTS = {"right": "“Right” verdicts", "wrong": "“Wrong” verdicts", "all": "All examples"}
-_VERDICT_COLOURS = dict(zip(_VERDICTS.values(), ("#000000", "#8a8a8a", "#000000"), strict=True))
+_VERDICT_COLOURS = dict(zip(_VERDICTS.values(), ("#332288", "#999933", "#332288"), strict=True))
 _CHOICES = {"top": Style("Top heads", SOLID), "random": Style("Random heads", DOTTED)}
 _MARKED = 3
 
@@ -68,9 +68,9 @@ def plot_causal_trace(model: str, means: pd.DataFrame) -> Figure:
         heading=f"{model}: what returns when one clean activation is restored",
         max_columns=1 if len(traces) < 4 else 2,
         size=(3.9, 1.45),
-        left=2.15,
+        left=2.4,
         right=1.05,
-        gap=3.1,
+        gap=3.35,
         bottom=0.55,
     )
     for axes, (key, rows) in zip(all_axes, traces, strict=True):

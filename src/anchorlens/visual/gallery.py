@@ -183,7 +183,7 @@ def circuit_figures(results: Results) -> Iterator[Exhibit]:
             "Each cell is one head's part of the full knockout's effect, by integrated gradients. "
             "Red lowers the score. Head 12.3 is head 3 of layer 12. The lines check the map: the top heads are "
             "chosen on half of the examples, and knocked out together in the other half. At 1 they do as much "
-            "as all heads.",
+            "as all heads. They can do more, because some heads push the other way.",
             head_panels(results, {heads.HEADS: rows, heads.SCORES: scores}),
         )
     if causal.MEANS in extras:
