@@ -52,10 +52,10 @@ def knocking_out(blocked, layers, mode="mask", *, heads=None, queries=None):
     return edit
 
 
-def forward(model, tokens, *, site="resid_post", edit=None, patch=None):
+def forward(model, tokens, *, site="resid_post", edit=None, patch=None, noise=None):
     """The logits [pos, vocab] and the site's activations [layer, pos, d_model].
 
-    `patch` is (layer, site, positions, values), or a list of them.
+    `patch` is (layer, site, positions, values), or a list of them. `noise` [pos, d_model] is added to the embeddings.
     """
     seen, handles = [], []
 
@@ -66,6 +66,8 @@ def forward(model, tokens, *, site="resid_post", edit=None, patch=None):
         first(output)[0, list(positions)] = values
 
     try:
+        if noise is not None:
+            handles.append(model.get_input_embeddings().register_forward_hook(lambda *seen: seen[2] + noise))
         for one in [patch] if isinstance(patch, tuple) else patch or []:
             handles.append(module_at(model, *one[:2]).register_forward_hook(partial(overwrite, *one[2:])))
         for layer in range(len(blocks(model))):
@@ -91,6 +93,15 @@ def greedy(model, prompt, count, stop_ids=(0, 1)):
 
 def probability(logits, tokens, positions):
     return float(torch.stack([logits[at - 1].softmax(-1)[tokens[at]] for at in positions]).double().prod())
+
+
+def noise(model, length, positions, seed, size=3):
+    """Noise at `positions` of a row, of `size` standard deviations of the embeddings."""
+    weight = model.get_input_embeddings().weight.detach()
+    added = torch.zeros(length, weight.shape[1])
+    drawn = torch.randn(len(positions), weight.shape[1], generator=torch.Generator().manual_seed(seed))
+    added[list(positions)] = drawn * size * weight.std()
+    return added
 
 
 def probe(study, example, layer, activation):

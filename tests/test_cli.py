@@ -50,6 +50,24 @@ def test_output_survives_an_ascii_terminal(tmp_path):
     assert b"inspect" in subprocess.check_output([*command, "--help"], env=env)
 
 
+def test_layers_and_heads_are_saved_drawn_and_reported(cli, model_of, tmp_path, monkeypatch):
+    with monkeypatch.context() as quick:
+        quick.setattr("anchorlens.reporting.render_report", lambda *_, **__: "report")
+        quick.setattr("anchorlens.visual.layout.Picture.savefig", lambda *_, **__: None)
+        al.run(model_of(), "rows.csv", out="run", sources=False, progress=False)
+        assert cli("knockout", "run", "--span", "subject+property", "--queries", "answer", "--limit", 4)[0] == 0
+        assert cli("causal-trace", "run", "--site", "mlp_out", "--draws", 1, "--limit", 4)[0] == 0
+    status, output, _ = cli("heads", "run", "--top", 3, "--limit", 12)
+    study, page = al.load("run"), (tmp_path / "run/report.html").read_text()
+    first = study.tables["heads"].query("verdict == 'right'")
+    assert status == 0 and f"{first['full'].iloc[0]:.2f}" in output
+    assert (tmp_path / "run/heads.png").stat().st_size > 10_000
+    assert set(study.tables["knockouts"]["span"]) == {"subject+property"}
+    assert set(study.tables["causal_trace"]["site"]) == {"mlp_out"}
+    for title in ("Knockout by layer", "Heads that carry the question", "Checks on the heads", "Causal trace"):
+        assert title in page
+
+
 def test_a_run_and_everything_added_to_it(cli, folder_of, tmp_path):
     status, output, errors = cli(
         "run", "--model", folder_of(max_position_embeddings=256), "--data", "[b]Mine=rows.csv"

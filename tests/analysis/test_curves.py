@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from anchorlens.analysis import tables
-from anchorlens.analysis.curves import patch_curves
+from anchorlens.analysis.sweeps import PATCHES
 from anchorlens.analysis.pathways import delta_p, effects_table
 from anchorlens.analysis.summary import analyse
 from anchorlens.errors import AnchorlensError
@@ -73,13 +73,13 @@ def test_patch_curves_equal_a_plain_groupby():
         )
     ]
     patches = pd.DataFrame([*rows, shared | {"id": "x", "readout": "probe", "skipped": "no donor"}])
-    curves = patch_curves(patches)
+    curves = PATCHES.curves(patches)
     keys = ["readout", "pathway", "patched_layer"]
     both = pd.concat([patches, patches.assign(pathway="all")])
     expected = both.groupby(keys)["delta"].agg(["size", "mean"])
     np.testing.assert_allclose(curves.sort_values(keys)[["n", "delta"]], expected)
     assert curves["read_layer"].isna().tolist() == (curves["readout"] == "answer").tolist()
     assert ((curves["delta_low"] < curves["delta"]) & (curves["delta"] < curves["delta_high"])).all()
-    pd.testing.assert_frame_equal(patch_curves(patches.tail(1)), tables.empty(tables.PATCH_CURVE_COLUMNS))
+    pd.testing.assert_frame_equal(PATCHES.curves(patches.tail(1)), tables.empty(tables.PATCH_CURVE_COLUMNS))
     with pytest.raises(AnchorlensError, match="repeat"):
-        patch_curves(pd.concat([patches, patches]))
+        PATCHES.curves(pd.concat([patches, patches]))

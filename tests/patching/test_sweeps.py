@@ -1,38 +1,38 @@
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
 import reference
 import tiny
 import torch
+from drawing import drawn
 
 import anchorlens as al
+from anchorlens.donors import stretch
 from anchorlens.pipeline.example_set import ExampleSet
-
-
-def by_id(study):
-    return {example.id: example for example in study.examples.dropna(subset="fold").itertuples()}
 
 
 @pytest.mark.parametrize("site", ["resid_post", "attn_out", "mlp_out"])
 @pytest.mark.parametrize(
     ("span", "readout"), [("question", "probe"), ("answer", "probe"), ("question", "answer")]
 )
-def test_donor_patching_equals_plain_transformers(study, plain, site, span, readout):
+def test_donor_patching_equals_plain_transformers(study, plain, by_id, site, span, readout):
     table, examples = study.patch(span=span, site=site, readout=readout, limit=12).table, by_id(study)
     verdicts = study.effects.query("layer == 2 and condition == 'knockout'").set_index("id")["p_clean"]
-    done = table[table["skipped"].isna()]
-    assert set(done["patched_layer"]) == set(range(2 if readout == "probe" else 3))
-    assert table.loc[table["skipped"].notna(), "skipped"].str.startswith("no donor").all()
-    for row in done.itertuples():
+    assert set(table["patched_layer"]) == set(range(2 if readout == "probe" else 3))
+    assert table["skipped"].isna().all()
+    for row in table.itertuples():
         example, donor = examples[row.id], examples[row.donor]
         assert donor.fold == example.fold
         assert (verdicts[donor.id] > 0.5) != (verdicts[example.id] > 0.5)
-        values = reference.forward(plain, donor.token_ids, site=site)[1][
-            row.patched_layer, getattr(donor, f"{span}_positions")
-        ]
+        own, lent = (getattr(one, f"{span}_positions") for one in (example, donor))
+        assert row.stretched == (len(own) != len(lent))
+        states = reference.forward(plain, donor.token_ids, site=site)[1]
+        values = states[row.patched_layer, list(stretch(lent, len(own)))]
         for patch, found in (
             (None, row.before),
-            ((row.patched_layer, site, getattr(example, f"{span}_positions"), values), row.after),
+            ((row.patched_layer, site, own, values), row.after),
         ):
             logits, states = reference.forward(plain, example.token_ids, patch=patch)
             if readout == "probe":
@@ -49,7 +49,7 @@ def test_donor_patching_equals_plain_transformers(study, plain, site, span, read
 
 @pytest.mark.parametrize("family", ["mistral", "gpt2", "pythia", "gemma2"])
 @pytest.mark.parametrize("source", ["mean", "zero"])
-def test_mean_and_zero_patching_on_other_families(model_of, folder_of, kind, family, source):
+def test_mean_and_zero_patching_on_other_families(model_of, folder_of, by_id, kind, family, source):
     study, plain = (
         al.run(model_of(family, kind), tiny.answered(), progress=False),
         tiny.plain(folder_of(family)),
@@ -112,10 +112,71 @@ def test_the_answer_readout_needs_no_probe(model):
         study.patch()
 
 
+def test_a_donor_is_stretched_with_its_ends_in_place():
+    assert stretch([3, 4, 9], 5)[::2] == (3, 4, 9)
+    for have, want in product(range(1, 30), repeat=2):
+        found = stretch(range(10, 10 + have), want)
+        assert (len(found), found[-1], sorted(found)) == (want, 9 + have, list(found))
+        assert (found[0] == 10 or want == 1) and len(set(found)) == min(have, want)
+
+
+def test_the_context_is_patched_and_blocked_like_any_span(model, plain, by_id):
+    rows = [row | {"context": "Lima is far" + " away" * (at % 7)} for at, row in enumerate(tiny.answered())]
+    study = al.run(model, rows, sources=False, progress=False)
+    examples, patched = by_id(study), study.patch(span="context", limit=8).table
+    assert patched["stretched"].any()
+    for row in pd.concat([patched, study.knockout(span="context", limit=4).table]).itertuples():
+        example = examples[row.id]
+        own, change = example.context_positions, {}
+        if pd.isna(row.donor):
+            change["edit"] = reference.knocking_out(own, [row.layer])
+        else:
+            donor, layer = examples[row.donor], row.patched_layer
+            lent = list(stretch(donor.context_positions, len(own)))
+            change["patch"] = (layer, "resid_post", own, reference.forward(plain, donor.token_ids)[1][layer, lent])
+        state = reference.forward(plain, example.token_ids, **change)[1][2, example.probe_position]
+        assert row.after == pytest.approx(reference.probe(study, example, 2, state), abs=1e-4)
+
+
+@pytest.mark.parametrize(("readout", "window"), [("probe", 1), ("answer", 2)])
+def test_knockout_by_layer_equals_plain_transformers(study, plain, by_id, readout, window):
+    spans, queries = ["subject", ["subject", "property"]], [None, "last_prompt_token"]
+    result = study.knockout(span=spans, queries=queries, window=window, readout=readout, limit=3)
+    assert len(result.table) == 4 * 3 * 3
+    for row in result.table.itertuples():
+        example = by_id(study)[row.id]
+        keys = [at for name in row.span.split("+") for at in getattr(example, f"{name}_positions")]
+        looking = None if row.queries == "all" else [example.prompt_length - 1]
+        edit = reference.knocking_out(keys, range(row.layer, row.layer + window), queries=looking)
+        logits, states = reference.forward(plain, example.token_ids, edit=edit)
+        if readout == "probe":
+            expected = reference.probe(study, example, 2, states[2, example.probe_position])
+        else:
+            expected = reference.probability(logits, example.token_ids, example.answer_positions)
+        assert row.after == pytest.approx(expected, rel=1e-3, abs=0)
+
+
+def test_spans_and_models_are_drawn_side_by_side(model_of):
+    study = al.run(model_of(), {"Tiny": tiny.answered()}, sources=False, progress=False)
+    with pytest.raises(al.AnchorlensError, match="Run patch"):
+        al.plot_patch(study)
+    blocked = study.knockout(span=["subject", "property"], queries="answer")
+    expected = blocked.table.query("span == 'subject'").groupby("layer")["delta"].mean()
+    np.testing.assert_allclose(drawn(blocked.plot().axes[0], "Subject hidden from the answer (Tiny)"), expected)
+    patched = study.patch(span=["question", "answer"], site="attn_out")
+    expected = patched.table.query("span == 'answer'").groupby("patched_layer")["delta"].mean()
+    for title, axes in zip("ab", al.plot_patch({"a": patched, "b": study}).axes, strict=True):
+        assert axes.get_title().startswith(title) and axes.get_title().endswith("n = 60")
+        np.testing.assert_allclose(drawn(axes, "Answer patch (Tiny)"), expected)
+    assert len(patched.plot(by="pathway").axes) == 2
+
+
 def test_mistakes_name_the_valid_values(study):
     for options, message in [
         ({"span": "answer", "readout": "answer"}, "before the answer appears"),
-        ({"span": "subject"}, "'question', 'answer', 'last_prompt_token'"),
+        ({"span": "subjects"}, "'subject'"),
+        ({"span": "context"}, "applies to no example: no token of the context"),
+        ({"span": []}, "at least one"),
         ({"site": "resid"}, "'resid_post'"),
         ({"read_layer": 3}, "from 0 to 2"),
         ({"read_layer": 0}, "at least 1"),

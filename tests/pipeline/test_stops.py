@@ -134,6 +134,7 @@ def test_ctrl_c_or_a_full_disk_leaves_whole_files_for_other_readers(run, model_o
 WORK = {
     "run": lambda study: None,
     "patch": lambda study: study.patch(span=["question", "answer"], source="zero"),
+    "heads": lambda study: study.heads(limit=12, top=2),
     "token_patch": lambda study: study.token_patch(),
     "answer_only": lambda study: study.answer_only(),
     "saliency": lambda study: study.saliency(),

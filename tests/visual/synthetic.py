@@ -76,28 +76,33 @@ def make_controls(sets=SETS, layers=12):
     }
 
 
+def make_patches(sets=SETS, layers=12):
+    """Question and answer patches under the probe, and question patches under the answer. Two have no answer donor."""
+    sweep = {"dataset": sets, "id": list(map(str, range(42))), "patched_layer": range(layers - 1)}
+    table = pd.concat(
+        [
+            product(**sweep, span=["question", "answer"], readout=["probe"]),
+            product(**sweep, span=["question"], readout=["answer"]),
+        ],
+        ignore_index=True,
+    )
+    number = table["id"].astype(int)
+    return table.assign(
+        site="resid_post",
+        source="donor",
+        read_layer=layers - 1,
+        group=table["id"],
+        pathway=np.where(number % 2, "Q", "A"),
+        delta=np.random.default_rng(0).normal(4 * table["patched_layer"] - 60, 9),
+        skipped=np.where((table["span"] == "answer") & (number < 2), "no donor", None),
+    )
+
+
 def make_extras(sets=SETS, layers=12):
     rng = np.random.default_rng(0)
     saliency = product(dataset=sets, id=[str(index) for index in range(200)], layer=[0, layers - 1])
     saliency["pathway"] = rng.choice(["Q", "A"], len(saliency))
     saliency["saliency"] = 10 ** rng.normal(np.where(saliency["pathway"] == "Q", -3, -4.5), 0.4)
-    sweep = {"dataset": sets, "source": ["donor"], "site": ["resid_post"], "patched_layer": range(layers - 1)}
-    patch = pd.concat(
-        [
-            product(
-                **sweep,
-                span=["question", "answer"],
-                readout=["probe"],
-                read_layer=[layers - 1],
-                pathway=["Q", "A", "all"],
-            ),
-            product(**sweep, span=["question"], readout=["answer"], read_layer=[np.nan], pathway=["all"]),
-        ],
-        ignore_index=True,
-    )
-    patch = with_estimate(
-        patch, "delta", np.where(patch["pathway"] == "A", -5, 4 * patch["patched_layer"] - 60), 3
-    )
     names = ["min_token_probability", "probe", "mixture", "combined"]
     detectors = with_estimate(
         with_estimate(product(dataset=sets, detector=names), "auc", 0.85, 0.02), "gain", 2, 1
@@ -106,8 +111,7 @@ def make_extras(sets=SETS, layers=12):
     return {
         "saliency": saliency,
         "idk": product(dataset=sets, id=["0"], response=["I don't know"], refused=[True]),
-        "patches": product(dataset=sets, id=["0", "1"], span=["question", "answer"], skipped=["no donor"]),
-        "patch_curves": patch.assign(n=50),
+        "patches": make_patches(sets, layers),
         "detectors": detectors.assign(n=100, auc_within_relation=0.7, ece=0.05, passes=1),
         "transfer": transfer.assign(auc=rng.uniform(0.45, 0.95, len(transfer))),
     }

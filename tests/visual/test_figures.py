@@ -210,14 +210,6 @@ LINES = [
         "value",
         {"measure": "idk_rate", "pathway": "A"},
     ),
-    (
-        experiments.plot_patch,
-        EXTRAS["patch_curves"],
-        1,
-        "Q-Anchored",
-        "delta",
-        {"span": "answer", "pathway": "Q"},
-    ),
 ]
 
 
@@ -227,15 +219,6 @@ def test_each_figure_draws_its_own_rows_and_says_why_when_it_has_none(case):
     drawn = line(plot(table).axes[panel], f"{label} (NQ)")
     np.testing.assert_array_equal(drawn.get_ydata(), rows(table, dataset="NQ", **where)[column])
     assert notes(plot(table.iloc[:0]).axes[0])
-
-
-def test_patch_panels_mark_the_ceiling_and_name_the_answer_readout():
-    question, answer, own_answer = experiments.plot_patch(EXTRAS["patch_curves"]).axes
-    assert ["ceiling" in axes.get_title() for axes in (question, answer, own_answer)] == [False, True, False]
-    assert question.get_ylabel() == "ΔP"
-    assert question.get_ylim() == answer.get_ylim()
-    assert "answer's" in own_answer.get_ylabel() and "ΔP" not in own_answer.get_ylabel()
-    assert len(line(own_answer, "All examples (NQ)").get_xdata()) == 11
 
 
 def test_saliency_counts_every_example_of_the_layer():

@@ -47,7 +47,7 @@ def test_the_report_opens_offline_with_every_part_drawn(report, open_page, wait_
     assert "Mind <b>this</b>." in page.inner_text("#findings")
     assert "TriviaQA\tno answer <i>\t1" in page.inner_text("#overview")
     assert "PopQA\t32\t0.25%\t1.500" in page.inner_text("#overview")
-    assert "PopQA\tno donor\t2" in page.inner_text("#further")
+    assert "PopQA\tno donor\t2" in page.inner_text("#circuits")
     assert "Q: {question}\n<s>A:" in page.inner_text("#settings")
     assert page.locator(".al-tokens").last.locator("bdi").all_inner_texts()[2:-2] == HOSTILE
 

@@ -1,0 +1,63 @@
+"""Find the heads of two small models, patch their questions and answers, and trace gpt2-medium, for docs/results.md.
+
+Finished steps are kept in runs/circuits, so the command can be stopped and started again.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import anchorlens as al
+
+MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+RUNS, PICTURES = Path("runs/circuits"), Path("docs/assets")
+
+
+def steepest_step(study: al.Study) -> int:
+    """The layer at which the mean ΔP falls most. It is chosen before any head is looked at."""
+    knocked_out = study.effects[study.effects["condition"] == "knockout"]
+    return int(knocked_out.groupby("layer")["delta_p"].mean().diff().idxmin())
+
+
+def print_rows(model: str, circuit: al.Circuit) -> None:
+    curves = circuit.curves.set_index(["dataset", "verdict", "heads", "k"]).sort_index()
+    for row in circuit.checks[circuit.checks["verdict"] == "right"].itertuples():
+        top, by_chance = (curves.loc[row.dataset, "right", *one] for one in (("top", 3), ("random", 10)))
+        heads = ", ".join(f"{layer}.{head}" for layer, head in circuit.top(3, dataset=row.dataset))
+        shares = [f"{one.share:z.2f} ({one.low:z.2f} to {one.high:z.2f})" for one in (top, by_chance)]
+        cells = [model, row.read_layer, row.dataset, row.n, f"{row.full:.2f}", f"{row.total:.2f}", heads]
+        print("|", " | ".join(map(str, [*cells, *shares])), "|")
+
+
+def study_model(name: str) -> al.Experiment:
+    study = al.run(MODELS[name], dtype="float32", sources=False, out=RUNS / name)
+    circuit = study.heads(read_layer=steepest_step(study), datasets=["Countries", "Places"])
+    circuit.plot().savefig(PICTURES / f"heads-{name}.png", dpi=110)
+    print_rows(name, circuit)
+    return study.patch(span=["question", "answer"], site="attn_out", datasets="Places", limit=150)
+
+
+def trace_facts(file: Path) -> None:
+    options = {"prompt": "raw", "add_bos": True, "max_new_tokens": 1, "dtype": "float32", "sources": False}
+    asked = al.run("gpt2-medium", file, limit=400, out=RUNS / "asked", **options).examples
+    known = set(asked.loc[asked["correct"].fillna(False), "id"])
+    rows = [row for row in json.loads(file.read_text()) if str(row["known_id"]) in known]
+    print(f"gpt2-medium gives the answer to {len(rows)} of {len(asked)} facts as its first token.")
+    study = al.run("gpt2-medium", {"Known facts": rows}, out=RUNS / "known", reuse=RUNS / "asked", **options)
+    traced = study.causal_trace(site=["resid_post", "mlp_out", "attn_out"], draws=1, limit=100)
+    traced.plot().savefig(PICTURES / "causal-trace.png", dpi=110)
+    print(traced.table.loc[traced.table.groupby(["site", "role"])["effect"].idxmax()].to_string())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--facts", type=Path, help="known_1000.json; without it nothing is traced")
+    facts = parser.parse_args().facts
+    patches = {name: study_model(name) for name in MODELS}
+    al.plot_patch(patches).savefig(PICTURES / "patch.png", dpi=110)
+    if facts:
+        trace_facts(facts)
+
+
+if __name__ == "__main__":
+    main()
