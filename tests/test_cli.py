@@ -55,7 +55,9 @@ def test_layers_and_heads_are_saved_drawn_and_reported(cli, model_of, tmp_path, 
         quick.setattr("anchorlens.reporting.render_report", lambda *_, **__: "report")
         quick.setattr("anchorlens.visual.layout.Picture.savefig", lambda *_, **__: None)
         al.run(model_of(), "rows.csv", out="run", sources=False, progress=False)
-        assert cli("knockout", "run", "--span", "subject+property", "--queries", "answer", "--limit", 4)[0] == 0
+        assert (
+            cli("knockout", "run", "--span", "subject+property", "--queries", "answer", "--limit", 4)[0] == 0
+        )
         assert cli("causal-trace", "run", "--site", "mlp_out", "--draws", 1, "--limit", 4)[0] == 0
     status, output, _ = cli("heads", "run", "--top", 3, "--limit", 12)
     study, page = al.load("run"), (tmp_path / "run/report.html").read_text()
@@ -64,7 +66,12 @@ def test_layers_and_heads_are_saved_drawn_and_reported(cli, model_of, tmp_path, 
     assert (tmp_path / "run/heads.png").stat().st_size > 10_000
     assert set(study.tables["knockouts"]["span"]) == {"subject+property"}
     assert set(study.tables["causal_trace"]["site"]) == {"mlp_out"}
-    for title in ("Knockout by layer", "Heads that carry the question", "Checks on the heads", "Causal trace"):
+    for title in (
+        "Knockout by layer",
+        "Heads that carry the question",
+        "Checks on the heads",
+        "Causal trace",
+    ):
         assert title in page
 
 

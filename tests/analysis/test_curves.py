@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 from anchorlens.analysis import tables
-from anchorlens.analysis.sweeps import PATCHES
 from anchorlens.analysis.pathways import delta_p, effects_table
 from anchorlens.analysis.summary import analyse
+from anchorlens.analysis.sweeps import PATCHES
 from anchorlens.errors import AnchorlensError
 
 

@@ -12,11 +12,18 @@ from anchorlens.patching.causal import CausalTrace, token_roles
 
 @pytest.mark.parametrize(
     ("family", "site", "window", "readout"),
-    [("llama3", "resid_post", 1, "probe"), ("gpt2", "mlp_out", 2, "answer"), ("pythia", "attn_out", 2, "answer")],
+    [
+        ("llama3", "resid_post", 1, "probe"),
+        ("gpt2", "mlp_out", 2, "answer"),
+        ("pythia", "attn_out", 2, "answer"),
+    ],
 )
 def test_a_trace_equals_plain_transformers(model_of, folder_of, by_id, kind, family, site, window, readout):
     rows = tiny.answered(60 if readout == "probe" else 3)
-    study, plain = al.run(model_of(family, kind), rows, sources=False, progress=False), tiny.plain(folder_of(family))
+    study, plain = (
+        al.run(model_of(family, kind), rows, sources=False, progress=False),
+        tiny.plain(folder_of(family)),
+    )
     options = {"site": site, "window": window, "noise": 3.0, "draws": 2, "readout": readout, "read_layer": 2}
     result, scores = study.causal_trace(**options, limit=3), study.tables["causal_scores"]
     examples = study._examples(study._runner, scores["dataset"][0])
@@ -39,16 +46,22 @@ def test_a_trace_equals_plain_transformers(model_of, folder_of, by_id, kind, fam
         ]
         corrupted = np.mean([percent(example, noise=noise) for noise in noises])
         close = {"rel": 1e-3, "abs": 1e-3 * max(clean, corrupted)}
-        assert own["clean"].iloc[0] - own["corrupted"].iloc[0] == pytest.approx(sign * (clean - corrupted), **close)
+        assert own["clean"].iloc[0] - own["corrupted"].iloc[0] == pytest.approx(
+            sign * (clean - corrupted), **close
+        )
         for row in own.itertuples():
             layers, restored = range(row.layer, min(row.layer + window, 3)), []
             for noise, (_, tokens) in zip(noises, drawn[id], strict=True):
-                patch = [(layer, site, [tokens[row.role]], states[layer, tokens[row.role]]) for layer in layers]
+                patch = [
+                    (layer, site, [tokens[row.role]], states[layer, tokens[row.role]]) for layer in layers
+                ]
                 restored.append(percent(example, noise=noise, patch=patch))
             assert row.effect == pytest.approx(sign * (np.mean(restored) - corrupted), **close)
 
     means = scores.pivot_table(index="role", columns="layer", values="effect").reindex(list(ROLES))
-    np.testing.assert_allclose(result.plot().axes[0].images[0].get_array().filled(np.nan), means.astype(float))
+    np.testing.assert_allclose(
+        result.plot().axes[0].images[0].get_array().filled(np.nan), means.astype(float)
+    )
 
 
 def test_roles_by_hand():

@@ -28,7 +28,13 @@ def effect(study, plain, examples, readout, heads, mode="mask"):
     """The mean change when the question is knocked out in `heads`."""
     return np.mean(
         [
-            score(study, plain, one, readout, reference.knocking_out(one.blocked_positions, range(3), mode, heads=heads))
+            score(
+                study,
+                plain,
+                one,
+                readout,
+                reference.knocking_out(one.blocked_positions, range(3), mode, heads=heads),
+            )
             - score(study, plain, one, readout)
             for one in examples
         ]
@@ -36,13 +42,14 @@ def effect(study, plain, examples, readout, heads, mode="mask"):
 
 
 @pytest.mark.parametrize(
-    ("family", "readout", "mode"), [("llama3", "probe", "mask"), ("gpt2", "answer", "mask"), ("gemma2", "answer", "zero")]
+    ("family", "readout", "mode"),
+    [("llama3", "probe", "mask"), ("gpt2", "answer", "mask"), ("gemma2", "answer", "zero")],
 )
 def test_exact_effects_equal_plain_transformers(model_of, folder_of, by_id, kind, family, readout, mode):
     study = run(model_of(family, kind), 60 if readout == "probe" else 6, mode=mode)
     plain, circuit = tiny.plain(folder_of(family)), study.heads(readout=readout, exact=True, top=2, limit=6)
     for verdict, rows in circuit.table.groupby("verdict"):
-        scores = study.tables["head_scores"].query("verdict == @verdict")
+        scores = study.tables["head_scores"].query(f"verdict == {verdict!r}")
         examples = [by_id(study)[id] for id in scores["id"].unique()]
         expected = [effect(study, plain, examples, readout, [at], mode) for at in np.ndindex(3, 4)]
         np.testing.assert_allclose(rows["exact"], expected, atol=2e-4)
@@ -95,7 +102,9 @@ def test_a_planted_head_is_found_drawn_and_passed_on(planted, by_id):
         edits = (None, reference.knocking_out(example.blocked_positions, range(3)))
         clean, blocked = (reference.forward(plain, prompt, edit=edit)[0][-1] for edit in edits)
         words = (model.tokenizer.decode(token) for token in (clean - blocked).argsort(descending=True))
-        row["response"] = next(word for word in words if word[0] == " " and word[1:].istitle() and len(word) > 3).strip()
+        row["response"] = next(
+            word for word in words if word[0] == " " and word[1:].istitle() and len(word) > 3
+        ).strip()
     study = al.run(model, {"Tiny": rows}, sources=False, progress=False)
     circuit = study.heads(readout="answer", top=3)
     assert (circuit.top(1), circuit.warnings) == ([PLANTED], [])
@@ -103,7 +112,9 @@ def test_a_planted_head_is_found_drawn_and_passed_on(planted, by_id):
     assert shares["top", 1] == pytest.approx(1, abs=0.05) and shares["random", 1] < 0.3
 
     heads, check = (axes for axes in circuit.plot().axes if axes.get_title())
-    np.testing.assert_array_equal(heads.images[0].get_array(), circuit.table["effect"].to_numpy().reshape(3, 4))
+    np.testing.assert_array_equal(
+        heads.images[0].get_array(), circuit.table["effect"].to_numpy().reshape(3, 4)
+    )
     assert "Top heads: 1.2" in heads.get_title()
     np.testing.assert_array_equal(drawn(check, "Top heads (All examples)"), shares["top"])
     assert "Layer 1" in circuit.attention(1)._repr_html_()

@@ -133,7 +133,12 @@ def test_the_context_is_patched_and_blocked_like_any_span(model, plain, by_id):
         else:
             donor, layer = examples[row.donor], row.patched_layer
             lent = list(stretch(donor.context_positions, len(own)))
-            change["patch"] = (layer, "resid_post", own, reference.forward(plain, donor.token_ids)[1][layer, lent])
+            change["patch"] = (
+                layer,
+                "resid_post",
+                own,
+                reference.forward(plain, donor.token_ids)[1][layer, lent],
+            )
         state = reference.forward(plain, example.token_ids, **change)[1][2, example.probe_position]
         assert row.after == pytest.approx(reference.probe(study, example, 2, state), abs=1e-4)
 
@@ -162,7 +167,9 @@ def test_spans_and_models_are_drawn_side_by_side(model_of):
         al.plot_patch(study)
     blocked = study.knockout(span=["subject", "property"], queries="answer")
     expected = blocked.table.query("span == 'subject'").groupby("layer")["delta"].mean()
-    np.testing.assert_allclose(drawn(blocked.plot().axes[0], "Subject hidden from the answer (Tiny)"), expected)
+    np.testing.assert_allclose(
+        drawn(blocked.plot().axes[0], "Subject hidden from the answer (Tiny)"), expected
+    )
     patched = study.patch(span=["question", "answer"], site="attn_out")
     expected = patched.table.query("span == 'answer'").groupby("patched_layer")["delta"].mean()
     for title, axes in zip("ab", al.plot_patch({"a": patched, "b": study}).axes, strict=True):

@@ -60,11 +60,16 @@ def test_the_patch_map_aligns_donors_of_any_length(model, plain, subject):
 @pytest.mark.parametrize("restore", [False, True])
 @pytest.mark.parametrize("site", ["q", "k", "v", "z", "pattern"])
 def test_patching_by_head_reads_a_logit_difference(model, plain, site, restore):
-    trace, donor = al.trace(model, PROMPT, subject="Peru", answer="Lima"), PROMPT.replace("capital", "currency")
+    trace, donor = (
+        al.trace(model, PROMPT, subject="Peru", answer="Lima"),
+        PROMPT.replace("capital", "currency"),
+    )
     own, other = ids(model, PROMPT), ids(model, donor)
     assert len(own) == len(other)
     right, wrong = trace.token_ids[len(own)], ids(model, " Oslo")[1]
-    result = trace.patch(donor, site=site, restore=restore, positions=[-4, -1], against="Oslo", progress=False)
+    result = trace.patch(
+        donor, site=site, restore=restore, positions=[-4, -1], against="Oslo", progress=False
+    )
     assert len(result.table) == 3 * (2 if site in "kv" else 4)
     for row in result.table.itertuples():
         runs = (other, own) if restore else (own, other)
@@ -88,7 +93,10 @@ def test_restoring_into_a_longer_donor_reads_the_users_metric(model, plain):
 def test_restoring_after_noise(model, plain):
     trace = al.trace(model, PROMPT, subject="Peru", answer="Lima")
     tokens, subject = trace.token_ids, trace.question_positions
-    table, states = trace.patch(restore=True, positions="subject", progress=False).table, reference.forward(plain, tokens)[1]
+    table, states = (
+        trace.patch(restore=True, positions="subject", progress=False).table,
+        reference.forward(plain, tokens)[1],
+    )
     assert set(table["position"]) == set(subject)
     for row in table.itertuples():
         patch = (row.layer, "resid_post", [row.position], states[row.layer, row.position])
@@ -101,17 +109,25 @@ def test_restoring_after_noise(model, plain):
 def test_the_head_map_shows_effects(study, plain):
     example = next(study.examples.itertuples())
     trace = study.trace(example.id)
-    on_answer, on_probe = (trace.head_map(show="effect", read_layer=layer, progress=False) for layer in (None, 1))
+    on_answer, on_probe = (
+        trace.head_map(show="effect", read_layer=layer, progress=False) for layer in (None, 1)
+    )
     direction, _ = study.probe(1, fold=example.fold)
     clean = reference.forward(plain, trace.token_ids)
     assert (len(on_answer.table), len(on_probe.table)) == (12, 8)
     for row in on_probe.table.merge(on_answer.table, on=["layer", "head"]).itertuples():
         edit = reference.knocking_out(trace.question_positions, [row.layer], heads=[(row.layer, row.head)])
         logits, states = reference.forward(plain, trace.token_ids, edit=edit)
-        assert row.effect_x == pytest.approx(float((states - clean[1])[1, example.probe_position] @ direction), abs=1e-4)
-        after, before = (reference.probability(one, trace.token_ids, trace.answer_positions) for one in (logits, clean[0]))
+        assert row.effect_x == pytest.approx(
+            float((states - clean[1])[1, example.probe_position] @ direction), abs=1e-4
+        )
+        after, before = (
+            reference.probability(one, trace.token_ids, trace.answer_positions) for one in (logits, clean[0])
+        )
         assert row.effect_y == pytest.approx(np.log(after / before), abs=2e-4)
-    np.testing.assert_array_equal(on_probe.plot().axes[0].images[0].get_array().flatten(), on_probe.table["effect"])
+    np.testing.assert_array_equal(
+        on_probe.plot().axes[0].images[0].get_array().flatten(), on_probe.table["effect"]
+    )
 
 
 def test_head_map_equals_plain_attention(model, plain):
@@ -145,7 +161,7 @@ def test_mistakes_name_the_valid_values(model, study):
         (lambda: trace.attention(layer=1, head=4), "from 0 to 3"),
         (lambda: trace.patch(donor="Peru!"), "cannot be aligned"),
         (lambda: trace.patch(site="heads"), "'resid_post'"),
-        (lambda: trace.patch(positions=[99]), "positions"),
+        (lambda: trace.patch(positions=[99]), "A position must be .*, not 99"),
         (lambda: trace.patch(against="Lima"), "No token tells"),
         (lambda: trace.patch(metric=lambda logits: logits, progress=False), "one number"),
         (lambda: trace.patch(PROMPT.replace("Peru", "Xqzjxq Qz"), site="pattern"), "prompt's length"),
