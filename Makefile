@@ -9,9 +9,9 @@ MODEL_TESTS = tests/hooks tests/models tests/engine tests/experiments tests/pipe
 # Among those, what tests only the folder or the fitting.
 NO_VERSION = $(patsubst %,tests/pipeline/test_%.py,folder stops damage spans) tests/experiments/test_intervene_folder.py tests/detectors/test_methods.py
 # These only call the engine, which has its own tests on the 3.9 bridge.
-CLIENTS = test_sweeps or test_trace or test_passes or test_runs or test_rows or test_experiments
+CLIENTS = test_sweeps or test_trace or test_passes or test_runs or test_rows or test_experiments or test_causal or (patching and test_heads)
 
-.PHONY: demo test test-hooked lint docs notebooks bench results sources published prompts agreement
+.PHONY: demo test test-hooked lint docs notebooks bench results sources circuits published prompts agreement
 
 demo: .venv/installed
 	$(BIN)/anchorlens run
@@ -44,6 +44,10 @@ results: .venv/installed
 
 sources: .venv/installed
 	$(BIN)/python scripts/sources.py $(if $(DATA),--data $(DATA))
+
+# FACTS is Meng et al.'s known_1000.json. Empty: no causal trace.
+circuits: .venv/installed
+	$(BIN)/python scripts/circuits.py $(if $(FACTS),--facts $(FACTS))
 
 prompts: .venv/installed
 	$(BIN)/python scripts/prompts.py

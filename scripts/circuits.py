@@ -34,7 +34,9 @@ def study_model(name: str) -> al.Experiment:
     circuit = study.heads(read_layer=steepest_step(study), datasets=["Countries", "Places"])
     circuit.plot().savefig(PICTURES / f"heads-{name}.png", dpi=110)
     print_rows(name, circuit)
-    return study.patch(span=["question", "answer"], site="attn_out", datasets="Places", limit=150)
+    patched = study.patch(span=["question", "answer"], site="attn_out", datasets="Places", limit=150)
+    print(patched.curves.to_string())
+    return patched
 
 
 def trace_facts(file: Path) -> None:

@@ -39,12 +39,13 @@ def test_experiments_and_detectors_equal_the_cpu_s(folder_of, kind, monkeypatch)
     studies = []
     for device in ("cuda", "cpu"):
         study = al.run(tiny.load(folder_of(), kind, device=device), tiny.answered(), folds=3, progress=False)
-        study.patch(limit=6)
+        for sweep in (study.patch, study.knockout, study.heads, study.causal_trace):
+            sweep(limit=6)
         for experiment in (study.token_patch, study.answer_only, study.saliency, study.idk, study.detect):
             experiment()
         studies.append(study)
     assert_same(*studies)
-    for name in ("patches", "saliency", "idk", "detections"):
+    for name in ("patches", "knockouts", "heads", "causal_scores", "saliency", "idk", "detections"):
         pd.testing.assert_frame_equal(*(study.tables[name] for study in studies), atol=2e-3, obj=name)
 
 

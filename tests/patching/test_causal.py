@@ -85,10 +85,12 @@ def test_every_token_from_the_subject_on_has_one_role():
         assert {at for role, own in roles.items() if "subject" in role for at in own} == set(subject)
 
 
-def test_a_subject_at_position_zero_is_counted_and_left_out(model_of):
+@pytest.mark.parametrize(("add_bos", "traced"), [(False, 1), (True, 2)])
+def test_a_subject_at_position_zero_is_counted_and_left_out(model_of, add_bos, traced):
     rows = [
         {"question": text, "subject": "Peru", "response": " Lima", "correct": True}
         for text in ("Peru has the capital", "The capital of Peru is")
     ]
-    study = al.run(model_of("pythia"), rows, prompt="raw", progress=False)
-    assert study.causal_trace(draws=1).table["n"].max() == 2 - study.examples["subject_visible"].sum()
+    study = al.run(model_of("pythia"), rows, prompt="raw", add_bos=add_bos, progress=False)
+    assert study.causal_trace(draws=1).table["n"].max() == traced
+    assert study.tables["causal_scores"]["skipped"].str.contains("position 0").sum() == 2 - traced

@@ -18,6 +18,10 @@ ADDED = {
     "idk.parquet",
     "source_scores.parquet",
     "patches.parquet",
+    "knockouts.parquet",
+    "head_scores.parquet",
+    "causal_scores.parquet",
+    "tables/heads.parquet",
     "detections.parquet",
     "tables/transfer.parquet",
 }
@@ -48,6 +52,8 @@ def test_damage_to_each_file_in_turn(run, tmp_path):
     study = run(tmp_path)
     for add in (study.saliency, study.idk, study.patch, lambda: study.detect("mixture")):
         add()
+    for add in (study.knockout, study.heads, study.causal_trace):
+        add(limit=4)
     expected = al.load(tmp_path)
     names = {
         path.relative_to(tmp_path).as_posix()

@@ -113,10 +113,12 @@ def _draw_held_out(axes: Axes, curves: pd.DataFrame, colours: dict[str, str]) ->
     )
     for level in (0, 1) if axes.lines else ():
         reference_line(axes, level)
-    shares = [0, 1, *rows["share"].dropna()]
-    axes.set_ylim(
-        min(shares) - 0.15, max(shares) + 0.15
-    )  # a band may leave the frame where the effect is faint
+    shares = pd.Series([0, 1, *rows["share"]])
+    # Where the effect is faint, a band is so wide that it would flatten the lines. Only such a band leaves the frame.
+    shown = pd.Series([*shares, *rows["share_low"], *rows["share_high"]]).clip(
+        shares.min() - 1, shares.max() + 1
+    )
+    axes.set_ylim(shown.min() - 0.1, shown.max() + 0.1)
     axes.set(xscale="log", xlim=(0.9, 1.1 * max(sizes, default=1)))
     axes.set_xticks(sizes, list(map(str, sizes)))
     axes.xaxis.set_minor_locator(NullLocator())
