@@ -25,7 +25,15 @@ def print_rows(model: str, circuit: al.Circuit) -> None:
         top, by_chance = (curves.loc[row.dataset, "right", *one] for one in (("top", 3), ("random", 10)))
         heads = ", ".join(f"{layer}.{head}" for layer, head in circuit.top(3, dataset=row.dataset))
         shares = [f"{one.share:z.2f} ({one.low:z.2f} to {one.high:z.2f})" for one in (top, by_chance)]
-        cells = [model, row.read_layer, row.dataset, row.n, f"{row.full:.2f}", f"{row.total:.2f}", heads]
+        cells = [
+            model,
+            circuit.table["read_layer"].iloc[0],
+            row.dataset,
+            row.n,
+            f"{row.full:.2f}",
+            f"{row.total:.2f}",
+            heads,
+        ]
         print("|", " | ".join(map(str, [*cells, *shares])), "|")
 
 
