@@ -14,7 +14,7 @@ from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.run import run_study, start_job
-from anchorlens.pipeline.runner import Runner
+from anchorlens.pipeline.runner import Runner, recorded_shard_sizes
 from anchorlens.progress import Progress
 from anchorlens.results import Experiment, Results
 from anchorlens.settings import MODEL_OPTIONS, Settings, Verdict
@@ -100,10 +100,9 @@ def load(folder: Folder, *, model: Any = None, progress: bool = True, **options:
         shown.say(f"Note: {note}")
     settings, about = Settings(**results.record["settings"]), results.record["model"]
     cache = Cache(None if editing_hooks(about) else place.cache, shown)
+    recorded = RecordedModel(model, settings.mode, shown, about, **options)
     return Study(
-        results,
-        place,
-        Runner(settings, RecordedModel(model, settings.mode, shown, about, **options), cache, shown),
+        results, place, Runner(settings, recorded, cache, shown, recorded_shard_sizes(results.record))
     )
 
 

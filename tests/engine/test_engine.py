@@ -85,7 +85,7 @@ def test_generation_and_scoring(model_of, folder_of, kind, family):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_shortcuts_are_really_taken(model_of, kind, family):
     engine = Engine(adapt(model_of(family, kind)))
-    row, fastest = (0, 301, 302, 303), "prefix tree" if kind == "bridge" else "shared prefix"
+    row, fastest = (0, 301, 302, 303), "prefix tree"
     for passes, expected in [
         ([blocking(row)], fastest),
         ([blocking(row, [1])], fastest),

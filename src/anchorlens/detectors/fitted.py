@@ -101,7 +101,10 @@ class Detector:
         responder = Responder(runner, Labeller(self._settings, extractor=extractor, reading=reading))
         for name, asked in sets.items():
             rows = runner.map(
-                f"{name}: scoring", asked.questions, partial(self._score_shard, responder, name)
+                f"{name}: scoring",
+                asked.questions,
+                partial(self._score_shard, responder, name),
+                runner.shards(name, asked.questions),
             )
             tables.append(self._table(*zip(*rows, strict=True)))
             for reason, count in tables[-1]["skipped"].value_counts().items():

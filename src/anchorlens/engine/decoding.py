@@ -49,6 +49,11 @@ def to_steps(logits: Float[Tensor, "n d_vocab"], forced: Sequence[int] | None = 
     return steps
 
 
+def usual_length(max_new_tokens: int) -> int:
+    """A guess at a response's tokens, to plan memory and show progress."""
+    return max(max_new_tokens // 2, 1)
+
+
 class StopRule:
     """Ends a response at a stop token, at its length limit, and with `one_line` at its first line's end."""
 
@@ -69,6 +74,10 @@ class StopRule:
         response.add(step)
         response.truncated = len(response.ids) >= min(self.max_new_tokens, self.adapter.n_ctx - prompt_length)
         return not response.truncated
+
+    def share_left(self, response: Response) -> float:
+        """At most how much of an unfinished response is still to come."""
+        return 1 - len(response.ids) / self.max_new_tokens
 
     def _ends_line(self, ids: list[int]) -> bool:
         answer = to_text(self.adapter.tokenizer, ids).rpartition("</think>")[2]

@@ -11,17 +11,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from anchorlens.engine.decoding import Response, StopRule
+from anchorlens.engine.decoding import Response, StopRule, usual_length
 from anchorlens.engine.passes import Block, Overwrite, Pass, alike
 from anchorlens.engine.readouts import Activations, LogProbability, Readout
 from anchorlens.engine.rows import Ids, PrefixRows, WholeRows
 from anchorlens.engine.sweep import LayerSweep
-from anchorlens.engine.tree import Tree
+from anchorlens.engine.tree import Tree, capacity
 from anchorlens.errors import ModelError
 from anchorlens.models.adapter import Adapter
 from anchorlens.models.checks import BLOCKED, Checker
 from anchorlens.models.failures import is_out_of_memory
 from anchorlens.models.user_hooks import UserHooks
+from anchorlens.progress import Meter
 from anchorlens.settings import Mode, check_integer
 
 Found = TypeVar("Found")
@@ -36,7 +37,7 @@ class Engine:
     """The one door to a model: `run`, `generate` and `score`. Every route gives the same result up to rounding.
 
     A model on which knockout in `mode` does not work is refused. A batch has at most `batch_tokens` new tokens.
-    `choices` counts the sequences that took each route.
+    `choices` counts the sequences that took each route, and `meter` says how far the current call has come.
     """
 
     def __init__(self, adapter: Adapter, *, mode: Mode = "mask", batch_tokens: int | None = None) -> None:
@@ -44,7 +45,8 @@ class Engine:
         default = 1024 if adapter.device.type == "cpu" else 8192
         self._budget = default if batch_tokens is None else check_integer("batch_tokens", batch_tokens, 1)
         self._examples, self._failures = _MOST_EXAMPLES, dict[str, str | None]()
-        self.checker = Checker(adapter)
+        self.checker, self.meter = Checker(adapter), Meter()
+        self.capacity = capacity(adapter.token_bytes, adapter.device)
         self.checker.knockout(mode)
         self.refresh()
         if not self.user_hooks.active and (failure := self._failure(PrefixRows)):
@@ -61,7 +63,7 @@ class Engine:
     def release(self) -> None:
         """Free all cached keys and values."""
         budget = 0 if self.user_hooks.active else self._budget  # under the user's hooks, one row at a time
-        self._routes = {kind.name: kind(self.adapter, budget) for kind in _FASTEST_FIRST}
+        self._routes = {kind.name: kind(self.adapter, budget, self.meter) for kind in _FASTEST_FIRST}
 
     def run(self, passes: Sequence[Pass], readout: Readout, *, without: str = "") -> list[Tensor]:
         """The readout of each pass. `without` names a route to leave out."""
@@ -74,22 +76,37 @@ class Engine:
         groups = [[passes[index] for index in group] for group in indices]
 
         def work(route: Route, chunk: list[int]) -> list[list[Tensor]]:
-            found = iter(route.run(self._with_donors([one for at in chunk for one in groups[at]]), readout))
+            own = [one for at in chunk for one in groups[at]]
+            # A donor's pass costs about as much as one of those that it serves.
+            donors = set(filter(None, map(_donor, own)))
+            first = len(donors) / (len(donors) + len(own))
+            with self.meter.part(0, first):
+                own = self._with_donors(own)
+            with self.meter.part(first, 1):
+                found = iter(route.run(own, readout))
             return [[next(found) for _ in groups[at]] for at in chunk]
 
-        found = self._route([self._choose(len(one[0].needed), one, readout, without) for one in groups], work)
+        choices = [self._choose(len(own[0].needed), own, readout, without) for own in groups]
+        found = self._route(choices, [own[0].needed for own in groups], work)
         placed = dict(zip(chain(*indices), chain(*found), strict=True))
         return [placed[index] for index in range(len(passes))]
 
     def generate(self, prompts: Sequence[Ids], rule: StopRule) -> list[Response]:
         choices = [self._choose(len(prompt) + rule.max_new_tokens) for prompt in prompts]
-        return self._route(choices, lambda route, chunk: route.generate([prompts[at] for at in chunk], rule))
+        return self._route(
+            choices,
+            prompts,
+            lambda route, chunk: route.generate([prompts[at] for at in chunk], rule),
+            extra=usual_length(rule.max_new_tokens),
+        )
 
     def score(self, prompts: Sequence[Ids], responses: Sequence[Ids]) -> list[Response]:
         """The log-probability and entropy at each token of given responses, none of which is empty."""
-        choices = [self._choose(len(one) + len(other)) for one, other in zip(prompts, responses, strict=True)]
+        rows = [[*one, *other[:-1]] for one, other in zip(prompts, responses, strict=True)]
         return self._route(
-            choices, lambda route, part: route.score([prompts[i] for i in part], [responses[i] for i in part])
+            [self._choose(len(row) + 1) for row in rows],
+            rows,
+            lambda route, part: route.score([prompts[i] for i in part], [responses[i] for i in part]),
         )
 
     def _choose(
@@ -103,16 +120,22 @@ class Engine:
             declined += [(name, reason)] * bool(reason)
         return WholeRows.name, tuple(declined)
 
-    def _route(self, choices: list[Choice], work: Callable[[Route, list[int]], list[Found]]) -> list[Found]:
+    def _route(
+        self,
+        choices: list[Choice],
+        rows: Sequence[Ids],
+        work: Callable[[Route, list[int]], list[Found]],
+        extra: int = 0,
+    ) -> list[Found]:
         """Do the work route by route, in chunks. When memory runs out, halve the chunks and batches for good."""
         found: dict[int, Found] = {}
         for waiting in alike(name for name, _ in choices):
             while chunk := waiting[: self._examples]:
-                tree = self._routes[Tree.name]
-                if isinstance(tree, Tree) and len(tree) > 64 * self._examples:
-                    self.release()
+                if choices[chunk[0]][0] == Tree.name:
+                    del chunk[self._admit([rows[at] for at in chunk], extra) :]
+                done = len(found) / len(choices)
                 try:
-                    with self.user_hooks.guarded():
+                    with self.user_hooks.guarded(), self.meter.part(done, done + len(chunk) / len(choices)):
                         found.update(zip(chunk, work(self._routes[choices[chunk[0]][0]], chunk), strict=True))
                     del waiting[: len(chunk)]
                     continue
@@ -132,9 +155,19 @@ class Engine:
         self.choices.update(choices)
         return [found[index] for index in range(len(choices))]
 
+    def _admit(self, rows: Sequence[Ids], extra: int) -> int:
+        """How many of the rows the tree has room for, if they grow by `extra` tokens. A full tree starts afresh."""
+        # With some slack, since shards are sized before their tokens are known.
+        limit = 3 * self.capacity * self._examples // (2 * _MOST_EXAMPLES)
+        tree: Any = self._routes[Tree.name]
+        if count := tree.admit(rows, extra, limit):
+            return count
+        self.release()
+        return self._admit(rows, extra)
+
     def _with_donors(self, passes: list[Any]) -> list[Pass]:
         """The passes, with each donor's pass replaced by the activations that it reads."""
-        takers = [i for i, one in enumerate(passes) if isinstance(getattr(one.edit, "values", None), Pass)]
+        takers = [i for i, one in enumerate(passes) if _donor(one)]
         for group in alike(passes[index].edit.site for index in takers):
             edits = {takers[at]: passes[takers[at]].edit for at in group}
             donors = list(dict.fromkeys(edit.values for edit in edits.values()))
@@ -161,12 +194,18 @@ class Engine:
         passes = [*map(Pass, rows), *(Pass(row, Block(BLOCKED, "mask")) for row in rows[:2])]
         if kind is LayerSweep:
             edits = [Block(BLOCKED, "mask", layers=(layer,)) for layer in (0, self.adapter.n_layers - 1)]
-            passes = [Pass(rows[0] * 2, edit, read=(len(rows[0]) - 1,)) for edit in (None, *edits)]
-        expected = torch.stack(WholeRows(self.adapter, 64).run(passes, readout))
+            passes = [
+                Pass(row * 2, edit, read=(len(row) - 1,)) for row in rows[:2] for edit in (None, *edits)
+            ]
+        expected = torch.stack(WholeRows(self.adapter, 64, Meter()).run(passes, readout))
         try:
-            found = torch.stack(kind(self.adapter, 64).run(passes, readout))
+            found = torch.stack(kind(self.adapter, 64, Meter()).run(passes, readout))
         except Exception as error:  # an architecture may reject a shortcut's inputs in any way
             if is_out_of_memory(error):
                 raise
             return f"it fails on this model ({type(error).__name__}: {error})"
         return None if self.checker.close(found, expected) else "it gives other results"
+
+
+def _donor(one: Pass) -> Pass | None:
+    return one.edit.values if isinstance(one.edit, Overwrite) and isinstance(one.edit.values, Pass) else None

@@ -13,10 +13,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens.engine.decoding import Response, StopRule, to_steps
+from anchorlens.engine.packing import SCORES_A_TOKEN
 from anchorlens.engine.passes import Custom, Noise, Pass, alike, hooks_for, noise_hooks
 from anchorlens.engine.readouts import Gradient, Readout
 from anchorlens.hooks.wiring import Hooks
 from anchorlens.models.adapter import Adapter, KVCache
+from anchorlens.progress import Meter
 
 Ids = Sequence[int]
 
@@ -37,8 +39,8 @@ class PrefixRows:
 
     name = "shared prefix"
 
-    def __init__(self, adapter: Adapter, budget: int) -> None:
-        self.adapter, self.budget = adapter, budget
+    def __init__(self, adapter: Adapter, budget: int, meter: Meter) -> None:
+        self.adapter, self.budget, self.meter = adapter, budget, meter
         self._prefix: list[int] = []
         self._prefix_noise: Noise | None = None
         self._prefix_cache: KVCache = []
@@ -55,35 +57,35 @@ class PrefixRows:
         own = grad or 2 * len(set(rows)) <= len(rows)
         cuts = starts if own else [min(shared_length(rows), *starts)] * len(rows)
         found: dict[int, Tensor] = {}
-        for batch in self.batches(rows, cuts, weight=3 if grad else 1):
-            chosen, tokens = [passes[i] for i in batch], [rows[i] for i in batch]
-            start = min(one.start for one in chosen)
-            cut, kv, rest = self.split(tokens, start)
-            if own and cut < start:
-                cut, kv, rest = self._own_prefixes(tokens, start, readout.until)
-            forward = partial(self._forward, chosen, cut, kv, rest)
+        for batch in self._metered(rows, cuts, weight=3 if grad else 1):
+            chosen = [passes[i] for i in batch]
+            cut = self._cut([rows[i] for i in batch], min(one.start for one in chosen), own)
+            forward = partial(self._forward, chosen, cut, readout.until)
             found.update(zip(batch, readout.read(chosen, cut, forward), strict=True))
         return [found[index] for index in range(len(passes))]
 
     def prefix(self, tokens: Ids, noise: Noise | None = None) -> KVCache | None:
-        """The keys and values of `tokens`, reusing what they share with the previous prefix."""
+        """The keys and values of `tokens`, reusing what they share with the previous prefix. Long ones go in pieces."""
         if not len(tokens):
             return None
         known, noises = shared_length([self._prefix, tokens]), {noise, self._prefix_noise}
         if len(noises) > 1:
             known = min([known, *(at for one in noises if one for at in one.positions)])
         kv = [(keys[:, :, :known], values[:, :, :known]) for keys, values in self._prefix_cache]
-        if known < len(tokens):
+        size = max(min(self.budget, self.budget * SCORES_A_TOKEN // len(tokens)) // 2, 1)
+        for first in range(known, len(tokens), size):
             output = self.adapter.run(
-                [list(tokens[known:])], kv=kv if known else None, hooks=self._noise([noise], known)
+                [list(tokens[first : first + size])],
+                kv=kv if first else None,
+                hooks=self._noise([noise], first),
             )
             kv = self.adapter.read_cache(output.cache)
-            self._prefix, self._prefix_noise, self._prefix_cache = list(tokens), noise, kv
+            self._prefix, self._prefix_noise, self._prefix_cache = list(tokens[: first + size]), noise, kv
         return kv
 
     def split(self, rows: Sequence[Ids], at_most: int) -> tuple[int, KVCache | None, list[list[int]]]:
         """The length and the KV cache of the rows' shared prefix, and the padded rest of each row."""
-        cut = min(shared_length(rows), at_most)
+        cut = self._cut(rows, at_most)
         return cut, self.prefix(rows[0][:cut]), pad([row[cut:] for row in rows])
 
     def batches(
@@ -106,7 +108,7 @@ class PrefixRows:
     def score(self, prompts: Sequence[Ids], responses: Sequence[Ids]) -> list[Response]:
         scored = [Response() for _ in prompts]
         rows = [[*prompt, *response[:-1]] for prompt, response in zip(prompts, responses, strict=True)]
-        for batch in self.batches(rows):
+        for batch in self._metered(rows):
             cut, kv, rest = self.split([rows[i] for i in batch], min(len(prompts[i]) for i in batch) - 1)
             cells = [
                 (row, len(prompts[i]) - 1 - cut + step, i, token)
@@ -121,7 +123,7 @@ class PrefixRows:
 
     def generate(self, prompts: Sequence[Ids], rule: StopRule) -> list[Response]:
         responses = [Response() for _ in prompts]
-        for live in self.batches(prompts, extra=rule.max_new_tokens // 8):
+        for live in self._metered(prompts, extra=rule.max_new_tokens // 8):
             # All rows start at the shortest prompt's end. Longer prompts feed their own tokens until they run out.
             length = len(prompts[live[0]])
             _, kv, fed = self.split([prompts[i][:length] for i in live], length - 1)
@@ -153,31 +155,37 @@ class PrefixRows:
     def _noise(self, noises: Sequence[Noise | None], cached: int) -> Hooks:
         return noise_hooks(noises, cached, lambda: self.adapter.embedding_std)
 
-    def _own_prefixes(
-        self, rows: Sequence[Ids], cut: int, until: int | None
-    ) -> tuple[int, Any, list[list[int]]]:
-        """Like `split`, with each distinct prefix of length `cut` computed once."""
-        distinct = list(dict.fromkeys(row[:cut] for row in rows))
-        _, kv, rest = self.split(distinct, cut - 1)
-        cache = self.adapter.read_cache(self.adapter.run(rest, kv=kv, until=until).cache)
-        owners = [distinct.index(row[:cut]) for row in rows]
-        kv = [
-            (keys[owners], values[owners]) for keys, values in cache[: None if until is None else until + 1]
+    def _metered(self, rows: Sequence[Ids], cuts: Sequence[int] = (), **costs: int) -> Iterator[list[int]]:
+        shared, batches = shared_length(rows) - 1, list(self.batches(rows, cuts, **costs))
+        return self.meter.over(batches, lambda batch: sum(len(rows[i]) - shared for i in batch))
+
+    def _cut(self, rows: Sequence[Ids], at_most: int, own: bool = False) -> int:
+        """How many tokens of a batch come from a KV cache: those that it shares, unless each row has its `own`."""
+        return at_most if own else min(shared_length(rows), at_most)
+
+    def _prefixes(self, passes: Sequence[Pass], cut: int, until: int | None) -> tuple[Any, list[int]]:
+        """The KV cache of the distinct prefixes of length `cut`, and which of them each pass has."""
+        keys = [
+            (one.tokens[:cut], one.noise if one.noise and min(one.noise.positions) < cut else None)
+            for one in passes
         ]
-        return cut, kv, pad([row[cut:] for row in rows])
+        distinct = list(dict.fromkeys(keys))
+        if len(distinct) == 1:
+            return self.prefix(*distinct[0]), [0] * len(passes)
+        rows, noises = zip(*distinct, strict=True)
+        shared, kv, rest = self.split(rows, min([cut - 1, *(min(one.positions) for one in noises if one)]))
+        output = self.adapter.run(rest, kv=kv, hooks=self._noise(noises, shared), until=until)
+        kv = self.adapter.read_cache(output.cache)[: None if until is None else until + 1]
+        return kv, list(map(distinct.index, keys))
 
     def _forward(
-        self,
-        passes: Sequence[Pass],
-        cut: int,
-        kv: Any,
-        tokens: list[list[int]],
-        reading: Hooks,
-        **ending: Any,
+        self, passes: Sequence[Pass], cut: int, depth: int | None, reading: Hooks, **ending: Any
     ) -> Any:
+        kv, owners = self._prefixes(passes, cut, depth)
         edits = self._noise([one.noise for one in passes], cut)
         edits += hooks_for([one.edit for one in passes], cut, [len(passes)] * self.adapter.n_layers)
-        return self.adapter.run(tokens, kv=kv, hooks=edits + reading, **ending).logits
+        tokens = pad([self._tokens(one)[cut:] for one in passes])
+        return self.adapter.run(tokens, kv=kv, owners=owners, hooks=edits + reading, **ending).logits
 
 
 class WholeRows(PrefixRows):
@@ -188,9 +196,6 @@ class WholeRows(PrefixRows):
     def declines(self, length: int, passes: Sequence[Pass], readout: Readout | None) -> str | None:
         return None
 
-    def split(self, rows: Sequence[Ids], at_most: int) -> tuple[int, KVCache | None, list[list[int]]]:
-        return super().split(rows, 0)
-
     def batches(self, rows: Sequence[Ids], cuts: Sequence[int] = (), **_: int) -> Iterator[list[int]]:
         for group in alike(map(len, rows)):
             size = max(self.budget // len(rows[group[0]]), 1)
@@ -199,7 +204,5 @@ class WholeRows(PrefixRows):
     def _tokens(self, one: Pass) -> tuple[int, ...]:
         return one.tokens
 
-    def _own_prefixes(
-        self, rows: Sequence[Ids], cut: int, until: int | None
-    ) -> tuple[int, Any, list[list[int]]]:
-        return self.split(rows, 0)
+    def _cut(self, rows: Sequence[Ids], at_most: int, own: bool = False) -> int:
+        return 0

@@ -1,4 +1,4 @@
-"""The prefix tree: a route on which every distinct prefix is computed once. It needs a bridge.
+"""The prefix tree: a route on which every distinct prefix is computed once.
 
     position   0     1     2          3       4    5
     clean      <s> - Q: -- capital -- Peru -- A: - Lima
@@ -6,14 +6,14 @@
 
 1. A node is a token at a position after a parent node. Sequences with one prefix share nodes.
 2. A knockout in all layers is the same sequence without the blocked tokens, at unchanged positions.
-3. The nodes still to be computed are cut into rows with no padding between sequences. A 4D mask lets each node
-   attend to its own lineage alone.
+3. The nodes still to be computed are cut into rows, so a long prompt goes in pieces. A mask lets each node attend
+   to its own lineage alone.
 4. Keys and values live in one pool. Each layer writes the new ones before it reads, so a node may descend from
    a node in another row of the same pass.
 """
 
-import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,49 +21,45 @@ import torch
 from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
-from transformers import DynamicCache
 
-from anchorlens.engine.decoding import Response, Step, StopRule, to_steps
+from anchorlens.engine.decoding import Response, Step, StopRule, to_steps, usual_length
+from anchorlens.engine.packing import Layout, Lineage, lay_out, plan
 from anchorlens.engine.passes import Pass
 from anchorlens.engine.readouts import Activations, Readout
-from anchorlens.engine.rows import Ids, pad
+from anchorlens.engine.rows import Ids
 from anchorlens.hooks.wiring import Hooks, hook_name
-from anchorlens.models.adapter import Adapter, Keys, stack_layers
-from anchorlens.models.bridge import BridgeAdapter
+from anchorlens.models.adapter import Adapter, Branches, Keys, stack_layers
 from anchorlens.models.checks import check_finite
-
-# Beyond this length a tree's rows attend to more masked keys than sharing saves.
-_LONGEST = 256
-# Wider rows attend to more keys that they mask out. Narrower ones copy the shared keys more often.
-_ROW_WIDTH = 16
+from anchorlens.progress import Meter
 
 
-class _Pool(DynamicCache):
-    """Keys and values by node. A pass writes the `new` nodes and reads each row's `visible` ones."""
+def capacity(token_bytes: int, device: torch.device) -> int:
+    """How many tokens' keys and values a tree is meant to hold: 2 GB of them, or 8 GB on a GPU."""
+    return (8 if device.type == "cuda" else 2) * 10**9 // token_bytes
 
-    new: Int[Tensor, " n"]
-    visible: Int[Tensor, "row key"]
-    size: int
+
+class _Pool:
+    """Keys and values by node. Padding is written to a spare place at the end."""
 
     def __init__(self) -> None:
-        super().__init__()
         self._stored: dict[tuple[int, int], Tensor] = {}
 
-    def update(
-        self, key_states: Keys, value_states: Keys, layer_idx: int, *_: Any, **__: Any
-    ) -> tuple[Keys, Keys]:
-        return self._exchange((layer_idx, 0), key_states), self._exchange((layer_idx, 1), value_states)
-
-    def _exchange(self, name: tuple[int, int], states: Keys) -> Keys:
-        flat = rearrange(states, "row head pos d_head -> (row pos) head d_head")[: len(self.new)]
-        stored = self._stored.get(name, flat[:0])
-        if len(stored) < self.size:
-            grown = flat.new_empty((2 * self.size, *flat.shape[1:]))
-            grown[: len(stored)] = stored
-            stored = self._stored[name] = grown
-        stored.index_copy_(0, self.new.to(flat.device), flat)
-        gathered = stored.index_select(0, self.visible.to(flat.device).flatten())
-        return rearrange(gathered, "(row key) head d_head -> row head key d_head", row=len(states))
+    def exchange(
+        self, size: int, new: Int[Tensor, " n"], visible: Int[Tensor, "row key"], layer: int, *both: Keys
+    ) -> tuple[Keys, ...]:
+        """Store the keys and values of the `new` nodes, and give each row those that are `visible` to it."""
+        found = []
+        for part, states in enumerate(both):
+            flat = rearrange(states, "row head pos d_head -> (row pos) head d_head")
+            stored = self._stored.get((layer, part), flat[:0])
+            if len(stored) <= size:
+                grown = flat.new_empty((size + size // 2 + 1, *flat.shape[1:]))
+                grown[: len(stored)] = stored
+                stored = self._stored[layer, part] = grown
+            stored.index_copy_(0, new.to(flat.device), flat)
+            gathered = stored.index_select(0, visible.to(flat.device).flatten())
+            found.append(rearrange(gathered, "(row key) head d -> row head key d", row=len(visible)))
+        return tuple(found)
 
 
 class Tree:
@@ -71,43 +67,51 @@ class Tree:
 
     name = "prefix tree"
 
-    def __init__(self, adapter: Adapter, budget: int) -> None:
-        self.adapter, self.budget = adapter, budget
+    def __init__(self, adapter: Adapter, budget: int, meter: Meter) -> None:
+        self.adapter, self.budget, self.meter = adapter, budget, meter
         self._ids: dict[tuple[int, int, int], int] = {}
-        self._tokens: list[int] = []
-        self._positions: list[int] = []
-        self._lineages: list[tuple[int, ...]] = []  # a node's ancestors, then itself
+        self._nodes: list[tuple[int, int, int]] = []  # the parent, token and position of each
         self._computed: set[int] = set()
         self._pool = _Pool()
 
     def __len__(self) -> int:
-        return len(self._tokens)
+        return len(self._nodes)
 
     def declines(self, length: int, passes: Sequence[Pass], readout: Readout | None) -> str | None:
-        if not isinstance(self.adapter, BridgeAdapter):
-            return "it needs a TransformerBridge"
-        # The mask replaces any sliding window.
-        if length > (longest := min(_LONGEST, self.adapter.window or _LONGEST)):
-            return f"it takes at most {longest} tokens"
+        if reason := self.adapter.cannot_branch:
+            return reason
+        if length > (self.adapter.window or length):  # the mask replaces any sliding window
+            return f"it takes at most {self.adapter.window} tokens"
         if any(one.hidden is None or getattr(one.edit, "mode", "mask") != "mask" for one in passes):
             return "it can only mask tokens from all later ones, in every layer and head, and read the last"
         if readout and (type(readout) is not Activations or readout.layers is not None):
             return "it can only read the activations of all layers"
         return None
 
+    def admit(self, rows: Sequence[Ids], extra: int, limit: int) -> int:
+        """How many of the rows fit within `limit` nodes, with `extra` more for each. An empty tree takes one."""
+        for count, row in enumerate(rows):
+            known = len(self)
+            self._path(row)
+            if known and len(self) + (count + 1) * extra > max(limit, known):
+                self._forget(known)
+                return count
+        return len(rows)
+
     def run(self, passes: Sequence[Pass], readout: Any) -> list[Tensor]:
         known, site = len(self), readout.site
         leaves = [self._path(one.tokens, set(one.hidden or ())) for one in passes]
         found: dict[int, Tensor] = {}
-        for nodes, slots in self._passes(leaves):
+        for layout, nodes, slots in self._passes(leaves):
             store: dict[int, Tensor] = {}
 
-            def keep(activation: Tensor, hook: Any, slots: list[int] = slots, store: Any = store) -> None:
+            def keep(activation: Tensor, hook: Any, slots: Tensor = slots, store: Any = store) -> None:
                 store[hook.layer()] = activation.flatten(0, 1)[slots]
 
-            self._run(nodes, hooks=[(hook_name(layer, site), keep) for layer in range(self.adapter.n_layers)])
-            read = check_finite(stack_layers(store))[:, :, None]
-            found.update(zip((nodes[slot] for slot in slots), read, strict=True))
+            self._run(
+                layout, hooks=[(hook_name(layer, site), keep) for layer in range(self.adapter.n_layers)]
+            )
+            found.update(zip(nodes, check_finite(stack_layers(store))[:, :, None], strict=True))
         if any(one.edit for one in passes):
             self._forget(known)  # no later pass descends from a knockout, so its place in the pool is free
         return [found[leaf] for leaf in leaves]
@@ -116,7 +120,7 @@ class Tree:
         asked: dict[int, list[int]] = {}  # the tokens whose probability is wanted after each node
         paths = []
         for prompt, response in zip(prompts, responses, strict=True):
-            lineage = self._lineages[self._path([*prompt, *response[:-1]])]
+            lineage = self._lineage(self._path([*prompt, *response[:-1]]))
             paths.append(list(zip(lineage[len(prompt) - 1 :], response, strict=True)))
             for node, token in paths[-1]:
                 asked.setdefault(node, []).append(token)
@@ -134,29 +138,32 @@ class Tree:
     def generate(self, prompts: Sequence[Ids], rule: StopRule) -> list[Response]:
         responses = [Response() for _ in prompts]
         live = {index: self._path(prompt) for index, prompt in enumerate(prompts)}
+        reading = len(self) - len(self._computed)
+        reading_share = reading / (reading + 2 * usual_length(rule.max_new_tokens) * len(prompts))
         while live:
             steps: dict[int, Step] = {}
-            for nodes, logits in self._logits(list(live.values())):
-                steps.update(zip(nodes, to_steps(logits), strict=True))
+            with self.meter.part(0, reading_share):  # only the first step can still move it
+                for nodes, logits in self._logits(list(live.values())):
+                    steps.update(zip(nodes, to_steps(logits), strict=True))
             live = {
-                index: self._child(node, steps[node][0], self._positions[node] + 1)
+                index: self._child(node, steps[node][0], self._nodes[node][2] + 1)
                 for index, node in live.items()
                 if rule.extend(responses[index], steps[node], len(prompts[index]))
             }
+            left = sum(rule.share_left(responses[index]) for index in live) / len(prompts)
+            self.meter.advance(1 - (1 - reading_share) * left)
         return responses
 
     def _forget(self, first: int) -> None:
         self._computed.difference_update(range(first, len(self)))
-        del self._tokens[first:], self._positions[first:], self._lineages[first:]
+        del self._nodes[first:]
         while len(self._ids) > first:
             self._ids.popitem()
 
     def _child(self, parent: int, token: int, position: int) -> int:
-        node = self._ids.setdefault((parent, token, position), len(self._tokens))
-        if node == len(self._tokens):
-            self._tokens.append(token)
-            self._positions.append(position)
-            self._lineages.append((*self._lineages[parent], node) if parent >= 0 else (node,))
+        node = self._ids.setdefault(key := (parent, token, position), len(self._nodes))
+        if node == len(self._nodes):
+            self._nodes.append(key)
         return node
 
     def _path(self, tokens: Ids, blocked: set[int] | None = None) -> int:
@@ -166,47 +173,43 @@ class Tree:
                 node = self._child(node, token, position)
         return node
 
-    def _passes(self, leaves: list[int]) -> Iterator[tuple[list[int], list[int]]]:
-        """The nodes of each pass, and the leaves' places among them. A leaf is run even if it was before."""
-        wanted = set(leaves)
-        needed = {node for leaf in wanted for node in self._lineages[leaf]} - self._computed | wanted
-        ordered = sorted(needed, key=self._lineages.__getitem__)  # parents first, relatives together
-        size = math.ceil(len(ordered) / math.ceil(len(ordered) / self.budget))
-        for first in range(0, len(ordered), size):
-            nodes = ordered[first : first + size]
-            yield nodes, [slot for slot, node in enumerate(nodes) if node in wanted]
+    def _lineage(self, node: int) -> Lineage:
+        found = []
+        while node >= 0:
+            found.append(node)
+            node = self._nodes[node][0]
+        return found[::-1]
+
+    def _passes(self, leaves: list[int]) -> Iterator[tuple[Layout, list[int], Int[Tensor, " leaf"]]]:
+        """Each pass, the leaves in it, and their places among its nodes. A leaf is run even if it was before."""
+        wanted = list(set(leaves))
+        passes = plan(map(self._lineage, wanted), self._computed, self.budget, self.adapter.d_model)
+        for rows in self.meter.over(passes, lambda rows: sum(map(len, rows))):
+            layout = lay_out(rows)
+            slots = np.flatnonzero(np.isin(layout.nodes, wanted))
+            yield layout, layout.nodes.flat[slots].tolist(), torch.from_numpy(slots)
 
     def _logits(self, leaves: list[int]) -> Iterator[tuple[list[int], Float[Tensor, "n d_vocab"]]]:
-        for nodes, slots in self._passes(leaves):
-            if not slots:
-                self._run(nodes)
-                continue
-            logits = self._run(nodes, unembed=lambda final, slots=slots: final.flatten(0, 1)[slots][None])
-            yield [nodes[slot] for slot in slots], logits[0]
+        for layout, nodes, slots in self._passes(leaves):
+            if nodes:
+                yield (
+                    nodes,
+                    self._run(layout, unembed=lambda final, at=slots: final.flatten(0, 1)[at][None])[0],
+                )
+            else:
+                self._run(layout)
 
-    def _run(self, nodes: list[int], hooks: Hooks | None = None, unembed: Any = None) -> Any:
-        width = math.ceil(len(nodes) / math.ceil(len(nodes) / _ROW_WIDTH))
-        padded = nodes + nodes[-1:] * (-len(nodes) % width)
-        rows = [padded[first : first + width] for first in range(0, len(padded), width)]
-        visible = _rectangle([sorted(set().union(*(self._lineages[node] for node in row))) for row in rows])
-        lineages = _rectangle([self._lineages[node] for node in padded]).view(len(rows), -1)
-        allowed = torch.searchsorted(visible, lineages).view(len(rows), 1, width, -1)
-        dtype = self.adapter.dtype
-        mask = torch.full((len(rows), 1, width, visible.shape[1]), torch.finfo(dtype).min, dtype=dtype)
-        self._pool.new = torch.tensor(nodes, device=self.adapter.device)
-        self._pool.visible, self._pool.size = visible.to(self.adapter.device), len(self)
-        output = self.adapter.run(
-            [[self._tokens[node] for node in row] for row in rows],
-            hooks=hooks,
-            unembed=unembed,
-            cache=self._pool,
-            attention_mask=mask.scatter(-1, allowed, 0.0),
-            position_ids=torch.tensor([[self._positions[node] for node in row] for row in rows]),
+    def _run(self, layout: Layout, hooks: Hooks | None = None, unembed: Any = None) -> Any:
+        device, dtype = self.adapter.device, self.adapter.dtype
+        _, tokens, positions = torch.tensor([self._nodes[max(node, 0)] for node in layout.nodes.flat]).T
+        nodes, hidden = torch.from_numpy(layout.nodes), torch.from_numpy(~layout.allowed).to(device)[:, None]
+        new, visible = nodes.flatten() % (len(self) + 1), torch.from_numpy(layout.keys)
+        branches = Branches(
+            tokens.view_as(nodes),
+            positions.view_as(nodes).to(device),
+            torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min),
+            partial(self._pool.exchange, len(self), new.to(device), visible.to(device)),
         )
-        self._computed.update(nodes)
-        return output.logits
-
-
-def _rectangle(rows: Sequence[Ids]) -> Int[Tensor, "row column"]:
-    # Repeating the last entry keeps a row sorted. The search finds its first copy, so the others stay masked.
-    return torch.from_numpy(np.array(pad(rows)))
+        logits = self.adapter.run_branches(branches, hooks or [], unembed)
+        self._computed.update(layout.nodes[layout.nodes >= 0].tolist())
+        return logits

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -35,10 +35,20 @@ class Output:
     cache: Any
 
 
+class Branches(NamedTuple):
+    """Tokens of many sequences. `exchange(layer, keys, values)` takes theirs, and gives those that `mask` is over."""
+
+    tokens: Int[Tensor, "row node"]
+    positions: Int[Tensor, "row node"]
+    mask: Float[Tensor, "row 1 node key"]
+    exchange: Callable[[int, Keys, Keys], tuple[Keys, ...]]
+
+
 class Adapter(ABC):
     """A TransformerLens model, its tokenizer and its sizes."""
 
     too_long = TOO_LONG  # why a row of over `n_ctx` tokens is skipped
+    cannot_branch: str | None = None  # why `run_branches` would be wrong on this model
 
     def __init__(self, model: Any) -> None:
         self.model, self.tokenizer, cfg = model, model.tokenizer, model.cfg
@@ -81,11 +91,12 @@ class Adapter(ABC):
     def configured_stop_ids(self) -> int | list[int] | None: ...
 
     @abstractmethod
-    def new_cache(self, kv: KVCache | None, batch: int) -> Any:
-        """A cache of this class's kind that starts from `kv`, which it leaves unchanged.
+    def new_cache(self, kv: KVCache | None, batch: int, owners: Sequence[int] = ()) -> Any:
+        """A cache of this class's kind that starts from `kv`, which it leaves unchanged. See `rows_of` for `owners`."""
 
-        A `kv` of one row serves every row of the batch, however many reach a layer.
-        """
+    @abstractmethod
+    def run_branches(self, branches: Branches, hooks: Hooks, unembed: Any) -> Tensor | None:
+        """As `run`, and gives any logits. The first two axes of an activation, flattened, follow the tokens."""
 
     @abstractmethod
     def read_cache(self, cache: Any) -> KVCache: ...
@@ -96,6 +107,12 @@ class Adapter(ABC):
     @property
     def dtype(self) -> torch.dtype:
         return next(weight.dtype for weight in self.network.parameters() if weight.is_floating_point())
+
+    @property
+    def token_bytes(self) -> int:
+        """The size of one token's keys and values."""
+        cfg = self.model.cfg
+        return 2 * self.n_layers * (cfg.n_key_value_heads or self.n_heads) * cfg.d_head * self.dtype.itemsize
 
     @property
     def device(self) -> torch.device:
@@ -121,6 +138,19 @@ class Adapter(ABC):
         self.run([[token] for token in range(0, size, size // 4096 + 1)], hooks=[(EMBEDDING, measure)])
         return found[0]
 
+    def embed(
+        self, tokens: Sequence[Sequence[int]], kv: KVCache | None, hooks: Hooks
+    ) -> Float[Tensor, "batch pos d_model"]:
+        """What the first block would get from `run`."""
+        found = []
+
+        def keep(residual: Float[Tensor, "batch pos d_model"], hook: Any) -> None:
+            found.append(residual)
+            raise _Done
+
+        self.run(tokens, kv=kv, hooks=[*hooks, (hook_name(0, "resid_pre"), keep)])
+        return found[0]
+
     def stop_ids(self) -> set[int]:
         configured = self.configured_stop_ids()
         listed = configured if isinstance(configured, list) else [configured]
@@ -132,6 +162,7 @@ class Adapter(ABC):
         *,
         hooks: Hooks | None = None,
         kv: KVCache | None = None,
+        owners: Sequence[int] = (),
         cache: Any = None,
         until: int | None = None,
         unembed: Callable[[Tensor], Tensor] | None = None,
@@ -145,7 +176,7 @@ class Adapter(ABC):
         """
         device = self.device
         batch = torch.as_tensor(tokens, device=device)
-        cache = self.new_cache(kv, len(batch)) if cache is None else cache
+        cache = self.new_cache(kv, len(batch), owners) if cache is None else cache
         ending: Hooks = [(hook_name(self.n_layers - 1 if until is None else until, "resid_post"), _finish)]
         if unembed is not None:
             ending = [(LAST_HOOK, lambda final, hook: unembed(final))]
@@ -199,6 +230,13 @@ class Adapter(ABC):
         finally:
             for module in training:
                 module.training = True
+
+
+def rows_of(cached: Tensor, count: int, owners: Sequence[int]) -> Tensor:
+    """The cached rows for the `count` rows that reach a layer: a single one for all, or those that `owners` names."""
+    if len(cached) > 1 and owners:
+        return cached[list(owners[:count])]
+    return cached.expand(count, -1, -1, -1)
 
 
 def stack_layers(store: dict[int, Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """The adapter for TransformerBridge, in TransformerLens 3.9 and 4.x."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,18 +8,28 @@ from jaxtyping import Int
 from torch import Tensor
 from transformers import DynamicCache
 
-from anchorlens.models.adapter import Adapter, Keys, KVCache
+from anchorlens.hooks.wiring import Hooks
+from anchorlens.models.adapter import Adapter, Branches, Keys, KVCache, rows_of
 from anchorlens.models.config import check_architecture, commit_in, rope_switch
 
 
 class _SharedCache(DynamicCache):
+    owners: Sequence[int] = ()
+
     def update(self, key_states: Keys, value_states: Keys, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if self.get_seq_length(layer_idx):
             layer: Any = self.layers[layer_idx]
             layer.keys, layer.values = (
-                old.expand(len(key_states), -1, -1, -1) for old in (layer.keys, layer.values)
+                rows_of(old, len(key_states), self.owners) for old in (layer.keys, layer.values)
             )
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+
+class _Exchange(DynamicCache):
+    branches: Branches
+
+    def update(self, key_states: Keys, value_states: Keys, layer_idx: int, *_: Any, **__: Any) -> Any:
+        return self.branches.exchange(layer_idx, key_states, value_states)
 
 
 class BridgeAdapter(Adapter):
@@ -57,11 +68,18 @@ class BridgeAdapter(Adapter):
     def configured_stop_ids(self) -> int | list[int] | None:
         return getattr(getattr(self.network, "generation_config", None), "eos_token_id", None)
 
-    def new_cache(self, kv: KVCache | None, batch: int) -> DynamicCache:
+    def new_cache(self, kv: KVCache | None, batch: int, owners: Sequence[int] = ()) -> DynamicCache:
         cache = _SharedCache()  # given a config, it would drop keys outside a sliding window
         for layer, (keys, values) in enumerate(kv or []):
             cache.update(keys, values, layer)
+        cache.owners = owners
         return cache
+
+    def run_branches(self, branches: Branches, hooks: Hooks, unembed: Any) -> Tensor | None:
+        cache = _Exchange()
+        cache.branches = branches
+        inputs: Any = {"attention_mask": branches.mask, "position_ids": branches.positions}
+        return self.run(branches.tokens, hooks=hooks, unembed=unembed, cache=cache, **inputs).logits
 
     def read_cache(self, cache: Any) -> KVCache:
         return [(layer.keys, layer.values) for layer in cache.layers]

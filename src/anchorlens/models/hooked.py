@@ -1,27 +1,79 @@
 """The adapter for HookedTransformer, which TransformerLens has up to 3.9."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from einops import rearrange
+from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens import TransformerLensKeyValueCache, TransformerLensKeyValueCacheEntry
 from transformers import GenerationConfig
 
-from anchorlens.models.adapter import Adapter, KVCache
+from anchorlens.hooks.wiring import Hooks, hook_name
+from anchorlens.models.adapter import Adapter, Branches, KVCache, rows_of
 
 
 class _SharedEntry(TransformerLensKeyValueCacheEntry):
-    def widen(self, batch: int) -> None:
-        self.past_keys = self.past_keys.expand(batch, -1, -1, -1)
-        self.past_values = self.past_values.expand(batch, -1, -1, -1)
+    def share(self, keys: Tensor, values: Tensor, batch: int, owners: Sequence[int]) -> None:
+        self._given, self._owners = (keys.transpose(1, 2), values.transpose(1, 2)), owners
+        self.past_keys = self._given[0][:1].expand(batch, -1, -1, -1)  # the model reads only its shape
 
     def append(self, new_keys: Tensor, new_values: Tensor) -> Any:
-        self.widen(len(new_keys))
+        self.past_keys, self.past_values = (rows_of(old, len(new_keys), self._owners) for old in self._given)
         return super().append(new_keys, new_values)
 
 
+class _BranchAttention:
+    """A HookedTransformer takes no positions and no mask by query, so each token goes in as a sequence of its own.
+
+    Its queries, keys and values are then right, and the attention among them is done here, in place of its own.
+    """
+
+    def __init__(self, model: Any, branches: Branches) -> None:
+        self.model, self.branches, self._found = model, branches, dict[str, Tensor]()
+
+    def hooks(self) -> Hooks:
+        turned = "rot_" * (self.model.cfg.positional_embedding_type == "rotary")
+        sites = {"q": f"{turned}q", "k": f"{turned}k", "v": "v"}
+        found: Hooks = []
+        for layer in range(self.model.cfg.n_layers):
+            found += [
+                (f"blocks.{layer}.attn.hook_{site}", partial(self._keep, name))
+                for name, site in sites.items()
+            ]
+            found.append((hook_name(layer, "z"), self._attend))
+        return found
+
+    def _keep(self, name: str, states: Float[Tensor, "token 1 head d_head"], hook: Any) -> None:
+        self._found[name] = states
+
+    def _attend(self, own: Float[Tensor, "token 1 head d_head"], hook: Any) -> Tensor:
+        layer, (queries, keys, values) = hook.layer(), (self._found[name] for name in "qkv")
+        keys, values = self.branches.exchange(layer, keys.transpose(1, 2), values.transpose(1, 2))
+        queries = rearrange(queries, "(row node) 1 head d -> row node head d", row=len(keys))
+        scores = self.model.blocks[layer].attn.calculate_attention_scores(queries, keys.transpose(1, 2))
+        pattern = (scores + self.branches.mask.to(scores.device)).softmax(-1).to(values.dtype)
+        # The heads that share values go through them together.
+        grouped = rearrange(pattern, "row (kv group) node key -> row kv (group node) key", kv=values.shape[1])
+        mixed = rearrange(
+            grouped @ values, "row kv (group node) d -> row node kv group d", node=queries.shape[1]
+        )
+        return mixed.reshape(own.shape)
+
+
 class HookedAdapter(Adapter):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        cfg = model.cfg
+        # The first two act only on long prompts, so no check on a short one would show them.
+        special = cfg.use_logn_attn or cfg.use_dynamic_ntk_rope or cfg.use_attention_sinks
+        if special or cfg.positional_embedding_type not in ("standard", "rotary"):
+            self.cannot_branch = (
+                "on a HookedTransformer it needs plain attention, with learned or rotary positions"
+            )
+
     @property
     def network(self) -> torch.nn.Module:
         return self.model
@@ -56,15 +108,26 @@ class HookedAdapter(Adapter):
         except (OSError, ValueError):
             return None
 
-    def new_cache(self, kv: KVCache | None, batch: int) -> Any:
+    def new_cache(self, kv: KVCache | None, batch: int, owners: Sequence[int] = ()) -> Any:
         cache = TransformerLensKeyValueCache.init_cache(self.model.cfg, self.device, batch)
-        cache.entries = [_SharedEntry(entry.past_keys, entry.past_values) for entry in cache.entries]
+        for layer, (keys, values) in enumerate(kv or []):
+            entry = cache.entries[layer] = _SharedEntry(keys, values)
+            entry.share(keys, values, batch, owners)
         if kv:
-            for entry, (keys, values) in zip(cache.entries, kv, strict=False):
-                entry.past_keys, entry.past_values = keys.transpose(1, 2), values.transpose(1, 2)
-            cache.entries[0].widen(batch)  # the model checks the first layer's batch size
             cache.previous_attention_mask = cache.previous_attention_mask.new_ones(batch, kv[0][0].shape[2])
         return cache
+
+    def run_branches(self, branches: Branches, hooks: Hooks, unembed: Any) -> Tensor | None:
+        if self.model.cfg.positional_embedding_type == "rotary":
+            nothing, last = torch.zeros(1, 1, 1, self.model.cfg.d_head), int(branches.positions.max())
+            for block in self.model.blocks:  # its tables grow only when it is given an offset
+                block.attn.apply_rotary(nothing, last)
+        hooks = _BranchAttention(self.model, branches).hooks() + hooks
+        # A token's position is the mask's running sum, less one.
+        counts = branches.positions.reshape(-1, 1) + 1
+        return self.run(
+            branches.tokens.reshape(-1, 1), hooks=hooks, unembed=unembed, attention_mask=counts
+        ).logits
 
     def read_cache(self, cache: Any) -> KVCache:
         return [
@@ -73,4 +136,4 @@ class HookedAdapter(Adapter):
 
     def _forward(self, tokens: Int[Tensor, "batch pos"], cache: Any, **inputs: Tensor) -> Tensor:
         # Without a mask it would take a real token that equals the pad token for padding.
-        return self.model(tokens, past_kv_cache=cache, attention_mask=torch.ones_like(tokens), **inputs)
+        return self.model(tokens, past_kv_cache=cache, **{"attention_mask": torch.ones_like(tokens)} | inputs)

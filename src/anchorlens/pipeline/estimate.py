@@ -3,13 +3,12 @@
 from typing import Any
 
 from anchorlens.data import QuestionSet
+from anchorlens.engine.tree import capacity
 from anchorlens.interventions import OWN_CONDITIONS
 from anchorlens.models.config import count_parameters, load_config
 from anchorlens.models.loading import choose_device, choose_dtype, expand
-from anchorlens.pipeline.runner import SHARD_SIZE
+from anchorlens.pipeline.runner import SHARD_SIZE, guess_tokens
 from anchorlens.settings import Settings
-
-_TOKENS_AN_EXAMPLE = 64  # what the token tree holds before it starts afresh
 
 
 def estimate(
@@ -30,10 +29,14 @@ def estimate(
     )
     sizes = [len(questions.questions) for questions in sets.values()]
     shard = min(max(sizes), SHARD_SIZE)
+    token_bytes = layers * 2 * d_keys * width
+    # The knockouts double a question and its response, and a tree keeps some room to grow.
+    longest = max(2 * sum(guess_tokens(own.questions, settings)) for own in sets.values())
+    held = int(1.5 * min(shard * longest, capacity(token_bytes, device)))
     one_pass, table_bytes = layers * d_model * width, layers * (80 + 32 * sources)
     return {
         "Device memory: weights": count_parameters(config, trust_remote_code=trusted) * width,
-        "Device memory: keys and values": shard * _TOKENS_AN_EXAMPLE * layers * 2 * d_keys * width,
+        "Device memory: keys and values": held * token_bytes,
         "Device memory: one layer's probes": max(sizes) * d_model * 4 * 5,
         "Main memory: one shard": (3 + 3 * sources) * shard * one_pass,
         "Disk: cached activations": (len(OWN_CONDITIONS) + 2 * sources) * sum(sizes) * one_pass,

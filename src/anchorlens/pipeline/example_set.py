@@ -71,8 +71,9 @@ class ExampleSet:
         table, shards = table.reset_index(drop=True), []
         good = table["skipped"].isna()
         place = (good.cumsum() - 1).where(good, -1)
-        for _, own in table.groupby("dataset", sort=False):
-            parts = [place[own.index[part]] for part in split_into_shards(own.itertuples())]
+        for dataset, own in table.groupby("dataset", sort=False):
+            split = split_into_shards(own.itertuples(), runner.shard_sizes.get(str(dataset)))
+            parts = [place[own.index[part]] for part in split]
             shards += [part[part >= 0].tolist() for part in parts]
         return cls(name, table[good].reset_index(drop=True), shards, runner, **fitted)
 

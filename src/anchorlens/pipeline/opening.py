@@ -10,7 +10,7 @@ from anchorlens.pipeline import record as records
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.ranks import Ranks
 from anchorlens.pipeline.reading import recorded_reader
-from anchorlens.pipeline.runner import Runner
+from anchorlens.pipeline.runner import Runner, recorded_shard_sizes
 from anchorlens.results import Record
 from anchorlens.store.cache import Cache
 from anchorlens.store.folder import RunFolder
@@ -30,6 +30,14 @@ def open_run(
     record, reused = records.new_record(labeller), reuse.read_record() if reuse else None
     if folder and old:
         records.check_same_settings(folder, old, record, sets)
+    runner.shard_sizes |= recorded_shard_sizes(old)
+    if reused:  # the oldest caches lend only whole shards
+        same = [
+            name
+            for name, asked in sets.items()
+            if reused["datasets"].get(name, {}).get("hash") == records.data_hash(asked)
+        ]
+        runner.shard_sizes = {name: recorded_shard_sizes(reused)[name] for name in same} | runner.shard_sizes
     assert labeller.reading is not None
     finished = old["datasets"] if old else {}
     labeller.reading.settle(row for name in sets if name not in finished for row in sets[name].questions)

@@ -38,7 +38,7 @@ def new_record(labeller: Labeller) -> Record:
     }
 
 
-def set_record(questions: QuestionSet, result: SetResult) -> dict[str, Any]:
+def set_record(questions: QuestionSet, result: SetResult, shard_size: int) -> dict[str, Any]:
     return {
         "source": questions.source,
         "hash": data_hash(questions),
@@ -47,6 +47,7 @@ def set_record(questions: QuestionSet, result: SetResult) -> dict[str, Any]:
         "notes": list(questions.notes),
         "no_probe": result.no_probe,
         "noise_floor": result.noise_floor,
+        "shard_size": shard_size,
     }
 
 

@@ -44,7 +44,7 @@ def relabel(
     _check_functions(old.record, labeller, corrections)
     on_disk = folder and not record["model"].get("hooks")
     cache = Cache(folder.cache if folder and on_disk else None, progress, borrowed=source.cache)
-    runner = Runner(source.settings, source.model, cache, progress)
+    runner = Runner(source.settings, source.model, cache, progress, source.shard_sizes)
     with folder.locked() if folder else nullcontext():
         if folder and _holds_finished(folder, record):
             return publish(folder.read(), folder, progress), runner

@@ -30,7 +30,7 @@ from anchorlens.pipeline.opening import open_run
 from anchorlens.pipeline.ranks import Ranks
 from anchorlens.pipeline.reading import Reading, recorded_reader
 from anchorlens.pipeline.repair import repair
-from anchorlens.pipeline.runner import Runner, split_into_shards
+from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.sets import SetResult, fit, joined, run_model
 from anchorlens.probes import check_probe
 from anchorlens.progress import Progress
@@ -129,7 +129,9 @@ def _share_out(runner: Runner, labeller: Labeller, sets: Sets, ranks: Ranks, wit
     dealt, answered = count(), {}
     for name, asked in sets.items():
         own = [
-            shard for shard in split_into_shards(asked.questions) if next(dealt) % ranks.count == ranks.index
+            shard
+            for shard in runner.shards(name, asked.questions)
+            if next(dealt) % ranks.count == ranks.index
         ]
         answered[name] = run_model(runner, labeller, name, asked, own)
     for name, asked in sets.items() if with_sources else ():  # donors come from all the ranks' examples
@@ -160,7 +162,7 @@ def _gather(
                 sources.fill_cache(runner, name, examples)
                 runner.engine.release()
             new.append(fit(runner, name, examples, views=2 if len(sets) == 1 else 1))
-            record["datasets"][name] = records.set_record(asked, new[-1])
+            record["datasets"][name] = records.set_record(asked, new[-1], runner.shard_sizes[name])
         elif folder and earlier:
             stored = earlier.examples[earlier.examples["dataset"] == name]
             records.check_same_examples(folder, runner.prompter(), labeller, asked, stored)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,11 +11,13 @@ from typing import Any, TypeVar
 import numpy as np
 from tqdm import tqdm
 
+from anchorlens.data.question import Question
+from anchorlens.engine.decoding import usual_length
 from anchorlens.engine.engine import Choice, Engine
 from anchorlens.engine.recorded import RecordedModel
 from anchorlens.errors import ModelError
 from anchorlens.progress import Progress
-from anchorlens.results import Results
+from anchorlens.results import Record, Results
 from anchorlens.settings import Settings
 from anchorlens.store.cache import Cache, Tensors
 from anchorlens.text.prompts import Framing, Prompter
@@ -34,21 +37,60 @@ def split_into_shards(rows: Iterable[Any], size: int | None = None) -> Shards:
     return [part.tolist() for part in np.array_split(order, count)] if count else []
 
 
-class Runner:
-    """One job's way to the model, which is loaded and checked only if the cache lacks something."""
+def guess_tokens(rows: Sequence[Question], settings: Settings) -> tuple[float, float, float]:
+    """The mean tokens of a row's question, context and response, at four bytes a token."""
 
-    def __init__(self, settings: Settings, model: RecordedModel, cache: Cache, progress: Progress) -> None:
+    def tokens(text: str | None) -> float:
+        return len((text or "").encode(errors="replace")) / 4
+
+    def response(row: Question) -> float:
+        ids = row.response_ids or (row.token_ids or ())[row.prompt_length :]
+        return len(ids) or tokens(row.response) or usual_length(settings.max_new_tokens or 1)
+
+    sizes = [(tokens(row.question), tokens(row.context), response(row)) for row in rows]
+    return tuple(np.mean(sizes or [(1, 0, 1)], axis=0).tolist())
+
+
+def recorded_shard_sizes(record: Record | None) -> dict[str, int]:
+    return {
+        name: about.get("shard_size", SHARD_SIZE)
+        for name, about in (record["datasets"] if record else {}).items()
+    }
+
+
+class Runner:
+    """One job's way to the model, which is loaded and checked only if the cache lacks something.
+
+    `shard_sizes` says by set how many rows go in a shard. The cache finds a shard only if it is cut the same way.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        model: RecordedModel,
+        cache: Cache,
+        progress: Progress,
+        shard_sizes: dict[str, int] | None = None,
+    ) -> None:
+        self.shard_sizes = dict(shard_sizes or {})
         self.settings, self.model, self.cache, self.progress = settings, model, cache, progress
         self._choices: dict[str, Counter[Choice]] = defaultdict(Counter)
         self._bar: tqdm | None = None
 
     def fresh(self) -> "Runner":
         """The runner of a new job, which checks the model again."""
-        return Runner(self.settings, self.model, self.cache, self.progress)
+        return Runner(self.settings, self.model, self.cache, self.progress, self.shard_sizes)
 
     @cached_property
     def engine(self) -> Engine:
         return self.model.engine()
+
+    def shards(self, name: str, questions: Sequence[Question]) -> Shards:
+        """Long rows get smaller shards, so that what answering computes is still in memory for the knockouts."""
+        if name not in self.shard_sizes:
+            fitting = self.engine.capacity / sum(guess_tokens(questions, self.settings))
+            self.shard_sizes[name] = min(math.ceil(fitting), SHARD_SIZE)
+        return split_into_shards(questions, self.shard_sizes[name])
 
     def prompter(self, *, allow_idk: bool = False, **changes: Any) -> Prompter:
         """Builds prompts as the run did, but for `changes` to its settings."""
@@ -84,9 +126,9 @@ class Runner:
             self._bar = bar if outer is None else outer
             try:
                 for shard in shards:
-                    found.update(zip(shard, work([items[index] for index in shard]), strict=True))
-                    bar.set_postfix_str("", refresh=False)
-                    bar.update(len(shard))
+                    with self.progress.moving(bar, len(shard)) if outer is None else nullcontext():
+                        found.update(zip(shard, work([items[index] for index in shard]), strict=True))
+                        bar.set_postfix_str("", refresh=False)
                     if outer is None and "engine" in vars(self) and not (keep_last and shard is shards[-1]):
                         self.engine.release()
             finally:
@@ -103,9 +145,10 @@ class Runner:
 
         def compute(*chosen: Sequence[int]) -> Tensors:
             if self._bar is not None:
-                self._bar.set_postfix_str(step)
+                self._bar.set_postfix_str(step, refresh=False)
             before = self.engine.choices.copy()
-            tensors = work(self.engine, *chosen)
+            with self.engine.meter.reporting(self.progress.meter.advance):
+                tensors = work(self.engine, *chosen)
             self._choices[step] += self.engine.choices - before
             return tensors
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -20,8 +21,9 @@ from anchorlens.interventions import OWN_CONDITIONS
 from anchorlens.pipeline.example_set import ExampleSet, choose_layer
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.responses import Responder
-from anchorlens.pipeline.runner import Runner, Shards
+from anchorlens.pipeline.runner import Runner, Shards, guess_tokens
 from anchorlens.results import AttentionSample, Record, Results
+from anchorlens.settings import Settings
 from anchorlens.text.positions import token_labels
 
 _NOISE_SAMPLE = 128
@@ -53,17 +55,33 @@ def run_model(
     responder = Responder(runner, labeller)
 
     def work(questions: list[Question]) -> list[Example]:
-        with runner.progress.timed("answers"):
+        parts, progress = _stages(questions, runner.settings), runner.progress
+        with progress.timed("answers"), progress.meter.part(*parts["answers"]):
             examples = responder.respond(name, questions)
         shard = ExampleSet.of(name, to_table(examples), runner)
         for condition in OWN_CONDITIONS:
-            with runner.progress.timed(condition):
+            with progress.timed(condition), progress.meter.part(*parts[condition]):
                 shard.store(condition)
         return examples
 
+    shards = runner.shards(name, asked.questions) if shards is None else shards
     return to_table(
         runner.map(f"{name}: answers, knockouts", asked.questions, work, shards, keep_last=keep_last)
     )
+
+
+def _stages(questions: Sequence[Question], settings: Settings) -> dict[str, tuple[float, float]]:
+    """Where each stage starts and ends in a shard's time, by the tokens that it is likely to compute."""
+    question, context, response = guess_tokens(questions, settings)
+    hidden = question + context * (settings.block != "question")
+    work = {
+        "answers": question + context + 2 * response,
+        "clean": 1.5 + context / 50,
+        "knockout": response + context / 25,
+        "random": hidden + response + context / 25,
+    }
+    ends = np.cumsum([0, *work.values()]) / sum(work.values())
+    return dict(zip(work, pairwise(ends.tolist()), strict=True))
 
 
 def with_groups(examples: pd.DataFrame) -> pd.DataFrame:

@@ -1,0 +1,166 @@
+"""Long prompts: the same numbers as plain transformers, computed once and in pieces."""
+
+import functools
+import json
+import random
+
+import numpy as np
+import pandas as pd
+import pytest
+import reference
+import tiny
+import torch
+
+import anchorlens as al
+from anchorlens.engine import engine as engines
+from anchorlens.engine.decoding import StopRule
+from anchorlens.engine.engine import Engine
+from anchorlens.engine.packing import lay_out, plan
+from anchorlens.engine.passes import Block, Pass
+from anchorlens.engine.readouts import Activations
+from anchorlens.models.adapter import Adapter
+from anchorlens.models.loading import adapt
+
+
+@pytest.fixture(scope="module")
+def long_model(tmp_path_factory):
+    @functools.cache
+    def load(kind, family="llama3"):
+        folder = tiny.save(tmp_path_factory.mktemp("long"), family, max_position_embeddings=4096)
+        return tiny.load(folder, kind), tiny.plain(folder)
+
+    return load
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The number of tokens in each pass."""
+    counts, run = [], Adapter.run
+
+    def counted(self, tokens, **options):
+        counts.append(torch.as_tensor(tokens).numel())
+        return run(self, tokens, **options)
+
+    monkeypatch.setattr(Adapter, "run", counted)
+    return counts
+
+
+def prompts(*lengths):
+    rng = random.Random(0)
+    return [(0, 301, *rng.choices(range(300, 900), k=length - 2)) for length in lengths]
+
+
+def with_passages(count, words):
+    rng = random.Random(0)
+    return [
+        row | {"context": " ".join(rng.choices(["bees", "make", "legs", "of"], k=words))}
+        for row in tiny.answered(count)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_node_is_computed_once_after_its_ancestors_and_sees_only_them(seed):
+    rng, lineages = random.Random(seed), [[0]]
+    for _ in range(rng.randint(1, 30)):
+        stem, first = rng.choice(lineages), max(map(max, lineages)) + 1
+        lineages.append(
+            stem[: rng.randint(0, len(stem))] + list(range(first, first + rng.choice([1, 5, 90, 300])))
+        )
+    ancestors = {node: own[: at + 1] for own in lineages for at, node in enumerate(own)}
+    computed = {node for own in rng.sample(lineages, 1) for node in own[: rng.randint(0, len(own))]}
+    leaves, budget = rng.sample(sorted(ancestors), min(12, len(ancestors))), rng.choice([1, 7, 1024])
+    expected, ran = {node for leaf in leaves for node in ancestors[leaf]} - computed | set(leaves), []
+    for rows in plan([ancestors[leaf] for leaf in leaves], computed, budget, 576):
+        nodes, keys, allowed = lay_out(rows)
+        ran += nodes[nodes >= 0].tolist()
+        assert nodes.size <= budget
+        assert set(keys.flat) <= computed | set(ran)
+        for row, at in zip(*np.nonzero(nodes >= 0), strict=True):
+            assert keys[row, allowed[row, at]].tolist() == ancestors[nodes[row, at]]
+    assert sorted(ran) == sorted(expected)
+
+
+@pytest.mark.parametrize("family", ["llama3.2", "gpt2"])
+def test_long_and_short_rows_together_equal_plain_transformers(long_model, kind, family):
+    model, source = long_model(kind, family)
+    engine, rows = Engine(adapt(model), batch_tokens=200), prompts(5, 300, 12, 700, 130)
+    responses = engine.generate(rows, StopRule(engine.adapter, 3, one_line=False))
+    assert [one.ids for one in responses] == [reference.greedy(source, list(row), 3) for row in rows]
+    for mode, route in (("mask", "prefix tree"), ("zero", "shared prefix")):
+        engine.choices.clear()
+        blocked = [(len(row) // 2, len(row) - 2) for row in rows]
+        passes = [Pass(row, Block(keys, mode)) for row, keys in zip(rows, blocked, strict=True)]
+        for found, row, keys in zip(
+            engine.run(passes, Activations("resid_post")), rows, blocked, strict=True
+        ):
+            expected = reference.forward(source, row, edit=reference.knocking_out(keys, range(3), mode))[1]
+            torch.testing.assert_close(found[:, 0], expected[:, -1], atol=5e-4, rtol=1e-4)
+        assert [name for name, _ in engine.choices] == [route]
+
+
+@pytest.mark.parametrize("without", ["", "prefix tree"])
+def test_attention_scores_grow_with_the_length_and_not_its_square(long_model, kind, monkeypatch, without):
+    model, source = long_model(kind)
+    engine, sizes, (row,) = Engine(adapt(model), batch_tokens=256), [], prompts(2100)
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if "softmax" in function.__name__:
+                sizes.append(args[0].numel() // tiny.N_HEADS)
+            return function(*args, **(kwargs or {}))
+
+    with Watch():
+        (found,) = engine.run([Pass(row)], Activations("resid_post"), without=without)
+    assert 0 < max(sizes) <= 256 * 1024 < len(row) ** 2 / 16
+    torch.testing.assert_close(found[:, 0], reference.forward(source, row)[1][:, -1], atol=1e-3, rtol=1e-3)
+
+
+def test_one_long_row_does_not_widen_its_neighbours():
+    short = [[0, 1, *range(10 * row, 10 * row + 8)] for row in range(1, 40)]
+    long = [0, 1, *range(1000, 3000)]
+    computed = {node for own in (*short, long) for node in own}
+    passes = [lay_out(rows) for rows in plan([*short, long], computed, 1024, 576)]
+    assert [(int((one.nodes >= 0).sum()), one.keys.shape[1] > 200) for one in passes] == [
+        (39, False),
+        (1, True),
+    ]
+
+
+def test_a_long_response_is_not_computed_again(long_model, kind, fed):
+    engine, (row,) = Engine(adapt(long_model(kind)[0])), prompts(250)
+    rule = StopRule(engine.adapter, 30, one_line=False)
+    rule.stop_ids = set()
+    (response,) = engine.generate([row], rule)
+    fed.clear()
+    engine.run([Pass((*row, *response.ids))], Activations("resid_post"))
+    assert fed == [1]
+
+
+def test_a_full_tree_starts_afresh(long_model):
+    engine, rows = Engine(adapt(long_model("bridge")[0])), prompts(100, 400, 100, 100, 100)
+    passes = [Pass(row, Block((len(row) - 3,), "mask")) for row in rows]
+    expected = engine.run(passes, Activations("resid_post"))
+    engine.release()
+    engine.capacity = 150
+    torch.testing.assert_close(engine.run(passes, Activations("resid_post")), expected, atol=2e-4, rtol=1e-4)
+    assert len(engine._routes["prefix tree"]) <= 225
+
+
+def test_a_study_computes_each_passage_once_in_shards_that_fit(long_model, kind, fed, monkeypatch, tmp_path):
+    model, rows = long_model(kind)[0], with_passages(40, 150)
+    options = {"progress": False, "sources": False}
+    whole = al.run(model, rows, **options)
+    monkeypatch.setattr(engines, "capacity", lambda *_: 3000)
+    monkeypatch.setattr("anchorlens.pipeline.sets._attention", lambda *_: [])
+    fed.clear()
+    study = al.run(model, rows, out=tmp_path / "run", **options)
+    tokens = study.examples["token_ids"].map(len).sum()
+    assert tokens > 3000 * 1.5
+    assert 0.7 * tokens < sum(fed) < 1.3 * tokens
+    pd.testing.assert_frame_equal(study.effects, whole.effects, atol=0.05, rtol=0)
+    # The folder remembers how it was cut, so its activations open with no model.
+    (about,) = json.loads((tmp_path / "run" / "run.json").read_text())["datasets"].values()
+    assert about["shard_size"] < 40
+    fed.clear()
+    torch.testing.assert_close(al.load(tmp_path / "run").activations(1), study.activations(1))
+    assert not fed
