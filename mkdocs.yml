@@ -19,6 +19,7 @@ nav:
       - Read the controls: controls.md
       - Run your own intervention: interventions.md
       - Patch, trace and run other experiments: experiments.md
+      - Find layers, heads and causes: circuits.md
       - Use the hooks in your own code: hooks.md
       - Detect wrong answers: detectors.md
       - Add an intervention, probe, claim or detector: extending.md

@@ -54,7 +54,7 @@ def trace_facts(file: Path) -> None:
     rows = [row for row in json.loads(file.read_text()) if str(row["known_id"]) in known]
     print(f"gpt2-medium gives the answer to {len(rows)} of {len(asked)} facts as its first token.")
     study = al.run("gpt2-medium", {"Known facts": rows}, out=RUNS / "known", reuse=RUNS / "asked", **options)
-    traced = study.causal_trace(site=["resid_post", "mlp_out", "attn_out"], draws=1, limit=100)
+    traced = study.causal_trace(site=["resid_post", "mlp_out", "attn_out"], draws=1, limit=50)
     traced.plot().savefig(PICTURES / "causal-trace.png", dpi=110)
     print(traced.table.loc[traced.table.groupby(["site", "role"])["effect"].idxmax()].to_string())
 
