@@ -43,7 +43,7 @@ def study_model(name: str) -> al.Experiment:
     circuit.plot().savefig(PICTURES / f"heads-{name}.png", dpi=110)
     print_rows(name, circuit)
     patched = study.patch(span=["question", "answer"], site="attn_out", datasets="Places", limit=150)
-    print(patched.curves.to_string())
+    print(patched.curves.query("pathway == 'all'").to_string())
     return patched
 
 
