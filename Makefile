@@ -36,8 +36,12 @@ docs: .venv/installed
 notebooks: .venv-hooked/installed
 	.venv-hooked/bin/python scripts/save_notebooks.py notebooks/*.ipynb
 
-bench: .venv/installed
+bench: .venv/installed .venv-hooked/peers
 	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/compare.py --prompt chat --questions 128
+	$(BIN)/python benchmarks/routes.py passages patch intervene
+	.venv-hooked/bin/python benchmarks/routes.py hooked
+	PYTHONPATH=.venv-hooked/peers .venv-hooked/bin/python benchmarks/peers.py
 
 results: .venv/installed
 	$(FIGURES) small
@@ -72,4 +76,8 @@ published: .venv/installed
 	$(PYTHON) -m venv .venv-hooked
 	sed 's/^transformer-lens==.*/transformer-lens==3.9.0/' constraints.txt > .venv-hooked/constraints.txt
 	.venv-hooked/bin/pip install --quiet --no-compile -c .venv-hooked/constraints.txt -e ".[hooked,test]"
+	touch $@
+
+.venv-hooked/peers: benchmarks/peers.txt | .venv-hooked/installed
+	.venv-hooked/bin/pip install --quiet --no-compile --no-deps --upgrade --target $@ -r $<
 	touch $@

@@ -1,11 +1,13 @@
-"""The three ways to run a study that compare.py times. Each prints one line of JSON.
+"""The ways to run a study that compare.py times. Each prints one line of JSON.
 
 `anchorlens` runs first. The others take its prompts, spans, labels and folds for free, and are compared with it.
 """
 
 import json
+import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,22 +16,24 @@ import torch
 
 import anchorlens as al
 from anchorlens.progress import Progress
-from anchorlens.settings import DEFAULT_MODEL
+from anchorlens.settings import DEFAULT_MODEL, Settings
 
 BATCH = 32
 
 
-def anchorlens(run: Path, count: int) -> dict:
+def anchorlens(run: Path, count: int, prompt: str) -> dict:
     from anchorlens.data.builtin import BUILTIN_SETS, builtin_rows
 
     model, run_study = al.load_model(DEFAULT_MODEL, device="cpu"), al.run  # imported before the clock starts
     rows = [row for name in BUILTIN_SETS for row in builtin_rows(name)]
     start = time.perf_counter()
-    study = run_study(model, rows, limit=count, out=run, sources=False, progress=False)
-    return {"seconds": time.perf_counter() - start, "examples": count, "stages": study.record["seconds"]}
+    study = run_study(
+        model, rows, limit=count, out=run, prompt=prompt, reader="rules", sources=False, progress=False
+    )
+    return {"seconds": time.perf_counter() - start, "stages": study.record["seconds"]}
 
 
-def literal(run: Path, count: int) -> dict:
+def literal(run: Path, count: int, prompt: str) -> dict:
     model, study = al.load_model(DEFAULT_MODEL, device="cpu"), al.load(run)
     effects = study.effects.query("condition == 'knockout'").set_index(["id", "layer"])["p_after"]
     examples, seconds, difference = (
@@ -39,7 +43,7 @@ def literal(run: Path, count: int) -> dict:
     )
     for example in examples.itertuples():
 
-        def block(scores, hook, keys=example.question_positions):
+        def block(scores, hook, keys=example.blocked_positions):
             for key in keys:
                 scores[:, :, key + 1 :, key] = -torch.inf
 
@@ -52,10 +56,10 @@ def literal(run: Path, count: int) -> dict:
             p = float(torch.sigmoid(seen[0][0, example.probe_position] @ direction + bias))
             seconds += time.perf_counter() - start
             difference = max(difference, abs(p - effects[example.id, k]))
-    return {"seconds": seconds, "examples": count, "stages": {}, "difference": difference}
+    return {"seconds": seconds, "stages": {}, "difference": difference}
 
 
-def script(run: Path, count: int) -> dict:
+def script(run: Path, count: int, prompt: str, cached: bool = False) -> dict:
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
@@ -64,19 +68,27 @@ def script(run: Path, count: int) -> dict:
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     examples, clock = pd.read_parquet(run / "examples.parquet"), Progress()
-    used = examples.dropna(subset="fold")
+    if cached:
+        examples = examples.sort_values("token_ids", key=lambda column: column.map(len))
+    used, rows = examples.dropna(subset="fold"), [ids.tolist() for ids in examples["token_ids"]]
+    prefix = Prefix(model, os.path.commonprefix(rows) if cached else [])  # noqa: RUF071 - no paths
     texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-    stops = [tokenizer.eos_token_id, *(token for token, text in enumerate(texts) if "\n" in text)]
+    stops, longest = [tokenizer.eos_token_id], Settings(prompt=prompt).max_new_tokens
+    stops += [token for token, text in enumerate(texts) if "\n" in text and prompt == "short"]
     with clock.timed("answers"):
-        other = sum(count_other_responses(model, batch, stops) for batch in batches(examples))
+        other = sum(
+            count_other_responses(model, prefix, batch, stops, longest) for batch in batches(examples)
+        )
     states = {}
     for condition, column in (
         ("clean", None),
-        ("knockout", "question_positions"),
+        ("knockout", "blocked_positions"),
         ("random", "random_positions"),
     ):
         with clock.timed(condition):
-            states[condition] = np.concatenate([read(model, batch, column) for batch in batches(used)])
+            states[condition] = np.concatenate(
+                [read(model, prefix, batch, column) for batch in batches(used)]
+            )
     labels, folds = used["correct"].to_numpy(bool), used["fold"].to_numpy(int)
     p = {condition: np.empty(state.shape[:2]) for condition, state in states.items()}
     with clock.timed("probes"):
@@ -98,11 +110,29 @@ def script(run: Path, count: int) -> dict:
     difference = max(np.nanmax(np.abs(p[name] - table.to_numpy(float))) for name, table in expected.items())
     return {
         "seconds": sum(clock.seconds.values()),
-        "examples": count,
         "stages": clock.seconds,
         "difference": difference,
         "other_responses": other,
     }
+
+
+class Prefix:
+    """The keys and values of some first tokens, computed once."""
+
+    def __init__(self, model, tokens: list[int]) -> None:
+        self.tokens = torch.tensor(tokens, dtype=torch.long)
+        self.layers = model.model(self.tokens[None]).past_key_values.layers if tokens else []
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def cache(self, rows: int):
+        from transformers import DynamicCache
+
+        cache = DynamicCache()
+        for index, layer in enumerate(self.layers):
+            cache.update(*(part.expand(rows, -1, -1, -1) for part in (layer.keys, layer.values)), index)
+        return cache if self.layers else None
 
 
 def batches(table: pd.DataFrame) -> list[list]:
@@ -115,12 +145,14 @@ def padded(rows: list, side: str) -> torch.Tensor:
     return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side)
 
 
-def count_other_responses(model, batch: list, stops: list[int]) -> int:
-    prompts = padded([row.token_ids[: row.prompt_length] for row in batch], "left")
+def count_other_responses(model, prefix: Prefix, batch: list, stops: list[int], longest: int) -> int:
+    own = padded([row.token_ids[len(prefix) : row.prompt_length] for row in batch], "left")
+    prompts = torch.cat([prefix.tokens.expand(len(batch), -1), own], dim=1)
     tokens = model.generate(
         prompts.clamp(min=0),
         attention_mask=prompts >= 0,
-        max_new_tokens=16,
+        past_key_values=prefix.cache(len(batch)),
+        max_new_tokens=longest,
         do_sample=False,
         eos_token_id=stops,
     )
@@ -134,19 +166,20 @@ def count_other_responses(model, batch: list, stops: list[int]) -> int:
     return other
 
 
-def read(model, batch: list, column: str | None) -> np.ndarray:
+def read(model, prefix: Prefix, batch: list, column: str | None) -> np.ndarray:
     """Every layer's residual stream at the probed token, with no unembedding."""
-    tokens = padded([row.token_ids for row in batch], "right").clamp(min=0)
+    tokens = padded([row.token_ids[: row.probe_position + 1] for row in batch], "right").clamp(min=0)
     mask = torch.full((len(batch), 1, tokens.shape[1], tokens.shape[1]), -torch.inf).triu(1)
     for index, row in enumerate(batch):
         for key in getattr(row, column) if column else ():
             mask[index, 0, key + 1 :, key] = -torch.inf
-    seen, probed = [], (range(len(batch)), [row.probe_position for row in batch])
+    seen, probed = [], (range(len(batch)), [row.probe_position - len(prefix) for row in batch])
     handles = [
         layer.register_forward_hook(lambda _, __, output: seen.append(output[probed]))
         for layer in model.model.layers
     ]
-    model.model(tokens, attention_mask=mask, use_cache=False)
+    cut, cache = len(prefix), prefix.cache(len(batch))
+    model.model(tokens[:, cut:], attention_mask=mask[:, :, cut:], past_key_values=cache, use_cache=bool(cut))
     for handle in handles:
         handle.remove()
     return torch.stack(seen, dim=1).double().numpy()
@@ -154,5 +187,10 @@ def read(model, batch: list, column: str | None) -> np.ndarray:
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    contender = {"anchorlens": anchorlens, "script": script, "literal": literal}[sys.argv[1]]
-    print(json.dumps(contender(Path(sys.argv[2]), int(sys.argv[3]))))
+    contenders = {
+        "anchorlens": anchorlens,
+        "script": script,
+        "cached_script": partial(script, cached=True),
+        "literal": literal,
+    }
+    print(json.dumps(contenders[sys.argv[1]](Path(sys.argv[2]), int(sys.argv[3]), sys.argv[4])))

@@ -1,9 +1,11 @@
-"""The time and peak memory of a command."""
+"""The time and peak memory of a command, and the time of a call."""
 
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from typing import Any
 
 
 def measure(command: list) -> tuple[float, float, str]:
@@ -16,3 +18,8 @@ def measure(command: list) -> tuple[float, float, str]:
         sys.exit(f"{command} failed.")
     unit = 1 if sys.platform == "darwin" else 1024
     return time.perf_counter() - start, usage.ru_maxrss * unit / 1e9, output
+
+
+def timed(function: Callable, *arguments: Any, **options: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return function(*arguments, **options), time.perf_counter() - start

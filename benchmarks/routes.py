@@ -1,0 +1,109 @@
+"""The work beyond the default run, each piece against an opponent in the same process. For docs/scale.md.
+
+python benchmarks/routes.py [passages] [patch] [intervene] [hooked]
+
+`hooked` needs TransformerLens 3.9. Loading a model is not timed.
+"""
+
+import random
+import sys
+import zlib
+
+import numpy as np
+import torch
+from floor import PASSES
+from measure import timed
+from transformers import AutoModel
+
+import anchorlens as al
+from anchorlens.data.builtin import BUILTIN_SETS, builtin_rows
+from anchorlens.settings import DEFAULT_MODEL
+
+ROWS = [row for name in BUILTIN_SETS for row in builtin_rows(name)]
+
+
+def passes(study: al.Study) -> float:
+    return sum(study.record["seconds"][stage] for stage in PASSES)
+
+
+def coin(question: str, response: str, answers: list[str]) -> bool:
+    """Enough right and wrong answers for a probe, whatever the model says."""
+    return zlib.crc32(question.encode()) % 2 == 0
+
+
+def passages() -> None:
+    """Each row has a passage of its own, made of shuffled facts."""
+    model, plain = al.load_model(device="cpu"), AutoModel.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    rng, facts = random.Random(0), [f"{row['question']} {row['answers'][0]}." for row in ROWS]
+    for length, count in ((720, 40), (4000, 3)):
+        texts = [model.tokenizer.encode(" ".join(rng.sample(facts, 500)))[:length] for _ in range(count)]
+        rows = [
+            row | {"context": model.tokenizer.decode(text)}
+            for row, text in zip(rng.sample(ROWS, count), texts, strict=True)
+        ]
+        study, whole = timed(al.run, model, rows, grader=coin)
+        sample = study.examples["token_ids"][:6]
+        one = np.median([timed(plain, torch.tensor([list(ids)]), use_cache=False)[1] for ids in sample])
+        print(
+            f"{count} passages of {length} tokens, in plain passes of {one:.2f} s: {passes(study) / count / one:.2f}, "
+            f"the sources {study.record['seconds']['sources'] / count / one:.2f} more, "
+            f"and the whole run {whole / count / one:.2f}"
+        )
+
+
+def patch() -> None:
+    model, limit = al.load_model(device="cpu"), 128
+    for name in ("Places", "Culture"):
+        study = al.run(model, name, sources=False)
+        own = passes(study) / len(study.examples)
+        _, seconds = timed(study.patch, span="question", site="attn_out", limit=limit)
+        print(
+            f"patch on {name}: {seconds / limit / own:.2f} times the study's {1000 * own:.0f} ms an example"
+        )
+
+
+def by_hooks(model, examples: list, where: dict) -> torch.Tensor:
+    """A user's loop: padded batches of 32 whole rows, with no unembedding. It gives the last layer."""
+    found = []
+    for first in range(0, len(examples), 32):
+        batch, store = examples[first : first + 32], {}
+        rows = [torch.tensor(one.token_ids[: one.probe_position + 1]) for one in batch]
+        edits = al.hooks.knockout([list(one.blocked_positions) for one in batch], **where)
+        edits += al.hooks.capture(store, positions=[[one.probe_position] for one in batch])
+        tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        model.run_with_hooks(tokens, fwd_hooks=edits, stop_at_layer=model.cfg.n_layers)
+        found.append(store[model.cfg.n_layers - 1][:, 0])
+    return torch.cat(found)
+
+
+def intervene() -> None:
+    model = al.load_model(device="cpu")
+    study = al.run(model, "Places", sources=False)
+    examples = list(study.examples.dropna(subset="fold").itertuples())
+    for name, where in {"layers": {"layers": range(6, 12)}, "heads": {"heads": [2, 4]}}.items():
+        _, ours = timed(study.intervene, al.Knockout("question", **where), name=name)
+        expected, theirs = timed(by_hooks, model, examples, where)
+        found = torch.as_tensor(study.activations(model.cfg.n_layers - 1, condition=name))
+        assert ((found - expected).norm(dim=1) < 1e-4 * expected.norm(dim=1)).all()
+        print(f"intervene in some {name}: {theirs / ours:.2f} times as fast as padded rows ({theirs:.1f} s)")
+
+
+def hooked() -> None:
+    from transformer_lens import HookedTransformer
+
+    models = [
+        al.load_model("gpt2", device="cpu"),
+        HookedTransformer.from_pretrained_no_processing("gpt2", device="cpu"),
+    ]
+    bridge, other = (al.run(model, ROWS, limit=320, sources=False) for model in models)
+    assert np.allclose(bridge.effects["p_after"], other.effects["p_after"], atol=1e-3)
+    print(
+        f"gpt2 as a HookedTransformer: {passes(other) / passes(bridge):.2f} times the bridge's {passes(bridge):.1f} s"
+    )
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    pieces = {work.__name__: work for work in (passages, patch, intervene, hooked)}
+    for chosen in sys.argv[1:] or pieces:
+        pieces[chosen]()
