@@ -52,9 +52,12 @@ class PrefixRows:
 
     def run(self, passes: Sequence[Pass], readout: Readout) -> list[Tensor]:
         rows, starts = [self._tokens(one) for one in passes], [one.start for one in passes]
-        # A prefix of each row's own costs a second pass. It pays if rows repeat, or to shorten a backward pass.
-        grad = isinstance(readout, Gradient)
-        own = grad or 2 * len(set(rows)) <= len(rows)
+        # A prefix of each row's own costs a second pass. It pays if they repeat, or to shorten a backward pass.
+        grad, prefixes = (
+            isinstance(readout, Gradient),
+            {row[:at] for row, at in zip(rows, starts, strict=True)},
+        )
+        own = grad or 2 * min(len(set(rows)), len(prefixes)) <= len(rows)
         cuts = starts if own else [min(shared_length(rows), *starts)] * len(rows)
         found: dict[int, Tensor] = {}
         for batch in self._metered(rows, cuts, weight=3 if grad else 1):

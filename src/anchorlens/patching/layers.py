@@ -17,10 +17,8 @@ from anchorlens.example import Example, span_names
 from anchorlens.interventions import Patch
 from anchorlens.patching.measure import sweep, windows
 from anchorlens.patching.plan import Blocking, Plan, Tables
-from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.example_set import SMALL_SHARD, ExampleSet
 from anchorlens.settings import Site, Source, Span, check_integer
-
-_SHARD = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +110,7 @@ def _sweep_rows(
     measure, (passes, skipped) = plan.measure(examples), examples.passes(edited)
     inputs = [measure.readout, list(map(list, swept))]
     scores = examples.compute(
-        step, passes, lambda engine, own: sweep(engine, own, swept, measure.readout), inputs, _SHARD
+        step, passes, lambda engine, own: sweep(engine, own, swept, measure.readout), inputs, SMALL_SHARD
     )
     examples.say_skipped(f"the {step.replace('_', ' ')}", Counter(skipped.values()))
     pathways = examples.under_knockout("pathway")[:, plan.read_layer] if examples.probes else None
