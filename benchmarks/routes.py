@@ -46,8 +46,7 @@ def passages() -> None:
         one = np.median([timed(plain, torch.tensor([list(ids)]), use_cache=False)[1] for ids in sample])
         print(
             f"{count} passages of {length} tokens, in plain passes of {one:.2f} s: {passes(study) / count / one:.2f}, "
-            f"the sources {study.record['seconds']['sources'] / count / one:.2f} more, "
-            f"and the whole run {whole / count / one:.2f}"
+            f"and the whole run {whole / count / one:.2f}. {study.examples['skipped'].notna().sum()} have no answer"
         )
 
 

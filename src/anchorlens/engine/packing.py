@@ -21,7 +21,7 @@ _WIDTHS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _SHORT = 256  # deeper nodes go in passes with others that are at most twice as deep
 _STRANGER = 64  # a node that brings more keys than this begins a row
 _COPY = 24  # copying a key costs about as much as attending to it this many times
-SCORES_A_TOKEN = 1024  # so that a pass's attention scores do not grow with the prompt
+SCORES_A_TOKEN = 512  # so that a pass's attention scores do not grow with the prompt
 
 
 class Visit(NamedTuple):
