@@ -53,11 +53,9 @@ def test_output_survives_an_ascii_terminal(tmp_path):
 def test_layers_and_heads_are_saved_drawn_and_reported(cli, model_of, tmp_path, monkeypatch):
     with monkeypatch.context() as quick:
         quick.setattr("anchorlens.reporting.render_report", lambda *_, **__: "report")
-        quick.setattr("anchorlens.visual.layout.Picture.savefig", lambda *_, **__: None)
         al.run(model_of(), "rows.csv", out="run", sources=False, progress=False)
-        assert (
-            cli("knockout", "run", "--span", "subject+property", "--queries", "answer", "--limit", 4)[0] == 0
-        )
+        spans = "--span", "subject+property", "--queries", "answer"
+        assert cli("knockout", "run", *spans, "--limit", 4)[0] == 0
         assert cli("causal-trace", "run", "--site", "mlp_out", "--draws", 1, "--limit", 4)[0] == 0
     status, output, _ = cli("heads", "run", "--top", 3, "--limit", 12)
     study, page = al.load("run"), (tmp_path / "run/report.html").read_text()

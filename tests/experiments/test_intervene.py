@@ -10,6 +10,7 @@ from drawing import drawn
 
 import anchorlens as al
 from anchorlens import hooks
+from anchorlens.donors import stretch
 
 LAYERS = range(tiny.N_LAYERS)
 
@@ -93,7 +94,10 @@ def test_patches(model, plain, site, source):
     mean = torch.cat([states(examples[id]) for id in donors.index], dim=1).mean(1) * (source == "mean")
 
     def patch(example):
-        values = states(examples[donors[example.id]]) if source == "donor" else mean
+        values = mean
+        if source == "donor":
+            lent = states(examples[donors[example.id]])
+            values = lent[:, list(stretch(range(lent.shape[1]), len(example.question_positions)))]
         return [(layer, site, example.question_positions, values[layer]) for layer in (0, 1)]
 
     assert set(table["id"]) == set(donors.dropna().index if source == "donor" else donors.index)

@@ -121,8 +121,10 @@ def test_a_function_that_raises_leaves_the_folder_and_the_model_as_they_were(ope
     assert not any(point.fwd_hooks for point in model_of().hook_dict.values())
 
 
-def test_it_outlives_other_additions_and_reaches_the_report_as_text(opened, model_of, monkeypatch):
-    opened.intervene(al.Patch(layers=0), name="=<b>$x^$", datasets="A")
+def test_it_outlives_other_additions_and_reaches_the_report_as_text(model_of, tmp_path, monkeypatch):
+    rows = [*ROWS[:5], *(row | {"context": "Lima is in Peru."} for row in ROWS[5:50])]
+    opened = al.run(model_of(), {"A": rows}, out=tmp_path / "run", progress=False)
+    opened.intervene(al.Patch("context", layers=0), name="=<b>$x^$", datasets="A")
     curves = opened.curves.query("condition == '=<b>$x^$'").reset_index(drop=True)
     opened.answer_only(limit=10)
     study = al.run(model_of(), {"C": ROWS[:40]}, out=opened.folder, progress=False)
@@ -133,5 +135,5 @@ def test_it_outlives_other_additions_and_reaches_the_report_as_text(opened, mode
     monkeypatch.undo()
     page = study.report().read_text(encoding="utf-8")
     assert 'alt="Figure: =&lt;b&gt;$x^$"' in page
-    skipped = 50 - study.effects.query("condition == '=<b>$x^$'")["id"].nunique()
-    assert f"A: 50 examples, {skipped} skipped (no donor" in page
+    assert study.effects.query("condition == '=<b>$x^$'")["id"].nunique() == 45
+    assert "A: 50 examples, 5 skipped (no " in page
