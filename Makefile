@@ -42,6 +42,7 @@ bench: .venv/installed .venv-hooked/peers
 	$(BIN)/python benchmarks/routes.py passages patch intervene
 	.venv-hooked/bin/python benchmarks/routes.py hooked
 	PYTHONPATH=.venv-hooked/peers .venv-hooked/bin/python benchmarks/peers.py
+	$(BIN)/python benchmarks/scaling.py $(if $(DATA),$(DATA)/nq_open_dev.jsonl,nq)
 
 results: .venv/installed
 	$(FIGURES) small
