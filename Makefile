@@ -9,7 +9,8 @@ MODEL_TESTS = tests/hooks tests/models tests/engine tests/experiments tests/pipe
 # Among those, what tests only the folder or the fitting.
 NO_VERSION = $(patsubst %,tests/pipeline/test_%.py,folder stops damage spans) tests/experiments/test_intervene_folder.py tests/detectors/test_methods.py
 # These only call the engine, which has its own tests on the 3.9 bridge.
-CLIENTS = test_sweeps or test_trace or test_passes or test_runs or test_rows or test_experiments or test_causal or (patching and test_heads)
+CLIENTS = test_sweeps or test_trace or test_passes or test_runs or test_rows or test_experiments or test_causal or (patching and test_heads) \
+	or test_intervene or test_a_run_under_a_hook
 
 .PHONY: demo test test-hooked lint docs notebooks bench results sources circuits published prompts agreement
 

@@ -1,3 +1,4 @@
+import gc
 from functools import cache
 
 import pytest
@@ -7,6 +8,11 @@ import torch
 import anchorlens as al
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run side by side
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # searching the imported libraries for garbage takes a tenth of a test's time
 
 
 @pytest.fixture(scope="session")
