@@ -136,4 +136,4 @@ def test_it_outlives_other_additions_and_reaches_the_report_as_text(model_of, tm
     page = study.report().read_text(encoding="utf-8")
     assert 'alt="Figure: =&lt;b&gt;$x^$"' in page
     assert study.effects.query("condition == '=<b>$x^$'")["id"].nunique() == 45
-    assert "A: 50 examples, 5 skipped (no " in page
+    assert "A: 50 examples, 5 skipped (no token of the context up to the probed one" in page
