@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -16,7 +16,7 @@ from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.run import run_study, start_job
 from anchorlens.pipeline.runner import Runner, recorded_shard_sizes
 from anchorlens.progress import Progress
-from anchorlens.results import Experiment, Results
+from anchorlens.results import By, Experiment, Names, Results
 from anchorlens.settings import MODEL_OPTIONS, Settings, Verdict
 from anchorlens.store.cache import Cache
 from anchorlens.store.contents import damage_notes
@@ -36,6 +36,7 @@ def run(
     out: Folder | None = None,
     reuse: Folder | None = None,
     columns: Mapping[str, str | None] | None = None,
+    encoding: str | None = None,
     grader: Grader | None = None,
     extractor: Extractor | None = None,
     sources: bool = True,
@@ -53,7 +54,8 @@ def run(
         out: The run folder. A stopped run carries on, and new data sets join those that are there.
             None writes nothing.
         reuse: Another run folder of the same model, whose answers and activations are used where they fit.
-        columns: Maps our field names to your columns. None leaves a field unread.
+        columns: Maps our field names to your columns, or to paths into nested rows. None leaves a field unread.
+        encoding: That of a text file, such as "cp1252". By default it is detected.
         grader: `grader(question, response, answers)` returns whether the response is right.
         extractor: `extractor(question)` returns `(subject, property)`: each a substring, a list of them, or None.
         sources: Also measure [where the probe's signal comes from][anchorlens.Study.sources]. That changes no other
@@ -71,16 +73,25 @@ def run(
         if function is not None and not callable(function):
             raise AnchorlensError(f"{role} must be a function, not {function!r}.")
     sets = load_sets(
-        data, limit=settings.limit, seed=settings.seed, columns=columns, need_answers=grader is None
+        data,
+        limit=settings.limit,
+        seed=settings.seed,
+        columns=columns,
+        encoding=encoding,
+        need_answers=grader is None,
     )
     folder, earlier = (None if path is None else RunFolder(path) for path in (out, reuse))
     labeller = Labeller(settings, grader, extractor)
     job = start_job(model, settings, folder, progress, batch_tokens=batch_tokens, **loading)
+    said = [f"{name}: {note}" for name, one in sets.items() for note in one.notes]
+    for note in said:  # now, while stopping costs nothing
+        job.progress.say(f"Note: {note}")
     results, runner = run_study(
         job, sets, labeller, reporting.publish, folder=folder, reuse=earlier, with_sources=sources
     )
     for warning in reporting.warnings(results):
-        runner.progress.say(f"Note: {warning}")
+        if warning not in said:
+            runner.progress.say(f"Note: {warning}")
     return Study(results, folder, runner)
 
 
@@ -107,48 +118,63 @@ def load(folder: Folder, *, model: Any = None, progress: bool = True, **options:
 
 
 def plot_delta_p(
-    studies: Studies, *, condition: str = "knockout", grouped_by: str = "knockout", verdict: Verdict = "all"
+    studies: Studies,
+    *,
+    condition: str = "knockout",
+    grouped_by: str = "knockout",
+    verdict: Verdict = "all",
+    by: By | None = None,
+    datasets: Names = None,
 ) -> Figure:
     """ΔP against layer, one panel per study. A dict's keys are the titles. See `Study.plot_delta_p`."""
     options = {"condition": condition, "grouped_by": grouped_by, "verdict": verdict}
-    return runs.plot_panels(curves.plot_delta_p, _panels(studies), **options)
+    return runs.plot_panels(curves.plot_delta_p, _panels(studies, by, datasets), **options)
 
 
-def plot_accuracy(studies: Studies, *, grouped_by: str = "knockout", verdict: Verdict = "all") -> Figure:
+def plot_accuracy(
+    studies: Studies,
+    *,
+    grouped_by: str = "knockout",
+    verdict: Verdict = "all",
+    by: By | None = None,
+    datasets: Names = None,
+) -> Figure:
     """Answer accuracy against layer, one panel per study. A dict's keys are the titles."""
-    return runs.plot_panels(curves.plot_accuracy, _panels(studies), grouped_by=grouped_by, verdict=verdict)
+    return runs.plot_panels(
+        curves.plot_accuracy, _panels(studies, by, datasets), grouped_by=grouped_by, verdict=verdict
+    )
 
 
-def plot_sources(studies: Studies) -> Figure:
+def plot_sources(studies: Studies, *, by: By | None = None, datasets: Names = None) -> Figure:
     """The sources of the probe's signal against layer, one row of panels per study. See `Study.sources`."""
-    return runs.source_panels(_panels(studies))
+    return runs.source_panels(_panels(studies, by, datasets))
 
 
 def plot_patch(
-    experiments: Patched | Sequence[Patched] | Mapping[str, Patched], *, by: Literal["pathway"] | None = None
+    experiments: Patched | Sequence[Patched] | Mapping[str, Patched],
+    *,
+    by: By | None = None,
+    datasets: Names = None,
 ) -> Figure:
     """Patching sweeps side by side, as in `plot_patch({"135M": first, "360M": second})`.
 
     Args:
         experiments: Results of `Study.patch`, or studies, which show all their sweeps. A dict's keys are the titles.
-        by: "pathway" gives the Q-anchored and the A-anchored examples a panel each.
+        by: "pathway" gives the Q-anchored and the A-anchored examples a panel each. Or a column of the examples.
+        datasets: Draw only these sets.
     """
-    panels = []
-    for title, one, results in _titled(
-        experiments, (Study, Experiment), "results of study.patch, or studies"
-    ):
-        table = results.extras.get(PATCHES.table) if isinstance(one, Study) else one.table
-        if table is None or PATCHES.layer not in table:
+    panels = _titled(experiments, (Study, Experiment), "results of study.patch, or studies")
+    for title, results in panels:
+        if PATCHES.table not in results.extras:
             raise AnchorlensError(f"{title} holds no patching sweep. Run patch on its study first.")
-        panels.append((title, results, table))
-    return runs.sweep_panels(PATCHES, panels, by=by)
+    return reporting.sweep_figure(PATCHES, panels, by, datasets)
 
 
-def _panels(studies: Studies) -> list[tuple[str, Results]]:
-    return [(title, results) for title, _, results in _titled(studies, (Study,), "studies, from run or load")]
+def _panels(studies: Studies, by: By | None, datasets: Names) -> list[tuple[str, Results]]:
+    return reporting.views(_titled(studies, (Study,), "studies, from run or load"), by, datasets)
 
 
-def _titled(given: Any, kinds: tuple[Any, ...], wanted: str) -> list[tuple[str, Any, Results]]:
+def _titled(given: Any, kinds: tuple[Any, ...], wanted: str) -> list[tuple[str, Results]]:
     listed = list(
         given.values() if isinstance(given, Mapping) else given if isinstance(given, Iterable) else [given]
     )
@@ -161,4 +187,4 @@ def _titled(given: Any, kinds: tuple[Any, ...], wanted: str) -> list[tuple[str, 
             f"{title} ({folder.name if folder else index + 1})"
             for index, (title, folder) in enumerate(zip(titles, folders, strict=True))
         ]
-    return [(str(title), one, one._results) for title, one in zip(titles, listed, strict=True)]
+    return [(str(title), one._results) for title, one in zip(titles, listed, strict=True)]

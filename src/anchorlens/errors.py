@@ -1,6 +1,14 @@
 """The errors that a user can fix. The command line prints them as one message and exits with status 2."""
 
+import ast
+import re
+import shlex
 from collections.abc import Iterable
+from contextvars import ContextVar
+
+IN_SHELL = ContextVar("in_shell", default=False)
+_TEXT = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_COLUMNS = re.compile(rf"columns=(\{{(?:{_TEXT}: (?:{_TEXT}|None)(?:, )?)+\}})(?=(\.?))")
 
 
 class AnchorlensError(ValueError):
@@ -28,3 +36,22 @@ def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
     valid = list(choices)
     if value not in valid:
         raise AnchorlensError(f"{name} must be one of {', '.join(map(repr, valid))}, not {value!r}.")
+
+
+def worded(message: str) -> str:
+    """In a shell, the message with its advice on reading a file as flags that can be pasted."""
+
+    def flags(mapping: re.Match[str]) -> str:
+        pairs = ast.literal_eval(mapping[1]).items()
+        words = (_quoted(f"{field}={column or ''}") for field, column in pairs)
+        return " ".join(f"--column {word}" for word in words) + " " * bool(
+            mapping[2]
+        )  # the stop is no part of it
+
+    if not IN_SHELL.get():
+        return message
+    return _COLUMNS.sub(flags, message).replace("encoding='cp1252'", "--encoding cp1252")
+
+
+def _quoted(word: str) -> str:
+    return f'"{word}"' if "'" in word and not re.search(r'["$`!\\]', word) else shlex.quote(word)

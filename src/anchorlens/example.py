@@ -58,6 +58,7 @@ class Example:
     span_disagrees: bool | None = None
     checksums: str | None = None
     fold_group: str | None = None
+    choices: tuple[str, ...] = ()
 
     def probed_tokens(self) -> tuple[int, ...]:
         """The tokens up to the probed one. Later ones cannot change what the probe reads."""
@@ -75,6 +76,9 @@ class Example:
         computed = {"last_prompt_token": [self.prompt_length - 1], "whole_question": whole}
         parts = [computed.get(one, getattr(self, f"{one}_positions", ())) for one in span_names(name)]
         return sorted({at for part in parts for at in part if at <= self.probe_position})
+
+
+OUR_COLUMNS = tuple(field.name for field in fields(Example))  # any other is the user's own
 
 
 def span_names(spans: Span | Sequence[Span], what: str = "span") -> tuple[Span, ...]:
@@ -115,4 +119,4 @@ def from_table(table: pd.DataFrame) -> list[Example]:
             if isinstance(cell, list) or pd.notna(cell):
                 yield name, tuple(cell) if isinstance(cell, list) else cell
 
-    return [Example(**dict(known(row))) for row in table.to_dict("records")]  # type: ignore[arg-type]
+    return [Example(**dict(known(row))) for row in table.filter(OUR_COLUMNS).to_dict("records")]  # type: ignore[arg-type]

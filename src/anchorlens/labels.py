@@ -5,11 +5,12 @@ from typing import Any
 
 import pandas as pd
 
-from anchorlens.analysis.caveats import about_disagreements
+from anchorlens.analysis.caveats import about_disagreements, about_grades
 from anchorlens.data import Question, load_sets
 from anchorlens.data.edits import checksums
 from anchorlens.errors import AnchorlensError, Skip
 from anchorlens.pipeline.judging import Grader, Judge, Judgement, Said
+from anchorlens.pipeline.own_columns import with_own_columns
 from anchorlens.pipeline.question_spans import Extractor, QuestionSpans
 from anchorlens.pipeline.reading import Reading, about_reader
 from anchorlens.progress import Progress
@@ -28,6 +29,7 @@ _COLUMNS = {
     "span_disagrees": "boolean",
     **dict.fromkeys(("skipped", "relation", "context", "fold_group"), "string"),
     "popularity": "float",
+    "choices": "object",
     "checksums": "string",
 }
 
@@ -37,6 +39,7 @@ def label(
     *,
     reader: str = "auto",
     columns: Mapping[str, str | None] | None = None,
+    encoding: str | None = None,
     grader: Grader | None = None,
     extractor: Extractor | None = None,
     progress: bool = True,
@@ -47,7 +50,8 @@ def label(
         data: Questions in any form that `run` takes. A row with no `response` gets only its subject and property,
             and one with no gold answer gets no label.
         reader: "auto", "rules", or a reading model's name or folder. See [`Settings`][anchorlens.Settings].
-        columns: Maps our field names to your columns.
+        columns: Maps our field names to your columns, or to paths into nested rows. None leaves a field unread.
+        encoding: That of a text file, such as "cp1252". By default it is detected.
         grader: Your own grader, as for `run`.
         extractor: Your own extractor, as for `run`.
         progress: Show progress and warnings.
@@ -60,7 +64,7 @@ def label(
     if data is None:
         raise AnchorlensError("label needs questions: a file, a DataFrame or a list of dicts.")
     settings, shown = Settings(reader=reader), Progress(progress)
-    sets = load_sets(data, columns=columns, need_answers=False)
+    sets = load_sets(data, columns=columns, encoding=encoding, need_answers=False)
     reading = Reading(settings, shown)
     reading.settle(row for asked in sets.values() for row in asked.questions if row.response)
     judge, spans = Judge(reading, grader), QuestionSpans(settings, extractor)
@@ -72,6 +76,7 @@ def label(
                 bar.update()
     # Through objects, or pandas would turn whole numbers with gaps into floats.
     table = pd.DataFrame(rows, columns=list(_COLUMNS), dtype=object).astype(_COLUMNS)
+    table = with_own_columns(table, sets, _COLUMNS)
     warnings = about_reader(reading.choice)
     for name, own in table.groupby("dataset", sort=False):
         warnings += [f"{name}: {note}" for note in sets[name].notes]
@@ -79,7 +84,7 @@ def label(
             f"{name}: {reason}: {n:,} of {len(own):,} rows."
             for reason, n in own.value_counts("skipped").items()
         ]
-        warnings += about_disagreements(name, own)
+        warnings += [*about_disagreements(name, own), *about_grades(name, own)]
     for warning in warnings:
         shown.say(f"Note: {warning}")
     table.attrs = {"reader": reading.choice, "warnings": warnings}
@@ -87,7 +92,11 @@ def label(
 
 
 def _row(dataset: str, question: Question, judge: Judge, spans: QuestionSpans) -> dict[str, Any]:
-    row = vars(question) | {"dataset": dataset, "answers": list(question.answers)}
+    row = vars(question) | {
+        "dataset": dataset,
+        "answers": list(question.answers),
+        "choices": list(question.choices or ()),
+    }
     row |= {"subject_spans": [], "property_spans": []}
     if not question.skipped:
         if question.response is not None:

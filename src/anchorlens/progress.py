@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from anchorlens.errors import worded
+
 Step = TypeVar("Step")
 
 # A bar also moves by parts of an example, which the count leaves out.
@@ -84,7 +86,7 @@ class Progress:
 
     def say(self, text: str) -> None:
         if self.enabled:
-            tqdm.write(text, file=sys.stderr)
+            tqdm.write(worded(text), file=sys.stderr)
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:

@@ -5,24 +5,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import pandas as pd
+from matplotlib.figure import Figure
 
-from anchorlens.analysis import causal, caveats, heads, sources, summary
+from anchorlens.analysis import causal, caveats, heads, sources, subsets, summary
 from anchorlens.analysis.claims import CLAIMS
 from anchorlens.analysis.findings import Claim
-from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES
+from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES, Sweep
 from anchorlens.detectors.metrics import table_from_detections
 from anchorlens.experiments import RECIPES
 from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline.reading import about_reader
 from anchorlens.progress import Progress
-from anchorlens.results import Results
+from anchorlens.results import By, Names, Results
 from anchorlens.settings import Settings
 from anchorlens.store.contents import damage_notes, still_lost
 from anchorlens.store.folder import RunFolder
 from anchorlens.visual.curves import plot_accuracy, plot_delta_p
 from anchorlens.visual.gallery import Exhibit
 from anchorlens.visual.report import render_report
-from anchorlens.visual.runs import plot_panels, source_panels, title
+from anchorlens.visual.runs import plot_panels, source_panels, sweep_panels, title
 from anchorlens.visual.summary import study_summary
 
 # For a table by example, the table that follows from it, and how.
@@ -54,6 +55,41 @@ def summarise(results: Results) -> Results:
     tables, added = (results.examples, results.effects, results.scores), results.interventions
     return replace(
         results, **summary.analyse(*tables, extras=extras, claims=all_claims(), self_grouped=added)._asdict()
+    )
+
+
+def view(results: Results, by: By | None = None, datasets: Names = None) -> Results:
+    """What a figure shows: the chosen sets, each split by a column of the examples."""
+    if datasets is not None:
+        results = subsets.only(results, results.datasets(datasets, probed=False))
+    return results if by is None else summarise(subsets.split(results, by))
+
+
+def views(panels: Sequence[tuple[str, Results]], by: By | None, datasets: Names) -> list[tuple[str, Results]]:
+    """The same for several titled runs, which need not all have every chosen set."""
+    names = [datasets] if isinstance(datasets, str) else list(datasets or ())
+    known = {name for _, one in panels for name in one.record["datasets"]}
+    return [
+        (
+            heading,
+            view(
+                one,
+                by,
+                [name for name in names if name in one.record["datasets"] or name not in known] or datasets,
+            ),
+        )
+        for heading, one in panels
+    ]
+
+
+def sweep_figure(
+    sweep: Sweep, panels: Sequence[tuple[str, Results]], by: By | None, datasets: Names
+) -> Figure:
+    """A sweep can also be split by "pathway", which is no column of the examples."""
+    by_pathway = isinstance(by, str) and by == "pathway"
+    shown = views(panels, None if by_pathway else by, datasets)
+    return sweep_panels(
+        sweep, [(heading, one, one.extras[sweep.table]) for heading, one in shown], by_pathway=by_pathway
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from anchorlens.errors import AnchorlensError, check_choice
 
 Names = str | Sequence[str] | None
+By: TypeAlias = str | pd.Series  # a column of the examples, or values with their index
 
 
 class Record(TypedDict):
@@ -87,6 +88,10 @@ class Results:
             raise AnchorlensError(f"{lacking[0]} has no probe: {records[lacking[0]]['no_probe']}")
         return [name for name in dict.fromkeys(names) if name not in lacking]
 
+    def origin(self, name: str) -> str:
+        """The set that a group of a split figure comes from. Any other set is its own."""
+        return self.record["datasets"][name].get("part_of", name)
+
     def probed(self) -> list[str]:
         """The sets that have a probe, which may be none."""
         return [name for name, about in self.record["datasets"].items() if not about["no_probe"]]
@@ -120,16 +125,25 @@ class Experiment:
         draw: Callable[[], Figure],
         *,
         curves: pd.DataFrame | None = None,
-        by_pathway: Callable[[], Figure] | None = None,
+        redraw: Callable[[By | None, Names], Figure] | None = None,
         results: Results | None = None,
     ) -> None:
         self.table, self.curves, self._results = table, curves, results
-        self._draw = {None: draw} | ({"pathway": by_pathway} if by_pathway else {})
+        self._draw, self._redraw = draw, redraw
 
-    def plot(self, *, by: Literal["pathway"] | None = None) -> Figure:
-        """Draw the experiment's figure. For a sweep, `by="pathway"` gives each pathway a panel of its own."""
-        check_choice("by", by, self._draw)
-        return self._draw[by]()
+    def plot(self, *, by: By | None = None, datasets: Names = None) -> Figure:
+        """Draw the experiment's figure.
+
+        Args:
+            by: A column of the study's `examples`. Each of its values is drawn as a set of its own. For a sweep,
+                "pathway" gives each pathway a panel.
+            datasets: Draw only these sets.
+        """
+        if by is None and datasets is None:
+            return self._draw()
+        if self._redraw is None:
+            raise AnchorlensError("This figure shows one prompt, so it takes no by or datasets.")
+        return self._redraw(by, datasets)
 
     def __repr__(self) -> str:
         return f"<Experiment with {len(self.table):,} rows: see .table and .plot()>"

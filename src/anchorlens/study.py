@@ -17,7 +17,9 @@ from torch import Tensor
 
 from anchorlens import reporting
 from anchorlens.analysis import causal
-from anchorlens.analysis.sources import BY_LAYER, source_tables
+from anchorlens.analysis.heads import HEADS
+from anchorlens.analysis.sources import BY_LAYER, SCORES, source_tables
+from anchorlens.analysis.subsets import group_names
 from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES, Sweep
 from anchorlens.analysis.verdict import in_words
 from anchorlens.detectors import compare
@@ -41,13 +43,15 @@ from anchorlens.pipeline.relabel import relabel
 from anchorlens.pipeline.runner import Runner
 from anchorlens.probes import Probes
 from anchorlens.progress import Progress
-from anchorlens.results import Experiment, Names, Results
+from anchorlens.results import By, Experiment, Names, Results
 from anchorlens.settings import Reads, Settings, Site, Source, Span, Verdict, check_integer
 from anchorlens.store.files import write_file
 from anchorlens.store.folder import RunFolder
 from anchorlens.tracing import Trace, trace_example
 from anchorlens.visual import controls, curves, experiments, runs
 from anchorlens.visual.detectors import plot_detectors, plot_transfer
+
+Draw = Callable[[Results], Figure]
 
 
 class Probe(NamedTuple):
@@ -150,11 +154,19 @@ class Study:
                 self._commit(sources.complete(self._results, samples(runner)), runner)
         results = self._results
         scores = pd.concat([sources.stored_rows(results, one) for one in samples(self._runner)])
-        table = source_tables(results.examples, scores)[BY_LAYER]
-        return Experiment(table, partial(runs.source_panels, [(runs.title(results), results)], table))
+        tables = {SCORES: scores} | source_tables(results.examples, scores)
+        return self._experiment(
+            tables[BY_LAYER], lambda shown: runs.source_panels([(runs.title(shown), shown)]), tables
+        )
 
     def plot_delta_p(
-        self, *, condition: str = "knockout", grouped_by: str = "knockout", verdict: Verdict = "all"
+        self,
+        *,
+        condition: str = "knockout",
+        grouped_by: str = "knockout",
+        verdict: Verdict = "all",
+        by: By | None = None,
+        datasets: Names = None,
     ) -> Figure:
         """ΔP against layer, for each data set and pathway.
 
@@ -162,29 +174,41 @@ class Study:
             condition: The intervention whose ΔP is drawn, such as "random" or a name given to `intervene`.
             grouped_by: The condition whose flips make the groups. They differ by construction under that condition.
             verdict: Only examples whose first verdict was "right" or "wrong", or "all".
+            by: A column of `examples`, or a Series with its index. Each value is drawn as a set of its own, with
+                the whole set's probes.
+            datasets: Draw only these sets.
         """
-        panels = [(runs.title(self._results), self._results)]
+        panels = [(runs.title(self._results), reporting.view(self._results, by, datasets))]
         return runs.plot_panels(
             curves.plot_delta_p, panels, condition=condition, grouped_by=grouped_by, verdict=verdict
         )
 
-    def plot_accuracy(self, *, grouped_by: str = "knockout", verdict: Verdict = "all") -> Figure:
-        """The accuracy of each pathway's original answers against layer."""
-        panels = [(runs.title(self._results), self._results)]
+    def plot_accuracy(
+        self,
+        *,
+        grouped_by: str = "knockout",
+        verdict: Verdict = "all",
+        by: By | None = None,
+        datasets: Names = None,
+    ) -> Figure:
+        """The accuracy of each pathway's original answers against layer. The options are those of `plot_delta_p`."""
+        panels = [(runs.title(self._results), reporting.view(self._results, by, datasets))]
         return runs.plot_panels(curves.plot_accuracy, panels, grouped_by=grouped_by, verdict=verdict)
 
-    def plot_control(self, name: str) -> Figure:
+    def plot_control(self, name: str, *, by: By | None = None, datasets: Names = None) -> Figure:
         """One control: "flip_rates", "by_verdict", "auc", "agreement", "knowledge" or "self_awareness".
 
-        After `detect` there is also "transfer".
+        After `detect` there is also "transfer", which cannot be split. The options are those of `plot_delta_p`.
         """
-        results = self._results
-        if name == "transfer" and name in results.extras:
-            return plot_transfer(results.extras[name])
-        tables = {"flip_rates": results.curves, "by_verdict": results.curves} | results.controls
-        check_choice("name", name, tables)
+        if name == "transfer" and name in self._results.extras:
+            if by is not None:
+                raise AnchorlensError("Transfer is measured between whole sets, so it takes no by.")
+            return plot_transfer(reporting.view(self._results, None, datasets).extras[name])
+        check_choice("name", name, ["flip_rates", "by_verdict", *self._results.controls])
+        results = reporting.view(self._results, by, datasets)
         labels = [runs.knockout_title(results)] if name == "flip_rates" else []
-        return runs.with_warnings(getattr(controls, f"plot_{name}")(tables[name], *labels), results)
+        figure = getattr(controls, f"plot_{name}")(results.controls.get(name, results.curves), *labels)
+        return runs.with_warnings(figure, results)
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the report as one HTML file, by default into the run folder, and return its path."""
@@ -235,6 +259,7 @@ class Study:
         edited_rows: Any,
         *,
         out: str | os.PathLike[str] | None = None,
+        encoding: str | None = None,
         grader: Grader | None = None,
         extractor: Extractor | None = None,
     ) -> "Study":
@@ -247,12 +272,16 @@ class Study:
         Args:
             edited_rows: `examples` after your edits, or any of its rows and columns with `id`, as a DataFrame, a list
                 of dicts or a file. You can edit `correct`, the gold `answers`, the exact `answer`, `subject`,
-                `property`, `question`, `context` and `response`, or give a reason in `skipped` to leave a row out.
+                `property`, `question`, `choices`, `context` and `response`, or give a reason in `skipped` to leave a row out.
             out: The new run folder. None writes nothing.
+            encoding: That of a text file, such as "cp1252". By default it is detected.
             grader: The run's `grader`, if it had one and a row must be graded again.
             extractor: The run's `extractor`, if it had one and a subject must be found again.
         """
-        corrections, runner = read_corrections(edited_rows, self._results.examples), self._runner.fresh()
+        corrections, runner = (
+            read_corrections(edited_rows, self._results.examples, encoding),
+            self._runner.fresh(),
+        )
         runner.progress.say(
             f"The corrections change {len(corrections):,} of {len(self._results.examples):,} rows."
         )
@@ -293,7 +322,9 @@ class Study:
                 intervene.forget_functions(
                     self._folder.read_record() if self._folder else self._results.record, runner.cache
                 )
-        return self._effects(table, partial(experiments.plot_intervention, self.curves, name, value.label))
+        return self._effects(
+            table, lambda shown: experiments.plot_intervention(shown.curves, name, value.label)
+        )
 
     def patch(
         self,
@@ -393,7 +424,28 @@ class Study:
         layer = self._layer("read_layer", read_layer)
         plan = HeadSearch(span=span, queries=queries, readout=readout, read_layer=layer, top=top, exact=exact)
         tables, results = self._carry_out([plan], datasets, limit), self._results
-        circuit = Circuit(tables, partial(runs.head_panels, results, tables), results, self._runner.model)
+
+        def redraw(by: By | None, chosen: Names) -> Figure:
+            shown = reporting.view(replace(results, extras=tables), None, chosen)
+            if by is None:
+                return runs.head_panels(shown, shown.extras)
+            # A head's effect is kept only as a mean, so each group needs a search of its own.
+            groups = group_names(shown.examples, by)
+            with self._editing() as runner:
+                sets = [
+                    self._examples(runner, name).sample(limit)
+                    for name in shown.extras[HEADS]["dataset"].unique()
+                ]
+                found = [
+                    plan.run(part)
+                    for one in sets
+                    for part in one.parts(shown.examples.assign(part=groups).loc[groups.index])
+                ]
+            return runs.head_panels(reporting.view(shown, by), _stacked(found))
+
+        circuit = Circuit(
+            tables, partial(runs.head_panels, results, tables), redraw, results, self._runner.model
+        )
         for warning in circuit.warnings:
             self._runner.progress.say(f"Note: {warning}")
         return circuit
@@ -437,7 +489,11 @@ class Study:
         )
         tables = self._carry_out([plan(site=one) for one in several("site", site)], datasets, limit)
         table = causal.causal_means(tables[causal.SCORES])
-        return Experiment(table, partial(runs.causal_panels, self._results, table))
+        return self._experiment(
+            table,
+            lambda shown: runs.causal_panels(shown, shown.extras[causal.MEANS]),
+            tables | {causal.MEANS: table},
+        )
 
     def token_patch(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Give right answers the subject, the property, both, or random tokens of a wrong answer's question."""
@@ -451,12 +507,13 @@ class Study:
         self, *, layer: int | None = None, datasets: Names = None, limit: int | None = None
     ) -> Experiment:
         """How much the probe at `layer` (by default two thirds up) depends on attention from answer to question."""
-        table, _ = self._follow("saliency", datasets, limit, layer=self._layer("layer", layer))
-        return self._experiment(table, partial(experiments.plot_saliency, table))
+        table, draw = self._follow("saliency", datasets, limit, layer=self._layer("layer", layer))
+        return self._experiment(table, _warned(draw, table), {"saliency": table})
 
     def idk(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Ask again with a prompt that allows "I don't know", and compare its rate between the pathways."""
-        return self._experiment(*self._follow("idk", datasets, limit))
+        table, draw = self._follow("idk", datasets, limit)
+        return self._experiment(table, _warned(draw, table))
 
     def detect(self, detectors: Names = None, *, datasets: Names = None) -> Experiment:
         """Fit hallucination detectors, and compare each with the plain probe on held-out folds.
@@ -479,7 +536,9 @@ class Study:
                     new = compare.added(new, tables)
                     self._commit(compare.added(self._results, tables), runner, draw=False)
             self._commit(self._results, runner)
-        return Experiment(new.extras["detectors"], partial(plot_detectors, new.extras["detectors"]))
+        return self._experiment(
+            new.extras["detectors"], lambda shown: plot_detectors(shown.extras["detectors"]), new.extras
+        )
 
     def detector(self, name: str = "combined", *, datasets: Names = None) -> Detector:
         """Train one detector on all usable examples of the chosen sets, to score new answers."""
@@ -524,17 +583,20 @@ class Study:
                 done.append(plan.run(examples))
                 self._commit(reporting.with_tables(self._results, done[-1], plan.keys), runner, draw=False)
             self._commit(self._results, runner)
-        return {name: pd.concat([one[name] for one in done], ignore_index=True) for name in done[0]}
+        return _stacked(done)
 
     def _sweep(self, sweep: Sweep, tables: Tables) -> Experiment:
-        table, results = tables[sweep.table], self._results
-        draw = partial(runs.sweep_panels, sweep, [(runs.title(results), results, table)])
-        by_pathway, curves = partial(draw, by="pathway"), sweep.paired_curves(table)
-        return Experiment(table, draw, curves=curves, by_pathway=by_pathway, results=results)
+        results = replace(self._results, extras=tables)
+
+        def redraw(by: By | None = None, datasets: Names = None) -> Figure:
+            return reporting.sweep_figure(sweep, [(runs.title(results), results)], by, datasets)
+
+        table = tables[sweep.table]
+        return Experiment(table, redraw, curves=sweep.paired_curves(table), redraw=redraw, results=results)
 
     def _follow(
         self, name: str, datasets: Names, limit: int | None, **options: int
-    ) -> tuple[pd.DataFrame, Callable[[], Figure]]:
+    ) -> tuple[pd.DataFrame, Draw]:
         """Run one of the paper's experiments and keep its rows. Returns them, and a way to draw them."""
         recipe = RECIPES[name]
         with self._editing() as runner:
@@ -543,18 +605,22 @@ class Study:
             self._commit(
                 self._results.with_rows(recipe.table, table, recipe.keys).without_summaries(), runner
             )
-        return table, partial(recipe.plot, self._results)
+        return table, recipe.plot
 
-    def _effects(self, table: pd.DataFrame, draw: Callable[[], Figure]) -> Experiment:
-        return self._experiment(
-            table, draw, self.curves.merge(table[["dataset", "condition"]].drop_duplicates())
-        )
+    def _effects(self, table: pd.DataFrame, draw: Draw) -> Experiment:
+        own_curves = self.curves.merge(table[["dataset", "condition"]].drop_duplicates())
+        return self._experiment(table, _warned(draw, table), curves=own_curves)
 
     def _experiment(
-        self, table: pd.DataFrame, draw: Callable[[], Figure], curves: pd.DataFrame | None = None
+        self, table: pd.DataFrame, draw: Draw, own: Tables | None = None, curves: pd.DataFrame | None = None
     ) -> Experiment:
-        results, shown = self._results, table["dataset"].unique()
-        return Experiment(table, lambda: runs.with_warnings(draw(), results, shown), curves=curves)
+        """`own` are the tables to draw from, if the study's may hold the rows of other calls too."""
+        results = self._results if own is None else replace(self._results, extras=own)
+
+        def redraw(by: By | None = None, datasets: Names = None) -> Figure:
+            return draw(reporting.view(results, by, datasets))
+
+        return Experiment(table, redraw, curves=curves, redraw=redraw)
 
     @contextmanager
     def _editing(self) -> Iterator[Runner]:
@@ -571,3 +637,15 @@ class Study:
         self._results = reporting.publish(
             runner.with_routes(results), self._folder, Progress(False), draw=draw
         )
+
+
+def _stacked(parts: Sequence[Tables]) -> Tables:
+    return {name: pd.concat([one[name] for one in parts], ignore_index=True) for name in parts[0]}
+
+
+def _warned(draw: Draw, table: pd.DataFrame) -> Draw:
+    """The figure, with the warnings on the probes of the table's sets."""
+    names = set(table["dataset"])
+    return lambda shown: runs.with_warnings(
+        draw(shown), shown, [one for one in shown.probed() if shown.origin(one) in names]
+    )

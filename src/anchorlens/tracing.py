@@ -326,13 +326,13 @@ class Trace:
     def _donor_ids(self, donor: str) -> list[int]:
         prompter, example = self._prompter(), self._example
         if prompter.writes_date and not prompter.framing.date:
-            own = prompter.build(example.question, example.context).tokens.ids
+            own = prompter.build(example.question, example.context, example.choices).tokens.ids
             if own != self.token_ids[: example.prompt_length]:
                 raise AnchorlensError(
                     "The chat template writes today's date, and this folder has no record of its own, so the "
                     "donor's prompt would differ. Run the study into a new folder."
                 )
-        return prompter.build(donor, example.context).tokens.ids
+        return prompter.build(donor, example.context, example.choices).tokens.ids
 
     def __repr__(self) -> str:
         return f"<Trace of {len(self.token_ids)} tokens, answer {self.answer!r}>"

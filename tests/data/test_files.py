@@ -100,7 +100,7 @@ def test_every_form_gives_the_same_questions(read, name):
 
 def test_only_a_guessed_encoding_gets_a_note(read):
     assert read(CSV).notes == []
-    assert "cp1252" in read(CSV.encode("cp1252")).notes[0]
+    assert "guessed: Windows-1252" in read(CSV.encode("cp1252")).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +108,8 @@ def test_only_a_guessed_encoding_gets_a_note(read):
     [
         ("cp1251", "Какой город является столицей России и где он находится?", "Москва"),
         ("shift_jis", "日本の首都はどこですか。それはどのような都市ですか。", "東京です"),
+        ("cp1250", "Who was the first king of Poland?", "Bolesław"),
+        ("utf-8", "Is $a~{bc~}$ the same as +AGE-?", "No"),
         ("cp850", "Where is Zürich, and is it near São Paulo?", "Müller"),
     ],
 )
@@ -167,7 +169,7 @@ REFUSED = [
     ("a.csv", "question,answer,popularity\nQ,A,inf\n", "line 2, column 'popularity'.*'inf'"),
     ("a.csv", "question,answers\nQ,\"['a', 'b\"\n", "line 2.*not a valid list"),
     ("a.csv", "question,answer\nQ,A\0B\n", "line 2 holds a NUL"),
-    ("a.csv", "question,answer\nQ,Bogotá\n".encode() + "R,Bogotá\n".encode("cp1252"), "line 3.*mixes"),
+    ("a.csv", "question,answer\nQ,Bogotá\n".encode() + "R,Bogotá\n".encode("cp1252"), "mixes"),
     ("a.jsonl", JSONL + '{"question": "Q', "line 4 is not valid JSON"),
     ("a.jsonl", JSONL + "[1]", "line 4 must be an object"),
     ("a.jsonl", '{"question": "Q", "answer": "A", "answer": "B"}', "'answer' twice"),
@@ -245,3 +247,54 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, n
         assert any(row.skipped is None for row in read_questions(path).questions)
     except DataError as error:
         assert str(error).startswith(name)
+
+
+def test_a_named_encoding_is_used_and_needs_no_note(read):
+    content = "question,answer\nWho?,Ælfræd þ\n".encode("cp861")
+    result = read(content, encoding="cp861")
+    assert (result.questions[0].answers, result.notes) == (("Ælfræd þ",), [])
+    with pytest.raises(DataError, match="line 2 is not utf-8"):
+        read(content, encoding="utf-8")
+    with pytest.raises(DataError, match="no encoding 'klingon'"):
+        read(content, encoding="klingon")
+
+
+def test_an_accent_far_down_a_file_counts(read):
+    assert read("question,answer,x\nQ,A," + "x" * 300_000 + "\nR,Bogotá,\n").questions[1].answers == (
+        "Bogotá",
+    )
+
+
+def test_small_files_that_expand_are_refused(read, monkeypatch):
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 2**20)
+    repeated = pd.DataFrame({"question": ["Q"] * 2000, "answer": "A", "context": "x" * 10_000})
+    for name, content in {
+        "a.parquet": repeated.to_parquet(compression="zstd"),
+        "b.parquet": repeated.astype("category").to_parquet(compression="zstd"),
+        "a.csv.gz": gzip.compress(b"question,answer\nQ,A" + b"\n" * 2**21),
+    }.items():
+        with pytest.raises(DataError, match="limit of 1,048,576 bytes"):
+            read(content, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "unit"),
+    [
+        ("clean.csv", "rows"),
+        ("clean.csv", "lines"),
+        ("lines.jsonl", "rows"),
+        ("table.parquet", "rows"),
+        ("book.xlsx", "cells"),
+    ],
+)
+def test_counts_have_limits(read, monkeypatch, name, unit):
+    monkeypatch.setitem(limits.MAX_COUNTS, unit, 2)
+    with pytest.raises(DataError, match=f"limit of 2 {unit}"):
+        read(FORMS[name], name)
+
+
+def test_empty_cells_far_to_the_right_cost_nothing(read):
+    content = workbook(GRID, formats=[(f"XFD{row}", "0.00") for row in range(1, 8000)])
+    started = time.process_time()
+    assert read(content, "a.xlsx").questions == EXPECTED
+    assert time.process_time() - started < 5

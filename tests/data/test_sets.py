@@ -86,5 +86,6 @@ def test_fingerprint_is_stable_and_sees_every_change():
 
 def test_only_an_unnamed_set_is_told_that_its_name_is_a_guess():
     rows = [{"question": "Who?", "answer": "Ann", "aliases": ["Anne"]}]
-    assert "Taken for TriviaQA" in load_sets(rows)["TriviaQA"].notes[0]
-    assert load_sets({"Mine": rows})["Mine"].notes == []
+    assert "name is a guess" in load_sets(rows)["TriviaQA"].notes[1]
+    assert load_sets({"Mine": rows})["Mine"].notes == ["Recognised as TriviaQA."]
+    assert "name is a guess" in load_sets([{"question": "who is it", "answer": ["Ann"]}])["NQ"].notes[1]

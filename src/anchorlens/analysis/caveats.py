@@ -15,6 +15,7 @@ from anchorlens.settings import Settings
 DOMINANT_ANSWER = 20
 MANY_LOST = 10
 RANDOM_OFTEN_SHORT = 25
+FEW_RIGHT, _ENOUGH_GRADES = 10, 10  # this one speaks up below the percentage, in a set of this many rows
 CLEAR_AUC = 0.6  # with thousands of examples, even 0.55 has an interval above chance
 # This many times an interval's reach allows for folds that train on each other, and for looking at every layer.
 _REACHES_BELOW = 2.5
@@ -29,7 +30,11 @@ def weak_probes(results: Results) -> dict[str, str]:
         table = results.controls["auc"]
         by_layer = table.loc[(table["dataset"] == name) & (table["predictor"] == "probe"), "auc"]
         auc = by_layer.iloc[len(by_layer) // 2 :].mean()
-        if status != "supported" or auc < CLEAR_AUC:
+        if pd.isna(auc):
+            found[name] = (
+                f"{name}: too few right or wrong answers to check the probe on these examples alone."
+            )
+        elif status != "supported" or auc < CLEAR_AUC:
             found[name] = (
                 f"{name}: the probe's held-out AUC, {auc:.2f} in the later layers, is not clearly above chance. "
                 "Its curves may show only noise."
@@ -126,6 +131,7 @@ def about_examples(examples: pd.DataFrame, settings: Settings) -> Iterator[str]:
                 "answers that are sentences. To grade them anew, run into a new folder and name this one with reuse."
             )
         yield from about_disagreements(name, used)
+        yield from about_grades(name, used)
         hides_question = settings.block != "context"
         if hides_question and (count := used["subject_visible"].eq(True).sum()):
             yield (
@@ -151,6 +157,26 @@ def about_examples(examples: pd.DataFrame, settings: Settings) -> Iterator[str]:
                 f"{name}: {count:,} responses end inside their reasoning. If this model always reasons, "
                 'set prompt="chat" and thinking=True.'
             )
+
+
+def about_grades(name: object, rows: pd.DataFrame) -> Iterator[str]:
+    """Gold answers that were misread look like a model that knows nothing."""
+    graded = rows[rows["correct"].notna()]
+    if len(graded) >= _ENOUGH_GRADES and 100 * (right := graded["correct"].sum()) < FEW_RIGHT * len(graded):
+        wrong = graded[~graded["correct"].astype(bool)]
+        shown = [
+            f"\n  Asked {_cut(row.question)}, it said {_cut(row.response)}; "
+            f"the gold is {_cut(' | '.join(row.answers))}."
+            for row in wrong.iloc[[0, len(wrong) // 2, -1]].itertuples()
+        ]
+        yield (
+            f"{name}: only {right:,} of {len(graded):,} responses are graded right. Check that the questions and "
+            f"gold answers were read as you meant. Three of the rows:{''.join(shown)}"
+        )
+
+
+def _cut(text: object) -> str:
+    return repr(str(text)[:100] + "…" * (len(str(text)) > 100))
 
 
 def about_disagreements(name: object, rows: pd.DataFrame) -> Iterator[str]:

@@ -6,7 +6,7 @@ import sys
 from typer import Typer
 
 from anchorlens.cli import addons, circuits, commands
-from anchorlens.errors import AnchorlensError
+from anchorlens.errors import IN_SHELL, AnchorlensError, worded
 
 app = Typer(
     help="Shows where a language model's sense of being right comes from: the question or the answer.",
@@ -38,8 +38,11 @@ for command in (
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal's encoding has Δ
+    outside = IN_SHELL.set(True)
     try:
         app(prog_name="anchorlens")
     except AnchorlensError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(worded(f"Error: {error}"), file=sys.stderr)
         sys.exit(2)
+    finally:
+        IN_SHELL.reset(outside)

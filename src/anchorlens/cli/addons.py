@@ -21,9 +21,10 @@ def relabel(
     folder: Path,
     corrections: Annotated[Path, Argument(metavar="FILE", help="Rows with an id and the corrected columns.")],
     out: Annotated[Path, Option(help="The new run folder.")],
+    encoding: flags.Encoding = None,
 ) -> None:
     """Make a new run from this one, with corrected labels, answers or subjects."""
-    relabelled = study.relabel(corrections, out=out)
+    relabelled = study.relabel(corrections, out=out, encoding=encoding)
     printing.print_paragraph(relabelled.summary())
     printing.print_table(relabelled.overview, printing.OVERVIEW)
     printing.print_pictures(out)

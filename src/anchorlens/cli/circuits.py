@@ -7,8 +7,7 @@ from typer import Option
 
 from anchorlens.cli import options as flags
 from anchorlens.cli import printing
-from anchorlens.cli.on_a_run import on_a_run, save_plot
-from anchorlens.errors import check_choice
+from anchorlens.cli.on_a_run import check_by, on_a_run, save_plot
 
 Spans = Annotated[
     list[str] | None, Option(help=f"{flags.SPANS}. By default question. Repeat to compare several.")
@@ -35,7 +34,7 @@ def patch(
     by: flags.By = None,
 ) -> None:
     """Add an activation patching sweep to a run."""
-    check_choice("--by", by, (None, "pathway"))
+    check_by(study, by)
     sweeps = {"span": span or "question", "site": site or "resid_post", "source": source, "readout": readout}
     result = study.patch(**sweeps, read_layer=read_layer, datasets=dataset, limit=limit)
     printing.print_files(folder, "patches.parquet", "report.html")
@@ -59,7 +58,7 @@ def knockout(
     by: flags.By = None,
 ) -> None:
     """Add a knockout in each layer, or window of layers, to a run. Join spans with + to block them as one."""
-    check_choice("--by", by, (None, "pathway"))
+    check_by(study, by)
     sweeps = {
         "span": list(map(_joined, span or ["question"])),
         "queries": list(map(_joined, queries or ["all"])),

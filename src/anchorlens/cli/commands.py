@@ -6,14 +6,14 @@ import sys
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import anchorlens as al
 from anchorlens.cli import options as flags
 from anchorlens.cli import printing
-from anchorlens.errors import AnchorlensError, check_choice
+from anchorlens.errors import AnchorlensError, check_choice, worded
 from anchorlens.settings import DEFAULT_MODEL, PLANTED_ROWS, Settings
 
 
@@ -34,6 +34,7 @@ def run(
         Path | None, Option(help="Another run folder whose answers and activations may be used.")
     ] = None,
     column: flags.Columns = None,
+    encoding: flags.Encoding = None,
     prompt: Annotated[
         str, Option(help="short, chat, raw, or a template with {question}, in which \\n is a new line.")
     ] = Settings.prompt,
@@ -76,7 +77,9 @@ def run(
         from anchorlens.data import load_sets
         from anchorlens.pipeline.estimate import estimate
 
-        sets = load_sets(files, limit=limit, seed=seed, columns=columns)
+        sets = load_sets(files, limit=limit, seed=seed, columns=columns, encoding=encoding)
+        for note in (f"{name}: {note}" for name, one in sets.items() for note in one.notes):
+            print(worded(f"Note: {note}"), file=sys.stderr)
         print(f"{model} on {sum(len(one.questions) for one in sets.values()):,} questions needs about:")
         for item, count in estimate(model, sets, settings, sources=sources, **loading).items():
             print(f"  {item:<36}{printing.size(count):>12}")
@@ -89,6 +92,7 @@ def run(
         out=out,
         reuse=reuse,
         columns=columns,
+        encoding=encoding,
         **asdict(settings),
         **loading,
     )
@@ -143,11 +147,12 @@ def calibrate(
 def inspect(
     source: Annotated[str, Argument(metavar="FILE", help="A file, or a set's name.")],
     column: flags.Columns = None,
+    encoding: flags.Encoding = None,
 ) -> None:
     """Print the questions as read, one JSON object per line. Loads no model."""
     from anchorlens.data import load_sets
 
-    for questions in load_sets(source, columns=flags.column_map(column)).values():
+    for questions in load_sets(source, columns=flags.column_map(column), encoding=encoding).values():
         for question in questions.questions:
             print(
                 json.dumps(
@@ -156,7 +161,7 @@ def inspect(
                 )
             )
         for note in questions.notes:
-            print(f"Note: {note}", file=sys.stderr)
+            print(worded(f"Note: {note}"), file=sys.stderr)
 
 
 def label(
@@ -167,6 +172,7 @@ def label(
     ] = None,
     reader: flags.Reader = Settings.reader,
     column: flags.Columns = None,
+    encoding: flags.Encoding = None,
 ) -> None:
     """Grade responses, and find their answers and subjects. Loads no model under study."""
     if output:
@@ -175,7 +181,7 @@ def label(
             raise AnchorlensError(
                 "--output is the input file, whose other columns would be lost. Choose another."
             )
-    table = al.label(source, reader=reader, columns=flags.column_map(column))
+    table = al.label(source, reader=reader, columns=flags.column_map(column), encoding=encoding)
     printing.save_table(table, output)
     right, graded = table["correct"].sum(), table["correct"].count()
     print(f"{right:,} of {graded:,} graded responses are right, in {len(table):,} rows.", file=sys.stderr)
@@ -197,22 +203,20 @@ def plot(
     """Draw a figure with one panel per run. Loads no model."""
     flags.check_picture(output)
     check_choice("--figure", figure, ("delta_p", "accuracy", "sources", "patch"))
-    if by is not None and figure != "patch":
-        raise AnchorlensError("--by is for --figure patch.")
     if figure in ("sources", "patch"):
         if (verdict, condition, grouped_by) != ("all", "knockout", "knockout"):
             raise AnchorlensError(
                 f"--figure {figure} has no groups by flips, so it takes no --verdict, --condition or --grouped-by."
             )
-        plot: Any = al.plot_sources if figure == "sources" else partial(al.plot_patch, by=cast(Any, by))
-        return printing.save_figure(plot([al.load(one) for one in folders]), output)
+        plot: Any = al.plot_sources if figure == "sources" else al.plot_patch
+        return printing.save_figure(plot([al.load(one) for one in folders], by=by), output)
     if figure == "accuracy" and condition != "knockout":
         raise AnchorlensError(
             "Accuracy is that of the original answers: choose its groups with --grouped-by."
         )
     draw: Any = partial(al.plot_delta_p, condition=condition) if figure == "delta_p" else al.plot_accuracy
     printing.save_figure(
-        draw([al.load(one) for one in folders], grouped_by=grouped_by, verdict=verdict), output
+        draw([al.load(one) for one in folders], grouped_by=grouped_by, verdict=verdict, by=by), output
     )
 
 

@@ -41,3 +41,11 @@ def save_plot(result: Any, *paths: Path | None, **options: Any) -> None:
     figure = result.plot(**options)
     for path in filter(None, paths):
         printing.save_figure(figure, path)
+
+
+def check_by(study: Any, by: str | None) -> None:
+    """Before the work, and not once it is done."""
+    from anchorlens.analysis.subsets import group_names
+
+    if by not in (None, "pathway"):
+        group_names(study.examples, str(by))

@@ -15,13 +15,20 @@ from anchorlens.settings import MODEL_OPTIONS, Settings
 Folder = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
 Columns = Annotated[
     list[str] | None,
-    Option("--column", metavar="FIELD=COLUMN", help="Read a field from a column. FIELD= leaves it unread."),
+    Option(
+        "--column",
+        metavar="FIELD=COLUMN",
+        help="Read a field from a column or a path. FIELD= leaves it unread. rows=PATH reads a nested list.",
+    ),
+]
+Encoding = Annotated[
+    str | None, Option(help="That of a text file, such as cp1252. By default it is detected.")
 ]
 Datasets = Annotated[list[str] | None, Option("--dataset", help="Only this data set. Repeat for several.")]
 Limit = Annotated[int | None, Option(help="A seeded random sample of this many rows of each set.")]
 Picture = Annotated[Path | None, Option("--output", "-o", help="Also save the figure: .png, .pdf or .svg.")]
 By = Annotated[
-    str | None, Option(help="pathway draws Q-anchored and A-anchored examples in panels of their own.")
+    str | None, Option(help="Split the figure by this column of the examples, or a sweep by pathway.")
 ]
 Model = Annotated[str, Option(help="A hub name or a local folder.")]
 Out = Annotated[Path | None, Option(help="The run folder. By default runs/MODEL-HASH.")]

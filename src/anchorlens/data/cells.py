@@ -6,6 +6,7 @@ import json
 import math
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -29,7 +30,7 @@ class SpreadsheetError:
         return self.code
 
 
-_VERDICTS = {
+VERDICTS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0", "correct", "right", "wahr", "vrai"], True),
     **dict.fromkeys(
         ["false", "f", "no", "n", "0", "0.0", "0,0", "incorrect", "wrong", "falsch", "faux"], False
@@ -37,6 +38,7 @@ _VERDICTS = {
 }
 # These mean "no value" only where a number or a verdict is expected. Elsewhere they are text.
 _NO_VALUE = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "\\n", "-", "–", "—"}
+_BODIES = ("text", "sentences", "paragraph_text", "page_content", "content", "contents")
 _QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|“[^”]*+”|‘[^’]*+’""")
 _STARTS_AS_LIST = re.compile(
     r"""\[\s*(["'“‘{\[\]]|-?\d[\d.]*\s*[,\]])|\((?=.*\)$)["'].*["'],|\{\s*["']|"\["""
@@ -62,6 +64,10 @@ def exact_text(value: Any) -> str:
         if not value.isascii() and re.search("[\ud800-\udfff]", value):
             raise UnusableCell("text that is not valid Unicode")
         return value
+    if isinstance(value, list) and value and all(isinstance(part, dict) and "type" in part for part in value):
+        return "\n".join(
+            exact_text(part.get("text")) for part in value if "text" in part
+        )  # a message's parts
     if isinstance(value, float):
         # A column of years with a gap in it arrives as floats.
         return str(int(value)) if value.is_integer() else f"{value:.15g}"
@@ -92,8 +98,33 @@ def label(value: Any) -> str | None:
 
 
 def passage(value: Any) -> str | None:
+    """From text, a list of passages, or those with titles, as retrievers and HotpotQA write them."""
+    if not isinstance(value, str) or re.match(r"""\s*\[\s*["'{\[\]]""", value):  # "[1] Smith" is text
+        value = unpacked(value)
+    if isinstance(value, dict):
+        title, body = (
+            native(value.get("title")),
+            next((native(value[key]) for key in _BODIES if key in value), value),
+        )
+        if isinstance(title, list) and isinstance(body, list):
+            return passage([{"title": one, "text": own} for one, own in zip(title, body, strict=False)])
+        return (
+            ": ".join(
+                filter(
+                    None,
+                    [text(title), text("".join(map(exact_text, body)) if isinstance(body, list) else body)],
+                )
+            )
+            or None
+        )
     if isinstance(value, list | tuple):
-        return "\n\n".join(filter(None, map(text, value))) or None
+        is_pair = len(value) == 2 and isinstance(value[0], str) and isinstance(native(value[1]), list)
+        if is_pair:
+            return passage({"title": value[0], "text": value[1]})
+        return (
+            "\n\n".join(filter(None, (text(one) if isinstance(one, str) else passage(one) for one in value)))
+            or None
+        )
     return text(value)
 
 
@@ -101,9 +132,9 @@ def verdict(value: Any) -> bool | None:
     word = "" if value is None else str(value).strip().casefold()
     if word in _NO_VALUE:
         return None
-    if word not in _VERDICTS:
+    if word not in VERDICTS:
         raise DataError(f"expected true or false (or yes, no, 1, 0), not {shown(value)}.")
-    return _VERDICTS[word]
+    return VERDICTS[word]
 
 
 def has_value(value: Any) -> bool:
@@ -149,6 +180,18 @@ def is_written_list(value: Any) -> bool:
     return isinstance(value, str) and _STARTS_AS_LIST.match(value.strip()) is not None
 
 
+def unpacked(value: Any) -> Any:
+    """A list or an object, if the cell holds one written as text."""
+    with suppress(DataError):
+        return _parse_list(value.strip()) if is_written_list(value) else native(value)
+    return value
+
+
+def unquote(text: str) -> str:
+    """Undo CSV quoting, if the whole text is quoted that way."""
+    return text[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*+"', text) else text
+
+
 def answer_list(value: Any) -> list[str]:
     """Gold answers from text, a list, a list written out as text, or TriviaQA's and SQuAD's objects."""
     return _answers_in(_parse_list(value.strip()) if is_written_list(value) else value)
@@ -158,7 +201,7 @@ def _answers_in(value: Any) -> list[str]:
     value = native(value)
     if isinstance(value, dict):
         parts = {str(key).casefold(): part for key, part in value.items()}
-        value = [parts[key] for key in ("value", "text", "answer", "aliases") if key in parts]
+        value = [parts[key] for key in ("value", "text", "answer", "str", "aliases") if key in parts]
         if not value:
             raise DataError(
                 f"an answer object needs 'value', 'text' or 'aliases', but has {shown(list(parts))}."

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from anchorlens.data import cells
-from anchorlens.data.columns import plain
+from anchorlens.data.choices import labelled
 from anchorlens.data.question import Question
-from anchorlens.data.table import Row
+from anchorlens.data.table import Row, plain
 from anchorlens.errors import DataError
 
 NO_ANSWER = "no answer"
@@ -37,6 +37,7 @@ EDITABLE: dict[str, Callable[[Any], Any]] = {
     "subject_positions": _numbers,
     "property_positions": _numbers,
     "answer_positions": _numbers,
+    "choices": lambda value: list(labelled(value).values()),
 }
 
 
@@ -112,7 +113,7 @@ def _without_stale(question: Question, row: Row, changed: set[str]) -> Question:
     words_win, reason = set(question.words_win), cells.text(row.get("skipped"))
     if reason and ("skipped" in changed or reason.startswith(LEFT_OUT)):
         return replace(question, skipped=LEFT_OUT + reason.removeprefix(LEFT_OUT))
-    if changed & {"question", "context", "response"}:
+    if changed & {"question", "choices", "context", "response"}:
         if question.token_ids and "response" not in changed:
             question = replace(question, response_ids=question.token_ids[question.prompt_length :] or None)
         stale |= {"token_ids", "prompt_length", "question_positions", "answer_positions"}
@@ -130,7 +131,9 @@ def _without_stale(question: Question, row: Row, changed: set[str]) -> Question:
         stale |= {"response", *({"correct"} - changed)}
     elif "checksums" in row and question.response == "" and reason != NO_ANSWER:  # it never had one
         stale.add("response")
-    regrade = changed & {"question", "answers", "response", "answer"} or cells.text(row.get("answerspan"))
+    regrade = changed & {"question", "choices", "answers", "response", "answer"} or cells.text(
+        row.get("answerspan")
+    )
     given = question.label_by == "given" or ("checksums" not in row)
     is_users = "correct" in changed or (given and "response" not in changed)
     if regrade and not is_users and (question.answers or question.label_by == "grader"):

@@ -11,20 +11,28 @@ from contextlib import closing, contextmanager, suppress
 from itertools import islice, zip_longest
 from typing import Any
 
-from anchorlens.data.cells import SpreadsheetError
-from anchorlens.data.columns import Columns, header_score, missing_column, plain
-from anchorlens.data.limits import MAX_FIELD_SIZE, MAX_HEADER_ROW, TOO_LARGE, check_file_size
-from anchorlens.data.table import Table, shown
+from anchorlens.data.cells import SpreadsheetError, unquote
+from anchorlens.data.columns import Columns, header_score, missing_column
+from anchorlens.data.limits import MAX_FIELD_SIZE, MAX_HEADER_ROW, TOO_LARGE, check_count, check_size
+from anchorlens.data.table import Table, plain, shown
 from anchorlens.errors import DataError
 
 Grid = list[tuple[int, list[Any]]]  # each row's line number and cells
 
+_SPARE_COLUMNS = 20  # so that cells beyond the header are noticed
+
 
 def read_delimited(text: str, columns: Columns, *, usual_separator: str = ",") -> Table:
+    check_count(text.count("\n"), "lines")
     lines = text.split("\n")
     with _field_limit():
-        start, separator = _find_header_line(lines, columns, usual_separator)
-        return _name_cells(_split(lines, start, separator), "line")
+        score, start, separator, header = _find_header_line(lines, columns, usual_separator)
+        try:
+            return _name_cells(_split(lines, start, separator), "line")
+        except DataError:
+            if score:
+                raise
+            raise missing_column("question", Table([dict.fromkeys(header)]), columns) from None
 
 
 def _split(lines: list[str], start: int, separator: str) -> Grid:
@@ -53,11 +61,6 @@ def _split_unquoted(lines: list[str], start: int) -> Grid | None:
     return [(number, [unquote(cell) for cell in cells]) for number, cells in grid]
 
 
-def unquote(text: str) -> str:
-    """Undo CSV quoting, if the whole text is quoted that way."""
-    return text[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*+"', text) else text
-
-
 @contextmanager
 def _field_limit() -> Iterator[None]:
     before = csv.field_size_limit(MAX_FIELD_SIZE)
@@ -67,7 +70,10 @@ def _field_limit() -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-def _find_header_line(lines: list[str], columns: Columns, usual_separator: str) -> tuple[int, str]:
+def _find_header_line(
+    lines: list[str], columns: Columns, usual_separator: str
+) -> tuple[int, int, str, list[str]]:
+    """Its score, its place, its separator and its cells. If no line names the question, the first with several."""
     candidates = []
     for index in islice((i for i, line in enumerate(lines) if line.strip()), MAX_HEADER_ROW):
         for separator in dict.fromkeys(usual_separator + ",\t;|"):
@@ -76,10 +82,7 @@ def _find_header_line(lines: list[str], columns: Columns, usual_separator: str) 
                 candidates.append((header_score(cells, columns), index, separator, cells))
     if not candidates:
         raise DataError(f"{TOO_LARGE}.")
-    score, index, separator, _ = max(candidates, key=lambda found: (found[0], min(len(found[3]), 2)))
-    if not score:
-        raise missing_column("question", max((found[3] for found in candidates[:4]), key=len), columns)
-    return index, separator
+    return max(candidates, key=lambda found: (found[0], min(len(found[3]), 2)))
 
 
 def _split_quoted(lines: list[str], start: int, separator: str, padded: bool) -> Grid:
@@ -89,7 +92,9 @@ def _split_quoted(lines: list[str], start: int, separator: str, padded: bool) ->
     number = start + 1
     try:
         for cells in reader:
-            grid.append((number, cells))
+            if cells:
+                grid.append((number, cells))
+                check_count(len(grid) - 1, "rows")
             number = start + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
@@ -108,18 +113,20 @@ def _is_blank(cell: object) -> bool:
 def _name_cells(grid: Grid, unit: str) -> Table:
     """The grid's first row is the header."""
     header = ["" if cell is None else str(cell).strip() for cell in grid[0][1]]
-    while not header[-1]:
+    while header and not header[-1]:
         header.pop()
-    plain_header = [plain(name) for name in header]
+    check_count(len(header) * len(grid), "cells")
+    plain_header = [plain(name[:200]) for name in header]
     repeated = frozenset(name for name, count in Counter(header).items() if count > 1)
-    table = Table([], [], repeated_columns=repeated)
+    table = Table([], repeated_columns=repeated)
     left_out, short = [], []
     for number, cells in grid[1:]:
         if all(map(_is_blank, cells)):
             continue
         is_comment = len(cells) == 1 < len(header) and str(cells[0]).startswith("#")
         if is_comment or all(
-            plain(cell or "") == name for cell, name in zip_longest(cells[: len(header)], plain_header)
+            plain(str(cell or "")[:200]) == name
+            for cell, name in zip_longest(cells[: len(header)], plain_header)
         ):
             left_out.append(number)
             continue
@@ -143,15 +150,13 @@ def read_workbook(data: bytes, columns: Columns) -> Table:
     """The sheet whose header names the most known columns; the first, if several do."""
     sheets = {title: grid for title, grid in _read_sheets(data).items() if grid}
     if not sheets:
-        return Table([], [])
+        return Table([])
     headers = [
         (header_score(cells, columns), title, index)
         for title, grid in sheets.items()
         for index, (_, cells) in enumerate(grid[:MAX_HEADER_ROW])
     ]
-    score, title, index = max(headers, key=lambda found: found[0])
-    if not score:
-        raise missing_column("question", [str(cell) for cell in sheets[title][0][1]], columns)
+    _, title, index = max(headers, key=lambda found: found[0])
     table = _name_cells(sheets[title][index:], "row")
     if len(sheets) > 1:
         table.notes.append(f"Of the sheets {shown(list(sheets))}, only {shown(title)} was read.")
@@ -164,20 +169,34 @@ def _read_sheets(data: bytes) -> dict[str, Grid]:
     sheets = {}
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            check_file_size(sum(member.file_size for member in archive.infolist()))
+            check_size(sum(member.file_size for member in archive.infolist()), len(data))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions, which we do not read
             with closing(openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as book:
                 for sheet in book.worksheets:
                     if sheet.sheet_state == "visible":
-                        sheet.reset_dimensions()  # some writers record a wrong size
-                        rows = enumerate(([_cell_value(cell) for cell in row] for row in sheet.rows), 1)
-                        sheets[sheet.title] = [row for row in rows if not all(map(_is_blank, row[1]))]
+                        sheets[sheet.title] = _read_sheet(sheet)
     except DataError:
         raise
     except Exception as error:  # openpyxl lets its zip and XML parsers' own errors through
         raise DataError(f"this is not a readable xlsx workbook ({error}). Save it as xlsx or CSV.") from None
     return sheets
+
+
+def _read_sheet(sheet: Any) -> Grid:
+    """An empty cell that is only formatted pads its row, perhaps to column 16,384. So the top rows set the width."""
+    sheet.reset_dimensions()  # some writers record a wrong size
+    top = sheet.iter_rows(max_row=10 * MAX_HEADER_ROW, values_only=True)
+    width, grid = (
+        _SPARE_COLUMNS
+        + max((at for row in top for at, cell in enumerate(row) if cell is not None), default=0),
+        [],
+    )
+    for number, row in enumerate(sheet.iter_rows(max_col=width), 1):
+        check_count(number * width, "cells")
+        if not all(cell.value is None or _is_blank(cell.value) for cell in row):
+            grid.append((number, list(map(_cell_value, row))))
+    return grid
 
 
 def _cell_value(cell: Any) -> object:

@@ -4,10 +4,9 @@ import json
 import re
 from typing import Any
 
-from anchorlens.data.columns import Columns, header_score, plain
-from anchorlens.data.limits import TOO_DEEP
-from anchorlens.data.published import relation_rows
-from anchorlens.data.table import Row, Table, shown
+from anchorlens.data.columns import ROWS, Columns, header_score
+from anchorlens.data.limits import TOO_DEEP, check_count
+from anchorlens.data.table import Row, Table, plain, shown
 from anchorlens.errors import DataError
 
 _WRAPPERS = {"data", "rows", "questions", "examples", "items", "records"}
@@ -30,11 +29,12 @@ DECODER = json.JSONDecoder(
 
 def read_json(text: str, columns: Columns) -> Table:
     values = _values(text)
-    if len(values) == 1 and (rows := _unwrap(values[0][1], columns)) is not None:
+    table = Table([])
+    if len(values) == 1 and (rows := _unwrap(values[0][1], columns, table)) is not None:
+        check_count(len(rows), "rows")
         places = [f"row {number}" for number in range(1, len(rows) + 1)]
     else:
         rows, places = [value for _, value in values], [f"line {line}" for line, _ in values]
-    table = Table([], [])
     for row, place in zip(rows, places, strict=True):
         if row is None or row == {}:
             continue
@@ -65,15 +65,14 @@ def _values(text: str) -> list[tuple[int, Any]]:
         except DataError as error:
             raise DataError(f"from line {line}: {error}") from None
         values.append((line, value))
+        check_count(len(values), "rows")
     return values
 
 
-def _unwrap(value: Any, columns: Columns) -> list[Any] | None:
+def _unwrap(value: Any, columns: Columns, table: Table) -> list[Any] | None:
     """The rows inside a file's only value, or None if that value is itself a row."""
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or columns.get(ROWS):
         return value if isinstance(value, list) else None
-    if "samples" in value and "prompt_templates" in value:
-        return relation_rows(value)
     parts = list(value.values())
     try:
         if isinstance(value.get("columns"), list) and "data" in value:  # pandas' "split"
@@ -93,13 +92,16 @@ def _unwrap(value: Any, columns: Columns) -> list[Any] | None:
             if header_score(value[key][0], columns) or (plain(key) in _WRAPPERS and not is_row)
         ]
         if len(lists) == 1:
+            table.inside = f"{lists[0]}[]."
             return value[lists[0]]
         if is_row and all(isinstance(part, list) for part in parts):  # one list per column
             return [dict(zip(value, cells, strict=True)) for cells in zip(*parts, strict=True)]
     except (ValueError, TypeError):
         raise DataError("the columns differ in length.") from None
     if lists:
-        raise DataError(f"there are several lists of rows: {shown(lists)}. Put each in a file of its own.")
+        raise DataError(
+            f"there are several lists of rows: {shown(lists)}. Choose one: columns={ {ROWS: lists[0]} }."
+        )
     if all(isinstance(part, dict) and header_score(part, columns) for part in parts):  # rows keyed by id
         return [row if "id" in map(plain, row) else {"id": key, **row} for key, row in value.items()]
     return [] if not is_row and [] in parts else None

@@ -3,6 +3,8 @@
 from anchorlens.errors import DataError
 
 MAX_FILE_BYTES = 2**31
+MAX_EXPANSION, FREE_EXPANSION_BYTES = 100, 2**27  # real text packs to no less than a tenth of its size
+MAX_COUNTS = {"rows": 1_000_000, "lines": 10_000_000, "cells": 50_000_000}
 MAX_FIELD_SIZE = 1_000_000
 MAX_NESTING = 32
 MAX_HEADER_ROW = 50
@@ -11,9 +13,24 @@ TOO_LARGE = f"a field is over the limit of {MAX_FIELD_SIZE:,} characters or item
 TOO_DEEP = f"lists or objects are nested deeper than the limit of {MAX_NESTING} levels"
 
 
-def check_file_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise DataError(f"the content is over the limit of {MAX_FILE_BYTES:,} bytes. Split the file.")
+def most_bytes(packed: int) -> int:
+    """The most that a file of this size may unpack to."""
+    return min(MAX_FILE_BYTES, max(MAX_EXPANSION * packed, FREE_EXPANSION_BYTES))
+
+
+def check_size(size: int, packed: int) -> None:
+    if size > (limit := most_bytes(packed)):
+        remedy = (
+            "Split the file"
+            if limit == MAX_FILE_BYTES
+            else "If it is not damaged, save it as plain JSON Lines"
+        )
+        raise DataError(f"the content is over the limit of {limit:,} bytes for a file of its size. {remedy}.")
+
+
+def check_count(count: int, unit: str) -> None:
+    if count > MAX_COUNTS[unit]:
+        raise DataError(f"it is over the limit of {MAX_COUNTS[unit]:,} {unit}. Split the file.")
 
 
 def check_field(value: object) -> None:

@@ -11,6 +11,7 @@ class Question:
     id: str
     question: str
     answers: tuple[str, ...] = ()
+    choices: tuple[str, ...] | None = None  # shown to the model; a gold answer is one of their texts
     subject: str | None = None
     property: str | None = None
     relation: str | None = None

@@ -1,27 +1,21 @@
 """A Table to Questions. No row is dropped: it is used, or skipped with a reason, or the source is refused."""
 
 import re
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from anchorlens.data import cells
-from anchorlens.data.columns import (
-    NAMES,
-    Columns,
-    find_columns,
-    missing_column,
-    numbered_answer_columns,
-    plain,
-)
+from anchorlens.data import cells, checks
+from anchorlens.data.choices import labelled, with_choices
+from anchorlens.data.columns import NAMES, Columns, Found, find_columns, missing_column
 from anchorlens.data.edits import with_edits
+from anchorlens.data.layouts import Layout
 from anchorlens.data.limits import check_field
-from anchorlens.data.published import UNKNOWN, Shape
+from anchorlens.data.own_columns import own_columns, unread_columns
 from anchorlens.data.question import Question
-from anchorlens.data.table import Row, Table, shown
+from anchorlens.data.table import Row, Table, plain, shown
 from anchorlens.errors import DataError
 
 Parsers = dict[str, Callable[[Any], Any]]
@@ -31,6 +25,7 @@ _PARSERS: Parsers = {
     "question": cells.text,
     "answers": cells.answer_list,
     "aliases": cells.answer_list,
+    "choices": labelled,
     "subject": cells.text,
     "property": cells.text,
     "relation": cells.label,
@@ -48,78 +43,74 @@ _PARSERS: Parsers = {
 
 
 def to_questions(
-    table: Table, shape: Shape, columns: Columns, *, need_answers: bool
-) -> tuple[list[Question], list[str]]:
-    """The questions, and notes on how they were read."""
-    found = find_columns(table, {**shape.columns, **columns})
-    used = {column for spellings in found.values() for column in spellings}
-    # Beside a column named "gold", say, "answer 1" and "answer 2" may be a model's samples.
-    if "answers" not in columns and plain(found.get("answers", ["answer"])[0]) == "answer":
-        found |= {f"answers {c}": [c] for c in numbered_answer_columns(table) if c not in used}
+    table: Table, layouts: list[Layout], columns: Columns, *, need_answers: bool
+) -> tuple[list[Question], dict[str, Row], list[str]]:
+    """The questions, the user's own columns by id, and notes on how they were read."""
+    paths, otherwise, repairs = (
+        ChainMap(*(getattr(one, part) for one in layouts)) for part in ("columns", "otherwise", "repair_of")
+    )
+    present, is_examples = table.columns, any(layout.is_examples for layout in layouts)
+    found = find_columns(table, columns, paths, otherwise)
     if "question" not in found:
-        raise missing_column("question", table.columns, columns)
+        raise missing_column("question", table, columns)
     if need_answers and not any(field.startswith(("answers", "aliases", "correct")) for field in found):
-        raise missing_column("answers", table.columns, columns)
+        raise missing_column("answers", table, columns)
 
-    is_users_own = shape is UNKNOWN or (shape.name and "response" in found)
-    notes = [*shape.notes, *(_column_notes(table, found) if is_users_own else [])]
-    parsers = dict(_PARSERS)
+    parsers, notes = dict(_PARSERS), list[str]()
     if "popularity" in found:
         parsers["popularity"] = _number_parser(_column(table, found["popularity"]), notes)
-    for field in {"answers", "aliases"} & found.keys() if shape is UNKNOWN else ():
+    for field in {"answers", "aliases"} & found.keys() if not (layouts or "choices" in found) else ():
         parsers[field] = _answers_parser(_column(table, found[field]), notes)
-
-    questions = []
-    for index, (row, place) in enumerate(zip(table.rows, table.places, strict=True)):
-        question = _question(_parse_row(row, place, found, parsers, shape), index)
-        questions.append(replace(question, skipped=question.skipped or _defect(question, need_answers)))
-    if shape.is_examples:
-        questions = with_edits(questions, table.rows)
-    notes += _row_notes(questions, table.places)
-    questions = _with_unique_ids(_with_dataset_in_ids(questions, table, notes), notes)
-    return questions, list(dict.fromkeys(notes))
-
-
-def _row_notes(questions: list[Question], places: list[str]) -> list[str]:
-    skipped = defaultdict(list)
-    for question, place in zip(questions, places, strict=True):
-        if question.skipped:
-            skipped[question.skipped].append(place)
-    notes = [f"Skipped, {reason}: {len(rows):,} (first at {rows[0]})." for reason, rows in skipped.items()]
-    generated = [row for row in questions if not row.has_response]
-    if all(row.response == "" for row in questions):
-        notes.append("Every response is empty. To have the model answer, pass columns={'response': None}.")
-    if 0 < len(generated) < len(questions):
-        notes.append(f"The model will answer the rows that have no response field: {len(generated):,}.")
-    if any(row.correct is not None for row in generated):
+    rows = [_parse_row(*pair, found, parsers, repairs) for pair in zip(table.rows, table.places, strict=True)]
+    if "subject" in found and "subject" not in columns and not is_examples and _is_topic(rows):
         notes.append(
-            "'correct' is given without 'response', so your labels will be put on newly generated answers. "
-            "If a column holds the answers that you labelled, pass columns={'response': 'that column'}."
+            f"{shown(found.pop('subject')[0])} is not in the questions, so it is not read as their subject."
         )
-    relations = defaultdict(set)
-    for relation in {row.relation for row in questions if row.relation}:
-        relations[plain(unicodedata.normalize("NFKC", relation))].add(relation)
-    if alike := sorted(sorted(spellings) for spellings in relations.values() if len(spellings) > 1):
-        notes.append(f"These relations are spelt differently, so they count as different: {shown(alike)}.")
-    if any(row.token_ids or row.response_ids for row in questions):
-        notes.append("Token ids are used as given, so they must come from this model's tokenizer.")
-    return notes
+        rows = [row | {"subject": None} for row in rows]
+    choices = [row.pop("choices", {}) for row in rows]
+    questions = [_question(row, index) for index, row in enumerate(rows)]
+    if any(choices):
+        questions = with_choices(
+            questions, choices, found.get("answers", [""])[0], notes, are_texts=is_examples
+        )
+    else:
+        found.pop("choices", None)
+    questions = [replace(row, skipped=row.skipped or _defect(row, need_answers)) for row in questions]
+
+    unread = unread_columns(present, found, [one.lift for one in layouts])
+    own = own_columns(table, unread)
+    if is_examples:
+        questions = with_edits(questions, table.rows)
+    else:
+        is_users_own = not layouts or (layouts[0].names_set and "response" in found)
+        notes += checks.about_columns(found, unread) if is_users_own else []
+        notes += checks.doubts(questions, own, columns) if need_answers else []
+    # These two are what users split by, under the names that they know.
+    groupings = [
+        name
+        for field in ("relation", "fold_group")
+        for name in found.get(field, ())
+        if plain(name) != plain(field)
+    ]
+    own |= own_columns(table, [name for name in groupings if name in present])
+    notes += checks.about_rows(questions, table.places)
+    questions = _with_unique_ids(_with_dataset_in_ids(questions, table, notes), notes)
+    by_id = {row.id: {name: values[at] for name, values in own.items()} for at, row in enumerate(questions)}
+    return questions, by_id, list(dict.fromkeys(notes))
+
+
+def _is_topic(rows: list[Row]) -> bool:
+    """MMLU's "subject" is a school subject. Read as ours, it would have every row skipped."""
+    pairs = [(row["subject"], row.get("question") or "") for row in rows if row.get("subject")]
+    named = [subject.casefold() in question.casefold() for subject, question in pairs]
+    if any(row.get("choices") for row in rows):
+        return 2 * sum(named) < len(named)
+    return len(named) >= 10 and not any(named)
 
 
 def _column(table: Table, spellings: list[str]) -> list[str]:
     """A column's text cells."""
     return [row[name].strip() for row in table.rows for name in spellings if isinstance(row.get(name), str)]
-
-
-def _column_notes(table: Table, found: dict[str, list[str]]) -> list[str]:
-    renamed = [
-        f"{shown(names[0])} as {field.split()[0]}"
-        for field, names in found.items()
-        if plain(names[0]).removesuffix("s") != plain(field).removesuffix("s")
-    ]
-    unread = [column for column in table.columns if not any(column in names for names in found.values())]
-    notes = [f"Columns read: {', '.join(renamed)}."] if renamed else []
-    return notes + ([f"Columns not read: {shown(unread)}."] if unread else [])
 
 
 def _number_parser(written: list[str], notes: list[str]) -> Callable[[Any], float | None]:
@@ -139,6 +130,8 @@ def _answers_parser(written: list[str], notes: list[str]) -> Callable[[Any], lis
         notes.append(f'{shown(example)} was read as one answer. Write several as ["one", "two"] or one|two.')
     if example := next((value for value in plain_cells if "|" in value), None):
         notes.append(f"Answers such as {shown(example)} were split at '|'.")
+    if example := next((value for value in written if re.fullmatch(r"\[-?\d[\d.]*\s*,.*\]", value)), None):
+        notes.append(f'{shown(example)} was read as several answers. If it is one, write ["{example[:40]}"].')
 
     def parse(value: Any) -> list[str]:
         is_plain = isinstance(value, str) and not cells.is_written_list(value)
@@ -147,7 +140,7 @@ def _answers_parser(written: list[str], notes: list[str]) -> Callable[[Any], lis
     return parse
 
 
-def _parse_row(row: Row, place: str, found: dict[str, list[str]], parsers: Parsers, shape: Shape) -> Row:
+def _parse_row(row: Row, place: str, found: Found, parsers: Parsers, repairs: Mapping[str, Any]) -> Row:
     fields: Row = {}
     for field, spellings in found.items():
         column = next((name for name in spellings if name in row), None)
@@ -156,8 +149,8 @@ def _parse_row(row: Row, place: str, found: dict[str, list[str]], parsers: Parse
         try:
             value = cells.native(row[column])
             check_field(value)
-            if field in shape.repairs:
-                value = shape.repairs[field](value)
+            if field in repairs:
+                value = repairs[field](value)
             fields[field] = parsers[field.split()[0]](value)
         except cells.UnusableCell as reason:
             fields["skipped"] = str(reason)

@@ -11,7 +11,7 @@ from typing import Any
 
 from anchorlens.data.builtin import BUILTIN_SETS
 from anchorlens.data.columns import Columns
-from anchorlens.data.published import GUESSED_NAME
+from anchorlens.data.layouts import GUESSED_NAME
 from anchorlens.data.question import Question
 from anchorlens.data.sources import ALL_BUILTIN, QuestionSet, read_questions
 from anchorlens.data.table import shown
@@ -25,6 +25,7 @@ def load_sets(
     seed: int = 0,
     columns: Columns | None = None,
     need_answers: bool = True,
+    encoding: str | None = None,
 ) -> dict[str, QuestionSet]:
     """Read every source in `data`, and keep a seeded random sample of at most `limit` rows of each.
 
@@ -37,7 +38,7 @@ def load_sets(
     for given_name, source in _named_sources(data):
         if given_name is not None and not str(given_name).strip():
             raise DataError("A data set's name cannot be empty.")
-        read = read_questions(source, columns=columns, need_answers=need_answers)
+        read = read_questions(source, columns=columns, need_answers=need_answers, encoding=encoding)
         name = read.name if given_name is None else str(given_name)
         if name in sets:
             raise DataError(

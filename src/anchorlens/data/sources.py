@@ -1,6 +1,7 @@
 """One source of any kind to a named set of questions."""
 
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -11,10 +12,11 @@ from typing import Any
 from anchorlens.data.builtin import BUILTIN_SETS, builtin_rows
 from anchorlens.data.columns import Columns, check_columns
 from anchorlens.data.files import read_file
-from anchorlens.data.published import HUB_SETS, download, recognise
+from anchorlens.data.hub_sets import HUB_SETS, download
+from anchorlens.data.layouts import about_layouts, recognise
 from anchorlens.data.question import Question
 from anchorlens.data.rows import to_questions
-from anchorlens.data.table import Table, shown
+from anchorlens.data.table import Row, Table, shown
 from anchorlens.errors import DataError
 
 ALL_BUILTIN = "builtin"
@@ -28,12 +30,16 @@ class QuestionSet:
     notes: list[str] = field(default_factory=list)  # what the user should know about how it was read
     repeats_questions: bool = False  # the published set has a row for each source of evidence
     with_repeats: "QuestionSet | None" = None  # the same set before those were left out
+    own: dict[str, Row] = field(default_factory=dict)  # by id, the user's other columns
+    is_examples: bool = False  # of a run, so that most of those columns are ours
 
 
-def read_questions(source: Any, *, columns: Columns | None = None, need_answers: bool = True) -> QuestionSet:
+def read_questions(
+    source: Any, *, columns: Columns | None = None, need_answers: bool = True, encoding: str | None = None
+) -> QuestionSet:
     """Read a file, a published or built-in set by name, a DataFrame, a Dataset or a list of dicts.
 
-    `columns` maps a field of ours to the source's column, or to None to leave the field unread.
+    `columns` maps a field of ours to the source's column or a path into it, or to None to leave the field unread.
     Pass `need_answers=False` when the user's own function grades, so that rows need no gold answer.
     """
     columns = {} if columns is None else columns
@@ -53,7 +59,7 @@ def read_questions(source: Any, *, columns: Columns | None = None, need_answers:
             description = os.fspath(source)
             path = _existing_file(source)
             description = path.name
-            table = read_file(path, columns)
+            table = read_file(path, columns, encoding)
         else:
             table = _table_in_memory(source)
             description = "list of dicts" if isinstance(source, list | tuple) else type(source).__name__
@@ -61,25 +67,38 @@ def read_questions(source: Any, *, columns: Columns | None = None, need_answers:
             raise DataError("it is empty: there are no rows of questions.")
         if name:  # a mapping that is meant for the user's own files must not break a named set beside them
             columns = {
-                ours: theirs for ours, theirs in columns.items() if not theirs or theirs in table.columns
+                ours: theirs
+                for ours, theirs in columns.items()
+                if not theirs or re.split(r"[.\[]", theirs)[0] in table.columns
             }
-        shape = recognise(table)
-        questions, notes = to_questions(table, shape, columns, need_answers=need_answers)
+        table, layouts = recognise(table, columns)
+        questions, own, notes = to_questions(table, layouts, columns, need_answers=need_answers)
         _check_usable(questions)
     except DataError as error:
         raise DataError(f"{name or description}: {error}") from error.__cause__
     is_path = isinstance(source, str | os.PathLike)
     own_name = Path(description.removesuffix(".gz")).stem if is_path else "data"
+    published = layouts[0].name if layouts and layouts[0].names_set else None
+    notes = notes if name else about_layouts(layouts) + notes
+    if published == "HotpotQA" and "context" in table.columns and "context" not in columns:
+        notes.append("HotpotQA's context paragraphs are read only with columns={'context': 'context'}.")
+    is_examples = any(layout.is_examples for layout in layouts)
     return QuestionSet(
-        name or shape.name or own_name, description, questions, table.notes + notes, shape.name == "TriviaQA"
+        name or published or own_name,
+        description,
+        questions,
+        table.notes + notes,
+        published == "TriviaQA",
+        own=own,
+        is_examples=is_examples,
     )
 
 
-def read_table(source: Any, description: str, key: str) -> Table:
+def read_table(source: Any, description: str, key: str, encoding: str | None = None) -> Table:
     """The rows of a file or of a table in memory, with no meaning given to them. A header names `key`."""
     try:
         if isinstance(source, str | os.PathLike):
-            return read_file(_existing_file(source), {"question": key})
+            return read_file(_existing_file(source), {"question": key}, encoding)
         return _table_in_memory(source)
     except DataError as error:
         raise DataError(f"{description}: {error}") from error.__cause__

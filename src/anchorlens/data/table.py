@@ -1,8 +1,9 @@
 """Rows as a source holds them, before any column has a meaning."""
 
+import re
 import reprlib
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 Row = dict[str, Any]
@@ -18,12 +19,23 @@ def shown(value: object) -> str:
     return _SHORT.repr(value)
 
 
+@lru_cache(maxsize=4096, typed=True)
+def plain(name: object) -> str:
+    """A column's name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", str(name)).casefold()
+
+
 @dataclass
 class Table:
     rows: list[Row]
-    places: list[str]  # where each row is, for messages: "line 7"
+    places: list[str] = field(default_factory=list)  # where each row is, for messages: "line 7"
     notes: list[str] = field(default_factory=list)
     repeated_columns: frozenset[str] = frozenset()
+    is_text: bool = False  # its numbers came as text
+    inside: str = ""  # the path from the top of the file to these rows
+
+    def __post_init__(self) -> None:
+        self.places = self.places or [f"row {number}" for number in range(1, len(self.rows) + 1)]
 
     @cached_property
     def columns(self) -> list[str]:

@@ -68,6 +68,7 @@ class Detector:
         *,
         model: Any = None,
         columns: Mapping[str, str | None] | None = None,
+        encoding: str | None = None,
         extractor: Extractor | None = None,
         progress: bool = True,
     ) -> pd.DataFrame:
@@ -76,7 +77,8 @@ class Detector:
         Args:
             data: Questions in any form that `run` takes. Gold answers are not needed.
             model: The detector's model, if it is not to be loaded by its recorded name. Another is refused.
-            columns: Maps our field names to your columns.
+            columns: Maps our field names to your columns, or to paths into nested rows. None leaves a field unread.
+            encoding: That of a text file, such as "cp1252". By default it is detected.
             extractor: The run's `extractor`, if it had one.
             progress: Show progress.
 
@@ -91,7 +93,10 @@ class Detector:
             raise AnchorlensError(
                 f"This detector was trained on spans from {self._record['extractor']}: pass it as extractor=."
             )
-        sets, shown = load_sets(data, columns=columns, need_answers=False), Progress(progress)
+        sets, shown = (
+            load_sets(data, columns=columns, encoding=encoding, need_answers=False),
+            Progress(progress),
+        )
         chosen = self._model if model is None else _model(self._record, model)
         runner, tables = Runner(self._settings, chosen, Cache(None, shown), shown), []
         reading = Reading(self._settings, shown, recorded_reader(self._record))

@@ -17,7 +17,10 @@ from anchorlens.visual.experiments import plot_idk
 
 def run(examples: ExampleSet) -> pd.DataFrame:
     responder = Responder(examples.runner, Labeller(examples.settings), allow_idk=True)
-    questions = [Question(id=one.id, question=one.question, context=one.context) for one in examples.examples]
+    questions = [
+        Question(id=one.id, question=one.question, context=one.context, choices=one.choices)
+        for one in examples.examples
+    ]
     answered = examples.runner.map(
         f"{examples.name}: idk", questions, partial(responder.respond, examples.name)
     )

@@ -12,7 +12,7 @@ from anchorlens.engine.recorded import RecordedModel
 from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.example import from_table
 from anchorlens.patching.prompt import attention_of
-from anchorlens.results import Experiment, Results
+from anchorlens.results import By, Experiment, Names, Results
 from anchorlens.settings import Verdict, check_integer
 from anchorlens.visual.html import Html
 
@@ -35,11 +35,14 @@ class Circuit(Experiment):
         self,
         tables: dict[str, pd.DataFrame],
         draw: Callable[[], Figure],
+        redraw: Callable[[By | None, Names], Figure],
         results: Results,
         model: RecordedModel,
     ) -> None:
         self._scores, self._examples, self._model = tables[analysis.SCORES], results.examples, model
-        super().__init__(tables[analysis.HEADS], draw, curves=analysis.head_curves(self._scores))
+        super().__init__(
+            tables[analysis.HEADS], draw, curves=analysis.head_curves(self._scores), redraw=redraw
+        )
         self.checks = analysis.head_checks(self.table).drop(columns=[*analysis.CIRCUIT, "has_intervals"])
         self.warnings = list(analysis.about_heads(self.table))
 

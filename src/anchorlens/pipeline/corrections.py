@@ -8,12 +8,11 @@ from typing import Any
 import pandas as pd
 
 from anchorlens.data import Question, cells
-from anchorlens.data.columns import plain
 from anchorlens.data.edits import EDITABLE, LEFT_OUT, checksums, edited_columns
-from anchorlens.data.published import recognise
+from anchorlens.data.layouts import recognise
 from anchorlens.data.rows import to_questions
 from anchorlens.data.sources import read_table
-from anchorlens.data.table import Row, Table, shown
+from anchorlens.data.table import Row, Table, plain, shown
 from anchorlens.errors import DataError
 from anchorlens.example import UNSET, Example, from_table
 
@@ -30,12 +29,12 @@ class Correction:
     question: Question
 
 
-def read_corrections(edited: Any, examples: pd.DataFrame) -> list[Correction]:
+def read_corrections(edited: Any, examples: pd.DataFrame, encoding: str | None = None) -> list[Correction]:
     """`edited` holds any of the examples' rows and columns, with their `id`."""
     by_id = defaultdict(list)
     for example in from_table(examples):
         by_id[example.id].append(example)
-    table = read_table(edited, "The corrections", "id")
+    table = read_table(edited, "The corrections", "id", encoding)
     if not table.columns:
         raise DataError("The corrections are empty: there are no rows.")
     if not {plain(column) for column in table.columns} & _NAMES.keys():
@@ -91,7 +90,7 @@ def _correction(was: Example, row: Row) -> Iterator[Correction]:
     merged = stored | new | {name: None for name, cell in stored.items() if cell == UNSET}
     if changed := edited_columns(merged):
         table = Table([merged], ["its new values"])
-        [question], _ = to_questions(table, recognise(table), {}, need_answers=False)
+        [question], *_ = to_questions(*recognise(table, {}), {}, need_answers=False)
         if question.skipped and not question.skipped.startswith(LEFT_OUT):
             raise DataError(f"it cannot be used: {question.skipped}.")
         yield Correction(was, changed, question)

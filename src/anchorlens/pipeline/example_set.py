@@ -121,9 +121,23 @@ class ExampleSet:
         if limit is None:
             return self
         keys = [generator(self.settings.seed, "sample", id).random() for id in self.rows["id"]]
-        chosen = np.sort(np.argsort(keys)[: check_integer("limit", limit, 1)])
-        rows = self.rows.iloc[chosen].reset_index(drop=True)
-        return replace(self, rows=rows, shards=split_into_shards(rows.itertuples()), parent=self)
+        return self._part(
+            self.name, self.rows.iloc[np.sort(np.argsort(keys)[: check_integer("limit", limit, 1)])]
+        )
+
+    def parts(self, table: pd.DataFrame) -> list["ExampleSet"]:
+        """A set for each value in the `part` column of a table of examples, named after it."""
+        own = table[(table["dataset"] == self.name) & table["id"].isin(self.rows["id"])]
+        return [
+            self._part(str(name), self.rows[self.rows["id"].isin(rows["id"])].assign(dataset=name))
+            for name, rows in own.groupby("part", sort=False)
+        ]
+
+    def _part(self, name: str, rows: pd.DataFrame) -> "ExampleSet":
+        rows = rows.reset_index(drop=True)
+        return replace(
+            self, name=name, rows=rows, shards=split_into_shards(rows.itertuples()), parent=self.whole
+        )
 
     def under_knockout(self, column: str) -> np.ndarray:
         """A column of the knockout's effects, as [example, layer]."""

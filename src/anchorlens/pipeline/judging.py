@@ -52,7 +52,10 @@ class Judge:
     grader: Grader | None = None
 
     def judge(self, said: Sequence[Said], cache: "Cache | None" = None) -> list[Judgement]:
-        replies = [read_reply(one.question.question, "" if one.unfinished else one.text) for one in said]
+        replies = [
+            read_reply(one.question.question, "" if one.unfinished else one.text, one.question.choices)
+            for one in said
+        ]
         found = self._answers(said, replies, cache)
         return [
             self._judgement(one, reply, *answer)

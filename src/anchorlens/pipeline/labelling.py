@@ -35,7 +35,8 @@ _AS_READ = (
 
 
 def unanswered(dataset: str, question: Question, skipped: str | None = None) -> Example:
-    return Example(dataset=dataset, skipped=skipped, **{name: getattr(question, name) for name in _AS_READ})
+    as_read = {name: getattr(question, name) for name in _AS_READ}
+    return Example(dataset=dataset, skipped=skipped, choices=question.choices or (), **as_read)
 
 
 class Answered(NamedTuple):

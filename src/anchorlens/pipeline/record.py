@@ -114,7 +114,10 @@ def check_same_examples(
     # An older folder has no digest of its prompts, and no record of a date in them.
     built = [example for question, example in pairs if example.token_ids and not question.token_ids]
     for one in built[:1] if not (prompter.framing.digest or prompter.writes_date) else []:
-        if tuple(prompter.build(one.question, one.context).tokens.ids) != one.token_ids[: one.prompt_length]:
+        if (
+            tuple(prompter.build(one.question, one.context, one.choices).tokens.ids)
+            != one.token_ids[: one.prompt_length]
+        ):
             raise _another_run(folder, "the chat template or the tokenizer has changed")
 
 

@@ -14,7 +14,7 @@ from anchorlens.analysis.sources import SCORES
 from anchorlens.data import fingerprint
 from anchorlens.data.edits import NO_ANSWER, checksums
 from anchorlens.errors import AnchorlensError, DataError, FolderError
-from anchorlens.example import UNSET, Example, from_table, to_table
+from anchorlens.example import OUR_COLUMNS, UNSET, Example, from_table, to_table
 from anchorlens.interventions import OWN_CONDITIONS
 from anchorlens.pipeline.corrections import Correction
 from anchorlens.pipeline.example_set import ExampleSet
@@ -63,6 +63,9 @@ def relabel(
             about |= {"no_probe": result.no_probe, "noise_floor": result.noise_floor}
             about["examples_hash"] = examples_hash(result.examples)
         results = replace(joined(record, sets), extras=_kept_sources(old, sets))
+        own = old.examples.drop(columns=list(OUR_COLUMNS), errors="ignore")
+        examples = results.examples.drop(columns=own.columns, errors="ignore").join(own)
+        results = replace(results, examples=examples)
         return publish(runner.with_routes(results), folder, progress), runner.fresh()
 
 

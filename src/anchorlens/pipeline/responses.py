@@ -101,7 +101,7 @@ class Responder:
             prompt = Prompt.of(self.tokenizer, whole, *parts)
             ids = question.token_ids[question.prompt_length :]
         else:
-            prompt = self.prompter.build(question.question, question.context)
+            prompt = self.prompter.build(question.question, question.context, question.choices)
         if ids is not None:
             kept = next((at for at, token in enumerate(ids) if token in self.rule.stop_ids), len(ids))
             tokens = decode(self.tokenizer, ids[:kept])

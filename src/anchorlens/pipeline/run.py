@@ -27,6 +27,7 @@ from anchorlens.pipeline import sources
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.opening import open_run
+from anchorlens.pipeline.own_columns import with_own_columns
 from anchorlens.pipeline.ranks import Ranks
 from anchorlens.pipeline.reading import Reading, recorded_reader
 from anchorlens.pipeline.repair import repair
@@ -96,6 +97,7 @@ def run_study(
             _share_out(runner, labeller, new, ranks, with_sources)
         if leads:
             results = _gather(runner, labeller, sets, record, folder, with_sources)
+            results = replace(results, examples=with_own_columns(results.examples, sets))
             if with_sources:
                 probed = [ExampleSet.from_results(results, [name], runner) for name in results.probed()]
                 results = sources.complete(results, probed)

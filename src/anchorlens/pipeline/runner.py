@@ -47,7 +47,10 @@ def guess_tokens(rows: Sequence[Question], settings: Settings) -> tuple[float, f
         ids = row.response_ids or (row.token_ids or ())[row.prompt_length :]
         return len(ids) or tokens(row.response) or usual_length(settings.max_new_tokens or 1)
 
-    sizes = [(tokens(row.question), tokens(row.context), response(row)) for row in rows]
+    sizes = [
+        (tokens(" ".join([row.question, *(row.choices or ())])), tokens(row.context), response(row))
+        for row in rows
+    ]
     return tuple(np.mean(sizes or [(1, 0, 1)], axis=0).tolist())
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from anchorlens.text import lexicon
 from anchorlens.text.asking import asked_words, question_word
-from anchorlens.text.options import chosen_option
-from anchorlens.text.reply import Reply, read_reply
+from anchorlens.text.options import chosen_option, whole_choice
+from anchorlens.text.reply import Reply, after_reasoning, read_reply
 from anchorlens.text.words import UNSPACED, Chars, Word, name_around, split_words
 
 _CLAUSE_WORDS = (
@@ -46,6 +46,8 @@ def is_refusal(response: str, *, question: str = "") -> bool:
 
 def answer_of(reply: Reply) -> Answer | None:
     """The answer in the first statement that has one."""
+    if reply.options and (span := whole_choice(reply.text, after_reasoning(reply.text), reply.options)):
+        return Answer(span, span)
     asked = split_words(reply.question)
     return next(filter(None, (_answer_in(reply, one, asked) for one in reply.statements)), None)
 
@@ -57,7 +59,7 @@ def _answer_in(reply: Reply, statement: Chars, asked: Sequence[Word]) -> Answer 
         span = None if every else _symbols(text, *statement)
     elif _EAST_ASIAN.search(text, *statement) and _EAST_ASIAN.search(reply.question):
         span = _beside_copula(reply, statement)
-    elif found := chosen_option(reply.question, words, asked):
+    elif found := chosen_option(reply.options, words, asked):
         span = characters(text, words[found.start : found.stop])
     elif found := _new_words(words, asked) or _repeated(words, asked):
         span = characters(text, words[found.start : found.stop])

@@ -10,8 +10,8 @@ from anchorlens.text import lexicon, matching
 from anchorlens.text.answers import answer_of, is_frame
 from anchorlens.text.asking import find_options, is_yes_no, question_word
 from anchorlens.text.matching import Alias
-from anchorlens.text.normalize import comparison_words, normalize
-from anchorlens.text.options import lettered_options
+from anchorlens.text.normalize import comparison_words
+from anchorlens.text.options import letter_of
 from anchorlens.text.reply import Reply, read_reply
 from anchorlens.text.words import Chars, Word, split_words
 
@@ -115,11 +115,10 @@ class _Case:
     def chosen_rightly(self) -> bool | None:
         """For a question that lists its answers, only the choice counts. None for any other question."""
         said = self.reply.text[slice(*self.span)]
-        if options := lettered_options(self.reply.question):
-            chosen, *gold = (
-                normalize(options.get(one.lower().strip("(). "), one)) for one in (said, *self.answers)
-            )
-            return True if chosen in gold else False if said.lower() in options else None
+        if options := self.reply.options:
+            chosen = letter_of(said, options, self.reply.text[self.span[1] :])
+            gold = [options.get(letter_of(one, options) or "") for one in self.answers]
+            return options[chosen] in gold if chosen and any(gold) else None
         verdicts = [lexicon.VERDICTS.get(one.lower().strip(". ")) for one in (said, *self.answers)]
         if all(verdicts[1:]) and (verdicts[0] or is_yes_no(self.asked)):
             return verdicts[0] in verdicts[1:]

@@ -2,16 +2,55 @@
 
 import re
 from collections.abc import Sequence
+from string import ascii_lowercase
 
 from anchorlens.text import lexicon
 from anchorlens.text.asking import find_options, is_yes_no
-from anchorlens.text.words import Word, name_around, split_words
+from anchorlens.text.normalize import normalize
+from anchorlens.text.words import Chars, Word, name_around, split_words
 
 _LETTER = re.compile(r"(?:^|(?<=\s))\(?([A-Ja-j])[.):]\s+")
+_CUT_SHORT = 4  # with this many words, the start of an option names it
 
 
-def lettered_options(question: str) -> dict[str, str]:
-    """The text of each option of a multiple-choice question, by its lower-case letter."""
+def listed(question: str, choices: Sequence[str]) -> str:
+    """The choices as the model sees them, unless the question lists them itself."""
+    if len(lettered_options(question)) == len(choices) and all(text in question for text in choices):
+        return ""
+    return "\n".join(f"({letter.upper()}) {text}" for letter, text in lettered_options("", choices).items())
+
+
+def whole_choice(text: str, start: int, options: dict[str, str]) -> Chars | None:
+    """A reply that is one option and no more, even if that reads as a refusal, or as several sentences."""
+    line = text[start:].strip().partition("\n")[0].strip()
+    for said in (text[start:].strip(), line, line.rstrip(".")):
+        if said and said.casefold() in map(str.casefold, options.values()):
+            return (at := text.index(said, start)), at + len(said.rstrip(".") or said)
+    return None
+
+
+def letter_of(said: str, options: dict[str, str], after: str = "") -> str | None:
+    """The option that some words name. An option's own text wins over a letter, unless `after` marks it as one."""
+    letter = said.lower().strip("(). ")
+    if letter in options and re.match(r"\)|[.:] +\w", after):
+        return letter
+    tests = (
+        lambda key, text: text.rstrip(".") == said.rstrip("."),
+        lambda key, text: key == letter,
+        lambda key, text: normalize(text) == normalize(said) != "",
+        lambda key, text: len(said.split()) >= _CUT_SHORT and normalize(text).startswith(normalize(said)),
+    )
+    for test in tests:
+        found = [key for key, text in options.items() if test(key, text)]
+        if len({options[key] for key in found}) == 1:
+            return found[0]
+    return None
+
+
+def lettered_options(question: str, choices: Sequence[str] | None = None) -> dict[str, str]:
+    """The text of each option by its lower-case letter: the `choices`, or else those that the question lists."""
+    if choices:
+        return dict(zip(ascii_lowercase, choices, strict=False))
     marks: list[re.Match[str]] = []
     for mark in _LETTER.finditer(question):
         if ord(mark[1].lower()) - ord("a") == len(marks):
@@ -23,10 +62,13 @@ def lettered_options(question: str) -> dict[str, str]:
     return dict(zip("abcdefghij", texts, strict=False)) if len(marks) > 1 else {}
 
 
-def chosen_option(question: str, words: Sequence[Word], asked: Sequence[Word]) -> range | None:
+def chosen_option(options: dict[str, str], words: Sequence[Word], asked: Sequence[Word]) -> range | None:
     """The indices of the `words` that make the choice, if the question offers one."""
-    if options := lettered_options(question):
-        return _letter(words, options) or _option_text(words, options)
+    if options:
+        letter, text = _letter(words, options), _option_text(words, options)
+        # In "Vitamin C", the C is no letter.
+        text = text or _opening(words, options)
+        return text if letter and text and len(text) > 1 and letter.start in text else letter or text
     return _yes_or_no(words, asked) or _one_of_two(words, asked)
 
 
@@ -48,6 +90,13 @@ def _option_text(words: Sequence[Word], options: dict[str, str]) -> range | None
         range(i, i + len(own)) for i in range(len(keys)) for own in spelt if keys[i : i + len(own)] == own
     )
     return next(filter(None, found), None)
+
+
+def _opening(words: Sequence[Word], options: dict[str, str]) -> range | None:
+    """A long option that the token limit has cut short."""
+    keys = [word.key for word in words]
+    spelt = ([word.key for word in split_words(text)][: len(keys)] for text in options.values())
+    return range(len(keys)) if len(keys) >= _CUT_SHORT and keys in spelt else None
 
 
 def _yes_or_no(words: Sequence[Word], asked: Sequence[Word]) -> range | None:

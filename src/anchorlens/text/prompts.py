@@ -3,12 +3,14 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 from anchorlens.errors import AnchorlensError, ModelError
 from anchorlens.settings import Settings
+from anchorlens.text.options import listed
 from anchorlens.text.positions import Chars, Tokens, encode
 
 # The examples' answers are no names or places: small models copy those into their own answers.
@@ -24,7 +26,7 @@ _TEMPLATES = {
     "chat": _BARE,
     "raw": _BARE,
 }
-_FIELD = re.compile(r"\{(question|context)\}")
+_FIELD = re.compile(r"\{(question|context|choices)\}")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _CHANNELS = re.compile(r"<\|channel\|>")  # gpt-oss writes these with thinking on or off
 _OTHER_REASONING = re.compile(r"<\|channel\|?>|\[THINK\]|<\w+:think>")
@@ -125,11 +127,15 @@ class Prompter:
         if settings.chat:
             self._chat_start = self._as_chat(_PLACEHOLDER).find(_PLACEHOLDER)
 
-    def build(self, question: str, context: str | None = None) -> Prompt:
-        template = self.templates[bool(context)]
+    def build(
+        self, question: str, context: str | None = None, choices: Sequence[str] | None = None
+    ) -> Prompt:
+        template, options = self.templates[bool(context)], listed(question, choices or ())
+        if options and "{choices}" not in template:
+            template = template.replace("{question}", "{question}\n{choices}")
         if context and "{context}" not in template:
             raise AnchorlensError("The rows have a context, but the prompt template has no {context} for it.")
-        text, spans = _fill(template, {"question": question, "context": context or ""})
+        text, spans = _fill(template, {"question": question, "context": context or "", "choices": options})
         shift = 0
         if self.settings.chat:
             message, text = text, self._as_chat(text)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from anchorlens.text import lexicon
 from anchorlens.text.asking import is_yes_no
+from anchorlens.text.options import lettered_options
 from anchorlens.text.words import Chars, Word, split_words
 
 # An answer that has not begun this many characters into the reply is not looked for.
@@ -92,6 +93,7 @@ class Reply:
     statements: tuple[Chars, ...]  # the sentences that may hold an answer
     denied: frozenset[int]  # where each word starts that is negated, or is a second guess
     refuses: bool  # some sentence declines to answer
+    options: dict[str, str]  # of a multiple-choice question, by letter
 
     def words(self, statement: Chars) -> list[Word]:
         return split_words(self.text, *statement)
@@ -102,7 +104,7 @@ def after_reasoning(response: str) -> int:
     return max((match.end() for match in _CLOSES.finditer(response)), default=0)
 
 
-def read_reply(question: str, response: str) -> Reply:
+def read_reply(question: str, response: str, choices: Sequence[str] | None = None) -> Reply:
     text = response
     for frame in (_JOINED_COPULA, _FOOTNOTE):
         text = frame.sub(lambda match: " " * len(match[0]), text)
@@ -119,7 +121,7 @@ def read_reply(question: str, response: str) -> Reply:
         for one in statements
         for at in _denied(split_words(text, *one), asked, guesses=one == statements[0])
     )
-    return Reply(question, text, tuple(statements), denied, refuses)
+    return Reply(question, text, tuple(statements), denied, refuses, lettered_options(question, choices))
 
 
 def _marked(text: str, start: int, end: int) -> Chars | None:
@@ -154,6 +156,8 @@ def _statements(text: str, first: int, last: int, asked: Sequence[Word]) -> tupl
     found, refused, apologised = [], False, False
     for start, end in _sentences(text, first, last):
         sentence = text[start:end]
+        if re.match(r"Not (?!only|just)", sentence) and text.startswith((", but", " but"), end):
+            continue
         refusal, apology = _REFUSAL.search(sentence), _APOLOGY.search(sentence)
         # "I Don't Know How to Love Him" is a title.
         if refusal and not re.match(r" [A-Z][a-z]+ [A-Z]", sentence[sentence.rfind(" ", 0, refusal.end()) :]):

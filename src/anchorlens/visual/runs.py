@@ -12,7 +12,7 @@ from anchorlens.analysis.sources import BY_LAYER
 from anchorlens.analysis.summary import regrouped
 from anchorlens.analysis.sweeps import Sweep
 from anchorlens.analysis.tables import SOURCE_COLUMNS, empty
-from anchorlens.errors import AnchorlensError, check_choice
+from anchorlens.errors import AnchorlensError
 from anchorlens.results import Results
 from anchorlens.visual.circuits import plot_causal_trace, plot_heads
 from anchorlens.visual.curves import KNOCKOUTS
@@ -36,11 +36,10 @@ def with_warnings(figure: Figure, results: Results, datasets: Iterable[str] | No
     return add_notes(figure, [text for name, text in weak.items() if name in shown])
 
 
-def source_panels(panels: Sequence[tuple[str, Results]], table: pd.DataFrame | None = None) -> Figure:
-    """The figure of the sources. `table` takes the place of a single run's own."""
+def source_panels(panels: Sequence[tuple[str, Results]]) -> Figure:
     tables, notes = [], []
     for heading, results in panels:
-        own = results.extras.get(BY_LAYER, empty(SOURCE_COLUMNS)) if table is None else table
+        own = results.extras.get(BY_LAYER, empty(SOURCE_COLUMNS))
         found = [*about_probes(results).items(), *about_answer_shares(results).items()]
         notes += [
             f"{heading}, " * (len(panels) > 1) + text for name, text in found if name in set(own["dataset"])
@@ -50,21 +49,20 @@ def source_panels(panels: Sequence[tuple[str, Results]], table: pd.DataFrame | N
 
 
 def sweep_panels(
-    sweep: Sweep, panels: Sequence[tuple[str, Results, pd.DataFrame]], *, by: str | None = None
+    sweep: Sweep, panels: Sequence[tuple[str, Results, pd.DataFrame]], *, by_pathway: bool = False
 ) -> Figure:
     """`panels` holds a title, a run and its rows of the sweep's table. A set that lacks a span is named."""
-    check_choice("by", by, (None, "pathway"))
     curves, notes = [], []
     for heading, results, table in panels:
-        if by and table["pathway"].isna().all():
+        if by_pathway and table["pathway"].isna().all():
             raise AnchorlensError(f"{heading} has no probe for these sets, and so no pathways.")
         curves.append((heading, own := sweep.paired_curves(table)))
-        found = _probe_notes(results, table) if by or (table["readout"] == "probe").any() else []
+        found = _probe_notes(results, table) if by_pathway or (table["readout"] == "probe").any() else []
         lacking = table[["dataset", "span"]].drop_duplicates().merge(own, how="left").query("n.isna()")
         found += [f"{row.dataset}: no example is drawn for the {row.span}." for row in lacking.itertuples()]
         notes += [f"{heading}, " * (len(panels) > 1) + text for text in found]
     sets = [name for _, one, table in panels for name in (*one.probed(), *table["dataset"].unique())]
-    return add_notes(plot_sweeps(sweep, curves, sets, by is not None), notes)
+    return add_notes(plot_sweeps(sweep, curves, sets, by_pathway), notes)
 
 
 def head_panels(results: Results, tables: Mapping[str, pd.DataFrame]) -> Figure:

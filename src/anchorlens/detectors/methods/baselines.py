@@ -13,6 +13,7 @@ from anchorlens.engine.engine import Engine
 from anchorlens.example import Example
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.store.cache import Tensors
+from anchorlens.text.options import listed
 from anchorlens.text.prompts import continue_prompt
 
 SELF_CHECK = "{question}\nProposed answer: {answer}\nIs it correct, yes or no?"
@@ -25,7 +26,8 @@ def p_true(_: Weights, examples: ExampleSet) -> Features:
     prompter = runner.prompter(thinking=False)
 
     def ask(example: Example) -> tuple[list[int], list[list[int]]]:
-        text = SELF_CHECK.format(question=example.question, answer=example.answer)
+        asked = "\n".join(filter(None, [example.question, listed(example.question, example.choices)]))
+        text = SELF_CHECK.format(question=asked, answer=example.answer)
         prompt = prompter.build(text, example.context).tokens
         return prompt.ids, [continue_prompt(adapter.tokenizer, prompt, word).ids for word in ("Yes", "No")]
 

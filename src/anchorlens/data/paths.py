@@ -1,0 +1,111 @@
+"""JMESPath into nested rows. As with columns, case and punctuation in its names are ignored."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import jmespath
+from jmespath.functions import Functions, signature
+
+from anchorlens.data import cells, limits
+from anchorlens.data.table import Row, Table, plain, shown
+from anchorlens.errors import DataError
+
+_ANY: Any = {"types": []}
+
+
+class _Functions(Functions):
+    """What JMESPath lacks. docs/data.md lists them."""
+
+    @signature(_ANY, {"types": ["string"]})
+    def _func_split(self, text: Any, mark: str) -> Any:
+        return text.split(mark) if isinstance(text, str) else text
+
+    @signature(_ANY, _ANY)
+    def _func_fill(self, template: Any, subject: Any) -> Any:
+        return template.replace("{}", str(subject)) if isinstance(template, str) else None
+
+    @signature(_ANY)
+    def _func_verdict(self, value: Any) -> bool | None:
+        with suppress(TypeError, ValueError, OverflowError):
+            value = f"{float(value):g}"
+        return cells.VERDICTS.get(str(value).strip().casefold())
+
+    @signature(_ANY)
+    def _func_opposite(self, value: Any) -> bool | None:
+        return None if (verdict := self._func_verdict(value)) is None else not verdict
+
+    @signature(_ANY)
+    def _func_is_query(self, text: Any) -> bool:
+        return isinstance(text, str) and text.islower() and not text.endswith("?")
+
+    @signature(_ANY, _ANY)
+    def _func_likeliest(self, options: Any, scores: Any) -> Any:
+        with suppress(TypeError, ValueError):
+            return max(zip(options, scores, strict=True), key=lambda pair: float(pair[1]))[0]
+        return None
+
+
+_OPTIONS = jmespath.Options(custom_functions=_Functions())
+
+
+class _Object(dict[str, Any]):
+    is_row = False
+
+    def get(self, name: str, default: Any = None) -> Any:
+        key = name if name in self else next((key for key in self if plain(key) == plain(name)), name)
+        value = super().get(key, default)
+        return _open(cells.unpacked(value) if self.is_row else value)
+
+
+def _open(value: Any) -> Any:
+    value = cells.native(value)
+    if isinstance(value, list | tuple):
+        return list(map(_open, value))
+    return _Object(value) if isinstance(value, dict) else value
+
+
+def follow(path: str, row: Row) -> Any:
+    """What the path finds in a row, or None. One that starts with a filter, `[?...]`, finds the row or nothing."""
+    top = _Object(row)
+    top.is_row = True
+    try:
+        return jmespath.search(path, [top] if path.startswith("[?") else top, _OPTIONS)
+    except RecursionError:
+        raise DataError(f"{limits.TOO_DEEP}.") from None
+    except (ValueError, TypeError) as error:
+        reason = str(error).split("\n")[0][:120].rstrip(" :,.")
+        raise DataError(f"{shown(path)} is no column, and fails as a path: {reason}.") from None
+
+
+def nested_rows(table: Table, path: str) -> Table:
+    """The rows in the lists that a path such as `data[].qas[]` leads through. Each has its parents' fields too."""
+    pairs = list(zip(table.rows, table.places, strict=True))
+    for step in filter(None, (part.strip(". ") for part in path.split("[]"))):
+        pairs, parents = [], pairs
+        for parent, place in parents:
+            found = follow(step, parent)
+            found = [row for row in (found if isinstance(found, list) else [found]) if isinstance(row, dict)]
+            shared = {key: value for key, value in parent.items() if plain(key) not in ("id", plain(step))}
+            pairs += [(shared | row, f"{place}, item {at}") for at, row in enumerate(found, 1)]
+            limits.check_count(len(pairs), "rows")
+    if not pairs:
+        raise DataError(f"{shown(path)} leads to no rows. The fields are {fields_of(table)}.")
+    return replace(table, rows=[row for row, _ in pairs], places=[at for _, at in pairs], inside=f"{path}.")
+
+
+def leaves(value: Any, path: str = "", depth: int = 6) -> Iterator[tuple[str, Any]]:
+    """The path to each value. Of a list of objects, only the first is entered."""
+    value = cells.native(value)
+    if depth and isinstance(value, dict):
+        for key, part in value.items():
+            yield from leaves(part, f"{path}.{key}".removeprefix("."), depth - 1)
+    elif depth and isinstance(value, list) and value and isinstance(value[0], dict):
+        yield from leaves(value[0], f"{path}[]", depth - 1)
+    else:
+        yield path, value
+
+
+def fields_of(table: Table) -> str:
+    return shown(list(dict.fromkeys(path for row in table.rows[:20] for path, _ in leaves(row))))

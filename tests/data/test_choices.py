@@ -1,0 +1,115 @@
+"""Multiple choice, from the file to the label."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import anchorlens as al
+from anchorlens.data import read_questions
+from anchorlens.errors import DataError
+
+ORGANS = ["Liver", "Heart", "A lung", "None of the above"]
+
+
+def read(*rows, **options):
+    return read_questions([{"question": f"Q{n}", **row} for n, row in enumerate(rows)], **options)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        *({"choices": ["x", "y"], "answer": gold} for gold in (1, "1", 1.0, "B", "b", "(B)", "y", "Y")),
+        {"choices": "['x' 'y']", "answer": "B"},
+        {"options": "x|y", "answer": 2},
+        {"options": {"A": "x", "B": "y"}, "answer": "y", "answer_idx": "B"},
+        {"choices": {"text": ["x", "y"], "label": ["3", "4"]}, "answerKey": "4"},
+        {"A": "x", "B": "y", "C": "", "answer": "B"},
+        {"Option 1": "x", "Option 2": "y", "answer": 2},
+    ],
+    ids=str,
+)
+def test_ways_to_write_choices_and_their_gold(row):
+    (found,) = read(row).questions
+    assert (found.choices, found.answers) == (("x", "y"), ("y",))
+
+
+def test_the_whole_column_says_whether_a_number_is_an_index():
+    numbers, words = ["1", "0", "5"], ["x", "y", "z"]
+    by_index = read({"choices": numbers, "answer": 0}, {"choices": words, "answer": 2})
+    by_text = read({"choices": numbers, "answer": 0}, {"choices": words, "answer": "z"})
+    assert [[row.answers[0] for row in one.questions] for one in (by_index, by_text)] == [
+        ["1", "z"],
+        ["0", "z"],
+    ]
+    with pytest.raises(DataError, match="could be a choice's text or its index"):
+        read({"choices": numbers, "answer": 0})
+    for column, gold in (("answer_key", "1"), ("answer_text", "0")):
+        assert read({"choices": numbers, column: 0}).questions[0].answers == (gold,)
+
+
+def test_a_gold_that_is_no_choice_is_skipped_and_other_options_are_no_choices():
+    rows = read({"choices": ["x", "y"], "answer": "x"}, {"choices": ["x", "y"], "answer": "w"}).questions
+    assert [row.skipped for row in rows] == [None, "the gold answer is none of the choices"]
+    assert read({"options": {"temperature": 1, "top_p": 1}, "answer": "w"}).questions[0].choices is None
+
+
+@pytest.mark.parametrize(
+    ("choices", "response", "chosen"),
+    [
+        *(
+            (ORGANS, text, 1)
+            for text in ("B", " b", "(B)", "B. Heart", "**B**", "1", "heart.", "It is the heart.")
+        ),
+        (ORGANS, "The liver filters blood, so it is not that.\n\nANSWER: B", 1),
+        (ORGANS, "Not the liver, but the heart.", 1),
+        (ORGANS, "A lung", 2),
+        (ORGANS, "It is a lung, I think.", 2),
+        (ORGANS, "A", 0),
+        (ORGANS, "None of the above", 3),
+        (ORGANS, "Spleen", None),
+        (["Paris", "Paris, Texas"], "Paris, Texas", 1),
+        (["Vitamin C", "Vitamin A", "Iron"], "It is Vitamin C", 0),
+        (["O", "A", "B"], "A", 1),
+        (["O", "A", "B"], "(A) O", 0),
+        (["-1", "1", "x > y", "x < y"], "x < y", 3),
+        (["-1", "1", "8"], "-1", 0),
+        (["Yes", "I don't know"], "I don't know", 1),
+        (["It melts when the sun is out", "It melts when salt is put on it"], "It melts when salt is", 1),
+        ([f"thing{n}" for n in range(12)], "L", 11),
+    ],
+)
+def test_a_response_is_right_for_its_own_choice_alone(choices, response, chosen):
+    rows = [
+        {"question": f"Which {n}?", "choices": choices, "answer_text": gold, "response": response}
+        for n, gold in enumerate(choices)
+    ]
+    labels = al.label(rows, reader="rules", progress=False)
+    assert labels["correct"].tolist() == [at == chosen for at in range(len(choices))]
+    assert labels["answer_start"].nunique() == 1
+
+
+@settings(derandomize=True, deadline=None, max_examples=40, database=None)
+@given(
+    choices=st.lists(
+        st.text("xyzé ,'", min_size=1, max_size=9).map(lambda text: f"w{text}k"),
+        min_size=2,
+        max_size=6,
+        unique=True,
+    ),
+    forms=st.tuples(*[st.sampled_from(["index", "letter", "text"])] * 2),
+)
+def test_any_form_of_gold_meets_any_form_of_response(choices, forms):
+    def written(form, at):
+        return {"index": at, "letter": "ABCDEF"[at], "text": choices[at]}[form]
+
+    pairs = [(gold, said) for gold in range(len(choices)) for said in range(len(choices))]
+    rows = [
+        {
+            "question": "Which?",
+            "choices": choices,
+            "answer": written(forms[0], g),
+            "response": written(forms[1], s),
+        }
+        for g, s in pairs
+    ]
+    assert al.label(rows, reader="rules", progress=False)["correct"].tolist() == [g == s for g, s in pairs]
