@@ -272,7 +272,8 @@ class Study:
         Args:
             edited_rows: `examples` after your edits, or any of its rows and columns with `id`, as a DataFrame, a list
                 of dicts or a file. You can edit `correct`, the gold `answers`, the exact `answer`, `subject`,
-                `property`, `question`, `choices`, `context` and `response`, or give a reason in `skipped` to leave a row out.
+                `property`, `question`, `choices`, `context` and `response`. To leave a row out, give a reason
+                in `skipped`.
             out: The new run folder. None writes nothing.
             encoding: That of a text file, such as "cp1252". By default it is detected.
             grader: The run's `grader`, if it had one and a row must be graded again.
