@@ -14,14 +14,14 @@ CLIENTS = test_sweeps or test_trace or test_passes or test_runs or test_rows or 
 
 .PHONY: demo test test-hooked lint docs notebooks bench results sources circuits published prompts agreement
 
-demo: .venv/installed
+demo: .venv/package
 	$(BIN)/anchorlens run
 
 test: .venv/installed .venv/vocabularies
 	$(call PYTEST,.venv)
 
 test-hooked: .venv-hooked/installed
-	$(call PYTEST,.venv-hooked) "tests/test_notebooks.py::test_notebook_runs[3-your-own-analysis]" $(MODEL_TESTS) \
+	$(call PYTEST,.venv-hooked) "tests/test_notebooks.py::test_notebook_runs[6-your-hooks-and-data]" $(MODEL_TESTS) \
 		$(addprefix --ignore=,$(NO_VERSION)) -k "not (bridge and ($(CLIENTS))) and (hooked or not test_crossing)"
 
 lint: .venv/installed
@@ -65,10 +65,16 @@ agreement: .venv/installed
 published: .venv/installed
 	$(FIGURES) published
 
+# The package alone, with none of the tools for tests and docs.
+.venv/package: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e .
+	touch $@
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
-	touch $@
+	touch $@ .venv/package
 
 .venv/vocabularies: tests/vocabularies.txt | .venv/installed
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ -r $<

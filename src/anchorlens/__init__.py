@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from anchorlens.text.positions import find_positions
     from anchorlens.tracing import Trace, trace
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AnchorlensError",
     "Circuit",

@@ -19,6 +19,7 @@ from anchorlens.pipeline.reading import Reading
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.run import Job, run_study, start_job
 from anchorlens.pipeline.runner import Runner
+from anchorlens.plotting import plot_runs
 from anchorlens.results import Experiment, Results
 from anchorlens.settings import MODEL_OPTIONS, PLANTED_ROWS, Settings, check_integer
 from anchorlens.store.cache import Cache
@@ -68,9 +69,8 @@ def calibrate(
     )
     for warning in reporting.warnings(results):
         runner.progress.say(f"Note: {warning}")
-    return Experiment(
-        _recovery(results, list(sets)), partial(runs.source_panels, [(runs.title(results), results)])
-    )
+    draw = partial(plot_runs, runs.source_panels, [(runs.title(results), results)])
+    return Experiment(_recovery(results, list(sets)), draw, redraw=draw)
 
 
 def _planted(job: Job, settings: Settings, blocks: int) -> dict[str, QuestionSet]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -15,8 +16,9 @@ from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.run import run_study, start_job
 from anchorlens.pipeline.runner import Runner, recorded_shard_sizes
+from anchorlens.plotting import plot_runs, plot_sweep
 from anchorlens.progress import Progress
-from anchorlens.results import By, Experiment, Names, Results
+from anchorlens.results import By, Experiment, Names, Results, Size
 from anchorlens.settings import MODEL_OPTIONS, Settings, Verdict
 from anchorlens.store.cache import Cache
 from anchorlens.store.contents import damage_notes
@@ -125,10 +127,14 @@ def plot_delta_p(
     verdict: Verdict = "all",
     by: By | None = None,
     datasets: Names = None,
+    ax: Any = None,
+    figsize: Size = None,
 ) -> Figure:
-    """ΔP against layer, one panel per study. A dict's keys are the titles. See `Study.plot_delta_p`."""
-    options = {"condition": condition, "grouped_by": grouped_by, "verdict": verdict}
-    return runs.plot_panels(curves.plot_delta_p, _panels(studies, by, datasets), **options)
+    """ΔP against layer, one panel per study. A dict's keys are the titles. The options are `Study.plot_delta_p`'s."""
+    draw = partial(
+        runs.plot_panels, curves.plot_delta_p, condition=condition, grouped_by=grouped_by, verdict=verdict
+    )
+    return plot_runs(draw, _panels(studies), by, datasets, ax, figsize)
 
 
 def plot_accuracy(
@@ -138,16 +144,19 @@ def plot_accuracy(
     verdict: Verdict = "all",
     by: By | None = None,
     datasets: Names = None,
+    ax: Any = None,
+    figsize: Size = None,
 ) -> Figure:
     """Answer accuracy against layer, one panel per study. A dict's keys are the titles."""
-    return runs.plot_panels(
-        curves.plot_accuracy, _panels(studies, by, datasets), grouped_by=grouped_by, verdict=verdict
-    )
+    draw = partial(runs.plot_panels, curves.plot_accuracy, grouped_by=grouped_by, verdict=verdict)
+    return plot_runs(draw, _panels(studies), by, datasets, ax, figsize)
 
 
-def plot_sources(studies: Studies, *, by: By | None = None, datasets: Names = None) -> Figure:
+def plot_sources(
+    studies: Studies, *, by: By | None = None, datasets: Names = None, ax: Any = None, figsize: Size = None
+) -> Figure:
     """The sources of the probe's signal against layer, one row of panels per study. See `Study.sources`."""
-    return runs.source_panels(_panels(studies, by, datasets))
+    return plot_runs(runs.source_panels, _panels(studies), by, datasets, ax, figsize)
 
 
 def plot_patch(
@@ -155,23 +164,23 @@ def plot_patch(
     *,
     by: By | None = None,
     datasets: Names = None,
+    ax: Any = None,
+    figsize: Size = None,
 ) -> Figure:
     """Patching sweeps side by side, as in `plot_patch({"135M": first, "360M": second})`.
 
-    Args:
-        experiments: Results of `Study.patch`, or studies, which show all their sweeps. A dict's keys are the titles.
-        by: "pathway" gives the Q-anchored and the A-anchored examples a panel each. Or a column of the examples.
-        datasets: Draw only these sets.
+    It takes results of `Study.patch`, or studies, which show all their sweeps. A dict's keys are the titles.
+    `by="pathway"` gives the Q-anchored and the A-anchored examples a panel each.
     """
     panels = _titled(experiments, (Study, Experiment), "results of study.patch, or studies")
     for title, results in panels:
         if PATCHES.table not in results.extras:
             raise AnchorlensError(f"{title} holds no patching sweep. Run patch on its study first.")
-    return reporting.sweep_figure(PATCHES, panels, by, datasets)
+    return plot_sweep(PATCHES, panels, by, datasets, ax, figsize)
 
 
-def _panels(studies: Studies, by: By | None, datasets: Names) -> list[tuple[str, Results]]:
-    return reporting.views(_titled(studies, (Study,), "studies, from run or load"), by, datasets)
+def _panels(studies: Studies) -> list[tuple[str, Results]]:
+    return _titled(studies, (Study,), "studies, from run or load")
 
 
 def _titled(given: Any, kinds: tuple[Any, ...], wanted: str) -> list[tuple[str, Results]]:

@@ -64,6 +64,10 @@ class Example:
         """The tokens up to the probed one. Later ones cannot change what the probe reads."""
         return self.token_ids[: self.probe_position + 1]
 
+    def own_start(self) -> int:
+        """The position of the example's own first token. Those before it are the prompt that all examples share."""
+        return max(min([self.question_start, *self.context_positions[:1]]), 0)
+
     def span(self, name: Span | Sequence[Span]) -> list[int]:
         """The positions of one span or several, among `probed_tokens`."""
         whole: Sequence[int] = range(self.question_start, self.question_start + self.question_length)

@@ -3,27 +3,29 @@
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
-from matplotlib.figure import Figure
 
-from anchorlens.analysis import causal, caveats, heads, sources, subsets, summary
+from anchorlens.analysis import causal, caveats, heads, sources, summary
 from anchorlens.analysis.claims import CLAIMS
 from anchorlens.analysis.findings import Claim
-from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES, Sweep
+from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES
 from anchorlens.detectors.metrics import table_from_detections
 from anchorlens.experiments import RECIPES
 from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline.reading import about_reader
 from anchorlens.progress import Progress
-from anchorlens.results import By, Names, Results
+from anchorlens.results import Results
 from anchorlens.settings import Settings
 from anchorlens.store.contents import damage_notes, still_lost
 from anchorlens.store.folder import RunFolder
+from anchorlens.visual.canvas import Canvas
+from anchorlens.visual.crowds import compose
 from anchorlens.visual.curves import plot_accuracy, plot_delta_p
 from anchorlens.visual.gallery import Exhibit
 from anchorlens.visual.report import render_report
-from anchorlens.visual.runs import plot_panels, source_panels, sweep_panels, title
+from anchorlens.visual.runs import plot_panels, source_panels, title
 from anchorlens.visual.summary import study_summary
 
 # For a table by example, the table that follows from it, and how.
@@ -55,41 +57,6 @@ def summarise(results: Results) -> Results:
     tables, added = (results.examples, results.effects, results.scores), results.interventions
     return replace(
         results, **summary.analyse(*tables, extras=extras, claims=all_claims(), self_grouped=added)._asdict()
-    )
-
-
-def view(results: Results, by: By | None = None, datasets: Names = None) -> Results:
-    """What a figure shows: the chosen sets, each split by a column of the examples."""
-    if datasets is not None:
-        results = subsets.only(results, results.datasets(datasets, probed=False))
-    return results if by is None else summarise(subsets.split(results, by))
-
-
-def views(panels: Sequence[tuple[str, Results]], by: By | None, datasets: Names) -> list[tuple[str, Results]]:
-    """The same for several titled runs, which need not all have every chosen set."""
-    names = [datasets] if isinstance(datasets, str) else list(datasets or ())
-    known = {name for _, one in panels for name in one.record["datasets"]}
-    return [
-        (
-            heading,
-            view(
-                one,
-                by,
-                [name for name in names if name in one.record["datasets"] or name not in known] or datasets,
-            ),
-        )
-        for heading, one in panels
-    ]
-
-
-def sweep_figure(
-    sweep: Sweep, panels: Sequence[tuple[str, Results]], by: By | None, datasets: Names
-) -> Figure:
-    """A sweep can also be split by "pathway", which is no column of the examples."""
-    by_pathway = isinstance(by, str) and by == "pathway"
-    shown = views(panels, None if by_pathway else by, datasets)
-    return sweep_panels(
-        sweep, [(heading, one, one.extras[sweep.table]) for heading, one in shown], by_pathway=by_pathway
     )
 
 
@@ -127,13 +94,15 @@ def publish(results: Results, folder: RunFolder | None, progress: Progress, *, d
 def _pictures(results: Results) -> dict[str, bytes]:
     files, panels = {"report.html": report_page(results)}, [(title(results), results)]
     figures = {
-        "delta_p.png": plot_panels(plot_delta_p, panels),
-        "accuracy.png": plot_panels(plot_accuracy, panels),
+        "delta_p.png": partial(plot_panels, plot_delta_p, panels),
+        "accuracy.png": partial(plot_panels, plot_accuracy, panels),
     }
     if sources.BY_LAYER in results.extras:
-        figures["sources.png"] = source_panels(panels)
-    for name, figure in figures.items():
-        figure.savefig(image := io.BytesIO(), format="png")
+        figures["sources.png"] = partial(source_panels, panels)
+    for name, draw in figures.items():
+        compose(draw, Canvas(sets=tuple(results.record["datasets"]))).savefig(
+            image := io.BytesIO(), format="png"
+        )
         files[name] = image.getvalue()
     return files
 
@@ -178,9 +147,9 @@ def warnings(results: Results) -> list[str]:
 
 
 def report_page(results: Results) -> bytes:
-    done = [
+    done = (  # drawn one by one, as the report asks for them
         Exhibit(one.title, one.caption, one.plot(results)) for one in RECIPES.values() if one.has_run(results)
-    ]
+    )
     return render_report(results, warnings=warnings(results), claims=all_claims(), experiments=done).encode()
 
 

@@ -10,8 +10,11 @@ from matplotlib.figure import Figure
 
 from anchorlens.errors import AnchorlensError, check_choice
 
+TOKENS = "tokens"  # the extra table that holds the text of each token id
+
 Names = str | Sequence[str] | None
 By: TypeAlias = str | pd.Series  # a column of the examples, or values with their index
+Size = float | tuple[float, float | None] | None  # inches: a width, or a width and a height
 
 
 class Record(TypedDict):
@@ -125,25 +128,22 @@ class Experiment:
         draw: Callable[[], Figure],
         *,
         curves: pd.DataFrame | None = None,
-        redraw: Callable[[By | None, Names], Figure] | None = None,
+        redraw: Callable[..., Figure] | None = None,
         results: Results | None = None,
     ) -> None:
         self.table, self.curves, self._results = table, curves, results
         self._draw, self._redraw = draw, redraw
 
-    def plot(self, *, by: By | None = None, datasets: Names = None) -> Figure:
-        """Draw the experiment's figure.
+    def plot(
+        self, *, by: By | None = None, datasets: Names = None, ax: Any = None, figsize: Size = None
+    ) -> Figure:
+        """Draw the experiment's figure. The options are those of [`Study.plot_delta_p`][anchorlens.Study.plot_delta_p].
 
-        Args:
-            by: A column of the study's `examples`. Each of its values is drawn as a set of its own. For a sweep,
-                "pathway" gives each pathway a panel.
-            datasets: Draw only these sets.
+        For a sweep, `by="pathway"` gives each pathway a panel.
         """
-        if by is None and datasets is None:
-            return self._draw()
         if self._redraw is None:
-            raise AnchorlensError("This figure shows one prompt, so it takes no by or datasets.")
-        return self._redraw(by, datasets)
+            return self._draw()
+        return self._redraw(by=by, datasets=datasets, ax=ax, figsize=figsize)
 
     def __repr__(self) -> str:
         return f"<Experiment with {len(self.table):,} rows: see .table and .plot()>"

@@ -15,13 +15,13 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from anchorlens import reporting
-from anchorlens.analysis import causal
+from anchorlens import plotting, reporting
+from anchorlens.analysis import causal, paper
 from anchorlens.analysis.heads import HEADS
 from anchorlens.analysis.sources import BY_LAYER, SCORES, source_tables
-from anchorlens.analysis.subsets import group_names
 from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES, Sweep
 from anchorlens.analysis.verdict import in_words
+from anchorlens.data import Question
 from anchorlens.detectors import compare
 from anchorlens.detectors.fitted import Detector, fit_detector
 from anchorlens.detectors.registry import METHODS, check_method
@@ -41,17 +41,17 @@ from anchorlens.pipeline.example_set import ExampleSet, choose_layer
 from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.relabel import relabel
 from anchorlens.pipeline.runner import Runner
+from anchorlens.pipeline.typed import Typist
+from anchorlens.plotting import Draw, warned
 from anchorlens.probes import Probes
 from anchorlens.progress import Progress
-from anchorlens.results import By, Experiment, Names, Results
+from anchorlens.results import TOKENS, By, Experiment, Names, Results, Size
 from anchorlens.settings import Reads, Settings, Site, Source, Span, Verdict, check_integer
 from anchorlens.store.files import write_file
 from anchorlens.store.folder import RunFolder
-from anchorlens.tracing import Trace, trace_example
-from anchorlens.visual import controls, curves, experiments, runs
-from anchorlens.visual.detectors import plot_detectors, plot_transfer
-
-Draw = Callable[[Results], Figure]
+from anchorlens.tracing import Trace, trace_example, trace_text
+from anchorlens.visual import curves, experiments, runs
+from anchorlens.visual.detectors import plot_detectors
 
 
 class Probe(NamedTuple):
@@ -104,6 +104,7 @@ class Study:
         return {
             name: table.copy()
             for name, table in (results.controls | {"scores": results.scores} | results.extras).items()
+            if name != TOKENS
         }
 
     @property
@@ -129,6 +130,14 @@ class Study:
     def summary(self) -> str:
         """What the run found, and whether "two pathways" holds on it: three or four sentences, by fixed rules."""
         return in_words(self._results)
+
+    def methods(self) -> str:
+        """A paragraph for a paper's methods, from the run's own record. It marks which choices are ours."""
+        return paper.methods(self._results)
+
+    def to_latex(self) -> str:
+        """The main numbers of each data set, as a LaTeX table that needs no package."""
+        return paper.latex_table(self._results)
 
     def sources(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """How much of the probe's signal comes from the answer alone, the question alone, and their match.
@@ -167,20 +176,27 @@ class Study:
         verdict: Verdict = "all",
         by: By | None = None,
         datasets: Names = None,
+        ax: Any = None,
+        figsize: Size = None,
     ) -> Figure:
-        """ΔP against layer, for each data set and pathway.
+        """ΔP against layer, for each data set and pathway. Every plot takes the last four options.
 
         Args:
             condition: The intervention whose ΔP is drawn, such as "random" or a name given to `intervene`.
             grouped_by: The condition whose flips make the groups. They differ by construction under that condition.
-            verdict: Only examples whose first verdict was "right" or "wrong", or "all".
+            verdict: Only the examples that the probe first called "right", or "wrong". Or "all".
             by: A column of `examples`, or a Series with its index. Each value is drawn as a set of its own, with
                 the whole set's probes.
             datasets: Draw only these sets.
+            ax: Your own Matplotlib axes, one for each panel. A single subplot is divided among several panels.
+            figsize: `(width, height)` in inches, or a width alone. With this or `ax`, a warning that would stand
+                under the figure is a Python warning instead.
         """
-        panels = [(runs.title(self._results), reporting.view(self._results, by, datasets))]
-        return runs.plot_panels(
-            curves.plot_delta_p, panels, condition=condition, grouped_by=grouped_by, verdict=verdict
+        draw = partial(
+            runs.plot_panels, curves.plot_delta_p, condition=condition, grouped_by=grouped_by, verdict=verdict
+        )
+        return plotting.plot_runs(
+            draw, [(runs.title(self._results), self._results)], by, datasets, ax, figsize
         )
 
     def plot_accuracy(
@@ -190,25 +206,31 @@ class Study:
         verdict: Verdict = "all",
         by: By | None = None,
         datasets: Names = None,
+        ax: Any = None,
+        figsize: Size = None,
     ) -> Figure:
         """The accuracy of each pathway's original answers against layer. The options are those of `plot_delta_p`."""
-        panels = [(runs.title(self._results), reporting.view(self._results, by, datasets))]
-        return runs.plot_panels(curves.plot_accuracy, panels, grouped_by=grouped_by, verdict=verdict)
+        draw = partial(runs.plot_panels, curves.plot_accuracy, grouped_by=grouped_by, verdict=verdict)
+        return plotting.plot_runs(
+            draw, [(runs.title(self._results), self._results)], by, datasets, ax, figsize
+        )
 
-    def plot_control(self, name: str, *, by: By | None = None, datasets: Names = None) -> Figure:
+    def plot_control(
+        self, name: str, *, by: By | None = None, datasets: Names = None, ax: Any = None, figsize: Size = None
+    ) -> Figure:
         """One control: "flip_rates", "by_verdict", "auc", "agreement", "knowledge" or "self_awareness".
 
         After `detect` there is also "transfer", which cannot be split. The options are those of `plot_delta_p`.
         """
-        if name == "transfer" and name in self._results.extras:
-            if by is not None:
-                raise AnchorlensError("Transfer is measured between whole sets, so it takes no by.")
-            return plot_transfer(reporting.view(self._results, None, datasets).extras[name])
-        check_choice("name", name, ["flip_rates", "by_verdict", *self._results.controls])
-        results = reporting.view(self._results, by, datasets)
-        labels = [runs.knockout_title(results)] if name == "flip_rates" else []
-        figure = getattr(controls, f"plot_{name}")(results.controls.get(name, results.curves), *labels)
-        return runs.with_warnings(figure, results)
+        results = self._results
+        check_choice(
+            "name",
+            name,
+            ["flip_rates", "by_verdict", *results.controls, *results.extras.keys() & {"transfer"}],
+        )
+        if name == "transfer" and by is not None:
+            raise AnchorlensError("Transfer is measured between whole sets, so it takes no by.")
+        return plotting.plot_run(partial(runs.control_panels, name), results, by, datasets, ax, figsize)
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the report as one HTML file, by default into the run folder, and return its path."""
@@ -250,9 +272,72 @@ class Study:
         examples = self._examples(self._runner.fresh(), self._one_set(dataset, probed=False))
         return intervene.activations(self._results, examples, condition, self._layer("layer", layer))
 
-    def trace(self, id: str | int, *, dataset: str | None = None) -> Trace:
-        """One example, with its probe scores and pathway by layer. Name the set if several have this id."""
+    def trace(
+        self,
+        id: str | int | None = None,
+        *,
+        dataset: str | None = None,
+        question: str | None = None,
+        answer: str | None = None,
+        subject: str | None = None,
+        property: str | None = None,
+        context: str | None = None,
+    ) -> Trace:
+        """One example or any text, with the probe's verdict by layer, clean and knocked out.
+
+        As in `study.trace(question="What is the capital of Peru?", answer="Cusco").plot_scores()`. A question or
+        subject of the study is scored by the probes that never saw it, and any other by the mean of all folds' probes.
+        The probes learned from the run's own answers, so they may misjudge text of another kind.
+
+        Args:
+            id: An example of the study. Leave it out to give your own text.
+            dataset: The example's set, if several have this id. For your own text, the set whose probes are used:
+                by default the one with the most similar question.
+            question: Your own question. It gets the run's prompt.
+            answer: The response to score. By default the model's own.
+            subject: The words to knock out. By default the run's rule finds them.
+            property: More words to knock out.
+            context: A passage to show with the question.
+        """
+        text: dict[str, Any] = {
+            "response": answer,
+            "subject": subject,
+            "property": property,
+            "context": context,
+        }
+        if id is None and question is not None:
+            return trace_text(
+                self._results, self._runner, Question(id="", question=question, **text), dataset
+            )
+        if id is None or question is not None or any(one is not None for one in text.values()):
+            raise AnchorlensError("Give either the id of an example, or your own question= and answer=.")
         return trace_example(self._results, self._runner, str(id), dataset)
+
+    def explore(
+        self, *, question: str | None = None, answer: str | None = None, dataset: str | None = None
+    ) -> Any:
+        """A Jupyter widget for `trace`: type a question and an answer, and pick the tokens, layers and heads to block.
+
+        Args:
+            question: The text to start with. By default that of a right answer of the study.
+            answer: Its answer. By default the model's own.
+            dataset: The set whose probes are used, as for `trace`.
+        """
+        from anchorlens.exploring import Explorer
+
+        typist, context = Typist(self._results, self._runner, dataset), ""
+        if question is None:
+            first = (
+                typist.known.sort_values("correct", ascending=False, kind="stable")
+                .fillna({"context": ""})
+                .iloc[0]
+            )
+            question, answer, context = (
+                first["question"],
+                answer or first["response"].strip(),
+                first["context"],
+            )
+        return Explorer(typist, question, answer or "", context).box
 
     def relabel(
         self,
@@ -424,29 +509,24 @@ class Study:
         """
         layer = self._layer("read_layer", read_layer)
         plan = HeadSearch(span=span, queries=queries, readout=readout, read_layer=layer, top=top, exact=exact)
-        tables, results = self._carry_out([plan], datasets, limit), self._results
+        tables = self._carry_out([plan], datasets, limit)
+        results = replace(self._results, extras=tables)
 
-        def redraw(by: By | None, chosen: Names) -> Figure:
-            shown = reporting.view(replace(results, extras=tables), None, chosen)
-            if by is None:
-                return runs.head_panels(shown, shown.extras)
-            # A head's effect is kept only as a mean, so each group needs a search of its own.
-            groups = group_names(shown.examples, by)
+        def draw(shown: Results) -> Figure:
+            return runs.head_panels(shown, shown.extras if HEADS in shown.extras else search_again(shown))
+
+        def search_again(groups: Results) -> Tables:
+            """A head's effect is kept only as a mean, so each group of a split figure needs a search of its own."""
+            parts = groups.examples.assign(
+                part=groups.examples["dataset"], dataset=groups.examples["dataset"].map(groups.origin)
+            )
             with self._editing() as runner:
                 sets = [
-                    self._examples(runner, name).sample(limit)
-                    for name in shown.extras[HEADS]["dataset"].unique()
+                    self._examples(runner, name).sample(limit) for name in tables[HEADS]["dataset"].unique()
                 ]
-                found = [
-                    plan.run(part)
-                    for one in sets
-                    for part in one.parts(shown.examples.assign(part=groups).loc[groups.index])
-                ]
-            return runs.head_panels(reporting.view(shown, by), _stacked(found))
+                return _stacked([plan.run(part) for one in sets for part in one.parts(parts)])
 
-        circuit = Circuit(
-            tables, partial(runs.head_panels, results, tables), redraw, results, self._runner.model
-        )
+        circuit = Circuit(tables, partial(plotting.plot_run, draw, results), results, self._runner.model)
         for warning in circuit.warnings:
             self._runner.progress.say(f"Note: {warning}")
         return circuit
@@ -509,12 +589,12 @@ class Study:
     ) -> Experiment:
         """How much the probe at `layer` (by default two thirds up) depends on attention from answer to question."""
         table, draw = self._follow("saliency", datasets, limit, layer=self._layer("layer", layer))
-        return self._experiment(table, _warned(draw, table), {"saliency": table})
+        return self._experiment(table, warned(draw, table), {"saliency": table})
 
     def idk(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Ask again with a prompt that allows "I don't know", and compare its rate between the pathways."""
         table, draw = self._follow("idk", datasets, limit)
-        return self._experiment(table, _warned(draw, table))
+        return self._experiment(table, warned(draw, table))
 
     def detect(self, detectors: Names = None, *, datasets: Names = None) -> Experiment:
         """Fit hallucination detectors, and compare each with the plain probe on held-out folds.
@@ -588,10 +668,7 @@ class Study:
 
     def _sweep(self, sweep: Sweep, tables: Tables) -> Experiment:
         results = replace(self._results, extras=tables)
-
-        def redraw(by: By | None = None, datasets: Names = None) -> Figure:
-            return reporting.sweep_figure(sweep, [(runs.title(results), results)], by, datasets)
-
+        redraw = partial(plotting.plot_sweep, sweep, [(runs.title(results), results)])
         table = tables[sweep.table]
         return Experiment(table, redraw, curves=sweep.paired_curves(table), redraw=redraw, results=results)
 
@@ -610,17 +687,14 @@ class Study:
 
     def _effects(self, table: pd.DataFrame, draw: Draw) -> Experiment:
         own_curves = self.curves.merge(table[["dataset", "condition"]].drop_duplicates())
-        return self._experiment(table, _warned(draw, table), curves=own_curves)
+        return self._experiment(table, warned(draw, table), curves=own_curves)
 
     def _experiment(
         self, table: pd.DataFrame, draw: Draw, own: Tables | None = None, curves: pd.DataFrame | None = None
     ) -> Experiment:
         """`own` are the tables to draw from, if the study's may hold the rows of other calls too."""
         results = self._results if own is None else replace(self._results, extras=own)
-
-        def redraw(by: By | None = None, datasets: Names = None) -> Figure:
-            return draw(reporting.view(results, by, datasets))
-
+        redraw = partial(plotting.plot_run, draw, results)
         return Experiment(table, redraw, curves=curves, redraw=redraw)
 
     @contextmanager
@@ -642,11 +716,3 @@ class Study:
 
 def _stacked(parts: Sequence[Tables]) -> Tables:
     return {name: pd.concat([one[name] for one in parts], ignore_index=True) for name in parts[0]}
-
-
-def _warned(draw: Draw, table: pd.DataFrame) -> Draw:
-    """The figure, with the warnings on the probes of the table's sets."""
-    names = set(table["dataset"])
-    return lambda shown: runs.with_warnings(
-        draw(shown), shown, [one for one in shown.probed() if shown.origin(one) in names]
-    )

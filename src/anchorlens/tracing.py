@@ -12,8 +12,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from anchorlens.analysis.caveats import weak_probes
+from anchorlens.data import Question
 from anchorlens.engine.decoding import StopRule
-from anchorlens.engine.passes import Pass
+from anchorlens.engine.passes import Block, Pass
 from anchorlens.engine.readouts import Attention
 from anchorlens.engine.recorded import RecordedModel
 from anchorlens.errors import AnchorlensError, check_choice
@@ -24,9 +25,11 @@ from anchorlens.patching.plan import several
 from anchorlens.patching.prompt import attention_of, head_effects, knockout_windows
 from anchorlens.pipeline.example_set import choose_layer
 from anchorlens.pipeline.runner import Runner
+from anchorlens.pipeline.typed import SCORE_COLUMNS, Typist
+from anchorlens.plotting import of_prompt, plot_prompt
 from anchorlens.probes import Probes
 from anchorlens.progress import Progress
-from anchorlens.results import Experiment, Results
+from anchorlens.results import Experiment, Names, Results, Size
 from anchorlens.settings import HOOK_SITES, MODES, HookSite, Mode, Settings, Span, check_integer
 from anchorlens.text.answers import find_answer
 from anchorlens.text.keywords import find_keywords
@@ -136,7 +139,7 @@ def trace_example(results: Results, runner: Runner, id: str, dataset: str | None
     own = results.effects[
         (results.effects[["dataset", "id", "condition"]] == [found[0].dataset, id, "knockout"]).all(axis=1)
     ]
-    scores = own[["layer", "p_clean", "p_after", "delta_p", "pathway"]].reset_index(drop=True)
+    scores = own[SCORE_COLUMNS].reset_index(drop=True)
 
     def probe(layer: int) -> Measure:
         return Measure(
@@ -153,6 +156,22 @@ def trace_example(results: Results, runner: Runner, id: str, dataset: str | None
     )
 
 
+def trace_text(results: Results, runner: Runner, question: Question, dataset: str | None) -> "Trace":
+    typist = Typist(results, runner, dataset)
+    typed, engine = typist.read(question), typist.runner.engine
+    if typed.example.subject_visible:
+        warnings.warn("Knockout leaves part of this question's subject visible.", stacklevel=3)
+    return Trace(
+        runner.model,
+        typed.example,
+        lambda: runner.fresh().prompter(),
+        typed.scores(engine, Block(typed.example.blocked_positions, engine.mode)),
+        weak_probes(results).get(typed.example.dataset),
+        lambda layer: Measure(range(layer + 1), typed.probes, typed.site),
+        typed.about,
+    )
+
+
 class Trace:
     """One prompt and its answer. `trace` and `Study.trace` make it.
 
@@ -163,7 +182,7 @@ class Trace:
         answer_positions: The positions of the exact answer tokens.
         response: The response's text.
         answer: The exact answer's text.
-        scores: For an example of a study, the probe's `p_clean`, `p_after`, `delta_p` and `pathway` by layer.
+        scores: From `Study.trace`, the probe's `p_clean`, `p_after`, `delta_p` and `pathway` by layer.
     """
 
     def __init__(
@@ -174,7 +193,9 @@ class Trace:
         scores: pd.DataFrame | None = None,
         warning: str | None = None,
         probe: Callable[[int], Measure] | None = None,
+        about: str = "",
     ) -> None:
+        self._about = about
         self._model, self._example, self._prompter, self.scores = model, example, prompter, scores
         self._warnings, self._probe = [warning] if warning else [], probe
         tokenizer = model.engine().adapter.tokenizer
@@ -195,7 +216,7 @@ class Trace:
     def knockout(self, *, window: int = 5) -> Experiment:
         """The answer's probability with the question knocked out in `window` layers round each layer."""
         table = knockout_windows(self._model.engine(), self._example, check_integer("window", window, 1))
-        return Experiment(table, lambda: single.plot_knockout_windows(table))
+        return of_prompt(table, lambda: single.plot_knockout_windows(table))
 
     def patch(
         self,
@@ -244,7 +265,7 @@ class Trace:
         title = f"{site} from “{donor}”" if donor else f"{site} set to zero"
         if restore:
             title = f"{site} restored " + (f"in “{donor}”" if donor else "after noise on the subject")
-        return Experiment(table, lambda: single.plot_patch_map(table, title=title, reading=reading.name))
+        return of_prompt(table, lambda: single.plot_patch_map(table, title=title, reading=reading.name))
 
     def attention(self, layer: int | None = None, *, head: int | Sequence[int] | None = None) -> Html:
         """One layer's attention, clean beside knocked out. `.save(path)` writes it as a page that works offline.
@@ -257,7 +278,7 @@ class Trace:
         adapter, layer = engine.adapter, choose_layer("layer", layer, engine.adapter.n_layers)
         asked = range(adapter.n_heads) if head is None else head if isinstance(head, Iterable) else [head]
         heads = [check_integer("head", one, 0, adapter.n_heads - 1) for one in asked]
-        return attention_of(engine, self._example, layer, heads)
+        return attention_of(engine, self._example, layer, heads, self._model.name)
 
     def head_map(
         self,
@@ -285,7 +306,7 @@ class Trace:
             measure = self._probe(choose_layer("read_layer", read_layer, engine.adapter.n_layers))
         if show == "effect":
             table, notes = head_effects(engine, self._example, measure, Progress(progress)), self._warnings
-            return Experiment(
+            return of_prompt(
                 table,
                 lambda: add_notes(
                     single.plot_head_effects(table, read_layer), notes * (read_layer is not None)
@@ -301,13 +322,21 @@ class Trace:
             .rename("attention")
             .reset_index()
         )
-        return Experiment(table, lambda: single.plot_head_map(flow))
+        return of_prompt(table, lambda: single.plot_head_map(flow))
 
-    def plot_scores(self) -> Figure:
-        """The probe's P(right) by layer, clean and knocked out. Only an example of a study has one."""
-        if self.scores is None:
-            raise AnchorlensError("This trace has no probe. Use study.trace(id) on a data set that has one.")
-        return add_notes(single.plot_probe_scores(self.scores), self._warnings)
+    def plot_scores(self, *, datasets: Names = None, ax: Any = None, figsize: Size = None) -> Figure:
+        """The probe's P(right) by layer, clean and knocked out. Only a trace from `Study.trace` has a probe."""
+        if (scores := self.scores) is None:
+            raise AnchorlensError("This trace has no probe. Use study.trace on a data set that has one.")
+        if datasets not in (None, self._example.dataset, [self._example.dataset]):
+            raise AnchorlensError(
+                f"These scores are from the probes of {self._example.dataset}. Give study.trace the dataset."
+            )
+        return plot_prompt(
+            lambda: add_notes(single.plot_probe_scores(scores, self._about), self._warnings),
+            ax=ax,
+            figsize=figsize,
+        )
 
     def _prompt_positions(self, given: Any) -> list[int]:
         length = self._example.prompt_length
@@ -341,5 +370,5 @@ class Trace:
         note = f"<p>Answer: <b>{escape(self.answer)}</b></p>"
         if self.scores is not None:
             layers = ", ".join(map(str, self.scores.loc[self.scores["pathway"] == "Q", "layer"]))
-            note += f"<p>Q-anchored at layers: {layers or 'none'}</p>"
+            note += f"<p>Q-anchored at layers: {layers or 'none'}. {escape(self._about)}</p>"
         return self.show_tokens()._repr_html_() + note

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from playwright.sync_api import expect
 from visual.synthetic import HOSTILE, make_results
@@ -37,19 +38,24 @@ def report(tmp_path_factory):
 
 def test_the_report_opens_offline_with_every_part_drawn(report, open_page, wait_until_drawn):
     page = open_page(report)
-    wait_until_drawn(page, 3)
-    assert report.read_text(encoding="utf-8").count("window.anchorlensCircuitsVis = ") == 1
     assert page.locator("h2").all_inner_texts() == page.locator("nav a").all_inner_texts()
     assert page.locator("h2").first.inner_text() == "Findings"
-    widths = page.eval_on_selector_all("img", "images => images.map((image) => image.naturalWidth)")
-    assert len(widths) == 16 and min(widths) > 0
+    table_rows(page)
+    assert page.locator("canvas, #further .al-panel").count() == 0  # until they are opened, or near
+    assert page.evaluate("window.anchorlensLibrary") is None
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert page.locator("figure:has(.al-panel svg)").count() == page.locator("figure").count() == 16
+    for fold in page.locator("summary").all():
+        fold.click()
+    wait_until_drawn(page, 3)
+    assert report.read_text(encoding="utf-8").count("window.anchorlensCircuitsVis = ") == 1
     assert page.inner_text("h1") == "org/tiny-$1$<b>"
     assert "Mind <b>this</b>." in page.inner_text("#findings")
     assert "TriviaQA\tno answer <i>\t1" in page.inner_text("#overview")
     assert "PopQA\t32\t0.25%\t1.500" in page.inner_text("#overview")
     assert "PopQA\tno donor\t2" in page.inner_text("#circuits")
     assert "Q: {question}\n<s>A:" in page.inner_text("#settings")
-    assert page.locator(".al-tokens").last.locator("bdi").all_inner_texts()[2:-2] == HOSTILE
+    assert page.locator(".al-queries").last.locator("bdi").all_inner_texts()[2:-2] == HOSTILE
 
 
 def test_the_table_filters_by_set_pathway_and_layer_and_searches(report, open_page):
@@ -59,7 +65,7 @@ def test_the_table_filters_by_set_pathway_and_layer_and_searches(report, open_pa
     page.click("#examples-next")
     assert page.inner_text("#examples-count") == "26 to 50 of 80"
 
-    page.select_option("#examples-set", "TriviaQA")
+    page.select_option("#shown-set", "TriviaQA")
     page.select_option("#examples-pathway", "Q")
     for layer in (1, 5):
         page.select_option("#examples-layer", str(layer))
@@ -103,6 +109,12 @@ def test_15000_examples_and_80_layers_fit_in_10_mb_with_every_row():
     rng = np.random.default_rng(0)
     for column in ["question", "response"]:  # random text compresses worse than any real question
         results.examples[column] = [rng.bytes(100).hex() for _ in range(15_000)]
+    tokens = rng.integers(50_000, size=(15_000, 25)).tolist()
+    results.examples["token_ids"] = [[1] * 40 + own for own in tokens]
+    results.examples["question_start"] = 40
+    results.extras["tokens"] = pd.DataFrame(
+        {"token": range(20_000), "text": [rng.bytes(3).hex() for _ in range(20_000)]}
+    )
     page = render_report(results)
     assert len(page.encode()) < 10_000_000
     assert "evenly spaced" not in page
@@ -110,8 +122,8 @@ def test_15000_examples_and_80_layers_fit_in_10_mb_with_every_row():
 
 def test_a_table_over_its_budget_is_sampled():
     results = make_results(rows=500)
-    table = pack_examples(results.examples, results.effects, budget=8000)
-    assert len(table.rows) + len(table.numbers) <= 8000
+    table = pack_examples(results, budget=8000)
+    assert table.size <= 8000
     assert 100 < table.shown < 1000
 
 
@@ -131,3 +143,9 @@ def test_the_summary_escapes_text_and_keeps_a_claim_on_one_row():
     for text in ["the closest is entropy", "12.3 [−0.1, 20.0]", "48.7%", "a&lt;b", "tiny-$1$&lt;b&gt;"]:
         assert text in summary
     assert "<script" not in summary
+
+
+def test_more_than_six_sets_get_a_panel_each(tmp_path, open_page):
+    page = open_page(save(make_results(list("abcdefg"), rows=5), tmp_path))
+    page.click("nav a[href='#figures']")
+    expect(page.locator("figure").first.locator("h4")).to_have_text(list("abcdefg"))

@@ -98,3 +98,28 @@ def test_a_bad_span_name_or_path_is_named(tmp_path):
         token_view(["a"], {"subject": [0]})
     with pytest.raises(FolderError, match="Cannot write"):
         token_view(["a"], {}).save(tmp_path)
+
+
+def test_the_shared_prompt_is_one_cell_and_blocked_cells_are_hatched(tmp_path, open_page, wait_until_drawn):
+    view = view_of(SAMPLE, question_positions=[6, 7], shared=5, first=10, blocked_heads=[0, 3], model="m<b>")
+    page = open_page(view.save(tmp_path / "view.html"))
+    wait_until_drawn(page, 1)
+    assert page.inner_text(".al-caption").startswith(
+        "m<b>, layer 2. Knocked out: “&amp;$x^$”, in every layer"
+    )
+    assert (
+        page.locator(".al-chart .al-hatched").count() == 0
+    )  # head 5 is part of the mean, and is not blocked
+    page.select_option(".al-head", label="3")
+    keys = page.locator(".al-keys").last.locator("> span:visible")
+    assert (keys.count(), keys.first.inner_text().strip()) == (8, "⋯ 5 tokens")
+    for hatched, at in zip(page.locator(".al-chart .al-hatched").all(), (2, 3), strict=True):
+        assert hatched.bounding_box()["x"] == pytest.approx(keys.nth(at).bounding_box()["x"], abs=1)
+
+    box = page.locator(".al-chart").first.bounding_box()
+    page.mouse.move(box["x"] + 3, box["y"] + box["height"] - 3)
+    cell, _, weights = page.inner_text(".al-readout").partition(": clean ")
+    assert cell == "␣Ann (21) to the shared prompt"
+    assert float(weights.split(",")[0]) == pytest.approx(sum(SAMPLE.clean[1][-1][:5]), rel=0.006)
+    page.check(".al-unfold")
+    assert keys.count() == 12

@@ -17,17 +17,32 @@ _CONTROLS_OF_SPLIT = ("knockout_beats_random", "q_more_accurate_same_verdict")
 
 def in_words(results: Results) -> str:
     if not results.probed():
+        return f"{evidence(results)[0]} So “two pathways” cannot be judged on this run."
+    return " ".join([*evidence(results), _Run(results).conclusion()])
+
+
+def evidence(results: Results) -> list[str]:
+    """The sentences that lead to the conclusion."""
+    if not results.probed():
         rows, used = results.overview[["rows", "used"]].sum()
-        return (
+        return [
             f"Of {rows:,} rows, {used:,} have an answer that can be used. No data set has enough right and wrong "
-            "answers for a probe. So “two pathways” cannot be judged on this run."
-        )
+            "answers for a probe."
+        ]
     run = _Run(results)
-    return " ".join([run.probe(), run.sources(), run.flips(), run.conclusion()])
+    return [run.probe(), run.sources(), run.flips()]
+
+
+def conclusions(results: Results) -> list[dict[str, str]]:
+    """Each verdict on "two pathways", with its reason and its sets."""
+    return [
+        {"verdict": verdict, "reason": reason, "sets": _listed(names)}
+        for (verdict, reason), names in _Run(results).sets_by_verdict().items()
+    ]
 
 
 class _Run:
-    """Each public method gives one sentence."""
+    """Gives the sentences."""
 
     def __init__(self, results: Results) -> None:
         self.results, self.sets = results, list(results.record["datasets"])
@@ -80,10 +95,14 @@ class _Run:
             + (f"more often right{self._on(better)}." if better else "not clearly more often right.")
         )
 
-    def conclusion(self) -> str:
+    def sets_by_verdict(self) -> dict[tuple[str, str], list[str]]:
         sets_of = defaultdict(list)
         for name in self.sets:
             sets_of[self._judge(name)].append(name)
+        return sets_of
+
+    def conclusion(self) -> str:
+        sets_of = self.sets_by_verdict()
         parts = [f"{verdict}{self._on(names)} ({reason})" for (verdict, reason), names in sets_of.items()]
         return f"So “two pathways” {_listed(parts)}."
 

@@ -1,6 +1,7 @@
 """The model of a run or a detector: loaded when first needed, and never another one in its place."""
 
 import os
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -70,6 +71,10 @@ class RecordedModel:
             self._engine.user_hooks.allowed = editing_hooks(self.record)
         self._trusted = self._by_name
         return self._engine
+
+    @property
+    def name(self) -> str:
+        return PurePath((self.record or self.engine().adapter.describe())["name"]).name
 
     @property
     def device(self) -> torch.device:

@@ -12,7 +12,7 @@ from anchorlens.engine.recorded import RecordedModel
 from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.example import from_table
 from anchorlens.patching.prompt import attention_of
-from anchorlens.results import By, Experiment, Names, Results
+from anchorlens.results import Experiment, Results
 from anchorlens.settings import Verdict, check_integer
 from anchorlens.visual.html import Html
 
@@ -34,15 +34,12 @@ class Circuit(Experiment):
     def __init__(
         self,
         tables: dict[str, pd.DataFrame],
-        draw: Callable[[], Figure],
-        redraw: Callable[[By | None, Names], Figure],
+        draw: Callable[..., Figure],
         results: Results,
         model: RecordedModel,
     ) -> None:
         self._scores, self._examples, self._model = tables[analysis.SCORES], results.examples, model
-        super().__init__(
-            tables[analysis.HEADS], draw, curves=analysis.head_curves(self._scores), redraw=redraw
-        )
+        super().__init__(tables[analysis.HEADS], draw, curves=analysis.head_curves(self._scores), redraw=draw)
         self.checks = analysis.head_checks(self.table).drop(columns=[*analysis.CIRCUIT, "has_intervals"])
         self.warnings = list(analysis.about_heads(self.table))
 
@@ -93,8 +90,11 @@ class Circuit(Experiment):
             end = replace(example, probe_position=max(example.answer_positions))
             if keys := tuple(end.span(first["span"].split("+"))):
                 engine, shown = self._model.engine(), replace(example, blocked_positions=keys)
+                chosen = f"among the {k} that carry most of the knockout's effect on {first['dataset']}"
                 views = [
-                    attention_of(engine, shown, layer, [head for _, head in own])
+                    attention_of(
+                        engine, shown, layer, [head for _, head in own], self._model.name, chosen=chosen
+                    )
                     for layer, own in groupby(heads, lambda pair: pair[0])
                 ]
                 return sum(views[1:], replace(views[0], title="Attention of the top heads"))

@@ -42,9 +42,21 @@ def head_effects(engine: Engine, example: Example, measure: Measure, progress: P
     return pd.DataFrame(rows, columns=["layer", "head", "effect"])
 
 
-def attention_of(engine: Engine, example: Example, layer: int, heads: Sequence[int]) -> Html:
-    """Some heads of one layer, clean beside knocked out."""
-    clean, knocked_out = attention_patterns(engine, example, layer)[:, list(heads)].numpy()
+def attention_of(
+    engine: Engine,
+    example: Example,
+    layer: int,
+    heads: Sequence[int],
+    model: str,
+    *,
+    chosen: str = "as asked for",
+    block: Block | None = None,
+) -> Html:
+    """Some heads of one layer, clean beside knocked out. `block` narrows the knockout to some layers or heads."""
+    clean, knocked_out = attention_patterns(engine, example, layer, block=block)[:, list(heads)].numpy()
+    layers, pairs = (block.layers, block.heads) if block else (None, None)
+    own = sorted({head for _, head in pairs}) if pairs else range(engine.adapter.n_heads)
+    where = f"in layers {layers[0]} to {layers[-1]}" if layers else "in every layer"
     return attention_view(
         token_labels(engine.adapter.tokenizer, example.token_ids)[: clean.shape[-1]],
         clean,
@@ -52,6 +64,12 @@ def attention_of(engine: Engine, example: Example, layer: int, heads: Sequence[i
         question_positions=list(example.blocked_positions),
         answer_positions=example.answer_positions,
         layer=layer,
-        heads=heads,
+        heads=list(heads),
         blocks_context=example.blocked_positions != example.question_positions,
+        model=model,
+        chosen=f"all {len(heads)} of this layer" if len(heads) == engine.adapter.n_heads else chosen,
+        where=f"{where}, in "
+        + (f"head{'s' * (len(own) > 1)} {', '.join(map(str, own))}" if pairs else "every head"),
+        blocked_heads=own if not layers or layer in layers else (),
+        shared=example.own_start(),
     )

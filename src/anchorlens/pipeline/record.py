@@ -44,6 +44,7 @@ def set_record(questions: QuestionSet, result: SetResult, shard_size: int) -> di
         "hash": data_hash(questions),
         "examples_hash": examples_hash(result.examples),
         "rows": len(questions.questions),
+        "supplied": sum(row.has_response for row in questions.questions),
         "notes": list(questions.notes),
         "no_probe": result.no_probe,
         "noise_floor": result.noise_floor,

@@ -25,8 +25,9 @@ from anchorlens.pipeline.record import examples_hash
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.sets import SetResult, fit, joined
+from anchorlens.pipeline.token_texts import with_token_texts
 from anchorlens.progress import Progress
-from anchorlens.results import Record, Results
+from anchorlens.results import TOKENS, Record, Results
 from anchorlens.store.cache import Cache
 from anchorlens.store.folder import RunFolder
 
@@ -66,6 +67,10 @@ def relabel(
         own = old.examples.drop(columns=list(OUR_COLUMNS), errors="ignore")
         examples = results.examples.drop(columns=own.columns, errors="ignore").join(own)
         results = replace(results, examples=examples)
+        if TOKENS in old.extras:  # or a corrected label alone would load the model
+            results = with_token_texts(
+                replace(results, extras=results.extras | {TOKENS: old.extras[TOKENS]}), runner
+            )
         return publish(runner.with_routes(results), folder, progress), runner.fresh()
 
 

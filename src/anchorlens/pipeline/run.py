@@ -33,6 +33,7 @@ from anchorlens.pipeline.reading import Reading, recorded_reader
 from anchorlens.pipeline.repair import repair
 from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.sets import SetResult, fit, joined, run_model
+from anchorlens.pipeline.token_texts import with_token_texts
 from anchorlens.probes import check_probe
 from anchorlens.progress import Progress
 from anchorlens.results import Record, Results
@@ -98,6 +99,7 @@ def run_study(
         if leads:
             results = _gather(runner, labeller, sets, record, folder, with_sources)
             results = replace(results, examples=with_own_columns(results.examples, sets))
+            results = with_token_texts(results, runner)
             if with_sources:
                 probed = [ExampleSet.from_results(results, [name], runner) for name in results.probed()]
                 results = sources.complete(results, probed)

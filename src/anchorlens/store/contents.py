@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from safetensors.numpy import load, save
 
-from anchorlens.results import AttentionSample, Record, Results
+from anchorlens.results import TOKENS, AttentionSample, Record, Results
 from anchorlens.store.files import to_csv
 
 RECORD, BACKUP = "run.json", "run.backup.json"
@@ -22,6 +22,7 @@ _EXTRAS = (
     *("saliency", "idk", "patches", "patch_curves", "detections", "detectors", "transfer"),
     *("source_scores", "sources", "source_means"),
     *("knockouts", "knockout_curves", "head_scores", "heads", "head_curves", "causal_scores", "causal_trace"),
+    TOKENS,
 )
 _PER_EXAMPLE = (
     *_CORE,
@@ -107,6 +108,8 @@ def damage_notes(results: Results) -> list[str]:
             remedy = "It follows from the other files, and the next save writes it again."
         elif name == ATTENTION:
             remedy = "The report has no attention views until you give the run's command again."
+        elif name == _file(TOKENS):
+            remedy = "The report shows no tokens until you give the run's command again."
         else:
             remedy = "Its results are left out until you run that experiment again."
         return f"{name} is missing or damaged. {remedy}"

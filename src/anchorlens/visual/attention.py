@@ -4,7 +4,7 @@ We use circuitsvis's bundled script and not its Python wrappers, which escape no
 contact google.com when displayed, and import torch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -14,9 +14,12 @@ from jaxtyping import Float
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.visual.html import Html, pack, render, script
-from anchorlens.visual.tokens import mark_tokens, token_view
+from anchorlens.visual.lettering import shorten
+from anchorlens.visual.tokens import mark_tokens
 
 Pattern = Float[np.ndarray, "head query key"] | Sequence[Sequence[Sequence[float]]]
+
+_FEWEST_FOLDED = 4
 
 
 def attention_view(
@@ -29,8 +32,18 @@ def attention_view(
     layer: int,
     heads: Sequence[int],
     blocks_context: bool = False,
+    model: str = "",
+    chosen: str = "as asked for",
+    where: str = "in every layer and head",
+    blocked_heads: Collection[int] | None = None,
+    shared: int = 0,
+    first: int = 0,
 ) -> Html:
-    """Show one layer's attention in both passes. `heads` numbers the first axis of the two arrays."""
+    """Show one layer's attention in both passes.
+
+    `heads` numbers the first axis of the two arrays, and `chosen` says how they were picked. The knockout acts `where`
+    it says, and at this layer in `blocked_heads`. The first `shared` tokens are folded. `first` is their position.
+    """
     shape = (len(heads), len(tokens), len(tokens))
     passes = [np.asarray(pattern, dtype="<f4") for pattern in (clean, knocked_out)]
     if 0 in shape:
@@ -44,13 +57,25 @@ def attention_view(
             raise AnchorlensError(f"{name} holds attention weights that are not finite.")
 
     spans = {"blocked" if blocks_context else "question": question_positions, "answer": answer_positions}
+    marked, blocked = mark_tokens(tokens, spans), sorted(map(int, question_positions))
+    shared = shared if _FEWEST_FOLDED <= shared <= min(blocked, default=shared) else 0
+    words = "".join(tokens[at] if at - 1 in blocked else " … " + tokens[at].lstrip() for at in blocked)
+    hidden = (
+        f"Knocked out: “{shorten(words.strip(' …'), 80)}”, {where}"
+        if blocked
+        else "Nothing is knocked out here"
+    )
+    is_blocked = [blocked_heads is None or head in blocked_heads for head in heads]
     body = render(
         "attention.html",
-        strip=token_view(tokens, spans).body,
-        tokens=mark_tokens(tokens, spans),
+        caption=f"{model}{', layer' if model else 'Layer'} {layer}. {hidden}. Heads: {chosen}.",
+        layout={"size": len(tokens), "shared": shared, "blocked": blocked, "blockedHeads": is_blocked},
+        tokens=marked,
         weights=pack(_three_digits(np.stack(passes)).tobytes()),
         layer=layer,
         heads=list(heads),
+        shared=shared,
+        first=first,
     )
     return Html(
         body, f"Attention at layer {layer}", (script("unpack.js"), _circuitsvis(), script("attention.js"))

@@ -16,7 +16,7 @@ from anchorlens.visual.layout import empty_figure, label_axes, panel_grid, say_w
 from anchorlens.visual.series import DOTTED, SOLID, Style, draw_lines, floats, reference_line, split_legend
 from anchorlens.visual.sweeps import SITE_NAMES
 
-_VERDICTS = {"right": "“Right” verdicts", "wrong": "“Wrong” verdicts", "all": "All examples"}
+_VERDICTS = {"right": "Probe said “right”", "wrong": "Probe said “wrong”", "all": "All examples"}
 _VERDICT_COLOURS = dict(zip(_VERDICTS.values(), ("#332288", "#999933", "#332288"), strict=True))
 _CHOICES = {"top": Style("Top heads", SOLID), "random": Style("Random heads", DOTTED)}
 _MARKED = 3
@@ -46,7 +46,7 @@ def plot_heads(model: str, heads: pd.DataFrame, curves: pd.DataFrame) -> Figure:
         legend=split_legend(colours, _CHOICES),
         max_columns=len(verdicts) + 1,
         size=(2.0 if heads["head"].max() < 16 else 3.0, 2.4),
-        gap=1.6,
+        beside=1.4,
     )
     axes_in_turn = iter(all_axes)
     unit = "the probe's logit" if key["readout"] == "probe" else "log-probability"
@@ -68,21 +68,24 @@ def plot_causal_trace(model: str, means: pd.DataFrame) -> Figure:
         heading=f"{model}: what returns when one clean activation is restored",
         max_columns=1 if len(traces) < 4 else 2,
         size=(3.9, 1.45),
-        left=2.4,
-        right=1.05,
-        gap=3.35,
-        bottom=0.55,
+        beside=2.6,
     )
     for axes, (key, rows) in zip(all_axes, traces, strict=True):
         grid = rows.pivot(index="role", columns="layer", values="effect").loc[list(causal.ROLES)]
         draw_signed(axes, floats(grid), "Gain (points)", origin="upper")
         sizes = rows.groupby("role")["n"].max()
         axes.set_yticks(
-            range(len(grid)), [f"{label} (n = {sizes[role]:,})" for role, label in causal.ROLES.items()]
+            range(len(grid)),
+            [
+                f"{label.removesuffix(' tokens').removesuffix(' token')} ({sizes[role]:,})"
+                for role, label in causal.ROLES.items()
+            ],
         )
         whole_ticks(axes.xaxis)
         label_axes(
-            axes, "Restored layer" if key["window"] == 1 else f"Centre of {key['window']} restored layers", ""
+            axes,
+            "Restored layer" if key["window"] == 1 else f"Centre of {key['window']} restored layers",
+            "Token (n)",
         )
     return figure
 

@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from anchorlens.visual.curves import TITLES, select
-from anchorlens.visual.layout import GREY, empty_figure, label_axes, panel_grid
+from anchorlens.visual.layout import empty_figure, label_axes, panel_grid, same_y
 from anchorlens.visual.series import (
     DASHED,
     DOTTED,
@@ -83,16 +83,16 @@ def plot_by_verdict(curves: pd.DataFrame) -> Figure:
     verdicts = ["right", "wrong"]
     figure, panels = panel_grid(
         [
-            f"First verdict {verdict}: {what}"
+            f"The probe first said “{verdict}”\n{what}"
             for verdict in verdicts
-            for what in ["flip rate", "ΔP", "accuracy"]
+            for what in ["Flip rate", "ΔP", "Accuracy"]
         ],
         legend=split_legend(colours, PATHWAYS | UNGROUPED),
         max_columns=3,
         size=(2.7, 2.0),
     )
     draw = partial(draw_lines, by="pathway", colours=colours, layers=curves["layer"].unique())
-    panels[4].sharey(panels[1])
+    same_y(panels[4], panels[1])
     for verdict, (flips, change, accuracy) in zip(verdicts, [panels[:3], panels[3:]], strict=True):
         rows = select(curves, "knockout", verdict=verdict)
         draw(flips, rows, "flip_rate", styles=UNGROUPED)
@@ -115,8 +115,8 @@ def plot_auc(auc: pd.DataFrame) -> Figure:
     figure, (lines, points) = panel_grid(
         ["Probe by layer", "Best layer and baselines"],
         legend=split_legend(colours, _LAYER_PREDICTORS),
-        size=(3.4, max(2.8, 0.6 * len(colours))),
-        gap=2.0,
+        size=(3.4, min(max(2.8, 0.6 * len(colours)), 4)),
+        beside=1.45,
     )
     draw_lines(
         lines,
@@ -131,7 +131,7 @@ def plot_auc(auc: pd.DataFrame) -> Figure:
     lines.set_ylim(top=1.01)
     label_axes(lines, "Layer", "AUC")
     draw_points(points, overall, "auc", by="predictor", labels=_BASELINES, colours=colours, x_label="AUC")
-    points.axvline(0.5, color=GREY, linewidth=0.7)
+    reference_line(points, 0.5, upright=True)
     points.set_xlim(right=1.01)
     return figure
 
@@ -169,7 +169,7 @@ def plot_measures(knowledge: pd.DataFrame, measures: list[str]) -> Figure:
     colours = shown_colours(knowledge, knowledge["measure"].isin(measures))
     table = knowledge.rename(columns={"low": "value_low", "high": "value_high"})
     figure, panels = panel_grid(
-        [_MEASURES[measure][0] for measure in measures], legend=paired_legend(colours, PATHWAYS)
+        [_MEASURES[measure][0] for measure in measures], **paired_legend(colours, PATHWAYS)
     )
     for axes, measure in zip(panels, measures, strict=True):
         rows = table[table["measure"] == measure]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from anchorlens.errors import check_choice
@@ -18,6 +19,7 @@ from anchorlens.visual.series import (
     paired_legend,
     percent_axis,
     reference_line,
+    series_in,
     set_colours,
 )
 
@@ -46,21 +48,20 @@ _FLIP_GROUPS = {
 
 def plot_delta_p(panels: Panels, *, condition: str = "knockout", **options: Any) -> Figure:
     """Mean ΔP of each pathway against layer. `panels` holds a title and a curves table for each model."""
-    figure = _plot(panels, "delta_p", "ΔP", condition, **options)
-    for axes in figure.axes:
-        if axes.lines:
-            reference_line(axes)
-    if not any(axes.lines for axes in figure.axes):
-        figure.axes[0].set_ylim(-100, 10)
+    figure, all_axes = _plot(panels, "delta_p", "ΔP", condition, **options)
+    for axes in filter(series_in, all_axes):
+        reference_line(axes)
+    if not any(map(series_in, all_axes)):
+        all_axes[0].set_ylim(-100, 10)
     return figure
 
 
 def plot_accuracy(panels: Panels, **options: Any) -> Figure:
     """The share of each pathway's original answers that are right, against layer."""
-    figure = _plot(
+    figure, all_axes = _plot(
         panels, "accuracy", "Answer accuracy (%)", options.get("grouped_by", "knockout"), **options
     )
-    percent_axis(figure.axes[0])
+    percent_axis(all_axes[0])
     return figure
 
 
@@ -84,7 +85,7 @@ def _plot(
     grouped_by: str = "knockout",
     verdict: Verdict = "all",
     named: Mapping[str, str] | None = None,
-) -> Figure:
+) -> tuple[Figure, list[Axes]]:
     """`named` gives the titles of more conditions, or other titles for ours."""
     titles = TITLES | dict(named or {})
     check_choice("grouped_by", grouped_by, titles)
@@ -94,10 +95,10 @@ def _plot(
     colours = set_colours(name for _, curves in panels if len(curves) for name in curves["dataset"].unique())
     notes = [titles[condition]] * (condition != "knockout" or grouped_by != "knockout")
     notes += [f"Grouped by flips under: {titles[grouped_by]}"] * (grouped_by not in ("knockout", condition))
-    notes += [f"First verdict: {verdict}"] * (verdict != "all")
+    notes += [f"The probe first said “{verdict}”"] * (verdict != "all")
     figure, all_axes = panel_grid(
         ["\n".join([str(title), *notes]) for title, _ in panels],
-        legend=paired_legend(colours, styles),
+        **paired_legend(colours, styles),
         max_columns=5,
         share_y=True,
     )
@@ -114,4 +115,4 @@ def _plot(
             axes, rows, value, by="pathway", styles=styles, colours=colours, layers=layers, why_empty=why
         )
         label_axes(axes, "Layer", label)
-    return figure
+    return figure, all_axes

@@ -3,10 +3,11 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
+from anchorlens.visual.canvas import font_size
 from anchorlens.visual.heatmap import draw_heatmap
-from anchorlens.visual.layout import GREY, SMALL_SIZE, empty_figure, label_axes, panel_grid
+from anchorlens.visual.layout import empty_figure, label_axes, panel_grid
 from anchorlens.visual.lettering import inches, literal, plain, shorten
-from anchorlens.visual.series import draw_points, floats, set_colours, split_legend
+from anchorlens.visual.series import draw_points, floats, reference_line, set_colours, split_legend
 
 
 def plot_detectors(table: pd.DataFrame) -> Figure:
@@ -16,16 +17,15 @@ def plot_detectors(table: pd.DataFrame) -> Figure:
     colours = set_colours(table["dataset"].unique())
     labels = {name: shorten(name, 40) for name in table["detector"].unique()}
     figure, (auc, gain) = panel_grid(
-        ["Telling right answers from wrong ones", "Gain over the plain probe"],
+        ["Telling right from wrong", "Gain over the plain probe"],
         legend=split_legend(colours, {}),
         size=(3.4, max(1.4, len(labels) * max(0.26, 0.085 * len(colours)))),
-        left=0.25 + max(inches(plain(label), SMALL_SIZE) for label in labels.values()),
-        gap=0.35,
+        beside=0.25 + max(inches(plain(label), 9.5) for label in labels.values()),
+        share_y=True,
     )
     for axes, value, label, no_effect in [(auc, "auc", "AUC", 0.5), (gain, "gain", "AUC points", 0)]:
         draw_points(axes, table, value, by="detector", labels=labels, colours=colours, x_label=label)
-        axes.axvline(no_effect, color=GREY, linewidth=0.7)
-    gain.tick_params(labelleft=False)
+        reference_line(axes, no_effect, upright=True)
     return figure
 
 
@@ -35,14 +35,14 @@ def plot_transfer(transfer: pd.DataFrame) -> Figure:
         return empty_figure("Transfer between sets", "Transfer needs at least two sets with a probe.")
     sets = list(dict.fromkeys([*transfer["trained_on"], *transfer["tested_on"]]))
     names = [plain(shorten(name, 24)) for name in sets]
-    widest = max(inches(name, SMALL_SIZE) for name in names)
+    widest = max(inches(name, 9.5) for name in names)
     side = max(2.0, 0.5 * len(sets))
     detectors = transfer["detector"].unique().tolist()
     figure, panels = panel_grid(
         [f"{detector}: AUC" for detector in detectors],
         size=(side, side),
         share_y=True,
-        left=0.5 + widest,
+        beside=0.5 + widest,
         bottom=0.55 + 0.72 * widest,
     )
     for axes, detector in zip(panels, detectors, strict=True):
@@ -55,7 +55,15 @@ def plot_transfer(transfer: pd.DataFrame) -> Figure:
             for column, value in enumerate(values):
                 text, ink = ("–" if pd.isna(value) else f"{value:.2f}"), abs(value - 0.5) > 0.3
                 colour = "white" if ink else "black"
-                axes.text(column, row, text, ha="center", va="center", size=SMALL_SIZE, color=colour)
+                axes.text(
+                    column,
+                    row,
+                    text,
+                    ha="center",
+                    va="center",
+                    size=font_size("legend.fontsize"),
+                    color=colour,
+                )
         axes.set_xticks(range(len(sets)), names, rotation=45, ha="right", rotation_mode="anchor", **literal())
         axes.set_yticks(range(len(sets)), names, **literal())
         label_axes(axes, "Tested on", "Trained on")

@@ -7,15 +7,17 @@ from matplotlib.figure import Figure
 from anchorlens.errors import check_choice
 from anchorlens.visual.controls import FLIP_RATE, plot_measures
 from anchorlens.visual.curves import TITLES, select
-from anchorlens.visual.layout import empty_figure, label_axes, panel_grid, say_why
+from anchorlens.visual.layout import empty_figure, label_axes, panel_grid, same_y, say_why
 from anchorlens.visual.series import (
     PATHWAYS,
     UNGROUPED,
+    Series,
     draw_lines,
     floats,
     paired_legend,
     percent_axis,
     reference_line,
+    remember,
     set_colours,
     shown_colours,
     split_legend,
@@ -32,7 +34,7 @@ def plot_token_patch(curves: pd.DataFrame) -> Figure:
     colours = shown_colours(curves, curves["condition"].isin(TOKEN_PATCHES))
     figure, panels = panel_grid(
         [TITLES[condition] for condition in TOKEN_PATCHES],
-        legend=paired_legend(colours, PATHWAYS),
+        **paired_legend(colours, PATHWAYS),
         share_y=True,
     )
     for axes, condition in zip(panels, TOKEN_PATCHES, strict=True):
@@ -58,7 +60,7 @@ def plot_answer_only(curves: pd.DataFrame) -> Figure:
     colours = shown_colours(curves, curves["condition"] == "answer_only")
     rows = select(curves, "answer_only")
     figure, (flips, change) = panel_grid(
-        ["Question removed: flip rate", "Question removed: ΔP"], legend=paired_legend(colours, PATHWAYS)
+        ["Question removed: flip rate", "Question removed: ΔP"], **paired_legend(colours, PATHWAYS)
     )
     for axes, value, label in [(flips, "flip_rate", FLIP_RATE), (change, "delta_p", "ΔP")]:
         draw_lines(axes, rows, value, by="pathway", styles=PATHWAYS, colours=colours, layers=curves["layer"])
@@ -76,7 +78,7 @@ def plot_intervention(curves: pd.DataFrame, name: str, label: str) -> Figure:
         legend=split_legend(colours, PATHWAYS | UNGROUPED),
         heading=label if name == label else f"{name}: {label}",
     )
-    panels[1].sharey(panels[0])
+    same_y(panels[1], panels[0])
     for axes, value, styles in zip(
         panels, ("delta_p", "delta_p", "flip_rate"), (PATHWAYS, UNGROUPED, UNGROUPED), strict=True
     ):
@@ -99,10 +101,10 @@ def plot_saliency(saliency: pd.DataFrame, *, layer: int | None = None) -> Figure
     for name in colours:
         rows = saliency[saliency["dataset"] == name]
         shown = rows["layer"].max() if layer is None else layer
-        sets[f"{name}, layer {shown}"] = (colours[name], rows[rows["layer"] == shown])
+        sets[f"{name}, layer {shown}"] = (name, rows[rows["layer"] == shown])
     figure, panels = panel_grid(list(sets), legend=split_legend({}, PATHWAYS), bottom=0.75)
-    for axes, (colour, rows) in zip(panels, sets.values(), strict=True):
-        values = floats(rows["saliency"])
+    for axes, (name, rows) in zip(panels, sets.values(), strict=True):
+        colour, values = colours[name], floats(rows["saliency"])
         positive = np.isfinite(values) & (values > 0)
         left_out = "" if positive.all() else f"\n({(~positive).sum():,} at 0 or missing, not shown)"
         label_axes(axes, f"log₁₀ saliency{left_out}", "Examples")
@@ -113,7 +115,13 @@ def plot_saliency(saliency: pd.DataFrame, *, layer: int | None = None) -> Figure
         edges = np.histogram_bin_edges(logs, bins=int(np.clip(np.sqrt(len(logs)), 5, 40)))
         for pathway, style in PATHWAYS.items():
             counts, _ = np.histogram(logs[rows["pathway"].isin([pathway]).to_numpy()[positive]], edges)
-            axes.stairs(counts, edges, color=colour, linestyle=style.line, linewidth=1.5, label=style.label)
+            steps = axes.stairs(
+                counts, edges, color=colour, linestyle=style.line, linewidth=1.5, label=style.label
+            )
+            none = np.full(len(counts), np.nan)
+            remember(
+                steps, Series(name, style, colour, (edges[1:] + edges[:-1]) / 2, counts, none, none, none)
+            )
             if style.filled:
                 axes.stairs(counts, edges, color=colour, fill=True, alpha=0.2, linewidth=0)
         axes.locator_params(axis="y", nbins=5, integer=True)

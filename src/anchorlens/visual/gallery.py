@@ -41,9 +41,10 @@ def main_figures(results: Results) -> Iterator[Exhibit]:
     panels = [(results.record["model"]["name"], results)]
     yield Exhibit(
         "ΔP against layer",
-        "How many points of probability the probe's first verdict gains or loses when attention to "
-        f"{blocked_words(results)} is blocked. Q-anchored examples are those whose verdict flips, so the two "
-        "lines differ by construction: read them with the flip rates below.",
+        "ΔP is how many points of probability the probe's first verdict gains or loses when attention to "
+        f"{blocked_words(results)} is blocked. Above 0, the probe grew surer of what it first said. Q-anchored "
+        "examples are those whose verdict flips, so the two lines differ by construction: read them with the "
+        "controls below.",
         plot_panels(curves.plot_delta_p, panels),
     )
     if BY_LAYER in results.extras:
@@ -86,9 +87,10 @@ def control_figures(results: Results) -> Iterator[Exhibit]:
             knockout, "How many verdicts it flips, and how far it moves ΔP over all examples.", flip_rates
         )
     yield Exhibit(
-        "Split by the probe's first verdict",
-        "If nearly all flips are in one row, “Q-anchored” mostly restates the probe's first verdict. An "
-        "accuracy gap that remains within a row is not explained by that verdict.",
+        "Split by what the probe first said",
+        "The examples that the probe called right before knockout, apart from those that it called wrong, whether or "
+        "not it was correct. If nearly all flips are in one group, “Q-anchored” mostly restates that first verdict. "
+        "An accuracy gap that remains within a group is not explained by it.",
         controls.plot_by_verdict(results.curves),
     )
     for name, plot, title, meaning in [
@@ -97,14 +99,15 @@ def control_figures(results: Results) -> Iterator[Exhibit]:
             controls.plot_auc,
             "Does the probe read correctness?",
             "Held-out AUC, where 0.5 is chance. A baseline near the probe means that the kind of question, "
-            "the answer's wording or the token probabilities predict correctness about as well.",
+            "the answer's wording or the token probabilities predict correctness about as well. “Within relation” "
+            "compares only questions of one kind. A probe that is trained on shuffled labels should be at chance.",
         ),
         (
             "agreement",
             controls.plot_agreement,
             "Are pathway labels stable?",
-            "How often an example keeps its pathway at the next layer, and under a probe with other folds. "
-            "A κ near 0 means no more often than by chance.",
+            "How often an example keeps its pathway at the next layer, and under a probe with another seed, which "
+            "splits the training examples differently. Cohen's κ is 1 for always, and 0 for as often as by chance.",
         ),
         (
             "knowledge",
@@ -122,7 +125,10 @@ def control_figures(results: Results) -> Iterator[Exhibit]:
         ),
     ]:
         if name in results.controls:
-            yield Exhibit(title, meaning, plot(results.controls[name]))
+            table = results.controls[name]
+            if "n" not in table:  # it counts every usable example
+                table = table.assign(n=table["dataset"].map(results.overview.set_index("dataset")["used"]))
+            yield Exhibit(title, meaning, plot(table))
 
 
 def further_figures(results: Results) -> Iterator[Exhibit]:
@@ -162,8 +168,9 @@ def circuit_figures(results: Results) -> Iterator[Exhibit]:
         (
             PATCHES,
             "Activation patching",
-            "One layer's activation is replaced at one span. Layers where a line leaves 0 are those where that span "
-            "carries something that the readout uses.",
+            "One layer's activation is replaced at one span, which is a group of tokens such as the question's key "
+            "words. A donor is another example that supplies the new values. Where a line leaves 0, the span carries "
+            "something that the probe or the answer uses. A ceiling overwrites the very token that the probe reads.",
         ),
         (
             KNOCKOUTS,
@@ -180,7 +187,7 @@ def circuit_figures(results: Results) -> Iterator[Exhibit]:
         scores = extras[heads.SCORES].merge(rows[list(heads.KEYS)].drop_duplicates())
         yield Exhibit(
             f"Heads that carry {heads.circuit_words(key)}",
-            "Each cell is one head's part of the full knockout's effect, by integrated gradients. "
+            "Each cell is one head's part of the full knockout's effect on the score's logit, or log-odds. "
             "Red lowers the score. Head 12.3 is head 3 of layer 12. The lines check the map: the top heads are "
             "chosen on half of the examples, and knocked out together in the other half. At 1 they do as much "
             "as all heads. They can do more, because some heads push the other way.",

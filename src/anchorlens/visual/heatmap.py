@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import MaxNLocator
 
-from anchorlens.visual.layout import LABEL_SIZE, SMALL_SIZE
+from anchorlens.visual.canvas import font_size
+from anchorlens.visual.lettering import literal
 
 
 def draw_heatmap(
@@ -34,10 +35,9 @@ def draw_heatmap(
     axes.grid(False)
     axes.spines[:].set_visible(True)
     if scale_label:
-        width = axes.bbox.width / axes.figure.dpi
-        scale = axes.figure.colorbar(image, cax=axes.inset_axes((1 + 0.12 / width, 0, 0.14 / width, 1)))
-        scale.set_label(scale_label, fontsize=LABEL_SIZE)
-        scale.ax.tick_params(labelsize=SMALL_SIZE)
+        scale = axes.figure.colorbar(image, cax=axes.inset_axes((1.04, 0, 0.05, 1)))
+        scale.set_label(scale_label, fontsize=font_size(), **literal())
+        scale.ax.tick_params(labelsize=font_size("ytick.labelsize"))
 
 
 def draw_signed(
@@ -60,4 +60,4 @@ def largest(values: np.ndarray) -> float:
 
 def whole_ticks(*axes: Axis) -> None:
     for axis in axes:
-        axis.set_major_locator(MaxNLocator(9, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+        axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))

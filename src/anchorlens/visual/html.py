@@ -3,7 +3,7 @@
 import base64
 import gzip
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from os import PathLike
@@ -75,6 +75,10 @@ def pack_json(value: object) -> str:
     return pack(json.dumps(value, separators=(",", ":"), allow_nan=False).encode())
 
 
+def pack_records(records: Iterable[Mapping[str, Any]]) -> str:
+    return pack(pd.DataFrame(list(records)).to_json(orient="records").encode())
+
+
 def number(value: Any, digits: int = 0, unit: str = "") -> str:
     """A number for a reader, or a dash where there is none."""
     if pd.isna(value):
@@ -95,6 +99,6 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["number"] = number
+    environment.filters |= {"number": number, "packed": pack_records}
     environment.tests["missing"] = pd.isna
     return environment

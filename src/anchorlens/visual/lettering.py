@@ -1,19 +1,15 @@
 """Users' text in figures and pages: shown as it is, never as maths, and never as an empty box."""
 
+import unicodedata
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from matplotlib import font_manager, rcParams
 from matplotlib.textpath import text_to_path
 
-_FALLBACK_FONTS = (
-    "DejaVu Sans",
-    "Noto Sans CJK JP",
-    "Arial Unicode MS",
-    "Microsoft YaHei",
-    "WenQuanYi Zen Hei",
-)
 _WHITESPACE = str.maketrans({" ": "␣", "\n": "↵", "\t": "⇥", "\r": "␍"})
+_fallbacks = ["DejaVu Sans"]  # it grows as `plain` meets other scripts
 
 
 def show_whitespace(token: str) -> str:
@@ -26,15 +22,8 @@ def shorten(text: str, length: int) -> str:
 
 
 def plain(text: object) -> str:
-    """Write the characters that no installed font has as escapes, which a reader can look up."""
-    fonts = [
-        font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family])))
-        for family in _families()
-    ]
-    return "".join(
-        char if char == "\n" or any(font.get_char_index(ord(char)) for font in fonts) else ascii(char)[1:-1]
-        for char in str(text)
-    )
+    """Find a font for each character. One that no font has is written as an escape, which a reader can look up."""
+    return "".join(char if _can_draw(char) else ascii(char)[1:-1] for char in str(text))
 
 
 def literal() -> dict[str, Any]:
@@ -49,10 +38,32 @@ def inches(text: str, size: float) -> float:
 
 
 def _families() -> list[str]:
-    return [*rcParams["font.family"], *_installed_fallbacks()]
+    return [*rcParams["font.family"], *_fallbacks]
+
+
+def _can_draw(char: str) -> bool:
+    if char == "\n" or (char.isascii() and char.isprintable()) or any(_has(one, char) for one in _families()):
+        return True
+    if unicodedata.category(char) in ("Cc", "Cs", "Co", "Cn"):
+        return False
+    if family := _family_with(char, len(font_manager.fontManager.ttflist)):
+        _fallbacks.append(family)
+    return family is not None
 
 
 @cache
-def _installed_fallbacks() -> list[str]:
-    installed = set(font_manager.get_font_names())
-    return [name for name in _FALLBACK_FONTS if name in installed]
+def _family_with(char: str, installed: int) -> str | None:
+    """A sans-serif one if possible. `installed` makes it search again once the user has added a font."""
+    regular = {one.name for one in font_manager.fontManager.ttflist if one.weight in (400, "normal")}
+    usable = (
+        name for name in regular if "Last Resort" not in name and "Condensed" not in name
+    )  # boxes; too light
+    names = sorted(usable, key=lambda name: ("Sans" not in name, name))
+    return next((name for name in names if _has(name, char)), None)
+
+
+def _has(family: str, char: str) -> bool:
+    with suppress(RuntimeError, OSError):  # FreeType cannot scale a bitmap font, such as one of colour emoji
+        path = font_manager.findfont(font_manager.FontProperties(family=[family]))
+        return bool(font_manager.get_font(path).get_char_index(ord(char)))
+    return False

@@ -1,9 +1,8 @@
 """The report of a run: one HTML file that needs no network."""
 
-import base64
-import io
 import json
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import pandas as pd
@@ -12,17 +11,22 @@ from markupsafe import Markup
 from anchorlens.analysis import causal, heads
 from anchorlens.analysis.findings import Claim
 from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES
-from anchorlens.results import AttentionSample, Record, Results
+from anchorlens.analysis.verdict import conclusions, evidence
+from anchorlens.example import from_table
+from anchorlens.results import TOKENS, AttentionSample, Record, Results
 from anchorlens.visual import gallery
 from anchorlens.visual.attention import attention_view
+from anchorlens.visual.canvas import Canvas, drawing_on
+from anchorlens.visual.charts import chart_of, library
 from anchorlens.visual.example_table import pack_examples
-from anchorlens.visual.html import Html, render, script
+from anchorlens.visual.html import Html, pack_json, render, script
 from anchorlens.visual.summary import summary_values
 
 _MOST_BYTES = 9_500_000
 _MOST_ATTENTION_BYTES = 1_500_000
 _FEWEST_TABLE_BYTES = 1_000_000
 _MOST_SKIP_REASONS = 30
+_SCRIPTS = ("unpack.js", "address.js", "saving.js", "panels.js", "charts.js", "examples.js")
 
 
 def render_report(
@@ -33,21 +37,22 @@ def render_report(
     experiments: Iterable[gallery.Exhibit] = (),
 ) -> str:
     """The whole page. To stay under 10 MB, a very large run's table of examples is shortened and says so."""
-    figures = {
-        "main": _images(gallery.main_figures(results)),
-        "controls": _images(gallery.warned(gallery.control_figures(results), results)),
-        "circuits": _images(gallery.circuit_figures(results)),
-        "further": _images(gallery.warned([*experiments, *gallery.further_figures(results)], results)),
-    }
-    samples = _attention_views(results.attention, results.block != "question")
-    views = sum((view for _, view in samples), Html("", scripts=(script("unpack.js"), script("examples.js"))))
-    used = sum(len(image["source"]) for images in figures.values() for image in images)
-    used += len(views.body) + sum(map(len, views.scripts))
-    table = pack_examples(
-        results.examples, results.effects, budget=max(_MOST_BYTES - used, _FEWEST_TABLE_BYTES)
-    )
-    values = summary_values(results, warnings, claims)
     sets = results.record["datasets"]
+    exhibits = {
+        "main": gallery.main_figures(results),
+        "controls": gallery.warned(gallery.control_figures(results), results),
+        "circuits": gallery.circuit_figures(results),
+        "further": gallery.warned(chain(experiments, gallery.further_figures(results)), results),
+    }
+    with drawing_on(Canvas(sets=tuple(sets))):
+        figures = {part: [_chart(one, list(sets)) for one in own] for part, own in exhibits.items()}
+    samples = _attention_views(results)
+    views = sum((view for _, view in samples), Html("", scripts=(library(), *map(script, _SCRIPTS))))
+    used = sum(len(chart["data"]) for charts in figures.values() for chart in charts)
+    used += len(views.body) + sum(map(len, views.scripts))
+    table = pack_examples(results, budget=max(_MOST_BYTES - used, _FEWEST_TABLE_BYTES))
+    settings = _settings(results.record)
+    values = summary_values(results, warnings, claims)
     content = render(
         "report.html",
         **values,
@@ -57,34 +62,46 @@ def render_report(
         skipped=_skip_counts(results.examples),
         left_out=_skip_counts(_left_out(results)),
         head_checks=_head_checks(results),
-        noise_floors={name: about["noise_floor"] for name, about in sets.items() if about.get("noise_floor")},
+        noise_floors=[
+            {"dataset": name} | about["noise_floor"]
+            for name, about in sets.items()
+            if about.get("noise_floor")
+        ],
+        conclusions=conclusions(results),
+        evidence=evidence(results),
+        findings=results.findings.to_dict("records"),
+        has_tokens=TOKENS in results.extras,
         table=table,
         total=len(results.examples),
         sets=results.examples["dataset"].unique().tolist(),
         first_layer=_opening_layer(results, table.layers),
         samples=samples,
         samples_left_out=len(results.attention) - len(samples),
-        settings=_settings(results.record),
+        settings=settings,
+        setting_rows=[
+            {"part": part, "name": name, "value": value}
+            for part, own in settings.items()
+            for name, value in own.items()
+        ],
     )
     page = Html(content, scripts=views.scripts)
     return render("page.html", title=f"anchorlens report: {values['model']}", content=Markup(str(page)))
 
 
-def _images(exhibits: Iterable[gallery.Exhibit]) -> list[dict[str, Any]]:
-    images = []
-    for title, meaning, figure in exhibits:
-        svg = io.BytesIO()
-        figure.savefig(svg, format="svg", metadata={"Date": None})
-        source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
-        images.append({"title": title, "meaning": meaning, "source": source})
-    return images
+def _chart(exhibit: gallery.Exhibit, sets: list[str]) -> dict[str, str]:
+    return {
+        "title": exhibit.title,
+        "meaning": exhibit.meaning,
+        "data": pack_json(chart_of(exhibit.figure, sets)),
+    }
 
 
-def _attention_views(
-    samples: Iterable[AttentionSample], blocks_context: bool
-) -> list[tuple[AttentionSample, Html]]:
-    views, size = [], 0
-    for sample in samples:
+def _attention_views(results: Results) -> list[tuple[AttentionSample, Html]]:
+    views, size, table = [], 0, results.examples
+    for sample in results.attention:
+        found = from_table(table[(table["dataset"] == sample.dataset) & (table["id"] == sample.id)])
+        # A sample holds only the last tokens of a long example.
+        first = max(found[0].answer_positions) + 1 - len(sample.tokens) if found else 0
         view = attention_view(
             sample.tokens,
             sample.clean,
@@ -93,7 +110,11 @@ def _attention_views(
             answer_positions=sample.answer_positions,
             layer=sample.layer,
             heads=sample.heads,
-            blocks_context=blocks_context,
+            blocks_context=results.block != "question",
+            model=results.record["model"]["name"],
+            chosen=f"the {len(sample.heads)} of this layer that attend most from the answer to the blocked tokens",
+            shared=max(found[0].own_start() - first, 0) if found else 0,
+            first=first,
         )
         if size + len(view.body) <= _MOST_ATTENTION_BYTES:
             size += len(view.body)
@@ -117,7 +138,7 @@ def _head_checks(results: Results) -> list[dict[Any, Any]]:
     return [row | {"circuit": heads.circuit_words(row)} for row in rows]
 
 
-def _skip_counts(table: pd.DataFrame) -> list[tuple[str, str, int]]:
+def _skip_counts(table: pd.DataFrame) -> list[dict[str, Any]]:
     """The set, the reason and the count. Each set's rarest reasons are added up if there are many."""
     counts = []
     for name, reasons in (
@@ -127,7 +148,7 @@ def _skip_counts(table: pd.DataFrame) -> list[tuple[str, str, int]]:
         counts += [(name, reason, count) for reason, count in by_reason.iloc[:_MOST_SKIP_REASONS].items()]
         if rest := by_reason.iloc[_MOST_SKIP_REASONS:].sum():
             counts.append((name, "Other reasons", rest))
-    return counts
+    return [dict(zip(("dataset", "reason", "count"), row, strict=True)) for row in counts]
 
 
 def _opening_layer(results: Results, layers: list[int]) -> int | None:

@@ -14,8 +14,10 @@ from anchorlens.analysis.sweeps import Sweep
 from anchorlens.analysis.tables import SOURCE_COLUMNS, empty
 from anchorlens.errors import AnchorlensError
 from anchorlens.results import Results
+from anchorlens.visual import controls
 from anchorlens.visual.circuits import plot_causal_trace, plot_heads
 from anchorlens.visual.curves import KNOCKOUTS
+from anchorlens.visual.detectors import plot_transfer
 from anchorlens.visual.layout import add_notes
 from anchorlens.visual.sources import plot_sources
 from anchorlens.visual.sweeps import plot_sweeps
@@ -34,6 +36,16 @@ def with_warnings(figure: Figure, results: Results, datasets: Iterable[str] | No
     weak = about_probes(results)
     shown = weak.keys() if datasets is None else set(datasets)
     return add_notes(figure, [text for name, text in weak.items() if name in shown])
+
+
+def control_panels(name: str, results: Results) -> Figure:
+    if name == "transfer":
+        return plot_transfer(results.extras[name])
+    table, labels = (
+        results.controls.get(name, results.curves),
+        [knockout_title(results)] * (name == "flip_rates"),
+    )
+    return with_warnings(getattr(controls, f"plot_{name}")(table, *labels), results)
 
 
 def source_panels(panels: Sequence[tuple[str, Results]]) -> Figure:

@@ -11,10 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from anchorlens.errors import AnchorlensError
+from anchorlens.visual.canvas import current
 from anchorlens.visual.heatmap import draw_heatmap, draw_signed, largest, whole_ticks
-from anchorlens.visual.layout import GREY, SMALL_SIZE, empty_figure, label_axes, panel_grid
+from anchorlens.visual.layout import empty_figure, label_axes, panel_grid
 from anchorlens.visual.lettering import inches, literal, plain, shorten, show_whitespace
-from anchorlens.visual.series import DASHED, PALETTE, floats, reference_line
+from anchorlens.visual.series import DASHED, PALETTE, floats, line_axes, reference_line
 from anchorlens.visual.sweeps import ANSWER_CHANGE
 
 _CLEAN: dict[str, Any] = {"color": PALETTE[0], "linestyle": DASHED, "label": "Clean"}
@@ -39,14 +40,20 @@ def plot_knockout_windows(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def plot_probe_scores(table: pd.DataFrame) -> Figure:
+def plot_probe_scores(table: pd.DataFrame, about: str = "") -> Figure:
     """One example's probe score by layer, clean and knocked out, with its Q-anchored layers shaded."""
     if table.empty:
         return empty_figure("Probe scores", "This example has no probe scores.")
     table = table.sort_values("layer")
-    shade = Line2D([], [], color=PALETTE[4], alpha=0.25, lw=9, solid_capstyle="butt", label="Q-anchored")
+    shade = Line2D(
+        [], [], color=PALETTE[4], alpha=0.25, lw=9, solid_capstyle="butt", label="The verdict flips"
+    )
     figure, axes = _clean_and_knocked_out(
-        "The probe's verdict by layer", table["layer"], table["p_clean"], table["p_after"], shade
+        "The probe's verdict by layer" + f"\n{about}" * bool(about),
+        table["layer"],
+        table["p_clean"],
+        table["p_after"],
+        shade,
     )
     for layer in table.loc[table["pathway"].isin(["Q"]), "layer"]:
         axes.axvspan(layer - 0.5, layer + 0.5, color=PALETTE[4], alpha=0.25, linewidth=0, antialiased=False)
@@ -67,13 +74,14 @@ def plot_patch_map(table: pd.DataFrame, *, title: str, reading: str = "probabili
     grid = points.pivot(index="layer", columns="position", values="change")
     change = floats(grid)
     tokens = table.drop_duplicates("position").set_index("position")["token"]
-    step = math.ceil(len(tokens) / _MOST_TOKEN_LABELS)
+    room = current().width
+    step = math.ceil(len(tokens) / (max(8 * (room - 1.4), 1) if room else _MOST_TOKEN_LABELS))
     labels = [f"{plain(shorten(show_whitespace(tokens[at]), 18))}  {at}" for at in grid.columns[::step]]
     figure, (axes,) = panel_grid(
         [title],
         size=(max(3.6, 0.17 * len(labels)), 3.3),
-        right=1.3,
-        bottom=0.5 + max(inches(label, SMALL_SIZE) for label in labels),
+        beside=1.9,
+        bottom=0.5 + max(inches(label, 9.5) for label in labels),
     )
     draw_signed(axes, change, label)
     axes.set_xticks(range(0, len(tokens), step), labels, rotation=90, **literal())
@@ -108,7 +116,7 @@ def _signed_heads(table: pd.DataFrame, column: str, title: str, label: str) -> F
 
 def _head_panel(title: str, layers: int, heads: int) -> tuple[Figure, Axes]:
     size = (float(np.clip(0.12 * heads, 3.6, 7)), float(np.clip(0.06 * layers, 3.3, 6)))
-    figure, (axes,) = panel_grid([title], size=size, right=1.4)
+    figure, (axes,) = panel_grid([title], size=size, beside=1.9)
     whole_ticks(axes.xaxis, axes.yaxis)
     label_axes(axes, "Head", "Layer")
     return figure, axes
@@ -118,9 +126,8 @@ def _clean_and_knocked_out(
     title: str, layers: pd.Series, clean: pd.Series, knocked_out: pd.Series, *more_keys: Line2D
 ) -> tuple[Figure, Axes]:
     keys = [Line2D([], [], **_CLEAN), Line2D([], [], **_KNOCKED_OUT), *more_keys]
-    figure, (axes,) = panel_grid([title], legend=[[key] for key in keys], left=0.9)
+    figure, (axes,) = panel_grid([title], legend=[[key] for key in keys], beside=0.9)
     axes.plot(floats(layers), floats(clean), marker="o" if len(layers) == 1 else "none", **_CLEAN)
     axes.plot(floats(layers), floats(knocked_out), clip_on=False, **_KNOCKED_OUT)
-    axes.grid(axis="y", color=GREY, alpha=0.18, linewidth=0.6)
-    whole_ticks(axes.xaxis)
+    line_axes(axes)
     return figure, axes

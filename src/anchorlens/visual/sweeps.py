@@ -12,7 +12,7 @@ from anchorlens.analysis.heads import span_words
 from anchorlens.analysis.sweeps import EVERY_QUERY, PATCHES, Sweep
 from anchorlens.analysis.tables import split_by
 from anchorlens.settings import Span
-from anchorlens.visual.layout import empty_figure, label_axes, panel_grid
+from anchorlens.visual.layout import empty_figure, label_axes, panel_grid, same_y
 from anchorlens.visual.lettering import shorten
 from anchorlens.visual.series import (
     DASH_DOT,
@@ -53,13 +53,11 @@ def plot_sweeps(
         [_title(*panel) for panel in panels],
         legend=split_legend(colours, styles),
         max_columns=3 if len(panels) % 3 == 0 and not by_pathway else 2,
-        left=0.9,
-        gap=0.95,
+        beside=0.9,
     )
     first_panel: dict[str, Axes] = {}
     for axes, (_, key, _, rows) in zip(all_axes, panels, strict=True):
-        if first_panel.setdefault(key["readout"], axes) is not axes:
-            axes.sharey(first_panel[key["readout"]])  # so that panels can be compared by eye
+        same_y(axes, first_panel.setdefault(key["readout"], axes))  # so that panels can be compared by eye
         lines: dict[str, Any] = {"by": "line", "styles": styles, "colours": colours, "x": sweep.layer}
         draw_lines(axes, rows, "delta", layers=rows[sweep.layer], **lines)
         reference_line(axes)

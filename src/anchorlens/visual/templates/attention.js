@@ -1,54 +1,66 @@
-// Draws every attention view that is not drawn yet. A notebook runs this once for each cell.
+// Draws every attention view that is not drawn yet, once it is open. A notebook runs this once for each cell.
 (() => {
   const HINT = "Each row is a token, attending to the tokens in the columns. Point at a cell for its weights.";
-
-  window.anchorlensLibrary ??= anchorlensUnpack(window.anchorlensCircuitsVis)
-    .text()
-    .then((code) => new Function(code + ";return CircuitsVis;")());
+  const range = (from, to) => Array.from({ length: to - from }, (_, at) => from + at);
+  const sum = (values) => values.reduce((total, value) => total + value, 0);
 
   async function start(view) {
+    window.anchorlensLibrary ??= anchorlensUnpack(window.anchorlensCircuitsVis)
+      .text()
+      .then((code) => new Function(code + ";return CircuitsVis;")());
     const library = await window.anchorlensLibrary;
     const weights = new Float32Array(await anchorlensUnpack(view.dataset.weights).arrayBuffer());
-    const tokens = [...view.querySelectorAll(".al-token bdi")].map((token) => token.textContent);
-    const [head, scale, readout] = [".al-head", ".al-scale", ".al-readout"].map((name) => view.querySelector(name));
+    const { size, shared, blocked, blockedHeads } = JSON.parse(view.dataset.layout);
+    const [head, scale, unfold, readout] = ["head", "scale", "unfold", "readout"].map((name) => view.querySelector(`.al-${name}`));
     const charts = [...view.querySelectorAll(".al-chart")];
-    const size = tokens.length;
-    const heads = weights.length / (2 * size * size);
+    const labels = [...view.querySelector(".al-queries").children].map((label) => label.textContent.trim());
+    const heads = blockedHeads.length;
+    let cells = []; // the positions in each row or column: the shared prompt is one cell while it is folded
+
+    const chosen = () => (head.value === "mean" ? range(0, heads) : [Number(head.value)]);
+    const isBlocked = (query, key) => query > key && blocked.includes(cells[key][0]) && chosen().every((at) => blockedHeads[at]);
+    const name = (cell) => (cells[cell].length > 1 ? "the shared prompt" : labels[cells[cell][0] + Boolean(shared)].replace(/ (\d+)$/, " ($1)"));
 
     function weight(pass, query, key) {
-      const of = (index) => weights[((pass * heads + index) * size + query) * size + key];
-      if (head.value !== "mean") return of(Number(head.value));
-      let sum = 0;
-      for (let index = 0; index < heads; index++) sum += of(index);
-      return sum / heads;
+      const rows = chosen().flatMap((at) => cells[query].map((position) => ((pass * heads + at) * size + position) * size));
+      return sum(rows.map((row) => sum(cells[key].map((position) => weights[row + position])))) / rows.length;
     }
 
     function draw() {
+      const folded = unfold.checked ? 0 : shared;
+      cells = [...(folded ? [range(0, folded)] : []), ...range(folded, size).map((position) => [position])];
+      view.classList.toggle("al-is-folded", folded > 0);
+      view.style.setProperty("--tokens", cells.length);
       charts.forEach((chart, pass) => {
         const target = document.createElement("div");
-        target.id = `al-chart-${(window.anchorlensCharts = (window.anchorlensCharts ?? 0) + 1)}`;
+        target.id = `al-chart-${(window.anchorlensViews = (window.anchorlensViews ?? 0) + 1)}`;
         chart.replaceChildren(target);
         library.render(target.id, library.AttentionPattern, {
-          tokens,
-          attention: tokens.map((_, query) => tokens.map((_, key) => weight(pass, query, key))),
+          tokens: cells.map((_, cell) => name(cell)),
+          attention: cells.map((_, query) => cells.map((_, key) => weight(pass, query, key))),
           maxValue: Number(scale.value),
           positiveColor: "#08306b",
           upperTriColor: "#e9e4d8",
           showAxisLabels: false, // its own labels skip tokens and cannot mark spans
         });
+        for (const key of range(0, cells.length - 1).filter((key) => pass && isBlocked(key + 1, key))) {
+          const column = chart.appendChild(document.createElement("span"));
+          column.className = "al-hatched";
+          column.style.setProperty("--key", key);
+        }
       });
     }
 
     function describe(event) {
       const box = event.currentTarget.getBoundingClientRect();
-      const cell = (fraction) => Math.max(0, Math.min(size - 1, Math.floor(fraction * size)));
+      const cell = (fraction) => Math.max(0, Math.min(cells.length - 1, Math.floor(fraction * cells.length)));
       const query = cell((event.clientY - box.top) / box.height);
       const key = cell((event.clientX - box.left) / box.width);
       const [clean, after] = [0, 1].map((pass) => Number(weight(pass, query, key).toPrecision(3)));
-      readout.textContent = `${tokens[query]} (${query}) to ${tokens[key]} (${key}): clean ${clean}, knocked out ${after}`;
+      readout.textContent = `${name(query)} to ${name(key)}: clean ${clean}, knocked out ${after}${isBlocked(query, key) ? " (blocked)" : ""}`;
     }
 
-    head.onchange = scale.onchange = draw;
+    head.onchange = scale.onchange = unfold.onchange = draw;
     for (const chart of charts) {
       chart.onmousemove = describe;
       chart.onmouseleave = () => (readout.textContent = HINT);
@@ -66,6 +78,8 @@
   for (const view of document.querySelectorAll(".al-attention")) {
     if (view.started) continue;
     view.started = true;
-    start(view);
+    const fold = view.closest("details:not([open])");
+    if (fold) fold.addEventListener("toggle", () => start(view), { once: true });
+    else start(view);
   }
 })();

@@ -6,61 +6,143 @@
   const table = field("table");
   const rows = await anchorlensUnpack(table.dataset.rows).json();
   const numbers = new Uint8Array(await anchorlensUnpack(table.dataset.numbers).arrayBuffer());
-  const layers = field("layer").options.length;
-  let matches = [];
-  let first = 0;
+  const layers = [...field("layer").options].map((option) => option.value);
+  const defaults = { search: "", grade: "", pathway: "", layer: table.dataset.layer };
+  const headers = [...table.querySelectorAll("th[data-name]")];
+  const order = new Intl.Collator("en", { numeric: true });
+  let [matches, view, shown, tokens] = [[], {}, "", null];
 
   rows.forEach((row, index) => {
     row.index = index;
+    row.key = `${row.dataset}/${row.id}`;
     row.text = [row.id, row.question, row.response, row.gold, row.skipped].join("\n").toLowerCase();
   });
 
-  const number = (kind, row) =>
-    layers ? numbers[(kind * layers + field("layer").selectedIndex) * rows.length + row.index] : MISSING;
-  const pathway = (row) => ["A", "Q"][number(0, row)] ?? "none";
-  const probability = (kind, row) => (number(kind, row) === MISSING ? "" : (number(kind, row) / 100).toFixed(2));
+  function number(kind, row, layer = field("layer").selectedIndex) {
+    const value = layers.length ? numbers[(kind * layers.length + layer) * rows.length + row.index] : MISSING;
+    return value === MISSING ? null : kind ? value / 100 : value;
+  }
 
-  function filter() {
+  const columns = {
+    ...Object.fromEntries(["dataset", "id", "question", "response", "answer", "gold"].map((name) => [name, (row) => row[name] ?? ""])),
+    grade: (row) => (row.correct === null ? "" : row.correct ? "right" : "wrong"),
+    pathway: (row) => ["A", "Q"][number(0, row)] ?? "",
+    p_clean: (row) => number(1, row),
+    p_knockout: (row) => number(2, row),
+    notes: (row) => [row.skipped && `Skipped: ${row.skipped}`, row.truncated && "Cut off"].filter(Boolean).join("\n"),
+  };
+
+  function choose() {
     const words = field("search").value.toLowerCase().split(/\s+/);
-    const [set, wanted] = [field("set").value, field("pathway").value];
+    const fits = (name, row) => !field(name).value || (columns[name](row) || "none") === field(name).value;
+    const set = anchorlensView.set;
     matches = rows.filter(
-      (row) =>
-        (!set || row.dataset === set) &&
-        (!wanted || pathway(row) === wanted) &&
-        words.every((word) => row.text.includes(word)),
+      (row) => (!set || row.dataset === set) && fits("grade", row) && fits("pathway", row) && words.every((word) => row.text.includes(word)),
     );
-    show(0);
+    const [name, sign] = view.sort?.startsWith("-") ? [view.sort.slice(1), -1] : [view.sort, 1];
+    for (const header of headers) header.ariaSort = header.dataset.name === name ? (sign > 0 ? "ascending" : "descending") : null;
+    if (!Object.hasOwn(columns, name ?? "")) return;
+    const isEmpty = (value) => value === null || value === "";
+    matches.sort((first, second) => {
+      const [a, b] = [first, second].map(columns[name]);
+      return isEmpty(a) - isEmpty(b) || sign * (typeof a === "string" ? order.compare(a, b) : a - b);
+    });
   }
 
-  function show(start) {
-    first = start;
-    const page = matches.slice(first, first + PAGE);
-    table.tBodies[0].replaceChildren();
-    for (const row of page) {
-      const line = table.tBodies[0].insertRow();
-      const cells = [
-        row.dataset,
-        row.id,
-        row.question,
-        row.response,
-        row.answer,
-        row.gold,
-        row.correct === null ? "" : row.correct ? "right" : "wrong",
-        pathway(row) === "none" ? "" : pathway(row),
-        probability(1, row),
-        probability(2, row),
-        [row.skipped && `Skipped: ${row.skipped}`, row.truncated && "Cut off"].filter(Boolean).join("\n"),
-      ];
-      for (const text of cells) line.insertCell().textContent = text;
+  function drawTokens(holder, row) {
+    let position = 0;
+    for (const code of tokens.rows[row.index]) {
+      const token = holder.appendChild(document.createElement("span"));
+      const marks = code < 0 ? ["folded"] : ["blocked", "answer", "probed"].filter((_, bit) => code & (1 << bit));
+      token.className = ["token", ...marks].map((name) => `al-${name}`).join(" ");
+      token.appendChild(document.createElement("bdi")).textContent = code < 0 ? `⋯ ${-code} tokens` : tokens.texts[code >> 3];
+      token.appendChild(document.createElement("small")).textContent = position;
+      position += code < 0 ? -code : 1;
     }
-    const [from, to, total] = [first + 1, first + page.length, matches.length].map((n) => n.toLocaleString("en"));
-    field("count").textContent = page.length ? `${from} to ${to} of ${total}` : "No example matches";
-    field("previous").disabled = first === 0;
-    field("next").disabled = first + PAGE >= matches.length;
   }
 
-  for (const name of ["search", "set", "pathway", "layer"]) field(name).oninput = filter;
-  field("previous").onclick = () => show(first - PAGE);
-  field("next").onclick = () => show(first + PAGE);
-  filter();
+  function scoresOf(row) {
+    const none = layers.map(() => null);
+    const series = (kind, label, colour, dash) => ({
+      ...{ set: "", label, colour, dash, steps: layers.map(Number), low: none, high: none, n: none },
+      value: layers.map((_, layer) => number(kind, row, layer)),
+    });
+    const panel = {
+      title: "The probe's P(right) by layer. Its verdict flips where the lines lie on opposite sides of 0.5",
+      x: { label: "Layer", limits: [-0.3, layers.length - 0.7] },
+      y: { label: "P(right)", limits: [-0.03, 1.03] },
+      ...{ levels: [0.5], rows: [], series: [series(1, "Clean", "#0072b2", "6 3"), series(2, "Knocked out", "#d55e00", null)] },
+    };
+    return { heading: "", notes: [], columns: 1, panels: [panel] };
+  }
+
+  async function open(line, row) {
+    const cell = Object.assign(line.insertCell(), { colSpan: headers.filter((header) => header.offsetWidth).length });
+    cell.append(field("detail").content.cloneNode(true));
+    for (const part of cell.querySelectorAll("[data-name]")) {
+      part.textContent = columns[part.dataset.name]?.(row) ?? row[part.dataset.name] ?? "";
+      if (!part.textContent) part.parentElement.remove();
+    }
+    tokens ??= await anchorlensUnpack(table.dataset.tokens).json();
+    if (tokens.rows) drawTokens(cell.querySelector(".al-tokens"), row);
+    const figure = cell.querySelector("figure");
+    if (number(1, row, 0) === null) figure.remove();
+    else (await anchorlensCharts).attach(figure, scoresOf(row), `example ${row.key}`)();
+  }
+
+  function show() {
+    const opened = matches.findIndex((row) => row.key === view.example);
+    const last = Math.max(Math.ceil(matches.length / PAGE), 1);
+    const page = Math.min(Math.max(parseInt(view.page) || Math.floor(opened / PAGE) + 1, 1), last);
+    const [first, focused] = [(page - 1) * PAGE, document.activeElement.dataset?.key];
+    table.tBodies[0].replaceChildren();
+    for (const row of matches.slice(first, first + PAGE)) {
+      const line = table.tBodies[0].insertRow();
+      for (const { dataset } of headers) {
+        const [cell, value] = [line.insertCell(), columns[dataset.name](row)];
+        const target = dataset.name === "question" ? cell.appendChild(document.createElement("button")) : cell;
+        cell.dataset.name = dataset.name;
+        target.textContent = typeof value === "number" ? value.toFixed(2) : value;
+      }
+      const [button, isOpen] = [line.querySelector("button"), row.key === view.example];
+      Object.assign(button, { ariaExpanded: isOpen }).dataset.key = row.key;
+      line.onclick = () => anchorlensView.change({ example: isOpen ? "" : row.key, page: page > 1 && page });
+      if (focused === row.key) button.focus({ preventScroll: true });
+      if (isOpen) open(Object.assign(table.tBodies[0].insertRow(), { className: "al-detail" }), row);
+    }
+    const [from, to, total] = [first + 1, Math.min(first + PAGE, matches.length), matches.length].map((n) => n.toLocaleString("en"));
+    field("count").textContent = matches.length ? `${from} to ${to} of ${total}` : "No example matches";
+    for (const [name, next] of [["previous", page - 1], ["next", page + 1]]) {
+      field(name).disabled = next < 1 || next > last;
+      field(name).onclick = () => anchorlensView.change({ page: next });
+    }
+  }
+
+  anchorlensView.watch((address) => {
+    view = address;
+    for (const [name, usual] of Object.entries(defaults)) {
+      field(name).value = view[name] ?? usual;
+      if (field(name).selectedIndex < 0) field(name).value = usual;
+    }
+    const wanted = JSON.stringify({ ...view, section: "", open: "" });
+    if (wanted === shown) return;
+    shown = wanted;
+    choose();
+    show();
+  });
+
+  const refine = (values, options) => anchorlensView.change({ ...values, page: "", example: "" }, options);
+  for (const name of Object.keys(defaults)) {
+    // One search is one step of the history, however many keys it takes.
+    field(name).oninput = () => refine({ [name]: field(name).value }, { replace: name === "search" && Boolean(view.search) });
+  }
+  for (const { dataset, firstElementChild: button } of headers) {
+    button.onclick = () => refine({ sort: view.sort === dataset.name ? `-${dataset.name}` : dataset.name });
+  }
+  field("save").onclick = () => {
+    const record = (row) => Object.fromEntries(Object.entries(columns).map(([name, of]) => [name, of(row)]));
+    anchorlensSave.csv("examples", matches.map((row) => ({ ...record(row), layer: field("layer").value })));
+  };
+  await anchorlensCharts;
+  anchorlensView.scroll();
 })();

@@ -1,0 +1,143 @@
+"""Your own question and answer: as a trace, as a widget, and in JupyterLab."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import pytest
+import tiny
+import torch
+from playwright.sync_api import expect
+
+import anchorlens as al
+from anchorlens.errors import AnchorlensError
+
+NEW = {"question": "What is the capital of Narnia?", "answer": "Cair Paravel"}
+
+
+@pytest.fixture(scope="module")
+def study(model_of):
+    return al.run(model_of(), {"Tiny": tiny.answered()}, progress=False, sources=False)
+
+
+def by_hand(study, model, ids, edits=()):
+    store = {}
+    with torch.no_grad():
+        model.run_with_hooks(torch.tensor([ids]), fwd_hooks=[*edits, *al.hooks.capture(store)])
+    probes = [study.probe(layer) for layer in store]
+    return [
+        float(torch.sigmoid(store[k][0, -1].cpu() @ one.direction + one.bias)) for k, one in enumerate(probes)
+    ]
+
+
+def test_an_example_typed_again_gets_its_held_out_scores(study):
+    row = study.examples.iloc[7]
+    typed = study.trace(question=row["question"], answer=row["response"])
+    np.testing.assert_allclose(
+        *(one.scores[["p_clean", "p_after"]] for one in (typed, study.trace(row["id"]))), atol=1e-4
+    )
+    assert "never saw" in typed.plot_scores().axes[0].get_title()
+
+
+def test_new_text_gets_the_mean_probe(study, model_of):
+    trace = study.trace(**NEW)
+    assert "".join(trace.tokens[at] for at in trace.question_positions) == " capital Narnia"
+    np.testing.assert_allclose(
+        trace.scores["p_clean"], by_hand(study, model_of(), trace.token_ids), atol=1e-4
+    )
+    knocked = by_hand(study, model_of(), trace.token_ids, al.hooks.knockout(trace.question_positions))
+    np.testing.assert_allclose(trace.scores["p_after"], knocked, atol=1e-4)
+    assert study.trace(question="Who?", answer="I don't know").answer == "I don't know"
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({}, "either"),
+        ({"id": "x", **NEW}, "either"),
+        ({"question": " "}, "some text"),
+        (NEW | {"answer": ""}, "some text"),
+        (NEW | {"subject": "Oz"}, "not in the question"),
+    ],
+)
+def test_text_that_cannot_be_traced_says_why(study, given, message):
+    with pytest.raises(AnchorlensError, match=message):
+        study.trace(**given)
+
+
+def test_the_widget_blocks_the_chosen_tokens_layers_and_heads(study, model_of):
+    _, question, _, _, tokens, layers, heads, _, verdict, figure, attention = study.explore(**NEW).children
+    trace = study.trace(**NEW)
+    first = len(trace.token_ids) - len(tokens.children)
+    tokens.children[0].value, layers.value = True, (1, 2)
+    heads.children[-1].click()
+    heads.children[3].value = True
+    edits = al.hooks.knockout([first, *trace.question_positions], layers=[1, 2], heads=[2])
+    expected = [trace.scores["p_clean"][2], by_hand(study, model_of(), trace.token_ids, edits)[2]]
+    assert list(map(float, re.findall(r"P = ([\d.]+)", verdict.value))) == pytest.approx(expected, abs=0.0051)
+    assert "in layers 1 to 2, in head 2" in attention.outputs[0]["data"]["text/html"]
+    question.value = ""
+    assert ("some text" in verdict.value, attention.outputs, figure.layout.display) == (True, (), "none")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """The address of a JupyterLab of our own, on this machine, with none of the user's settings."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    places = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+    options = [
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        f"--port={port}",
+        "--IdentityProvider.token=test",
+    ]
+    options += ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    options += ["--LabApp.extension_manager=readonly", "--expose-app-in-browser"]
+    environment = os.environ | dict.fromkeys(places, str(tmp_path / "jupyter"))
+    with subprocess.Popen(
+        [sys.executable, "-m", "jupyterlab", *options], cwd=tmp_path, env=environment
+    ) as server:
+        try:
+            for _ in range(600):
+                with socket.socket() as probe:
+                    if not probe.connect_ex(("127.0.0.1", port)):
+                        break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}/lab/tree/ask.ipynb?token=test"
+        finally:
+            server.terminate()
+
+
+@pytest.mark.slow
+def test_the_widget_in_jupyterlab(study, folder_of, lab, browser, tmp_path, wait_until_drawn):
+    code = f"import sys; sys.path.insert(0, {str(Path(tiny.__file__).parent)!r}); import tiny, anchorlens as al\n"
+    code += f"al.run({str(folder_of('llama3'))!r}, tiny.answered(), progress=False, sources=False).explore()"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, tmp_path / "ask.ipynb")
+    page = browser.new_page(viewport={"width": 1400, "height": 1600})
+    page.set_default_timeout(180_000)
+    page.goto(lab)
+    page.wait_for_function(
+        "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+    )
+    page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    for label, text in NEW.items():
+        page.get_by_label(label.capitalize(), exact=True).fill(text)
+        page.keyboard.press("Enter")
+    clean, after = study.trace(**NEW).scores.loc[2, ["p_clean", "p_after"]]
+    verdict = page.get_by_text("At layer 2 the probe calls")
+    expect(verdict).to_contain_text(re.compile(rf"Cair Paravel.*{clean:.2f}.*{after:.2f}"), timeout=60_000)
+    page.get_by_role("button", name="␣What").click()
+    expect(page.locator(".al-caption")).to_contain_text("“What … capital", timeout=60_000)
+    wait_until_drawn(page, 1)
+    page.close()
