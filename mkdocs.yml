@@ -9,14 +9,16 @@ theme:
 
 nav:
   - Quick start: index.md
+  - How do I…?: how-do-i.md
   - The method: method.md
   - Where the signal comes from: sources.md
   - Results on small models: results.md
-  - How to:
+  - Guides:
       - Use your own data: data.md
       - Choose a model and a prompt: models.md
       - Check grading and spans: grading.md
       - Read the controls: controls.md
+      - Explore the report, and make figures for a paper: figures.md
       - Run your own intervention: interventions.md
       - Patch, trace and run other experiments: experiments.md
       - Find layers, heads and causes: circuits.md
@@ -24,12 +26,15 @@ nav:
       - Detect wrong answers: detectors.md
       - Add an intervention, probe, claim or detector: extending.md
       - Run fast and at scale: scale.md
-  - Notebooks:
-      - 1. One prompt: notebooks/1-one-prompt.ipynb
-      - 2. The figures and their controls: notebooks/2-figures-and-controls.ipynb
-      - 3. Your own analysis: notebooks/3-your-own-analysis.ipynb
-      - 4. Your data and a detector: notebooks/4-your-data-and-a-detector.ipynb
+  - The course:
+      - 1. What a probe is: notebooks/1-what-a-probe-is.ipynb
+      - 2. One prompt: notebooks/2-one-prompt.ipynb
+      - 3. The figures and their controls: notebooks/3-figures-and-controls.ipynb
+      - 4. Sources: notebooks/4-sources.ipynb
+      - 5. Finding the heads: notebooks/5-finding-the-heads.ipynb
+      - 6. Your hooks and your data: notebooks/6-your-hooks-and-data.ipynb
   - Reference:
+      - Glossary: glossary.md
       - Python: api.md
       - Commands: commands.md
       - The run folder: run-folder.md
@@ -39,10 +44,11 @@ nav:
 
 extra_css: [assets/tables.css]
 
-hooks: [scripts/command_reference.py]
+hooks: [scripts/command_reference.py, scripts/reference_titles.py]
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-,:()\[\]=]+|\.(?!\w)' # Study.patch stays one word
   - mkdocs-jupyter:
       include: ["*.ipynb"]
       include_source: true
@@ -54,6 +60,7 @@ plugins:
           options:
             heading_level: 3
             show_root_heading: true
+            show_object_full_path: true
             show_source: false
             separate_signature: true
             members_order: source

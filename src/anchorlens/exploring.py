@@ -102,6 +102,7 @@ class Explorer:
         if self.busy or self.typed is None:
             return
         with self._reporting():
+            self.typist.runner.model.engine()  # refuses a model that the user has edited meanwhile
             block, layer, example = self._block(), self.layer.value, self.typed.example
             scores = self.typed.scores(self.engine, block)
             with drawing_on(Canvas(width=5.6, height=2.9)):
