@@ -14,7 +14,7 @@ def test_notebook_runs(path, tmp_path):
     """On the real model, with the sizes in the notebook's first cell reduced."""
     notebook = nbformat.read(path, as_version=4)
     first = next(cell for cell in notebook.cells if cell.cell_type == "code")
-    first.source += '\nSETS, LIMIT, SAMPLE = ["Places"], 70, 6'
+    first.source += '\nSETS, LIMIT, SAMPLE, SUMS = ["Places"], 70, 6, 140'
     NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
     assert any(
         "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])

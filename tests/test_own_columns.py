@@ -5,8 +5,10 @@ import pandas as pd
 import pytest
 import tiny
 from drawing import drawn, has_data
+from sklearn.metrics import roc_auc_score
 
 import anchorlens as al
+from anchorlens.analysis.baselines import free_baselines
 from anchorlens.errors import AnchorlensError
 
 ROWS = [
@@ -82,6 +84,16 @@ def test_every_figure_can_be_split(study, name):
     assert "kind = misleading" in texts
 
 
+def test_baselines_in_a_group_are_those_trained_on_the_whole_set(study):
+    scores = free_baselines(study.examples)["question_only"]
+    rows = (study.examples["kind"] == "misleading").to_numpy()
+    axes = study.plot_control("auc", by="kind").axes[1]
+    (points,) = [line for line in axes.lines if line.get_label() == "kind = misleading"]
+    at = [label.get_text() for label in axes.get_yticklabels()].index("Question only")
+    found = points.get_xdata()[np.round(points.get_ydata()) == at]
+    assert found == pytest.approx(roc_auc_score(study.examples["correct"][rows].astype(bool), scores[rows]))
+
+
 def test_groups_of_one_label_or_one_row_leave_gaps(study):
     assert has_data(study.plot_delta_p(by="correct"))
     assert has_data(study.plot_delta_p(by=pd.Series([None] + ["a"] * 118 + ["b"])))
@@ -93,6 +105,7 @@ def test_groups_of_one_label_or_one_row_leave_gaps(study):
         ("knid", "such as .*'kind'"),
         ("year", "120 values.*qcut"),
         (pd.Series([1]), "index of"),
+        (pd.Series([1] * 200), "index of"),
         ("popularity", "empty"),
     ],
 )

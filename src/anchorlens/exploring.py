@@ -78,7 +78,7 @@ class Explorer:
         with self._reporting():
             given: dict[str, Any] = {
                 "response": self.answer.value.strip() or None,
-                "context": self.context.value.strip() or None,
+                "context": self.context.value.strip(),
             }
             self.typed = self.typist.read(Question(id="", question=self.question.value, **given))
             example = self.typed.example

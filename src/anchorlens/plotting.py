@@ -28,17 +28,21 @@ def plot_runs(
     ax: Any = None,
     figsize: Size = None,
 ) -> Figure:
-    """`panels` holds a title and the results of each run. They need not all have every chosen set."""
+    """`panels` holds a title and the results of each run. Each needs at least one of the chosen sets."""
     users_canvas(ax, figsize)  # a mistake shows before any work
     names = [datasets] if isinstance(datasets, str) else list(datasets or ())
     known = [name for _, one in panels for name in one.record["datasets"]]
-    shown = []
+    shown, sets = [], list[str]()
     for heading, results in panels:
+        own = [name for name in names if name in results.record["datasets"] or name not in known]
+        chosen = results.datasets(own or datasets, probed=False)
+        results = results if by is None else subsets.split(results, by)
+        sets += results.record["datasets"]
         if datasets is not None:
-            own = [name for name in names if name in results.record["datasets"] or name not in known]
-            results = subsets.only(results, results.datasets(own or datasets, probed=False))
-        shown.append((heading, results if by is None else summarise(subsets.split(results, by))))
-    sets = known if by is None else [name for _, one in shown for name in one.record["datasets"]]
+            results = subsets.only(
+                results, [one for one in results.record["datasets"] if results.origin(one) in chosen]
+            )
+        shown.append((heading, results if by is None else summarise(results)))
     return compose(partial(draw, shown), users_canvas(ax, figsize, dict.fromkeys(sets)))
 
 
@@ -74,7 +78,7 @@ def of_prompt(table: pd.DataFrame, draw: Callable[[], Figure]) -> Experiment:
     return Experiment(table, draw, redraw=partial(plot_prompt, draw))
 
 
-def warned(draw: Draw, table: pd.DataFrame) -> Draw:
+def with_probe_warnings(draw: Draw, table: pd.DataFrame) -> Draw:
     """The figure, with the warnings on the probes of the table's sets."""
     names = set(table["dataset"])
     return lambda shown: runs.with_warnings(

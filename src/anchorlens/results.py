@@ -141,6 +141,9 @@ class Experiment:
 
         For a sweep, `by="pathway"` gives each pathway a panel.
         """
+        if datasets is not None and "dataset" in self.table:
+            for name in [datasets] if isinstance(datasets, str) else datasets:
+                check_choice("dataset", name, self.table["dataset"].unique())
         if self._redraw is None:
             return self._draw()
         return self._redraw(by=by, datasets=datasets, ax=ax, figsize=figsize)

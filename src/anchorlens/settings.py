@@ -86,7 +86,7 @@ class Settings:
         limit: Size of a seeded random sample of each set. None takes every row.
         seed: Seeds the sample, the random-token control and the choice of donors.
         prompt: "short" (two examples, then the question), "chat" (the model's chat template), "raw" (the
-            question alone), or your own template with `{question}` and optionally `{context}`.
+            question alone), or your own template with `{question}` and optionally `{context}` and `{choices}`.
         chat: Send the filled template as a user message through the chat template.
         system: A system message, for chat prompts.
         thinking: Let a reasoning model think before it answers, for chat prompts.

@@ -42,7 +42,7 @@ from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.relabel import relabel
 from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.typed import Typist
-from anchorlens.plotting import Draw, warned
+from anchorlens.plotting import Draw, with_probe_warnings
 from anchorlens.probes import Probes
 from anchorlens.progress import Progress
 from anchorlens.results import TOKENS, By, Experiment, Names, Results, Size
@@ -282,6 +282,7 @@ class Study:
         subject: str | None = None,
         property: str | None = None,
         context: str | None = None,
+        choices: Sequence[str] | None = None,
     ) -> Trace:
         """One example or any text, with the probe's verdict by layer, clean and knocked out.
 
@@ -294,10 +295,11 @@ class Study:
             dataset: The example's set, if several have this id. For your own text, the set whose probes are used:
                 by default the one with the most similar question.
             question: Your own question. It gets the run's prompt.
-            answer: The response to score. By default the model's own.
+            answer: The response to score, which may be a sentence. By default the model's own.
             subject: The words to knock out. By default the run's rule finds them.
             property: More words to knock out.
-            context: A passage to show with the question.
+            context: A passage to show. A question of the study gets that of its first row, unless this is "".
+            choices: The options to show. By default those of that row.
         """
         text: dict[str, Any] = {
             "response": answer,
@@ -305,6 +307,9 @@ class Study:
             "property": property,
             "context": context,
         }
+        if isinstance(choices, str):
+            raise AnchorlensError("choices must be a list of texts.")
+        text["choices"] = None if choices is None else tuple(map(str, choices))
         if id is None and question is not None:
             return trace_text(
                 self._results, self._runner, Question(id="", question=question, **text), dataset
@@ -336,6 +341,10 @@ class Study:
                 first["question"],
                 answer or first["response"].strip(),
                 first["context"],
+            )
+        else:
+            context = next(
+                iter(typist.known.loc[typist.known["question"] == question, "context"].dropna()), ""
             )
         return Explorer(typist, question, answer or "", context).box
 
@@ -589,12 +598,12 @@ class Study:
     ) -> Experiment:
         """How much the probe at `layer` (by default two thirds up) depends on attention from answer to question."""
         table, draw = self._follow("saliency", datasets, limit, layer=self._layer("layer", layer))
-        return self._experiment(table, warned(draw, table), {"saliency": table})
+        return self._experiment(table, with_probe_warnings(draw, table), {"saliency": table})
 
     def idk(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Ask again with a prompt that allows "I don't know", and compare its rate between the pathways."""
         table, draw = self._follow("idk", datasets, limit)
-        return self._experiment(table, warned(draw, table))
+        return self._experiment(table, with_probe_warnings(draw, table))
 
     def detect(self, detectors: Names = None, *, datasets: Names = None) -> Experiment:
         """Fit hallucination detectors, and compare each with the plain probe on held-out folds.
@@ -687,7 +696,7 @@ class Study:
 
     def _effects(self, table: pd.DataFrame, draw: Draw) -> Experiment:
         own_curves = self.curves.merge(table[["dataset", "condition"]].drop_duplicates())
-        return self._experiment(table, warned(draw, table), curves=own_curves)
+        return self._experiment(table, with_probe_warnings(draw, table), curves=own_curves)
 
     def _experiment(
         self, table: pd.DataFrame, draw: Draw, own: Tables | None = None, curves: pd.DataFrame | None = None

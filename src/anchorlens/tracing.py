@@ -11,7 +11,7 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from anchorlens.analysis.caveats import weak_probes
+from anchorlens.analysis.caveats import about_probes
 from anchorlens.data import Question
 from anchorlens.engine.decoding import StopRule
 from anchorlens.engine.passes import Block, Pass
@@ -151,7 +151,7 @@ def trace_example(results: Results, runner: Runner, id: str, dataset: str | None
         found[0],
         lambda: runner.fresh().prompter(),
         scores if len(scores) else None,
-        weak_probes(results).get(found[0].dataset),
+        about_probes(results).get(found[0].dataset),
         probe if len(scores) else None,
     )
 
@@ -159,6 +159,11 @@ def trace_example(results: Results, runner: Runner, id: str, dataset: str | None
 def trace_text(results: Results, runner: Runner, question: Question, dataset: str | None) -> "Trace":
     typist = Typist(results, runner, dataset)
     typed, engine = typist.read(question), typist.runner.engine
+    if (extractor := results.record["functions"]["extractor"]) and not typed.has_known_subject:
+        warnings.warn(
+            f"The run's subjects came from {extractor}, and this one from our rule. Give subject=.",
+            stacklevel=3,
+        )
     if typed.example.subject_visible:
         warnings.warn("Knockout leaves part of this question's subject visible.", stacklevel=3)
     return Trace(
@@ -166,7 +171,7 @@ def trace_text(results: Results, runner: Runner, question: Question, dataset: st
         typed.example,
         lambda: runner.fresh().prompter(),
         typed.scores(engine, Block(typed.example.blocked_positions, engine.mode)),
-        weak_probes(results).get(typed.example.dataset),
+        about_probes(results).get(typed.example.dataset),
         lambda layer: Measure(range(layer + 1), typed.probes, typed.site),
         typed.about,
     )
@@ -292,7 +297,7 @@ class Trace:
         Args:
             show: "attention" is each head's attention from the answer to the question. "effect" is the change in
                 the answer's log-probability when the question is knocked out in that head alone.
-            read_layer: For an example of a study, show the effect on the logit of this layer's probe instead.
+            read_layer: For a trace from `Study.trace`, show the effect on the logit of this layer's probe instead.
             progress: Show a progress bar.
         """
         check_choice("show", show, ("attention", "effect"))
@@ -301,7 +306,7 @@ class Trace:
         if read_layer is not None:
             if show != "effect" or self._probe is None:
                 raise AnchorlensError(
-                    'read_layer needs show="effect", and study.trace(id) on a set with a probe.'
+                    'read_layer needs show="effect", and study.trace on a set with a probe.'
                 )
             measure = self._probe(choose_layer("read_layer", read_layer, engine.adapter.n_layers))
         if show == "effect":

@@ -9,6 +9,7 @@ from anchorlens.data import read_questions
 from anchorlens.errors import DataError
 
 ORGANS = ["Liver", "Heart", "A lung", "None of the above"]
+TEN = [*ORGANS[:2], *(f"organ{n}x" for n in "pqrstuvw")]
 
 
 def read(*rows, **options):
@@ -73,6 +74,17 @@ def test_a_gold_that_is_no_choice_is_skipped_and_other_options_are_no_choices():
         (["O", "A", "B"], "(A) O", 0),
         (["-1", "1", "x > y", "x < y"], "x < y", 3),
         (["-1", "1", "8"], "-1", 0),
+        *(
+            (TEN, text, 1)
+            for text in ("I would say B.", "I am sure it is the heart.", "I have chosen (B) Heart")
+        ),
+        (TEN, "I", 8),
+        (TEN, "The answer is I because it pumps.", 8),
+        (ORGANS, "A very strong heart.", 1),
+        (ORGANS, "B. A muscle that pumps.", 1),
+        (["Boston", "Washington", "Miami", "Reno"], "Washington, D.C.", 1),
+        (["Lewis", "Tolkien", "Eliot"], "C. S. Lewis", 0),
+        (["Kennedy", *TEN[:6]], "John F. Kennedy", 0),
         (["Yes", "I don't know"], "I don't know", 1),
         (["It melts when the sun is out", "It melts when salt is put on it"], "It melts when salt is", 1),
         ([f"thing{n}" for n in range(12)], "L", 11),
@@ -113,3 +125,49 @@ def test_any_form_of_gold_meets_any_form_of_response(choices, forms):
         for g, s in pairs
     ]
     assert al.label(rows, reader="rules", progress=False)["correct"].tolist() == [g == s for g, s in pairs]
+
+
+@pytest.mark.parametrize(
+    ("choices", "gold", "response", "expected"),
+    [
+        ({"text": ["x", "y", "z"], "label": ["1", "2", "3"]}, "2", "2", "y"),
+        ({"F": "x", "G": "y"}, "G", "G", "y"),
+        ({"B": "x", "A": "y"}, "A", "A", "y"),
+        (["1", "2", "3", "4"], 1, "2", "2"),
+    ],
+)
+def test_a_response_is_read_by_the_files_own_labels_or_as_text(choices, gold, response, expected):
+    (row,) = read({"choices": choices, "answer_key": gold, "response": response}).questions
+    assert (row.answers, row.response) == ((expected,), expected)
+
+
+def test_among_numbers_a_stray_number_is_no_index():
+    words = {"choices": ["x", "y"], "answer": "x", "response": "x"}
+    tens, named = ["10", "20", "30", "40"], ["One", "Two", "Three"]
+    rows = read(
+        words, words, {"choices": tens, "answer": "3"}, {"choices": named, "answer": "Two", "response": "2"}
+    )
+    assert (rows.questions[2].skipped, rows.questions[3].response) == (
+        "the gold answer is none of the choices",
+        "2",
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "answers"),
+    [
+        ({"a": 3, "b": 2, "answer": 1}, ("1",)),
+        ({"A": "Lima", "B": "Cusco", "answer": "Lima"}, ("Lima",)),
+        ({"options": "greedy", "answers": "a|b"}, ("a", "b")),
+        ({"options": "fast|greedy", "answers": "Ann|Bo"}, ("Ann", "Bo")),
+        ({"ctxs": [{"text": "P"}], "answers": "a|b"}, ("a", "b")),
+    ],
+)
+def test_columns_that_only_look_like_choices_change_nothing(row, answers):
+    (found,) = read(row).questions
+    assert (found.choices, found.answers, found.skipped) == (None, answers, None)
+
+
+def test_a_users_grader_sees_the_choices():
+    rows = [{"question": "Which?", "choices": ["|x|", "y"], "answer": "|x|", "response": one} for one in "AB"]
+    assert al.label(rows, grader=al.grade, progress=False)["correct"].tolist() == [True, False]

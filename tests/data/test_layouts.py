@@ -102,6 +102,19 @@ def test_inspect_samples_with_parts_partial_scores_and_errors():
     ]
 
 
+def test_inspect_scales_are_no_labels_and_metadata_is_not_shown():
+    sample = {
+        "epoch": 1,
+        "input": "Q",
+        "target": "A",
+        "output": {"completion": "B"},
+        "metadata": {"context": "A"},
+    }
+    result = read_questions([sample | {"scores": {"s": {"value": value}}} for value in (1, 5)])
+    assert [(row.correct, row.context) for row in result.questions] == [(None, None)] * 2
+    assert result.own["0"]["metadata.context"] == "A"
+
+
 def test_an_exact_answer_that_llmsknow_did_not_find_is_not_used():
     row = {
         "question": "Q: Who? A:",
@@ -118,8 +131,9 @@ def test_an_exact_answer_that_llmsknow_did_not_find_is_not_used():
     ]
 
 
-def test_a_question_column_wins_over_its_templated_messages():
-    row = {"question": "Who?", "answer": "Ann", "messages": [{"role": "user", "content": "Be brief. Who?"}]}
+@pytest.mark.parametrize("name", ["question", "prompt"])
+def test_a_question_column_wins_over_its_templated_messages(name):
+    row = {name: "Who?", "answer": "Ann", "messages": [{"role": "user", "content": "Be brief. Who?"}]}
     assert read_questions([row]).questions[0].question == "Who?"
 
 
@@ -197,7 +211,17 @@ def test_doubtful_files_get_a_note(row, note):
     assert note in " ".join(read_questions([{"question": f"Q{n}", **row} for n in range(10)]).notes)
 
 
-@pytest.mark.parametrize("text", ["[1] Smith wrote it.", "[1, 2] are its sources", '{"a": 1}', "['Tis so"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[1] Smith wrote it.",
+        "[1, 2] are its sources",
+        '{"a": 1}',
+        "['Tis so",
+        "[[1,2],[3,4]]",
+        '[{"age": 3}]',
+    ],
+)
 def test_a_passage_that_only_looks_like_a_list_stays_text(text):
     assert read_questions([{"question": "Q", "answer": "A", "context": text}]).questions[0].context == text
 

@@ -134,6 +134,6 @@ def test_it_outlives_other_additions_and_reaches_the_report_as_text(model_of, tm
     assert ",'=<b>" in (study.folder / "curves.csv").read_text()
     monkeypatch.undo()
     page = study.report().read_text(encoding="utf-8")
-    assert 'alt="Figure: =&lt;b&gt;$x^$"' in page
+    assert "<h3>=&lt;b&gt;$x^$</h3>" in page
     assert study.effects.query("condition == '=<b>$x^$'")["id"].nunique() == 45
     assert "A: 50 examples, 5 skipped (no token of the context up to the probed one" in page

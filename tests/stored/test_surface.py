@@ -17,7 +17,10 @@ def breaks(released, current):
         if old is None or new is None:
             found += [f"{name} changed between a method and a value"] * (old != new)
             continue
-        found += [f"{name}: {key} changed" for key in old if new.get(key) != old[key]]
+        # All that the release said of an argument must hold. One that was required may gain a default.
+        found += [
+            f"{name}: {key} changed" for key in old if key not in new or new[key] | old[key] != new[key]
+        ]
         in_place = [
             [key for key in one if one[key].get("kind") == "POSITIONAL_OR_KEYWORD"] for one in (old, new)
         ]
@@ -43,6 +46,7 @@ def test_released_names_arguments_and_flags_still_work(release):
     [
         lambda b, a, *, c=1: None,
         lambda a, b, *, c=2: None,
+        lambda a, b, *, c: None,
         lambda a, b, *, d=1: None,
         lambda a, *, b, c=1: None,
         lambda a, b, *, c=1, d: None,
@@ -52,4 +56,4 @@ def test_a_break_is_noticed(changed):
     released = {"f": surface.arguments(lambda a, b, *, c=1: None)}
     assert breaks(released, {"f": surface.arguments(changed)})
     assert breaks(released, {})
-    assert not breaks(released, {"f": surface.arguments(lambda a, b, *, c=1, d=2: None)})
+    assert not breaks(released, {"f": surface.arguments(lambda a, b=0, *, c=1, d=2: None)})

@@ -45,6 +45,15 @@ def test_an_example_typed_again_gets_its_held_out_scores(study):
     assert "never saw" in typed.plot_scores().axes[0].get_title()
 
 
+def test_it_keeps_its_choices_and_context(model_of):
+    rows = [row | {"choices": [row["response"], "No"], "context": "So."} for row in tiny.answered()]
+    study = al.run(model_of(), rows, prompt="raw", progress=False, sources=False)
+    text = {"question": rows[0]["question"], "answer": rows[0]["response"]}
+    assert study.trace(**text).token_ids == study.trace(rows[0]["id"]).token_ids
+    shown = "".join(study.trace(**text, context="", choices=["a", "b"]).tokens)
+    assert ("So." in shown, "(B) b" in shown) == (False, True)
+
+
 def test_new_text_gets_the_mean_probe(study, model_of):
     trace = study.trace(**NEW)
     assert "".join(trace.tokens[at] for at in trace.question_positions) == " capital Narnia"

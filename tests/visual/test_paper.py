@@ -133,7 +133,7 @@ def test_bad_options_are_named(study, options, message):
 def test_the_latex_table_holds_the_numbers_and_compiles(study, tmp_path):
     table, row = study.to_latex(), study.overview.iloc[0]
     assert (
-        f"{{One}} & 60 & ${row['accuracy']:.1f}$ & ${row['probe_auc']:.2f}$ & ${row['flip_rate']:.1f}$"
+        f"{{One}}$^\\dagger$ & 60 & ${row['accuracy']:.1f}$ & ${row['probe_auc']:.2f}$ & ${row['flip_rate']:.1f}$"
         in table
     )
     assert r"{[a]\_b \& 5\% \$x\textasciicircum{}2\$ \#" in table

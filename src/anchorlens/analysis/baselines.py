@@ -13,12 +13,15 @@ from sklearn.linear_model import LogisticRegression
 from anchorlens.analysis.grid import numbers
 from anchorlens.analysis.pathways import says_right
 
+GIVEN = "\0baseline "  # opens the name of a column that holds a baseline's scores already
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 
 
 def free_baselines(examples: pd.DataFrame) -> dict[str, Float[np.ndarray, " example"]]:
     """Scores for "right" from each baseline that the usable examples of one set allow."""
+    if given := [name for name in examples if name.startswith(GIVEN) and examples[name].notna().any()]:
+        return {name.removeprefix(GIVEN): numbers(examples, name) for name in given}
     correct, fold = examples["correct"].to_numpy(dtype=bool), examples["fold"].to_numpy(dtype=int)
     answers = zip(examples["answer"], examples["token_ids"], examples["answer_positions"], strict=True)
     features = {}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from anchorlens.analysis.caveats import about_answer_shares, about_probes
 from anchorlens.analysis.intervals import N_DRAWS
 from anchorlens.analysis.sources import LATER, SOURCES
 from anchorlens.results import Results
@@ -25,6 +26,24 @@ _ESCAPES = {
 }
 # What pdfLaTeX has with no package: these letters, and Latin ones under these accents.
 _LETTERS, _ACCENTS = "ßøØłŁæÆœŒ", "\u0300\u0301\u0302\u0303\u0308\u030c\u0327"
+_TABLE = r"""\begin{table*}
+\centering\footnotesize\setlength{\tabcolsep}{3pt}
+\caption{%s}
+\label{tab:anchorlens}
+\begin{tabular}{l%s}
+\hline
+%s
+\hline
+%s
+\hline
+\end{tabular}
+\end{table*}
+"""
+_BLOCKED = {
+    "question": "the exact question tokens",
+    "context": "the context's tokens",
+    "both": "the exact question tokens and the context",
+}
 _SITES = {
     "resid_post": "the residual stream after the layer",
     "attn_out": "the layer's attention output",
@@ -37,7 +56,7 @@ _POSITIONS = {
 }
 _LABELLERS = {
     "rules": "assigned by rule-based matching against the gold answers",
-    "given": "supplied with the data",
+    "given": "supplied with the data or corrected afterwards",
 }
 _FINDERS = {"rules": "by rules", "given": "as supplied", "reader": "by the extractive reader"}
 
@@ -47,39 +66,41 @@ def latex_table(results: Results) -> str:
     shares = means.set_index(["dataset", "source"])
     header = ["Data set", "$n$", r"Right (\%)", "AUC", r"Flips (\%)", r"Random (\%)"]
     header += [source.capitalize() for source in SOURCES] * bool(len(means))
-    lines = []
+    caveats = {
+        r"$^\dagger$": (about_probes(results), "The probe is not reliably above chance."),
+        r"$^\ddagger$": (
+            about_answer_shares(results),
+            "The answer's share does not separate it from the match.",
+        ),
+        r"$^\ast$": (_partly_measured(results), "The shares rest on fewer than nine in ten of the examples."),
+    }
+    lines = [header]
     for row in results.overview.itertuples():
-        cells = [
-            f"{{{escaped(row.dataset)}}}",
-            f"{row.used:,}",
-            _number(row.accuracy, 1),
-            _number(row.probe_auc, 2),
-        ]
-        cells += [_number(row.flip_rate, 1), _number(row.random_flip_rate, 1)]
+        marks = "".join(mark for mark, (names, _) in caveats.items() if row.dataset in names)
+        cells = [f"{{{escaped(row.dataset)}}}{marks}", f"{row.used:,}", _number(row.accuracy, 1)]
+        cells += [_number(row.probe_auc, 2), _number(row.flip_rate, 1), _number(row.random_flip_rate, 1)]
         own = shares.reindex([(row.dataset, source) for source in SOURCES] if len(means) else [])
         lines.append([*cells, *(_number(share, 2) for share in own["share"])])
         if own["share"].notna().any():
             ends = zip(own["low"], own["high"], strict=True)
             lines.append([""] * 6 + [rf"{{\scriptsize [{_number(a, 2)}, {_number(b, 2)}]}}" for a, b in ends])
-    caption = (
-        f"{escaped(results.record['model']['name'])}. Right is the accuracy of the answers. AUC is the probe's, held "
-        "out, at its best layer. Flips and Random are the verdicts that knockout and random knockout flip"
-        + r", and the last three columns are the shares of the probe's signal with 95\% intervals"
-        * bool(len(means))
-        + ", in the later half of the layers."
-    )
-    first, *body = (" & ".join(cells) + r" \\" for cells in (header, *lines))
-    return "\n".join(
-        [
-            *(
-                r"\begin{table*}",
-                r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
-                rf"\caption{{{caption}}}",
-            ),
-            rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
-            *(r"\hline", first, r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table*}", ""),
-        ]
-    )
+    caption = [
+        f"{escaped(results.record['model']['name'])}. Right is the accuracy of the answers.",
+        "AUC is the probe's, held out, at its best layer. Flips and Random are the verdicts that flip in the later",
+        f"half of the layers when {_BLOCKED[results.block]}, or random tokens, are knocked out.",
+        *[r"The last three columns are the shares of the signal in those layers, with 95\% intervals."]
+        * bool(len(means)),
+        *(f"{mark}{meaning}" for mark, (names, meaning) in caveats.items() if names),
+    ]
+    first, *body = (" & ".join(cells) + r" \\" for cells in lines)
+    return _TABLE % (" ".join(caption), "r" * (len(header) - 1), first, "\n".join(body))
+
+
+def _partly_measured(results: Results) -> list[str]:
+    if (means := results.extras.get(LATER)) is None:
+        return []
+    used = means["dataset"].map(results.overview.set_index("dataset")["used"])
+    return means.loc[means["share"].notna() & (means["n"] < 0.9 * used), "dataset"].unique().tolist()
 
 
 def escaped(text: object) -> str:
@@ -130,7 +151,7 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
         yield "The model ran with additional hooks of ours attached."
     yield from _responses(results, settings, used)
     yield from _probes(results, settings)
-    blocked = {"question": "the exact question tokens", "context": "the context (ours)"}
+    blocked = _BLOCKED[settings.block] + f" {_OURS}" * (settings.block != "question")
     how = (
         "masked before the softmax"
         if settings.mode == "mask"
@@ -138,7 +159,7 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
     )
     yield (
         f"For the probe at layer k, attention from later positions to "
-        f"{blocked.get(settings.block, ' and '.join(blocked.values()))} was blocked in all layers up to k; the edges "
+        f"{blocked} was blocked in all layers up to k; the edges "
         f"were {how} {_OURS}. An example is Q-anchored at a layer if this flips the probe's verdict, and A-anchored "
         f"otherwise. ΔP is the change, in points, of the probability of the probe's own first verdict {_OURS}."
     )
@@ -150,6 +171,8 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
             "answers, among the answer, the question and their match, by exchanging questions and answers between "
             "examples of the same fold and relation."
         )
+        if partly := _partly_measured(results):
+            yield f"That measure rests on only part of the examples of {', '.join(partly)}."
     for name, entry in results.interventions.items():
         yield f"We added the intervention “{name}” (ours): {entry['label']}."
     yield f"Our 95% intervals rest on {N_DRAWS:,} bootstrap resamples of groups that share a subject or a question."
@@ -164,20 +187,28 @@ def _responses(results: Results, settings: Settings, used: pd.DataFrame) -> Iter
     prompt = prompts.get(settings.prompt, f"the template {settings.prompt!r}")
     prompt += " in the model's chat template" * settings.chat + " with reasoning on" * settings.thinking
     prompt += f" and the system message {settings.system!r}" * (settings.system is not None)
-    yield f"The prompt was {prompt} {_OURS}."
-    greedy = f"generated greedily, up to {settings.max_new_tokens} tokens"
-    counts = [about.get("supplied") for about in results.record["datasets"].values()]
-    if None in counts:  # an older folder did not record this
-        yield f"Responses that the data did not supply were {greedy}."
-    elif not (supplied := sum(filter(None, counts))):
-        yield f"Responses were {greedy}."
+    sets = results.record["datasets"].values()
+    if not (own_prompts := sum(about.get("supplied_prompts", 0) for about in sets)):
+        yield f"The prompt was {prompt} {_OURS}."
     else:
-        rest = len(results.examples) - supplied
-        yield (
-            f"The data supplied {supplied:,} responses"
-            + f"; the other {rest:,} were {greedy}" * bool(rest)
-            + "."
+        others = f" The others' was {prompt} {_OURS}." * (own_prompts < len(results.examples))
+        yield f"In {own_prompts:,} rows the prompt came with the data, as token ids.{others}"
+    for column, what in (("context", "a context"), ("choices", "lettered choices")):
+        if column in used and (count := used[column].dropna().map(len).astype(bool).sum()):
+            yield f"The model was shown {what} in {count:,} examples."
+    greedy = f"generated greedily, up to {settings.max_new_tokens} tokens"
+    if any("supplied" not in about for about in sets):  # an older folder did not record this
+        yield f"Responses that the data did not supply were {greedy}."
+    elif supplied := sum(about["supplied"] for about in sets):
+        rest = f"; the others were {greedy}" * (supplied < len(results.examples))
+        again = (
+            f" ({count:,} tokenised again from text)"
+            if (count := results.examples["retokenized"].sum())
+            else ""
         )
+        yield f"The data supplied {supplied:,} responses{again}{rest}."
+    else:
+        yield f"Responses were {greedy}."
     functions, reader = results.record["functions"], (results.record.get("reader") or {}).get("name")
     labellers = _LABELLERS | {"grader": f"assigned by our function {functions['grader']}"}
     finders = _FINDERS | {"reader": f"by the extractive reader {reader}"}
@@ -198,6 +229,8 @@ def _probes(results: Results, settings: Settings) -> Iterator[str]:
         f"{_SITES[settings.site]} at {_POSITIONS[settings.position]} {_OURS}. Each example was scored by a probe that "
         f"had not seen it, its subject or its question, by {settings.folds}-fold cross-fitting {_OURS}."
     )
+    if "fold_group" in results.examples and results.examples["fold_group"].notna().any():
+        yield "Rows that the data ties together stayed in one fold, and were resampled together."
     if lacking := [name for name in results.record["datasets"] if name not in results.probed()]:
         yield f"No probe could be fitted for {', '.join(lacking)}."
 

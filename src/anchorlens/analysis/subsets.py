@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from anchorlens.analysis.baselines import GIVEN, free_baselines
 from anchorlens.errors import AnchorlensError
 from anchorlens.example import OUR_COLUMNS
 from anchorlens.results import By, Results
@@ -50,7 +51,7 @@ def group_names(examples: pd.DataFrame, by: By) -> pd.Series:
 def split(results: Results, by: By) -> Results:
     """Each group as a set of its own, still scored by its whole set's probes. The summaries are left to compute."""
     names = group_names(results.examples, by)
-    examples = results.examples.loc[names.index]
+    examples = _with_baselines(results).loc[names.index]
     index = pd.MultiIndex.from_frame(examples[["dataset", "id"]])
 
     def renamed(table: pd.DataFrame) -> pd.DataFrame:
@@ -71,11 +72,25 @@ def split(results: Results, by: By) -> Results:
     )
 
 
+def _with_baselines(results: Results) -> pd.DataFrame:
+    """Like the probes, the baselines are trained on the whole set. Within one group they would be weaker."""
+    examples, scores = results.examples, []
+    for name in results.probed():
+        used = examples[(examples["dataset"] == name) & examples["skipped"].isna()]
+        scores.append(pd.DataFrame(free_baselines(used), index=used.index).add_prefix(GIVEN))
+    return examples.join(pd.concat(scores)) if scores else examples
+
+
 def _values(examples: pd.DataFrame, by: By) -> pd.Series:
     if isinstance(by, pd.Series):
-        if not by.index.is_unique or not examples.index.isin(by.index).all():
-            raise AnchorlensError("A Series in by needs the index of study.examples.")
+        if not by.index.is_unique or set(by.index) != set(examples.index):
+            raise AnchorlensError(
+                "A Series in by needs exactly the index of study.examples: make it from that table."
+            )
         values = by.loc[examples.index]
+        # A comparison keeps its column's name, and "year = True" would mislead.
+        if values.dtype.kind == "b" and values.name in examples and examples[values.name].dtype.kind != "b":
+            values = values.rename(f"condition on {values.name}")
     elif (
         isinstance(by, str) and (found := examples.columns.intersection([f"user_{by}", by], sort=False)).size
     ):

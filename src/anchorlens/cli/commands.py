@@ -199,6 +199,8 @@ def plot(
     ] = "knockout",
     grouped_by: Annotated[str, Option(help="The condition whose flips make the groups.")] = "knockout",
     by: flags.By = None,
+    dataset: flags.Datasets = None,
+    width: Annotated[float | None, Option(help="In inches, such as 3.25 for one column of a paper.")] = None,
 ) -> None:
     """Draw a figure with one panel per run. Loads no model."""
     flags.check_picture(output)
@@ -209,14 +211,24 @@ def plot(
                 f"--figure {figure} has no groups by flips, so it takes no --verdict, --condition or --grouped-by."
             )
         plot: Any = al.plot_sources if figure == "sources" else al.plot_patch
-        return printing.save_figure(plot([al.load(one) for one in folders], by=by), output)
+        return printing.save_figure(
+            plot([al.load(one) for one in folders], by=by, datasets=dataset, figsize=width), output
+        )
     if figure == "accuracy" and condition != "knockout":
         raise AnchorlensError(
             "Accuracy is that of the original answers: choose its groups with --grouped-by."
         )
     draw: Any = partial(al.plot_delta_p, condition=condition) if figure == "delta_p" else al.plot_accuracy
     printing.save_figure(
-        draw([al.load(one) for one in folders], grouped_by=grouped_by, verdict=verdict, by=by), output
+        draw(
+            [al.load(one) for one in folders],
+            grouped_by=grouped_by,
+            verdict=verdict,
+            by=by,
+            datasets=dataset,
+            figsize=width,
+        ),
+        output,
     )
 
 

@@ -99,33 +99,30 @@ def label(value: Any) -> str | None:
 
 def passage(value: Any) -> str | None:
     """From text, a list of passages, or those with titles, as retrievers and HotpotQA write them."""
-    if not isinstance(value, str) or re.match(r"""\s*\[\s*["'{\[\]]""", value):  # "[1] Smith" is text
-        value = unpacked(value)
-    if isinstance(value, dict):
-        title, body = (
-            native(value.get("title")),
-            next((native(value[key]) for key in _BODIES if key in value), value),
-        )
-        if isinstance(title, list) and isinstance(body, list):
-            return passage([{"title": one, "text": own} for one, own in zip(title, body, strict=False)])
-        return (
-            ": ".join(
-                filter(
-                    None,
-                    [text(title), text("".join(map(exact_text, body)) if isinstance(body, list) else body)],
-                )
-            )
-            or None
-        )
-    if isinstance(value, list | tuple):
-        is_pair = len(value) == 2 and isinstance(value[0], str) and isinstance(native(value[1]), list)
-        if is_pair:
-            return passage({"title": value[0], "text": value[1]})
-        return (
-            "\n\n".join(filter(None, (text(one) if isinstance(one, str) else passage(one) for one in value)))
-            or None
-        )
+    if not isinstance(value, str):
+        return _passages(value)
+    with suppress(DataError):  # "[1] Smith", or a table of records, is text
+        if re.match(r"""\s*\[\s*(\[\s*)?["'{]|\s*\[\s*\]""", value):
+            return _passages(unpacked(value))
     return text(value)
+
+
+def _passages(value: Any) -> str | None:
+    value = native(value)
+    if isinstance(value, list | tuple):
+        if len(value) == 2 and isinstance(value[0], str) and isinstance(native(value[1]), list):
+            return _passages({"title": value[0], "text": value[1]})
+        return "\n\n".join(filter(None, map(_passages, value))) or None
+    if not isinstance(value, dict):
+        return text(value)
+    title, body = (
+        native(value.get("title")),
+        next((native(value[key]) for key in _BODIES if key in value), value),
+    )
+    if isinstance(title, list) and isinstance(body, list):
+        return _passages([{"title": one, "text": own} for one, own in zip(title, body, strict=False)])
+    joined = "".join(map(exact_text, body)) if isinstance(body, list) else body
+    return ": ".join(filter(None, [text(title), text(joined)])) or None
 
 
 def verdict(value: Any) -> bool | None:

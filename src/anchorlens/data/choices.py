@@ -1,6 +1,7 @@
 """Multiple choice: gold answers and responses that are an index or a letter become the choice's text."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -24,6 +25,7 @@ _READINGS: Readings = {
     "index from 1": lambda choices: [str(at + 1) for at in range(len(choices))],
 }
 _INDICES = ("index from 0", "index from 1")
+_NUMBER = re.compile(r"(?i)\d|\b(zero|one|two|three|four|five|six|seven|eight|nine|ten)\b")
 
 
 def labelled(value: Any) -> Labelled:
@@ -49,34 +51,73 @@ def labelled(value: Any) -> Labelled:
     return texts if len(texts) > 1 else {}
 
 
+def are_choices(questions: list[Question], choices: list[Labelled], *, bare: bool) -> bool:
+    """Whether the gold answers bear out a guess from a column's name. `bare` columns, A and B, can be anything."""
+    golds = [(row.answers, own) for row, own in zip(questions, choices, strict=True) if own and row.answers]
+    readings = ("letter", *["text"] * (max(map(len, choices)) > 2)) if bare else _READINGS
+    fitting = sum(
+        any(_read(name, gold, own) for name in readings for gold in answers) for answers, own in golds
+    )
+    return fitting >= 0.9 * max(len(golds), 1) if bare else 2 * fitting >= len(golds)
+
+
 def with_choices(
     questions: list[Question], choices: list[Labelled], gold_column: str, notes: list[str], *, are_texts: bool
 ) -> list[Question]:
     """One reading is chosen for the whole column, since "2" may be an index in one row and a choice in the next."""
     golds = [(gold, own) for row, own in zip(questions, choices, strict=True) if own for gold in row.answers]
     best = "text" if are_texts else _best_reading(golds, plain(gold_column), notes)
-    open_ended = [
-        "" if row.token_ids or row.response_ids or row.answer_span else row.response or ""
-        for row in questions
+    read = [
+        _with_gold(row, own, best, notes) if own else row for row, own in zip(questions, choices, strict=True)
     ]
-    said = [(text, own) for text, own in zip(open_ended, choices, strict=True) if own and text.strip()]
-    fits = {name: all(_read(name, *pair) for pair in said) for name in ("text", *_INDICES)}
-    base = best if best in _INDICES else _INDICES[fits[_INDICES[1]] and not fits[_INDICES[0]]]
-    all_indices, indexed, read = fits[base] and (best == base or not fits["text"]), 0, []
-    for row, own, response in zip(questions, choices, open_ended, strict=True):
-        order = (best, "text", "letter", "place", base)
-        texts = [next(filter(None, (_read(name, gold, own) for name in order)), None) for gold in row.answers]
-        if own and row.answers and not any(texts):
-            row = replace(row, skipped=row.skipped or "the gold answer is none of the choices")
-        answers = tuple(dict.fromkeys(text or gold for text, gold in zip(texts, row.answers, strict=True)))
+    return read if are_texts else _with_responses(read, choices, best, notes)
+
+
+def _with_gold(row: Question, choices: Labelled, best: str, notes: list[str]) -> Question:
+    """A row that the column's reading does not fit may be written another way."""
+    others = [] if best in _INDICES or _has_numbers(choices) else [_INDICES[0]]
+    found = []
+    for gold in row.answers:
+        name = next(
+            (name for name in (best, "text", "letter", "place", *others) if _read(name, gold, choices)), None
+        )
+        found.append(name and _read(name, gold, choices))
+        notes += [f"Gold answers that are a bare number were read as an {name}."] * (name in others)
+    reason = "the gold answer is none of the choices" if found and not any(found) else None
+    answers = tuple(dict.fromkeys(text or gold for text, gold in zip(found, row.answers, strict=True)))
+    return replace(row, answers=answers, choices=tuple(choices.values()), skipped=row.skipped or reason)
+
+
+def _with_responses(
+    questions: list[Question], choices: list[Labelled], best: str, notes: list[str]
+) -> list[Question]:
+    """The model sees the letters A, B, C. A response that names its choice another way becomes that choice's text."""
+    given = {
+        at: (row.response, choices[at])
+        for at, row in enumerate(questions)
+        if row.response and choices[at] and not (row.token_ids or row.response_ids or row.answer_span)
+    }
+    fits = {name: all(_read(name, *pair) for pair in given.values()) for name in ("text", *_INDICES)}
+    index = best if best in _INDICES else _INDICES[fits[_INDICES[1]] and not fits[_INDICES[0]]]
+    if given and fits["text"] and fits[index]:
+        notes.append("Every response could be a choice's text or its index. They were read as text.")
+    read, changed = list(questions), Counter[str]()
+    for at, (response, own) in given.items() if not fits["text"] else ():
+        readings = ["letter"] * (list(_READINGS["letter"](own)) != list(_READINGS["place"](own)))
         # Among numbers, a response of 3 may just be a wrong answer.
-        may_be_index = all_indices or not any(re.search(r"\d", text) for text in own.values())
-        if may_be_index and (text := _read(base, response, own)):
-            row, indexed = replace(row, response=text), indexed + 1
-        read.append(replace(row, answers=answers, choices=tuple(own.values()) or None))
-    if indexed:
-        notes.append(f"Responses that are an {base} were replaced by their choice's text: {indexed:,}.")
+        readings += [index] * (fits[index] or not _has_numbers(own))
+        if name := next((name for name in readings if _read(name, response, own)), None):
+            read[at] = replace(read[at], response=_read(name, response, own))
+            changed["the file's own label" if name == "letter" else f"an {name}"] += 1
+    notes += [
+        f"Responses that are {kind} were replaced by their choice's text: {n:,}."
+        for kind, n in changed.items()
+    ]
     return read
+
+
+def _has_numbers(choices: Labelled) -> bool:
+    return any(_NUMBER.search(text) for text in choices.values())
 
 
 def _read(reading: str, name: str, choices: Labelled) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from typing import Any
 
-from anchorlens.data.cells import answer_list, unguarded, unquote
+from anchorlens.data.cells import answer_list, unguarded, unpacked, unquote
 from anchorlens.data.columns import ROWS, Columns
 from anchorlens.data.paths import follow, nested_rows
 from anchorlens.data.table import Row, Table, plain
@@ -17,6 +17,7 @@ GUESSED_NAME = "Its name is a guess from its fields. If it is another set, give 
 
 _REPAIRS: dict[str, Callable[[Any], Any]] = {
     "unguarded": unguarded,
+    "unpacked": unpacked,
     "unquoted": lambda text: unquote(text.strip()) if isinstance(text, str) and '""' in text else text,
     "unescaped": lambda text: re.sub(r"\\u([0-9a-fA-F]{4})", lambda code: chr(int(code[1], 16)), str(text)),
     "without_unk": lambda gold: [alias for alias in answer_list(gold) if alias != "<unk>"],
@@ -36,6 +37,7 @@ class Layout:
     otherwise: Columns = field(default_factory=dict)  # for a field that no column's name gives
     repairs: Mapping[str, str] = field(default_factory=dict)  # one of `_REPAIRS` -> the fields that need it
     note: str = ""
+    whole_answers: bool = False  # "|" does not split a gold answer
     names_set: bool = False
     is_guess: bool = False  # anybody's file may have these columns
     is_examples: bool = False  # a run's own, or the table that `label` made

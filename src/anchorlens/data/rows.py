@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from anchorlens.data import cells, checks
-from anchorlens.data.choices import labelled, with_choices
+from anchorlens.data.choices import are_choices, labelled, with_choices
 from anchorlens.data.columns import NAMES, Columns, Found, find_columns, missing_column
 from anchorlens.data.edits import with_edits
 from anchorlens.data.layouts import Layout
@@ -56,10 +56,11 @@ def to_questions(
     if need_answers and not any(field.startswith(("answers", "aliases", "correct")) for field in found):
         raise missing_column("answers", table, columns)
 
+    splits_answers = not any(one.whole_answers or one.names_set or one.is_examples for one in layouts)
     parsers, notes = dict(_PARSERS), list[str]()
     if "popularity" in found:
         parsers["popularity"] = _number_parser(_column(table, found["popularity"]), notes)
-    for field in {"answers", "aliases"} & found.keys() if not (layouts or "choices" in found) else ():
+    for field in {"answers", "aliases"} & found.keys() if splits_answers else ():
         parsers[field] = _answers_parser(_column(table, found[field]), notes)
     rows = [_parse_row(*pair, found, parsers, repairs) for pair in zip(table.rows, table.places, strict=True)]
     if "subject" in found and "subject" not in columns and not is_examples and _is_topic(rows):
@@ -69,6 +70,13 @@ def to_questions(
         rows = [row | {"subject": None} for row in rows]
     choices = [row.pop("choices", {}) for row in rows]
     questions = [_question(row, index) for index, row in enumerate(rows)]
+    is_guess = any(choices) and "choices" not in {**paths, **columns} and not is_examples
+    if is_guess and not are_choices(questions, choices, bare=plain(found["choices"][0]).startswith("ab")):
+        questions, by_id, notes = to_questions(
+            table, layouts, {**columns, "choices": None}, need_answers=need_answers
+        )
+        note = f"The gold answers are not among {shown(found['choices'][0])}, so it is not read as choices."
+        return questions, by_id, [*notes, note]
     if any(choices):
         questions = with_choices(
             questions, choices, found.get("answers", [""])[0], notes, are_texts=is_examples
@@ -142,7 +150,7 @@ def _answers_parser(written: list[str], notes: list[str]) -> Callable[[Any], lis
 
 def _parse_row(row: Row, place: str, found: Found, parsers: Parsers, repairs: Mapping[str, Any]) -> Row:
     fields: Row = {}
-    for field, spellings in found.items():
+    for field, spellings in sorted(found.items(), key=lambda pair: pair[0] != "choices"):
         column = next((name for name in spellings if name in row), None)
         if column is None:
             continue
@@ -151,7 +159,10 @@ def _parse_row(row: Row, place: str, found: Found, parsers: Parsers, repairs: Ma
             check_field(value)
             if field in repairs:
                 value = repairs[field](value)
-            fields[field] = parsers[field.split()[0]](value)
+            # A "|" in a choice does not split it.
+            fields[field] = (_PARSERS if fields.get("choices") and field == "answers" else parsers)[
+                field.split()[0]
+            ](value)
         except cells.UnusableCell as reason:
             fields["skipped"] = str(reason)
         except DataError as error:

@@ -26,7 +26,7 @@ from anchorlens.text.prompts import continue_prompt
 _DRAWS = 5
 
 
-class Reading(NamedTuple):
+class AnswerMetric(NamedTuple):
     """What is read off the logits that predict the answer's tokens at `positions`."""
 
     name: str
@@ -36,16 +36,16 @@ class Reading(NamedTuple):
 
 def choose_reading(
     tokenizer: Any, example: Example, against: str | None, metric: Callable[[Tensor], Any] | None
-) -> Reading:
+) -> AnswerMetric:
     answer = example.answer_positions
     if metric is not None:
         if against is not None or not callable(metric):
             raise AnchorlensError(
                 "metric is a function from logits to a number. For a logit difference, give only against=."
             )
-        return Reading("metric", Metric(metric), answer[:1])
+        return AnswerMetric("metric", Metric(metric), answer[:1])
     if against is None:
-        return Reading("probability", LogProbability(), answer)
+        return AnswerMetric("probability", LogProbability(), answer)
     if not isinstance(against, str) or not against.strip():
         raise AnchorlensError(f"against must be another answer, as text, not {against!r}.")
     before = Tokens(to_text(tokenizer, example.token_ids[: answer[0]]), [], [])
@@ -56,7 +56,7 @@ def choose_reading(
     if (step := shared_length([own, rival])) == min(len(own), len(rival)):
         raise AnchorlensError(f"No token tells {against!r} from the answer: one of them opens the other.")
     difference = Metric(lambda logits: logits[own[step]] - logits[rival[step]])
-    return Reading("logit difference", difference, (answer[0] + step,))
+    return AnswerMetric("logit difference", difference, (answer[0] + step,))
 
 
 def align(own: Sequence[int], donor: Sequence[int], labels: tuple[list[str], list[str]]) -> dict[int, int]:
@@ -97,7 +97,7 @@ class PatchMap:
     """
 
     def __init__(
-        self, engine: Engine, example: Example, site: HookSite, reading: Reading, progress: Progress
+        self, engine: Engine, example: Example, site: HookSite, reading: AnswerMetric, progress: Progress
     ) -> None:
         self.engine, self.site, self.reading, self.progress = engine, site, reading, progress
         self.example, self.prompt = example, example.token_ids[: example.prompt_length]

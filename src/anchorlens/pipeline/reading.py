@@ -72,7 +72,7 @@ class Reading:
             return False
         if question.response is None:
             return not question.answer_positions
-        answer = answer_of(read_reply(question.question, question.response))
+        answer = answer_of(read_reply(question.question, question.response, question.choices))
         return answer is not None and answer.open
 
     @cached_property

@@ -45,6 +45,7 @@ def set_record(questions: QuestionSet, result: SetResult, shard_size: int) -> di
         "examples_hash": examples_hash(result.examples),
         "rows": len(questions.questions),
         "supplied": sum(row.has_response for row in questions.questions),
+        "supplied_prompts": sum(bool(row.token_ids) for row in questions.questions),
         "notes": list(questions.notes),
         "no_probe": result.no_probe,
         "noise_floor": result.noise_floor,

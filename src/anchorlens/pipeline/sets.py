@@ -1,4 +1,4 @@
-"""One data set through steps 1 to 6: answers, labels, spans, knockouts, probes and ΔP."""
+"""One data set through a run: answers, labels, spans, knockouts, probes and ΔP."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

@@ -12,7 +12,7 @@ from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Block, Pass
 from anchorlens.engine.readouts import Activations
 from anchorlens.errors import AnchorlensError
-from anchorlens.example import Example
+from anchorlens.example import Example, from_table
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.reading import Reading, recorded_reader
 from anchorlens.pipeline.responses import Responder
@@ -34,6 +34,7 @@ class Typed:
     probes: Probes
     site: Site
     about: str
+    has_known_subject: bool  # from the user or the study, and not from our rule
 
     def scores(self, engine: Engine, block: Block | None) -> pd.DataFrame:
         """The probe's verdict by layer, clean and under `block`."""
@@ -68,7 +69,8 @@ class Typist:
             isinstance(question.response, str) and question.response.strip()
         ):
             raise AnchorlensError("The answer must be some text. Leave it out to have the model answer.")
-        example = self._example(self._with_known_spans(replace(question, question=question.question.strip())))
+        question = self._as_in_study(replace(question, question=question.question.strip()))
+        example = self._example(question)
         nearest, is_seen = self._nearest(example)
         name, stored = nearest["dataset"], Probes.stored(self.results.probes, nearest["dataset"])
         if is_seen:
@@ -76,21 +78,23 @@ class Typist:
         else:
             stored = Probes(*(part.mean(0, keepdim=True) for part in stored))
             fold, about = 0, f"The mean of the probes of {name}"
-        return Typed(replace(example, dataset=name, fold=fold), stored, self.runner.settings.site, about)
+        return Typed(
+            replace(example, dataset=name, fold=fold),
+            stored,
+            self.runner.settings.site,
+            about,
+            bool(question.subject),
+        )
 
-    def _with_known_spans(self, question: Question) -> Question:
-        """A question of the study keeps the subject and the property that it has there."""
-        if question.subject or question.property:
-            return question
-        same = self.known[(self.known["question"] == question.question) & (self.known["topic"] != "")]
-        for row in same[:1].fillna({"property": ""}).itertuples():
-            return replace(
-                question, subject=row.subject, property=row.property or None, words_win=("question",)
-            )
-        if extractor := self.results.record["functions"]["extractor"]:
-            raise AnchorlensError(
-                f"This run's subjects came from {extractor}, so give this question's as subject=."
-            )
+    def _as_in_study(self, question: Question) -> Question:
+        """A question of the study keeps its choices, context, subject and property, unless the user gives them."""
+        for known in from_table(self.known[self.known["question"] == question.question][:1]):
+            lacking = [name for name in ("choices", "context") if getattr(question, name) is None]
+            question = replace(question, **{name: getattr(known, name) for name in lacking})
+            if known.subject and not (question.subject or question.property):
+                question = replace(
+                    question, subject=known.subject, property=known.property, words_win=("question",)
+                )
         return question
 
     def _example(self, question: Question) -> Example:

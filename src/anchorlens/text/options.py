@@ -11,6 +11,8 @@ from anchorlens.text.words import Chars, Word, name_around, split_words
 
 _LETTER = re.compile(r"(?:^|(?<=\s))\(?([A-Ja-j])[.):]\s+")
 _CUT_SHORT = 4  # with this many words, the start of an option names it
+_BEFORE_LETTER = frozenset(("option", "choice", "answer", "letter", "probably"))
+_AFTER_LETTER = frozenset(("is", "because", "since", "and", "or"))
 
 
 def listed(question: str, choices: Sequence[str]) -> str:
@@ -18,6 +20,11 @@ def listed(question: str, choices: Sequence[str]) -> str:
     if len(lettered_options(question)) == len(choices) and all(text in question for text in choices):
         return ""
     return "\n".join(f"({letter.upper()}) {text}" for letter, text in lettered_options("", choices).items())
+
+
+def with_choices(question: str, choices: Sequence[str] | None) -> str:
+    """The question as the model sees it."""
+    return "\n".join(filter(None, [question, listed(question, choices or ())]))
 
 
 def whole_choice(text: str, start: int, options: dict[str, str]) -> Chars | None:
@@ -74,11 +81,25 @@ def chosen_option(options: dict[str, str], words: Sequence[Word], asked: Sequenc
 
 def _letter(words: Sequence[Word], options: dict[str, str]) -> range | None:
     for i, word in enumerate(words):
-        alone = i + 1 == len(words) or not words[i + 1].attached or words[i + 1].function
-        is_article = word.key in ("a", "i") and not alone and not (i and word.capital)
-        if word.key in options and not is_article and (word.capital or alone):
+        after = words[i + 1] if i + 1 < len(words) else None
+        alone = after is None or not after.attached or "." in after.gap
+        if word.key not in options or not (word.capital or alone) or _is_initial(words, i):
+            continue
+        # "A" and "I" are also words, but an article is no capital inside a sentence.
+        is_word = word.key in ("a", "i") and not alone and not (word.key == "a" and i)
+        if not is_word or (after and after.key in _AFTER_LETTER):
             return range(i, i + 1)
     return None
+
+
+def _is_initial(words: Sequence[Word], at: int) -> bool:
+    """As in "D.C.", "C. S. Lewis" and "John F. Kennedy"."""
+    before, after = words[at - 1] if at else None, words[at + 1] if at + 1 < len(words) else None
+    dotted = after is not None and after.gap.strip() == "." and after.capital
+    if before and len(before.key) == 1 and words[at].gap.strip() == ".":
+        return True
+    in_name = before and before.capital and words[at].gap == " " and before.key not in _BEFORE_LETTER
+    return bool(dotted and after and (in_name or (len(after.key) == 1 and after.key not in ("a", "i"))))
 
 
 def _option_text(words: Sequence[Word], options: dict[str, str]) -> range | None:
