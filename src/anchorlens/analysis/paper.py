@@ -29,7 +29,7 @@ _LETTERS, _ACCENTS = "ßøØłŁæÆœŒ", "\u0300\u0301\u0302\u0303\u0308\u030c
 _TABLE = r"""\begin{table*}
 \centering\footnotesize\setlength{\tabcolsep}{3pt}
 \caption{%s}
-\label{tab:anchorlens}
+\label{tab:anchorlens}\smallskip
 \begin{tabular}{l%s}
 \hline
 %s
@@ -64,7 +64,7 @@ _FINDERS = {"rules": "by rules", "given": "as supplied", "reader": "by the extra
 def latex_table(results: Results) -> str:
     means = results.extras.get(LATER, pd.DataFrame(columns=["dataset", "source", "share", "low", "high"]))
     shares = means.set_index(["dataset", "source"])
-    header = ["Data set", "$n$", r"Right (\%)", "AUC", r"Flips (\%)", r"Random (\%)"]
+    header = ["Data set", "$n$", "Right", "AUC", "Flips", "Random"]
     header += [source.capitalize() for source in SOURCES] * bool(len(means))
     caveats = {
         r"$^\dagger$": (about_probes(results), "The probe is not reliably above chance."),
@@ -85,8 +85,9 @@ def latex_table(results: Results) -> str:
             ends = zip(own["low"], own["high"], strict=True)
             lines.append([""] * 6 + [rf"{{\scriptsize [{_number(a, 2)}, {_number(b, 2)}]}}" for a, b in ends])
     caption = [
-        f"{escaped(results.record['model']['name'])}. Right is the accuracy of the answers.",
-        "AUC is the probe's, held out, at its best layer. Flips and Random are the verdicts that flip in the later",
+        f"{escaped(results.record['model']['name'])}. Right is the percentage of right answers.",
+        "AUC is the probe's, held out, at its best layer. Flips and Random are the percentages of verdicts that flip"
+        " in the later",
         f"half of the layers when {_BLOCKED[results.block]}, or random tokens, are knocked out.",
         *[r"The last three columns are the shares of the signal in those layers, with 95\% intervals."]
         * bool(len(means)),

@@ -12,6 +12,7 @@ from typing import Any, cast
 from matplotlib import rc_context, rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import ScaledTranslation
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.visual.canvas import current, font_size, is_users
@@ -141,13 +142,14 @@ def _in_users_axes(
     """One axes for each panel. A single one is divided among them."""
     panels = list(current().axes)
     first, place = panels[0], panels[0].get_subplotspec()
+    figure = cast(Figure, first.get_figure(root=True))
+    is_managed = figure.get_layout_engine() is not None
     if len(panels) == 1 < len(titles) and place is not None:
         shape = first.bbox.width / first.bbox.height
         options = {_even_columns(len(titles), most) for most in range(1, max_columns + 1)}
         columns = min(
             options, key=lambda n: abs(math.log(shape * math.ceil(len(titles) / n) / n / _PANEL_SHAPE))
         )
-        is_managed = cast(Figure, first.get_figure(root=True)).get_layout_engine() is not None
         spaces = {} if is_managed else {"wspace": 0.15 if share_y else 0.5, "hspace": 0.8}
         grid = place.subgridspec(math.ceil(len(titles) / columns), columns, **spaces)
         panels = _own_panels(first.figure, grid, len(titles), share_y)
@@ -159,12 +161,21 @@ def _in_users_axes(
     for axes, title in zip(panels, titles, strict=True):
         size = font_size("axes.titlesize")
         axes.set_title(wrap(title, axes.bbox.width / axes.figure.dpi + 0.1, size), fontsize=size, **literal())
+        for axis in (axes.xaxis, axes.yaxis):
+            if "labelsize" not in axis.get_tick_params():
+                axis.set_tick_params(labelsize=font_size("xtick.labelsize"))
         if share_y:
             same_y(axes, panels[0])
-    entries, columns = arrange(legend, panels[-1].bbox.width / first.figure.dpi)
-    if entries:
-        draw_legend(panels[-1], entries, ncols=columns, handlelength=1.8).set_in_layout(False)
-    return cast(Figure, first.get_figure(root=True)), panels
+    holder = panels[-1]
+    entries, columns = arrange(legend, holder.bbox.width / figure.dpi + 0.3 * is_managed)
+    if entries and is_managed:  # a layout engine makes room under the axes, where the legend hides no line
+        drop = 3.4 * font_size()
+        under = holder.transAxes + ScaledTranslation(0, -drop / 72, figure.dpi_scale_trans)
+        where = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": under}
+        draw_legend(holder, entries, ncols=columns, frameon=False, **where)
+    elif entries:
+        draw_legend(holder, entries, ncols=columns, handlelength=1.8).set_in_layout(False)
+    return figure, panels
 
 
 def same_y(axes: Axes, other: Axes) -> None:
