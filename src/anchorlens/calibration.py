@@ -70,7 +70,7 @@ def calibrate(
     for warning in reporting.warnings(results):
         runner.progress.say(f"Note: {warning}")
     draw = partial(plot_runs, runs.source_panels, [(runs.title(results), results)])
-    return Experiment(_recovery(results, list(sets)), draw, redraw=draw)
+    return Experiment(_recovery(results, list(sets)), draw)
 
 
 def _planted(job: Job, settings: Settings, blocks: int) -> dict[str, QuestionSet]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -16,7 +15,7 @@ from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.run import run_study, start_job
 from anchorlens.pipeline.runner import Runner, recorded_shard_sizes
-from anchorlens.plotting import plot_runs, plot_sweep
+from anchorlens.plotting import plot_curves, plot_runs, plot_sweep
 from anchorlens.progress import Progress
 from anchorlens.results import By, Experiment, Names, Results, Size
 from anchorlens.settings import MODEL_OPTIONS, Settings, Verdict
@@ -131,10 +130,17 @@ def plot_delta_p(
     figsize: Size = None,
 ) -> Figure:
     """ΔP against layer, one panel per study. A dict's keys are the titles. The options are `Study.plot_delta_p`'s."""
-    draw = partial(
-        runs.plot_panels, curves.plot_delta_p, condition=condition, grouped_by=grouped_by, verdict=verdict
+    return plot_curves(
+        curves.plot_delta_p,
+        _panels(studies),
+        by,
+        datasets,
+        ax,
+        figsize,
+        condition=condition,
+        grouped_by=grouped_by,
+        verdict=verdict,
     )
-    return plot_runs(draw, _panels(studies), by, datasets, ax, figsize)
 
 
 def plot_accuracy(
@@ -148,8 +154,16 @@ def plot_accuracy(
     figsize: Size = None,
 ) -> Figure:
     """Answer accuracy against layer, one panel per study. A dict's keys are the titles."""
-    draw = partial(runs.plot_panels, curves.plot_accuracy, grouped_by=grouped_by, verdict=verdict)
-    return plot_runs(draw, _panels(studies), by, datasets, ax, figsize)
+    return plot_curves(
+        curves.plot_accuracy,
+        _panels(studies),
+        by,
+        datasets,
+        ax,
+        figsize,
+        grouped_by=grouped_by,
+        verdict=verdict,
+    )
 
 
 def plot_sources(

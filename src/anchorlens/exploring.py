@@ -33,6 +33,7 @@ class Explorer:
 
     def __init__(self, typist: Typist, question: str, answer: str, context: str) -> None:
         self.typist, self.engine, self.busy = typist, typist.runner.engine, False
+        self.warnings = about_probes(typist.results)
         self.typed: Typed | None = None
         self.picks: dict[int, Any] = {}
         last, n_heads = self.engine.adapter.n_layers - 1, self.engine.adapter.n_heads
@@ -116,7 +117,7 @@ class Explorer:
                 f"<b>{'right' if says_right(p) else 'wrong'}</b> (P = {p:.2f})"
                 for p in scores.loc[layer, ["p_clean", "p_after"]]
             )
-            warning = about_probes(self.typist.results).get(example.dataset, "")
+            warning = self.warnings.get(example.dataset, "")
             self.verdict.value = (
                 f"At layer {layer} the probe calls “{escape(example.answer or '')}” {clean} on the clean pass, "
                 f"and {after} after knockout. {escape(warning)}"

@@ -1,6 +1,7 @@
 """What every public plot shares: which sets it shows, how they are split, and where it is drawn."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from anchorlens.analysis import subsets
 from anchorlens.analysis.sweeps import Sweep
 from anchorlens.errors import AnchorlensError
 from anchorlens.reporting import summarise
-from anchorlens.results import By, Experiment, Names, Results, Size
+from anchorlens.results import By, Experiment, Names, Results, Size, listed_names
 from anchorlens.visual import runs
 from anchorlens.visual.canvas import users_canvas
 from anchorlens.visual.crowds import compose
@@ -29,8 +30,8 @@ def plot_runs(
     figsize: Size = None,
 ) -> Figure:
     """`panels` holds a title and the results of each run. Each needs at least one of the chosen sets."""
-    users_canvas(ax, figsize)  # a mistake shows before any work
-    names = [datasets] if isinstance(datasets, str) else list(datasets or ())
+    canvas = users_canvas(ax, figsize)  # a mistake shows before any work
+    names = listed_names(datasets)
     known = [name for _, one in panels for name in one.record["datasets"]]
     shown, sets = [], list[str]()
     for heading, results in panels:
@@ -43,12 +44,17 @@ def plot_runs(
                 results, [one for one in results.record["datasets"] if results.origin(one) in chosen]
             )
         shown.append((heading, results if by is None else summarise(results)))
-    return compose(partial(draw, shown), users_canvas(ax, figsize, dict.fromkeys(sets)))
+    return compose(partial(draw, shown), replace(canvas, sets=tuple(dict.fromkeys(sets))))
 
 
 def plot_run(draw: Draw, results: Results, *options: Any, **keywords: Any) -> Figure:
     """The same for a figure of one run."""
     return plot_runs(lambda shown: draw(shown[0][1]), [("", results)], *options, **keywords)
+
+
+def plot_curves(plot: Callable[..., Figure], panels: Panels, *options: Any, **groups: Any) -> Figure:
+    """ΔP or accuracy. `groups` say which curves are drawn."""
+    return plot_runs(partial(runs.plot_panels, plot, **groups), panels, *options)
 
 
 def plot_sweep(sweep: Sweep, panels: Panels, by: By | None = None, *options: Any, **keywords: Any) -> Figure:
@@ -75,7 +81,7 @@ def plot_prompt(
 
 
 def of_prompt(table: pd.DataFrame, draw: Callable[[], Figure]) -> Experiment:
-    return Experiment(table, draw, redraw=partial(plot_prompt, draw))
+    return Experiment(table, partial(plot_prompt, draw))
 
 
 def with_probe_warnings(draw: Draw, table: pd.DataFrame) -> Draw:

@@ -17,6 +17,10 @@ By: TypeAlias = str | pd.Series  # a column of the examples, or values with thei
 Size = float | tuple[float, float | None] | None  # inches: a width, or a width and a height
 
 
+def listed_names(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(() if names is None else names)
+
+
 class Record(TypedDict):
     """run.json. docs/run-folder.md describes the entries. Older folders lack those that are not required."""
 
@@ -81,7 +85,7 @@ class Results:
     def datasets(self, chosen: Names = None, *, probed: bool = True) -> list[str]:
         """The chosen sets' names, once each. By default all of them, or with `probed` all that have a probe."""
         records = self.record["datasets"]
-        names = [chosen] if isinstance(chosen, str) else list(records if chosen is None else chosen)
+        names = list(records) if chosen is None else listed_names(chosen)
         if not names:
             raise AnchorlensError("datasets must name at least one set, or be None for all of them.")
         for name in names:
@@ -125,14 +129,13 @@ class Experiment:
     def __init__(
         self,
         table: pd.DataFrame,
-        draw: Callable[[], Figure],
+        draw: Callable[..., Figure],
         *,
         curves: pd.DataFrame | None = None,
-        redraw: Callable[..., Figure] | None = None,
         results: Results | None = None,
     ) -> None:
         self.table, self.curves, self._results = table, curves, results
-        self._draw, self._redraw = draw, redraw
+        self._draw = draw
 
     def plot(
         self, *, by: By | None = None, datasets: Names = None, ax: Any = None, figsize: Size = None
@@ -141,12 +144,10 @@ class Experiment:
 
         For a sweep, `by="pathway"` gives each pathway a panel.
         """
-        if datasets is not None and "dataset" in self.table:
-            for name in [datasets] if isinstance(datasets, str) else datasets:
-                check_choice("dataset", name, self.table["dataset"].unique())
-        if self._redraw is None:
-            return self._draw()
-        return self._redraw(by=by, datasets=datasets, ax=ax, figsize=figsize)
+        for name in listed_names(datasets) if "dataset" in self.table else ():
+            check_choice("dataset", name, self.table["dataset"].unique())
+        options = {"by": by, "datasets": datasets, "ax": ax, "figsize": figsize}
+        return self._draw(**{name: value for name, value in options.items() if value is not None})
 
     def __repr__(self) -> str:
         return f"<Experiment with {len(self.table):,} rows: see .table and .plot()>"

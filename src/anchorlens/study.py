@@ -192,11 +192,17 @@ class Study:
             figsize: `(width, height)` in inches, or a width alone. With this or `ax`, a warning that would stand
                 under the figure is a Python warning instead.
         """
-        draw = partial(
-            runs.plot_panels, curves.plot_delta_p, condition=condition, grouped_by=grouped_by, verdict=verdict
-        )
-        return plotting.plot_runs(
-            draw, [(runs.title(self._results), self._results)], by, datasets, ax, figsize
+        panels = [(runs.title(self._results), self._results)]
+        return plotting.plot_curves(
+            curves.plot_delta_p,
+            panels,
+            by,
+            datasets,
+            ax,
+            figsize,
+            condition=condition,
+            grouped_by=grouped_by,
+            verdict=verdict,
         )
 
     def plot_accuracy(
@@ -210,9 +216,9 @@ class Study:
         figsize: Size = None,
     ) -> Figure:
         """The accuracy of each pathway's original answers against layer. The options are those of `plot_delta_p`."""
-        draw = partial(runs.plot_panels, curves.plot_accuracy, grouped_by=grouped_by, verdict=verdict)
-        return plotting.plot_runs(
-            draw, [(runs.title(self._results), self._results)], by, datasets, ax, figsize
+        panels = [(runs.title(self._results), self._results)]
+        return plotting.plot_curves(
+            curves.plot_accuracy, panels, by, datasets, ax, figsize, grouped_by=grouped_by, verdict=verdict
         )
 
     def plot_control(
@@ -677,9 +683,9 @@ class Study:
 
     def _sweep(self, sweep: Sweep, tables: Tables) -> Experiment:
         results = replace(self._results, extras=tables)
-        redraw = partial(plotting.plot_sweep, sweep, [(runs.title(results), results)])
+        draw = partial(plotting.plot_sweep, sweep, [(runs.title(results), results)])
         table = tables[sweep.table]
-        return Experiment(table, redraw, curves=sweep.paired_curves(table), redraw=redraw, results=results)
+        return Experiment(table, draw, curves=sweep.paired_curves(table), results=results)
 
     def _follow(
         self, name: str, datasets: Names, limit: int | None, **options: int
@@ -703,8 +709,7 @@ class Study:
     ) -> Experiment:
         """`own` are the tables to draw from, if the study's may hold the rows of other calls too."""
         results = self._results if own is None else replace(self._results, extras=own)
-        redraw = partial(plotting.plot_run, draw, results)
-        return Experiment(table, redraw, curves=curves, redraw=redraw)
+        return Experiment(table, partial(plotting.plot_run, draw, results), curves=curves)
 
     @contextmanager
     def _editing(self) -> Iterator[Runner]:

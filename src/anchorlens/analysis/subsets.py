@@ -19,7 +19,7 @@ def only(results: Results, names: list[str]) -> Results:
 
     def kept(table: pd.DataFrame) -> pd.DataFrame:
         columns = table.columns.intersection(["dataset", "trained_on", "tested_on"])
-        return table[table[columns].isin([*names, None]).all(axis=1)]
+        return table[table[columns].isin(names).all(axis=1)]
 
     tables = ("examples", "effects", "scores", "curves", "overview", "findings")
     changed: dict[str, Any] = {name: kept(getattr(results, name)) for name in tables}

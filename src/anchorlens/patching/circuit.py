@@ -39,7 +39,7 @@ class Circuit(Experiment):
         model: RecordedModel,
     ) -> None:
         self._scores, self._examples, self._model = tables[analysis.SCORES], results.examples, model
-        super().__init__(tables[analysis.HEADS], draw, curves=analysis.head_curves(self._scores), redraw=draw)
+        super().__init__(tables[analysis.HEADS], draw, curves=analysis.head_curves(self._scores))
         self.checks = analysis.head_checks(self.table).drop(columns=[*analysis.CIRCUIT, "has_intervals"])
         self.warnings = list(analysis.about_heads(self.table))
 

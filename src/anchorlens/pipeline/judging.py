@@ -12,7 +12,7 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.pipeline.reading import Reading
 from anchorlens.text.answers import answer_of
 from anchorlens.text.grading import judge, judge_alone
-from anchorlens.text.options import with_choices
+from anchorlens.text.options import as_shown
 from anchorlens.text.passages import exact_answer, passage_of
 from anchorlens.text.phrases import locate
 from anchorlens.text.reply import Reply, after_reasoning, read_reply
@@ -66,9 +66,7 @@ class Judge:
     def verdict(self, question: Question, response: str) -> bool:
         """What the user's grader says."""
         assert self.grader is not None
-        verdict = self.grader(
-            with_choices(question.question, question.choices), response, list(question.answers)
-        )
+        verdict = self.grader(as_shown(question.question, question.choices), response, list(question.answers))
         verdict = getattr(verdict, "correct", verdict)
         if not isinstance(verdict, int | np.bool_ | np.integer) or verdict not in (0, 1):
             raise AnchorlensError(

@@ -22,7 +22,7 @@ def listed(question: str, choices: Sequence[str]) -> str:
     return "\n".join(f"({letter.upper()}) {text}" for letter, text in lettered_options("", choices).items())
 
 
-def with_choices(question: str, choices: Sequence[str] | None) -> str:
+def as_shown(question: str, choices: Sequence[str] | None) -> str:
     """The question as the model sees it."""
     return "\n".join(filter(None, [question, listed(question, choices or ())]))
 

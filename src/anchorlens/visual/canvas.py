@@ -1,6 +1,6 @@
 """Where a figure is drawn: the user's axes or size, and the sets whose colours it must keep."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -49,25 +49,23 @@ def drawing_on(canvas: Canvas) -> Iterator[None]:
         _CURRENT.reset(token)
 
 
-def users_canvas(ax: Any, figsize: Any, sets: Iterable[str] = ()) -> Canvas:
+def users_canvas(ax: Any, figsize: Any) -> Canvas:
     if ax is not None:
         axes = tuple(np.ravel(np.array(ax, dtype=object)))
         if not axes or not all(isinstance(one, Axes) for one in axes):
             raise AnchorlensError(f"ax must be Matplotlib axes, or a list of them, not {ax!r}.")
         if figsize is not None:
             raise AnchorlensError("Give ax or figsize, not both: your axes have their size already.")
-        return Canvas(axes, sets=tuple(sets))
+        return Canvas(axes)
     if figsize is None:
-        return Canvas(
-            width=rcParams["figure.figsize"][0] if is_users("figure.figsize") else None, sets=tuple(sets)
-        )
+        return Canvas(width=rcParams["figure.figsize"][0] if is_users("figure.figsize") else None)
     size = list(figsize) if isinstance(figsize, Sequence | np.ndarray) else [figsize, None]
     given = size[:1] if size[1:] == [None] else size
     if len(size) != 2 or not all(isinstance(one, Real) and 0 < float(one) < inf for one in given):
         raise AnchorlensError(
             f"figsize must be (width, height) in inches, or a width alone, not {figsize!r}."
         )
-    return Canvas((), size[0], size[1], tuple(sets))
+    return Canvas((), size[0], size[1])
 
 
 def is_users(setting: Any) -> bool:

@@ -1,6 +1,7 @@
 """A figure on the user's canvas. With more sets than colours can tell apart, each set gets small panels."""
 
 from collections.abc import Callable
+from functools import partial
 
 from matplotlib.figure import Figure
 
@@ -13,15 +14,16 @@ MOST_SETS = 6
 
 
 def compose(draw: Callable[[], Figure], canvas: Canvas) -> Figure:
-    crowded = None
     if len(canvas.sets) > MOST_SETS:
         with drawing_on(Canvas(sets=canvas.sets)):
             whole = draw()
         assert isinstance(whole, Picture)
-        counts = [len({one.dataset for one in series_in(axes)}) for _, axes in whole.outline.panels]
-        crowded = whole.outline if max(counts) > MOST_SETS else None
+        if any(len({one.dataset for one in series_in(axes)}) > MOST_SETS for _, axes in whole.outline.panels):
+            draw = partial(_small_panels, whole.outline)
+        elif not canvas.is_authors:
+            return whole
     with drawing_on(canvas):
-        return _small_panels(crowded) if crowded else draw()
+        return draw()
 
 
 def _small_panels(outline: Outline) -> Figure:

@@ -13,7 +13,7 @@ from anchorlens.engine.engine import Engine
 from anchorlens.example import Example
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.store.cache import Tensors
-from anchorlens.text.options import with_choices
+from anchorlens.text.options import as_shown
 from anchorlens.text.prompts import continue_prompt
 
 SELF_CHECK = "{question}\nProposed answer: {answer}\nIs it correct, yes or no?"
@@ -26,7 +26,7 @@ def p_true(_: Weights, examples: ExampleSet) -> Features:
     prompter = runner.prompter(thinking=False)
 
     def ask(example: Example) -> tuple[list[int], list[list[int]]]:
-        asked = with_choices(example.question, example.choices)
+        asked = as_shown(example.question, example.choices)
         text = SELF_CHECK.format(question=asked, answer=example.answer)
         prompt = prompter.build(text, example.context).tokens
         return prompt.ids, [continue_prompt(adapter.tokenizer, prompt, word).ids for word in ("Yes", "No")]
