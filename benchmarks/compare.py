@@ -23,7 +23,7 @@ import torch
 from floor import PASSES, Floor
 from measure import measure
 
-from anchorlens.settings import DEFAULT_MODEL
+from anchorlens.core.settings import DEFAULT_MODEL
 
 CONTENDERS = Path(__file__).with_name("contenders.py")
 LABELS = {

@@ -15,8 +15,8 @@ import pandas as pd
 import torch
 
 import anchorlens as al
-from anchorlens.progress import Progress
-from anchorlens.settings import DEFAULT_MODEL, Settings
+from anchorlens.core.progress import Progress
+from anchorlens.core.settings import DEFAULT_MODEL, Settings
 
 BATCH = 32
 

@@ -6,7 +6,7 @@ import pandas as pd
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from anchorlens.settings import DEFAULT_MODEL
+from anchorlens.core.settings import DEFAULT_MODEL
 
 PASSES = ("answers", "clean", "knockout", "random")
 

@@ -18,10 +18,10 @@ import transformers as hf
 from transformer_lens.model_bridge import TransformerBridge
 
 import anchorlens as al
+from anchorlens.core.settings import DEFAULT_MODEL
 from anchorlens.data import load_sets
 from anchorlens.data.builtin import BUILTIN_SETS, builtin_rows
 from anchorlens.pipeline.estimate import estimate
-from anchorlens.settings import DEFAULT_MODEL
 
 SIZES = (
     "num_hidden_layers",

@@ -16,8 +16,8 @@ from measure import timed
 from transformers import AutoModel
 
 import anchorlens as al
+from anchorlens.core.settings import DEFAULT_MODEL
 from anchorlens.data.builtin import BUILTIN_SETS, builtin_rows
-from anchorlens.settings import DEFAULT_MODEL
 
 ROWS = [row for name in BUILTIN_SETS for row in builtin_rows(name)]
 

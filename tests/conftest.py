@@ -58,7 +58,7 @@ def study(model):
 @pytest.fixture
 def quick_pictures(monkeypatch):
     """Drawing takes most of a tiny run's time, so tests of other things write placeholders."""
-    monkeypatch.setattr("anchorlens.reporting.render_report", lambda *_, **__: "report")
+    monkeypatch.setattr("anchorlens.report.publishing.render_report", lambda *_, **__: "report")
     monkeypatch.setattr(
         "anchorlens.visual.layout.Picture.savefig",
         lambda self, file, **_: (file.write if hasattr(file, "write") else file.write_bytes)(b"picture"),

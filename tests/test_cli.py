@@ -52,7 +52,7 @@ def test_output_survives_an_ascii_terminal(tmp_path):
 
 def test_layers_and_heads_are_saved_drawn_and_reported(cli, model_of, tmp_path, monkeypatch):
     with monkeypatch.context() as quick:
-        quick.setattr("anchorlens.reporting.render_report", lambda *_, **__: "report")
+        quick.setattr("anchorlens.report.publishing.render_report", lambda *_, **__: "report")
         al.run(model_of(), "rows.csv", out="run", sources=False, progress=False)
         spans = "--span", "subject+property", "--queries", "answer"
         assert cli("knockout", "run", *spans, "--limit", 4)[0] == 0

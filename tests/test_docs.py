@@ -13,8 +13,8 @@ import typer
 from transformer_lens.model_bridge import TransformerBridge
 
 import anchorlens as al
-from anchorlens import entry
 from anchorlens.analysis import claims
+from anchorlens.api import entry
 from anchorlens.cli import app
 from anchorlens.detectors import methods, registry
 from anchorlens.models import loading
@@ -40,7 +40,7 @@ def scaled_down(monkeypatch, folder_of, tmp_path):
     )
     # A random model is never right. Only our own grader is replaced, so that a page's own one really runs.
     monkeypatch.setattr(judging, "judge", lambda reply, *_: Verdict(*[tiny.coin(reply.question)] * 2))
-    monkeypatch.setattr("anchorlens.reporting.render_report", lambda *_, **__: "report")
+    monkeypatch.setattr("anchorlens.report.publishing.render_report", lambda *_, **__: "report")
     monkeypatch.chdir(tmp_path)
     return model
 
@@ -80,7 +80,9 @@ def test_the_manuals_grader_and_extractor_decide_the_labels_and_spans(model_of):
 
 def test_the_manuals_claim_is_one_entry(model_of, monkeypatch):
     (code,) = blocks(ROOT / "docs/extending.md", 'python title="An entry of CLAIMS"')
-    monkeypatch.setattr("anchorlens.reporting.CLAIMS", [*claims.CLAIMS, eval(code, vars(claims).copy())])
+    monkeypatch.setattr(
+        "anchorlens.report.publishing.CLAIMS", [*claims.CLAIMS, eval(code, vars(claims).copy())]
+    )
     study = al.run(model_of(), tiny.answered(150), penalty=1, progress=False)
     rows = study.effects.query("condition == 'knockout' and layer >= 1").merge(study.examples, on="id")
     sides = (

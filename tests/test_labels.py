@@ -10,7 +10,7 @@ import transformers as hf
 
 import anchorlens as al
 from anchorlens.cli.printing import save_table
-from anchorlens.settings import DEFAULT_READER
+from anchorlens.core.settings import DEFAULT_READER
 
 CASES = [
     json.loads(line)

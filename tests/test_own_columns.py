@@ -8,8 +8,8 @@ from drawing import drawn, has_data
 from sklearn.metrics import roc_auc_score
 
 import anchorlens as al
-from anchorlens.analysis.baselines import free_baselines
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.stats.baselines import free_baselines
 
 ROWS = [
     row

@@ -6,7 +6,7 @@ import tiny
 from tqdm import tqdm
 
 import anchorlens as al
-from anchorlens.progress import Meter, Progress
+from anchorlens.core.progress import Meter, Progress
 
 
 def test_a_step_reports_its_share_of_whatever_it_is_part_of():

@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from anchorlens import hooks
-    from anchorlens.calibration import calibrate
+    from anchorlens.api.calibration import calibrate
+    from anchorlens.api.entry import load, plot_accuracy, plot_delta_p, plot_patch, plot_sources, run
+    from anchorlens.api.labels import label
+    from anchorlens.api.study import Probe, Study
+    from anchorlens.api.tracing import Trace, trace
+    from anchorlens.core.errors import AnchorlensError
+    from anchorlens.core.results import Experiment
+    from anchorlens.core.settings import Settings
     from anchorlens.detectors.fitted import Detector, load_detector
-    from anchorlens.entry import load, plot_accuracy, plot_delta_p, plot_patch, plot_sources, run
-    from anchorlens.errors import AnchorlensError
-    from anchorlens.interventions import Knockout, Patch, Swap
-    from anchorlens.labels import label
     from anchorlens.models.checks import check_model
     from anchorlens.models.loading import load_model
     from anchorlens.patching.circuit import Circuit
-    from anchorlens.results import Experiment
-    from anchorlens.settings import Settings
-    from anchorlens.study import Probe, Study
+    from anchorlens.pipeline.interventions import Knockout, Patch, Swap
     from anchorlens.text.grading import grade
     from anchorlens.text.positions import find_positions
-    from anchorlens.tracing import Trace, trace
 
 __version__ = "0.2.0"
 
@@ -54,21 +54,21 @@ __all__ = [
 
 # Imported on first use: torch and TransformerLens take seconds, and `anchorlens --help` must not.
 _HOMES = {
-    "calibration": ("calibrate",),
+    "api.calibration": ("calibrate",),
     "detectors.fitted": ("Detector", "load_detector"),
-    "entry": ("load", "plot_accuracy", "plot_delta_p", "plot_patch", "plot_sources", "run"),
-    "errors": ("AnchorlensError",),
-    "interventions": ("Knockout", "Patch", "Swap"),
-    "labels": ("label",),
+    "api.entry": ("load", "plot_accuracy", "plot_delta_p", "plot_patch", "plot_sources", "run"),
+    "core.errors": ("AnchorlensError",),
+    "pipeline.interventions": ("Knockout", "Patch", "Swap"),
+    "api.labels": ("label",),
     "models.checks": ("check_model",),
     "models.loading": ("load_model",),
     "patching.circuit": ("Circuit",),
-    "results": ("Experiment",),
-    "settings": ("Settings",),
-    "study": ("Probe", "Study"),
+    "core.results": ("Experiment",),
+    "core.settings": ("Settings",),
+    "api.study": ("Probe", "Study"),
     "text.grading": ("grade",),
     "text.positions": ("find_positions",),
-    "tracing": ("Trace", "trace"),
+    "api.tracing": ("Trace", "trace"),
 }
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from anchorlens import Settings, probes
-from anchorlens.analysis.pathways import effects_table
+from anchorlens.stats.pathways import effects_table
 
 
 def make_examples(correct, rng, *, dataset="set"):

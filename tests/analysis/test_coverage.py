@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import ndtr, ndtri
 
-from anchorlens.analysis.intervals import Bootstrap
+from anchorlens.stats.intervals import Bootstrap
 
 TRIALS = 1000  # one a column
 

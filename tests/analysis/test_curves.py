@@ -2,11 +2,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from anchorlens.analysis import tables
-from anchorlens.analysis.pathways import delta_p, effects_table
 from anchorlens.analysis.summary import analyse
 from anchorlens.analysis.sweeps import PATCHES
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.stats import tables
+from anchorlens.stats.pathways import delta_p, effects_table
 
 
 def test_delta_p_follows_the_first_verdict():

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from anchorlens.analysis.summary import analyse
-from anchorlens.reporting import all_claims
+from anchorlens.report.publishing import all_claims
 
 CLAIMS = [claim.name for claim in all_claims()]
 RUNS = int(os.environ.get("NULL_RUNS", "15"))

@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import binomtest, ttest_1samp
 from sklearn.metrics import roc_auc_score
 
-from anchorlens.analysis.intervals import Bootstrap, auc_within
+from anchorlens.stats.intervals import Bootstrap, auc_within
 
 
 def singletons(n, **options):

@@ -10,11 +10,11 @@ import torch
 from scipy.special import logit
 
 from anchorlens import Settings, probes
-from anchorlens.analysis.caveats import below_chance
-from anchorlens.analysis.intervals import Bootstrap
 from anchorlens.analysis.sources import source_tables
-from anchorlens.donors import source_donors
-from anchorlens.example import Example
+from anchorlens.core.example import Example
+from anchorlens.pipeline.donors import source_donors
+from anchorlens.report.caveats import below_chance
+from anchorlens.stats.intervals import Bootstrap
 
 NULL_RUNS = int(os.environ.get("NULL_RUNS", 20))
 

@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
-from anchorlens.analysis import tables
-from anchorlens.analysis.caveats import about_overview
 from anchorlens.analysis.summary import analyse
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.report.caveats import about_overview
+from anchorlens.stats import tables
 
 pytestmark = pytest.mark.filterwarnings("error")
 NO_PROBE = tables.empty(tables.EFFECT_COLUMNS), tables.empty(tables.SCORE_COLUMNS)

@@ -9,9 +9,9 @@ import pytest
 from anchorlens import Settings
 from anchorlens.analysis.claims import CLAIMS
 from anchorlens.analysis.summary import analyse
-from anchorlens.analysis.verdict import in_words
-from anchorlens.results import Results
-from anchorlens.visual.summary import study_summary, summary_values
+from anchorlens.core.results import Results
+from anchorlens.report.notebook import study_summary, summary_values
+from anchorlens.report.verdict import in_words
 
 
 @pytest.fixture(scope="module")

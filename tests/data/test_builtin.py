@@ -11,8 +11,8 @@ import pytest
 from babel import Locale
 from babel.numbers import get_currency_name, get_territory_currencies
 
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.data.builtin import BUILTIN_SETS, builtin_rows
-from anchorlens.errors import AnchorlensError
 
 ROWS = [row for name in BUILTIN_SETS for row in builtin_rows(name)]
 RELATIONS = sorted({row["relation"] for row in ROWS})

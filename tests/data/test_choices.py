@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anchorlens as al
+from anchorlens.core.errors import DataError
 from anchorlens.data import read_questions
-from anchorlens.errors import DataError
 
 ORGANS = ["Liver", "Heart", "A lung", "None of the above"]
 TEN = [*ORGANS[:2], *(f"organ{n}x" for n in "pqrstuvw")]

@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from anchorlens.core.errors import DataError
 from anchorlens.data import Question, limits, read_questions
-from anchorlens.errors import DataError
 
 ROWS = [
     {"id": "007", "question": "What is Colombia’s capital?", "answers": ["Bogotá", "Santa Fe, D.C."]},

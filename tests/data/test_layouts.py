@@ -8,8 +8,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from anchorlens.core.errors import IN_SHELL, DataError, worded
 from anchorlens.data import read_questions
-from anchorlens.errors import IN_SHELL, DataError, worded
 
 FILES = Path(__file__).parent / "files"
 EXPECTED = json.loads((FILES / "expected.json").read_text())

@@ -7,8 +7,8 @@ import datasets
 import pandas as pd
 import pytest
 
+from anchorlens.core.errors import DataError
 from anchorlens.data import Question, fingerprint, load_sets, read_questions
-from anchorlens.errors import DataError
 from anchorlens.pipeline.record import as_recorded
 from anchorlens.store.folder import RunFolder
 

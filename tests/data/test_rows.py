@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from anchorlens.core.errors import DataError
 from anchorlens.data import Question, read_questions
-from anchorlens.errors import DataError
 
 FULL = {
     "id": "a",

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from anchorlens.core.errors import DataError
 from anchorlens.data import Question, fingerprint, load_sets, read_questions
 from anchorlens.data.builtin import BUILTIN_SETS, builtin_rows
-from anchorlens.errors import DataError
 
 ROWS = [{"id": n, "question": f"Q{n}", "answers": ["A"]} for n in range(1000)]
 

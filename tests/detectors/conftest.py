@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 import torch
 
+from anchorlens.core.progress import Progress
+from anchorlens.core.settings import Settings
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.runner import Runner
-from anchorlens.progress import Progress
-from anchorlens.settings import Settings
 
 WIDTH = 12
 

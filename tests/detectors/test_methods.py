@@ -14,8 +14,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from anchorlens.detectors.compare import Comparison, pool
-from anchorlens.detectors.heads import apply_head, fit_head
 from anchorlens.detectors.metrics import calibration_error
+from anchorlens.detectors.platt import apply_head, fit_head
 from anchorlens.detectors.registry import METHODS, predict, train
 from anchorlens.detectors.training import Training, p_q_anchored
 from anchorlens.probes.crossfit import Split

@@ -78,7 +78,7 @@ def test_the_gradient_agrees_with_finite_differences(model):
     examples = examples_of(model)
     learner, rows = reweighting.Learner(Comparison(examples).training), range(12)
     plain, gradient = learner.plains[0], learner.gradients(examples.runner.engine, rows)[0]
-    lines, losses = learner.lines[0][plain.split.scorer], []
+    lines, losses = learner.weights[0][plain.split.scorer], []
     for step in (0.01, -0.01):
         found = reweighting.reweighted(examples, [(step * gradient.sign(), plain.p_q)])[0]
         p = ((found * lines[:, :-1]).sum(-1) + lines[:, -1]).sigmoid().numpy()

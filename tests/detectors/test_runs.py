@@ -11,10 +11,10 @@ from sklearn.metrics import roc_auc_score
 
 import anchorlens as al
 from anchorlens import load_detector
+from anchorlens.core.errors import AnchorlensError, FolderError, ModelError
 from anchorlens.detectors import compare, saving
 from anchorlens.detectors.methods import reweighting
 from anchorlens.detectors.registry import METHODS, predict
-from anchorlens.errors import AnchorlensError, FolderError, ModelError
 
 ROWS = tiny.answered(100)
 SETS = {"First": ROWS[:50], "Second": ROWS[50:]}

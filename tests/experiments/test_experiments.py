@@ -8,9 +8,9 @@ import torch
 from drawing import drawn
 
 import anchorlens as al
+from anchorlens.core.example import Example
 from anchorlens.engine.decoding import Response
 from anchorlens.engine.engine import Engine
-from anchorlens.example import Example
 
 SETTINGS = [{}, {"site": "attn_out", "position": "last", "mode": "zero"}]
 

@@ -10,7 +10,7 @@ from drawing import drawn
 
 import anchorlens as al
 from anchorlens import hooks
-from anchorlens.donors import stretch
+from anchorlens.pipeline.donors import stretch
 
 LAYERS = range(tiny.N_LAYERS)
 

@@ -9,7 +9,7 @@ import torch
 from drawing import drawn
 
 import anchorlens as al
-from anchorlens.donors import stretch
+from anchorlens.pipeline.donors import stretch
 from anchorlens.pipeline.example_set import ExampleSet
 
 

@@ -11,9 +11,9 @@ import tiny
 import torch
 
 import anchorlens as al
+from anchorlens.core.example import from_table
 from anchorlens.data.builtin import builtin_rows
-from anchorlens.donors import source_donors
-from anchorlens.example import from_table
+from anchorlens.pipeline.donors import source_donors
 
 
 def learnable(count=120):

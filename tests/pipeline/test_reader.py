@@ -8,8 +8,8 @@ import torch
 import transformers as hf
 
 import anchorlens as al
-from anchorlens.models.reader import Reader, _best_span
 from anchorlens.pipeline import sets
+from anchorlens.pipeline.reader_model import Reader, _best_span
 
 pytestmark = pytest.mark.usefixtures("quick_pictures")
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("quick_pictures")
 @pytest.fixture
 def default_reader(monkeypatch, tmp_path):
     """Where `reader="auto"` looks. Nothing is there yet."""
-    monkeypatch.setattr("anchorlens.pipeline.reading.DEFAULT_READER", str(tmp_path / "reader"))
+    monkeypatch.setattr("anchorlens.pipeline.reader.DEFAULT_READER", str(tmp_path / "reader"))
     return tmp_path / "reader"
 
 
@@ -69,7 +69,7 @@ def test_it_places_the_probe_and_never_sees_the_gold(model_of, default_reader, s
     ids=["short prompt", "short answers", "rules"],
 )
 def test_nothing_is_loaded_where_no_sentence_needs_it(model_of, monkeypatch, rows, options):
-    monkeypatch.delattr("anchorlens.models.reader.Reader")
+    monkeypatch.delattr("anchorlens.pipeline.reader_model.Reader")
     study = al.run(model_of(), rows, progress=False, **options)
     assert "reader" not in set(study.examples["answer_by"].dropna())
     assert not any("reader" in note for note in study.warnings)

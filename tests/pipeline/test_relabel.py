@@ -84,7 +84,7 @@ def test_a_label_needs_no_model_and_a_subject_only_its_own_row(model_of, tmp_pat
     passes.clear()
     old.relabel([{"id": ROWS[0]["id"], "subject": "What"}])
     assert passes == [1, 1]  # its two knockouts
-    monkeypatch.delattr("anchorlens.engine.recorded.adapt")
+    monkeypatch.delattr("anchorlens.pipeline.recorded_model.adapt")
     (tmp_path / "fixes.csv").write_text(f"ID;Correct;subject\n{ROWS[WRONG]['id']};yes;\n")
     new = al.load(tmp_path / "a").relabel(tmp_path / "fixes.csv", out=tmp_path / "b")
     assert new.examples.loc[WRONG, ["correct", "label_by", "span_disagrees"]].tolist() == [

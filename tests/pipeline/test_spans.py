@@ -7,7 +7,7 @@ import pytest
 import tiny
 
 import anchorlens as al
-from anchorlens.example import from_table
+from anchorlens.core.example import from_table
 from anchorlens.text.phrases import copies
 
 FRANCE = {

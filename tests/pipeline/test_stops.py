@@ -177,7 +177,7 @@ def test_a_report_that_lags_behind_a_stopped_experiment_says_so(run, tmp_path, m
     def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("anchorlens.reporting.render_report", lambda *_, **__: "<header>")
+    monkeypatch.setattr("anchorlens.report.publishing.render_report", lambda *_, **__: "<header>")
     study = run(tmp_path)
     monkeypatch.setattr(Engine, "score", stop)
     with pytest.raises(KeyboardInterrupt):

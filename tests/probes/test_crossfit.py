@@ -8,7 +8,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from anchorlens import Settings, probes
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 
 N, LAYERS = 200, 3
 

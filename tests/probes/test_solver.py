@@ -6,7 +6,7 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.probes import solver
 from anchorlens.probes.solver import LogisticSolver, logits
 

@@ -109,7 +109,7 @@ def test_a_folder_accepts_its_command_although_built_in_aliases_have_changed(tmp
     options = {"data": "Places", "limit": 6, "max_new_tokens": 3, "out": tmp_path, "progress": False}
     rows = [row | {"answers": [*row["answers"], "Atlantis"]} for row in builtin_rows("Places")]
     with monkeypatch.context() as older:
-        older.setattr("anchorlens.data.sources.builtin_rows", lambda _: rows)
+        older.setattr("anchorlens.data.origins.builtin_rows", lambda _: rows)
         first = al.run(str(FORMAT_1 / "model"), **options).examples
     assert all("Atlantis" in answers for answers in first["answers"])
     assert al.run(str(FORMAT_1 / "model"), **options).examples.equals(first)

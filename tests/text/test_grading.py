@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.data.builtin import BUILTIN_SETS, builtin_rows
-from anchorlens.errors import AnchorlensError
 from anchorlens.text.answers import find_answer, is_refusal
 from anchorlens.text.grading import Grade, grade
 from anchorlens.text.normalize import normalize

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.text.keywords import find_keywords
 from anchorlens.text.phrases import locate
 from anchorlens.text.words import split_words

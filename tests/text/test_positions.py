@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import anchorlens as al
 from anchorlens.text.positions import decode, encode, to_text
-from anchorlens.text.prompts import Framing, Prompter, continue_prompt
+from anchorlens.text.prompts import Prompter, PromptFormat, continue_prompt
 
 TOKENIZER = tiny.tokenizer()
 TEXT = st.text(alphabet="ab Qé東京ř🙂.?\n{}", min_size=1, max_size=30)
@@ -22,7 +22,7 @@ def test_decoded_offsets_equal_the_tokenizers(text):
 @quick
 @given(TEXT.filter(str.strip), st.sampled_from(["short", "raw", "chat", "{x} {question} {{y}}"]))
 def test_the_question_is_found_in_every_prompt(question, style):
-    prompt = Prompter(TOKENIZER, al.Settings(prompt=style), Framing(0)).build(question.strip())
+    prompt = Prompter(TOKENIZER, al.Settings(prompt=style), PromptFormat(0)).build(question.strip())
     assert prompt.tokens.text[slice(*prompt.question)] == question.strip()
     covering = [prompt.tokens.ids[at] for at in prompt.tokens.overlapping([prompt.question])]
     assert question.strip() in to_text(TOKENIZER, covering)
@@ -41,7 +41,7 @@ def test_a_text_response_keeps_its_characters(response, prompt):
 def test_chat_prompts_equal_apply_chat_template(template, thinking):
     tokenizer = tiny.tokenizer(template)
     prompter = Prompter(
-        tokenizer, al.Settings(prompt="chat", system="Be brief.", thinking=thinking), Framing(0)
+        tokenizer, al.Settings(prompt="chat", system="Be brief.", thinking=thinking), PromptFormat(0)
     )
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Who?"}]
     expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=thinking)

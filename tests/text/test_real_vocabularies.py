@@ -11,9 +11,9 @@ import tiny
 import vocabularies
 
 import anchorlens as al
+from anchorlens.core.example import from_table
 from anchorlens.data import load_sets
-from anchorlens.example import from_table
-from anchorlens.interventions import Swap
+from anchorlens.pipeline.interventions import Swap
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 FILES = ["popqa.tsv", "triviaqa.jsonl", "hotpotqa_dev.jsonl", "nq_open_dev.jsonl"]

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pandas as pd
 
-from anchorlens.results import AttentionSample, Results
+from anchorlens.core.results import AttentionSample, Results
 
 SETS = ("PopQA", "TriviaQA", "HotpotQA", "NQ")
 HOSTILE = ["</script>", "<!--", "<s>", "a<b", "&amp;", "$x^$", '"><img/src=x>', "{{7*7}}"]

@@ -16,7 +16,7 @@ import torch
 from playwright.sync_api import expect
 
 import anchorlens as al
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 
 NEW = {"question": "What is the capital of Narnia?", "answer": "Cair Paravel"}
 

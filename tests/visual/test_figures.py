@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from visual.synthetic import EXTRA_CONDITIONS, HOSTILE, SETS, make_controls, make_curves, make_extras, product
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.visual import controls, detectors, experiments, single
 from anchorlens.visual.curves import plot_accuracy, plot_delta_p
 
@@ -135,7 +135,8 @@ def test_a_figure_shows_in_a_notebook_without_pyplot_or_torch():
     code = """
 import sys, pandas
 from IPython.core.formatters import DisplayFormatter
-from anchorlens.visual import curves, report
+from anchorlens.report import page as report
+from anchorlens.visual import curves
 shown, _ = DisplayFormatter().format(curves.plot_delta_p([("model", pandas.DataFrame())]))
 assert sorted(shown) == ["image/png", "text/plain"], shown
 print(sorted({"matplotlib.pyplot", "torch", "circuitsvis"} & set(sys.modules)))

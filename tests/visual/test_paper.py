@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 import anchorlens as al
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.visual.lettering import literal, plain
 
 ODD = '[a]_b & 5% $x^2$ #~\\{<|>}--"é東ą`'

@@ -8,10 +8,10 @@ from visual.synthetic import HOSTILE, make_results
 
 from anchorlens.analysis.findings import Claim
 from anchorlens.experiments import RECIPES
-from anchorlens.visual.example_table import pack_examples
-from anchorlens.visual.gallery import Exhibit
-from anchorlens.visual.report import render_report
-from anchorlens.visual.summary import study_summary
+from anchorlens.report.example_table import pack_examples
+from anchorlens.report.gallery import Exhibit
+from anchorlens.report.notebook import study_summary
+from anchorlens.report.page import render_report
 
 RESULTS = make_results(extras=True)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from visual.synthetic import HOSTILE, make_attention
 
-from anchorlens.errors import AnchorlensError, FolderError
+from anchorlens.core.errors import AnchorlensError, FolderError
 from anchorlens.visual.attention import attention_view
 from anchorlens.visual.tokens import token_view
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from anchorlens.analysis.estimates import ratio
-from anchorlens.analysis.intervals import Bootstrap
-from anchorlens.analysis.tables import CAUSAL_COLUMNS, build, split_by
+from anchorlens.stats.estimates import ratio
+from anchorlens.stats.intervals import Bootstrap
+from anchorlens.stats.tables import CAUSAL_COLUMNS, build, split_by
 
 SCORES, MEANS = "causal_scores", "causal_trace"
 ROLES = {

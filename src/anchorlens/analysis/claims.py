@@ -3,8 +3,8 @@
 import numpy as np
 
 from anchorlens.analysis.controls import Controls
-from anchorlens.analysis.estimates import Estimate
 from anchorlens.analysis.findings import SAME_VERDICT, Claim, Effect, later_points, more_flips, q_less_a
+from anchorlens.stats.estimates import Estimate
 
 
 def _above_chance(controls: Controls, auc: Estimate | None) -> Effect | None:

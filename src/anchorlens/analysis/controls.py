@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from anchorlens.analysis.baselines import free_baselines, pathway_from_score, relations
-from anchorlens.analysis.estimates import Estimate, ratio
-from anchorlens.analysis.grid import Effects, Grid, numbers
-from anchorlens.analysis.pathways import says_right
-from anchorlens.analysis.tables import SCORE_COLUMNS
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.stats.baselines import free_baselines, pathway_from_score, relations
+from anchorlens.stats.estimates import Estimate, ratio
+from anchorlens.stats.grid import Effects, Grid, numbers
+from anchorlens.stats.pathways import says_right
+from anchorlens.stats.tables import SCORE_COLUMNS
 
 Rows = Iterator[dict[str, Any]]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from anchorlens.analysis.estimates import ratio
-from anchorlens.analysis.grid import Effects, Grid
-from anchorlens.analysis.pathways import says_right
+from anchorlens.stats.estimates import ratio
+from anchorlens.stats.grid import Effects, Grid
+from anchorlens.stats.pathways import says_right
 
 
 def effect_curves(

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anchorlens.analysis.controls import Controls
-from anchorlens.analysis.estimates import Estimate, Interval
-from anchorlens.analysis.grid import same_size
+from anchorlens.stats.estimates import Estimate, Interval
+from anchorlens.stats.grid import same_size
 
 MIN_GROUPS_TO_JUDGE = 10
 SAME_VERDICT = "among examples with the same first verdict"

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from anchorlens.analysis.estimates import quotient, ratio
-from anchorlens.analysis.intervals import Bootstrap
 from anchorlens.analysis.sweeps import EVERY_QUERY
-from anchorlens.analysis.tables import HEAD_CURVE_COLUMNS, build, split_by
+from anchorlens.stats.estimates import quotient, ratio
+from anchorlens.stats.intervals import Bootstrap
+from anchorlens.stats.tables import HEAD_CURVE_COLUMNS, build, split_by
 
 # The names of the tables: by head, by example, and by the number of heads that are knocked out together.
 HEADS, SCORES, CURVES = "heads", "head_scores", "head_curves"

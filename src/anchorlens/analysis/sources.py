@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from anchorlens.analysis.estimates import Estimate, quotient
-from anchorlens.analysis.grid import Grid
-from anchorlens.analysis.tables import SOURCE_COLUMNS, build
+from anchorlens.stats.estimates import Estimate, quotient
+from anchorlens.stats.grid import Grid
+from anchorlens.stats.tables import SOURCE_COLUMNS, build
 
 SOURCES = ("answer", "question", "match")
 LOGITS = ("z_clean", "z_knockout", "z_own_answer", "z_own_question")

@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from anchorlens.analysis.baselines import GIVEN, free_baselines
-from anchorlens.errors import AnchorlensError
-from anchorlens.example import OUR_COLUMNS
-from anchorlens.results import By, Results
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.example import OUR_COLUMNS
+from anchorlens.core.results import By, Results
+from anchorlens.stats.baselines import GIVEN, free_baselines
 
 MOST_VALUES = 24
 _SPLITTING = ("relation", "correct", "truncated", "label_by")  # ours that are worth naming in a message

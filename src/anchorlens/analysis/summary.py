@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from anchorlens.analysis import tables
 from anchorlens.analysis.claims import CLAIMS
 from anchorlens.analysis.controls import Controls
 from anchorlens.analysis.curves import effect_curves
 from anchorlens.analysis.findings import Claim, judge
-from anchorlens.analysis.grid import Grid, numbers
+from anchorlens.stats import tables
+from anchorlens.stats.grid import Grid, numbers
 
 
 class Analysis(NamedTuple):

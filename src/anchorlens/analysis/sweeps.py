@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from anchorlens.analysis.intervals import Bootstrap
-from anchorlens.analysis.tables import KNOCKOUT_CURVE_COLUMNS, PATCH_CURVE_COLUMNS, Columns, build, split_by
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.stats.intervals import Bootstrap
+from anchorlens.stats.tables import KNOCKOUT_CURVE_COLUMNS, PATCH_CURVE_COLUMNS, Columns, build, split_by
 
 EVERY_QUERY = "all"
 

@@ -6,7 +6,7 @@ import sys
 from typer import Typer
 
 from anchorlens.cli import addons, circuits, commands
-from anchorlens.errors import IN_SHELL, AnchorlensError, worded
+from anchorlens.core.errors import IN_SHELL, AnchorlensError, worded
 
 app = Typer(
     help="Shows where a language model's sense of being right comes from: the question or the answer.",

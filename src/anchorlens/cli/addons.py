@@ -10,7 +10,7 @@ import anchorlens as al
 from anchorlens.cli import options as flags
 from anchorlens.cli import printing
 from anchorlens.cli.on_a_run import on_a_run, save_plot
-from anchorlens.errors import AnchorlensError, check_choice
+from anchorlens.core.errors import AnchorlensError, check_choice
 
 _EXPERIMENTS = ("token-patch", "answer-only", "saliency", "idk")
 

@@ -13,8 +13,8 @@ from typer import Argument, Option
 import anchorlens as al
 from anchorlens.cli import options as flags
 from anchorlens.cli import printing
-from anchorlens.errors import AnchorlensError, check_choice, worded
-from anchorlens.settings import DEFAULT_MODEL, PLANTED_ROWS, Settings
+from anchorlens.core.errors import AnchorlensError, check_choice, worded
+from anchorlens.core.settings import DEFAULT_MODEL, PLANTED_ROWS, Settings
 
 
 def run(

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from anchorlens.errors import AnchorlensError
-from anchorlens.settings import MODEL_OPTIONS, Settings
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.settings import MODEL_OPTIONS, Settings
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
 Columns = Annotated[

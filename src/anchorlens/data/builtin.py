@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any
 
-from anchorlens.errors import check_choice
+from anchorlens.core.errors import check_choice
 
 BUILTIN_SETS: tuple[str, ...] = ("Countries", "Places", "Science", "Culture")
 

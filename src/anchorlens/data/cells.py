@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from anchorlens.core.errors import DataError
 from anchorlens.data.limits import TOO_DEEP, check_field
 from anchorlens.data.table import shown
-from anchorlens.errors import DataError
 
 
 class UnusableCell(DataError):

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from anchorlens.core.errors import DataError
 from anchorlens.data import cells
 from anchorlens.data.columns import Columns, Found
 from anchorlens.data.question import Question
 from anchorlens.data.table import plain, shown
-from anchorlens.errors import DataError
 
 Unread = Mapping[str, Sequence[Any]]  # each column's values, one per question
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from string import ascii_lowercase
 from typing import Any
 
+from anchorlens.core.errors import DataError
 from anchorlens.data import cells
 from anchorlens.data.question import Question
 from anchorlens.data.table import plain
-from anchorlens.errors import DataError
 
 Labelled = dict[str, str]  # a choice's own label, or else its letter -> its text
 Readings = dict[str, Callable[[Labelled], Sequence[str]]]

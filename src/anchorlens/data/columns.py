@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Mapping
 from string import ascii_lowercase
 
+from anchorlens.core.errors import DataError
 from anchorlens.data.paths import fields_of, follow, leaves
 from anchorlens.data.table import Table, plain, shown
-from anchorlens.errors import DataError
 
 Columns = Mapping[str, str | None]  # our field -> their column, or a path; None leaves the field unread
 Found = dict[str, list[str]]  # our field -> the spellings of its column. "answers 2" is one more of "answers"

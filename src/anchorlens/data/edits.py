@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from anchorlens.core.errors import DataError
 from anchorlens.data import cells
 from anchorlens.data.choices import labelled
 from anchorlens.data.question import Question
 from anchorlens.data.table import Row, plain
-from anchorlens.errors import DataError
 
 NO_ANSWER = "no answer"
 LEFT_OUT = "left out: "  # opens a reason for skipping that is the user's own

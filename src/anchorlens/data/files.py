@@ -7,12 +7,12 @@ from pathlib import Path
 
 import chardet
 
+from anchorlens.core.errors import DataError
 from anchorlens.data import limits
 from anchorlens.data.columns import Columns
 from anchorlens.data.grids import read_delimited, read_workbook
 from anchorlens.data.json_rows import read_json
 from anchorlens.data.table import Table
-from anchorlens.errors import DataError
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]])')
 _FORMATS = "Save it as CSV, TSV, JSON, JSON Lines, Parquet or xlsx."

@@ -11,11 +11,11 @@ from contextlib import closing, contextmanager, suppress
 from itertools import islice, zip_longest
 from typing import Any
 
+from anchorlens.core.errors import DataError
 from anchorlens.data.cells import SpreadsheetError, unquote
 from anchorlens.data.columns import Columns, header_score, missing_column
 from anchorlens.data.limits import MAX_FIELD_SIZE, MAX_HEADER_ROW, TOO_LARGE, check_count, check_size
 from anchorlens.data.table import Table, plain, shown
-from anchorlens.errors import DataError
 
 Grid = list[tuple[int, list[Any]]]  # each row's line number and cells
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from anchorlens.errors import DataError
-from anchorlens.hub import RATE_LIMITED, is_rate_limit, raise_if_rate_limited
+from anchorlens.core.errors import DataError
+from anchorlens.core.hub import RATE_LIMITED, is_rate_limit, raise_if_rate_limited
 
 
 @dataclass(frozen=True)

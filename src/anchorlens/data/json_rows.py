@@ -4,10 +4,10 @@ import json
 import re
 from typing import Any
 
+from anchorlens.core.errors import DataError
 from anchorlens.data.columns import ROWS, Columns, header_score
 from anchorlens.data.limits import TOO_DEEP, check_count
 from anchorlens.data.table import Row, Table, plain, shown
-from anchorlens.errors import DataError
 
 _WRAPPERS = {"data", "rows", "questions", "examples", "items", "records"}
 _BETWEEN_VALUES = re.compile(r"(?:[\s,]+|(?://|#)[^\n]*)*+")

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from typing import Any
 
+from anchorlens.core.errors import DataError
 from anchorlens.data.cells import answer_list, unguarded, unpacked, unquote
 from anchorlens.data.columns import ROWS, Columns
 from anchorlens.data.paths import follow, nested_rows
 from anchorlens.data.table import Row, Table, plain
-from anchorlens.errors import DataError
 
 GUESSED_NAME = "Its name is a guess from its fields. If it is another set, give it a name: --data NAME=FILE."
 

@@ -1,6 +1,6 @@
 """Limits on input, far above real use, so that a damaged file is refused quickly."""
 
-from anchorlens.errors import DataError
+from anchorlens.core.errors import DataError
 
 MAX_FILE_BYTES = 2**31
 MAX_EXPANSION, FREE_EXPANSION_BYTES = 100, 2**27  # real text packs to no less than a tenth of its size

@@ -8,9 +8,9 @@ from typing import Any
 import jmespath
 from jmespath.functions import Functions, signature
 
+from anchorlens.core.errors import DataError
 from anchorlens.data import cells, limits
 from anchorlens.data.table import Row, Table, plain, shown
-from anchorlens.errors import DataError
 
 _ANY: Any = {"types": []}
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from anchorlens.core.errors import DataError
 from anchorlens.data import cells, checks
 from anchorlens.data.choices import are_choices, labelled, with_choices
 from anchorlens.data.columns import NAMES, Columns, Found, find_columns, missing_column
@@ -16,7 +17,6 @@ from anchorlens.data.limits import check_field
 from anchorlens.data.own_columns import own_columns, unread_columns
 from anchorlens.data.question import Question
 from anchorlens.data.table import Row, Table, plain, shown
-from anchorlens.errors import DataError
 
 Parsers = dict[str, Callable[[Any], Any]]
 

@@ -9,13 +9,13 @@ from itertools import chain
 from numbers import Integral
 from typing import Any
 
+from anchorlens.core.errors import DataError
 from anchorlens.data.builtin import BUILTIN_SETS
 from anchorlens.data.columns import Columns
 from anchorlens.data.layouts import GUESSED_NAME
+from anchorlens.data.origins import ALL_BUILTIN, QuestionSet, read_questions
 from anchorlens.data.question import Question
-from anchorlens.data.sources import ALL_BUILTIN, QuestionSet, read_questions
 from anchorlens.data.table import shown
-from anchorlens.errors import DataError
 
 
 def load_sets(

@@ -6,18 +6,18 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from anchorlens.analysis.intervals import auc_within
-from anchorlens.analysis.tables import build
-from anchorlens.detectors.heads import Scores, Weights
+from anchorlens.core.progress import Progress
+from anchorlens.core.results import Names, Results
+from anchorlens.core.settings import Settings
 from anchorlens.detectors.metrics import REFERENCE, detector_table
+from anchorlens.detectors.platt import Scores, Weights
 from anchorlens.detectors.registry import METHODS, check_method, obstacle, predict, train
 from anchorlens.detectors.training import Training, whole_split
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.probes import assign_groups
 from anchorlens.probes.crossfit import Mask
-from anchorlens.progress import Progress
-from anchorlens.results import Names, Results
-from anchorlens.settings import Settings
+from anchorlens.stats.intervals import auc_within
+from anchorlens.stats.tables import build
 
 Tables = dict[str, pd.DataFrame]
 

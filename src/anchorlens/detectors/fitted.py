@@ -10,23 +10,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.example import Example, to_table
+from anchorlens.core.progress import Progress
+from anchorlens.core.results import Record
+from anchorlens.core.settings import Settings
 from anchorlens.data import Question, load_sets
 from anchorlens.detectors import saving
-from anchorlens.detectors.heads import Weights
+from anchorlens.detectors.platt import Weights
 from anchorlens.detectors.registry import METHODS, check_method, predict, train
 from anchorlens.detectors.training import Training, p_q_anchored, whole_split
-from anchorlens.engine.recorded import RecordedModel, check_options
-from anchorlens.errors import AnchorlensError
-from anchorlens.example import Example, to_table
 from anchorlens.models.adapter import TOO_LONG
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.labelling import Extractor, Labeller
-from anchorlens.pipeline.reading import Reading, about_reader, recorded_reader
+from anchorlens.pipeline.reader import AnswerReader, about_reader, recorded_reader
+from anchorlens.pipeline.recorded_model import RecordedModel, check_options
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
-from anchorlens.progress import Progress
-from anchorlens.results import Record
-from anchorlens.settings import Settings
 from anchorlens.store.cache import Cache
 
 Folder = str | os.PathLike[str]
@@ -99,7 +99,7 @@ class Detector:
         )
         chosen = self._model if model is None else _model(self._record, model)
         runner, tables = Runner(self._settings, chosen, Cache(None, shown), shown), []
-        reading = Reading(self._settings, shown, recorded_reader(self._record))
+        reading = AnswerReader(self._settings, shown, recorded_reader(self._record))
         reading.settle(row for asked in sets.values() for row in asked.questions)
         for note in about_reader(reading.choice):
             shown.say(f"Note: {note}")

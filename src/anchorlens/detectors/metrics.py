@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
-from anchorlens.analysis.baselines import relations
-from anchorlens.analysis.intervals import Bootstrap, auc_within
-from anchorlens.analysis.tables import build
-from anchorlens.detectors.heads import Scores
+from anchorlens.detectors.platt import Scores
 from anchorlens.detectors.registry import METHODS
 from anchorlens.probes.crossfit import Mask
+from anchorlens.stats.baselines import relations
+from anchorlens.stats.intervals import Bootstrap, auc_within
+from anchorlens.stats.tables import build
 
 REFERENCE = "probe"
 TABLE_COLUMNS = (

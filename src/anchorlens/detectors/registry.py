@@ -5,12 +5,12 @@ from importlib import import_module
 
 from scipy.special import expit
 
+from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.core.settings import Settings
 from anchorlens.detectors import methods
-from anchorlens.detectors.heads import Scores, Weights, apply_head, fit_head
+from anchorlens.detectors.platt import Scores, Weights, apply_head, fit_head
 from anchorlens.detectors.training import Fit, Method, Training
-from anchorlens.errors import AnchorlensError, check_choice
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.settings import Settings
 
 _LISTED_FIRST = ("baselines", "probe", "mixture", "reweighting", "combined")
 

@@ -10,8 +10,8 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from anchorlens.detectors.heads import Weights
-from anchorlens.errors import FolderError
+from anchorlens.core.errors import FolderError
+from anchorlens.detectors.platt import Weights
 from anchorlens.store.files import write_file
 
 FORMAT_VERSION = 1

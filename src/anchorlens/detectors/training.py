@@ -10,12 +10,12 @@ from jaxtyping import Float
 from scipy.special import expit
 from torch import Tensor
 
-from anchorlens.analysis.intervals import auc_within
-from anchorlens.detectors.heads import Features, Scores, Weights, calibrated, smoothed_log_odds
+from anchorlens.detectors.platt import Features, Scores, Weights, calibrated, smoothed_log_odds
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.probes.crossfit import CrossProbe, Mask, Split, cross_fit, project
 from anchorlens.probes.fitters import Fitter, fitter
 from anchorlens.probes.folds import assign_folds, assign_groups
+from anchorlens.stats.intervals import auc_within
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1)
 
@@ -109,8 +109,8 @@ class Training:
             [gate] = cross_fit(fit, [pathways], penalty=penalty)
             gate = calibrated(gate, gate.held_out(clean))
         else:
-            gate = CrossProbe(pathways, np.zeros_like(probe.lines))
-            gate.lines[:, -1] = smoothed_log_odds(q_anchored[split.train])
+            gate = CrossProbe(pathways, np.zeros_like(probe.weights))
+            gate.weights[:, -1] = smoothed_log_odds(q_anchored[split.train])
         return PlainProbe(split, layer, penalty, probe, logit, q_anchored, gate, expit(gate.held_out(clean)))
 
 
@@ -129,11 +129,11 @@ def _inner_auc(probe: CrossProbe, clean: Tensor) -> float:
     return auc_within(probe.split.labels[train], probe.held_out(clean)[train], None)
 
 
-def read_lines(weights: Weights, examples: ExampleSet, *names: str) -> Features:
+def read_probes(weights: Weights, examples: ExampleSet, *names: str) -> Features:
     """The logits of the named lines, on the clean activations of the detector's layer."""
     clean = examples.read("clean", int(weights["layer"][0]))
     return project(np.stack([weights[name] for name in names]), clean)
 
 
 def p_q_anchored(weights: Weights, examples: ExampleSet) -> Scores:
-    return expit(read_lines(weights, examples, "gate")[:, 0])
+    return expit(read_probes(weights, examples, "gate")[:, 0])

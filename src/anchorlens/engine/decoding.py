@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from anchorlens.errors import ModelError
+from anchorlens.core.errors import ModelError
 from anchorlens.models.adapter import Adapter
 from anchorlens.text.positions import to_text
 

@@ -11,23 +11,25 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from anchorlens.core.errors import ModelError
+from anchorlens.core.progress import Meter
+from anchorlens.core.settings import Mode, check_integer
 from anchorlens.engine.decoding import Response, StopRule, usual_length
 from anchorlens.engine.passes import Block, Overwrite, Pass, alike
 from anchorlens.engine.readouts import Activations, LogProbability, Readout
 from anchorlens.engine.rows import Ids, PrefixRows, WholeRows
 from anchorlens.engine.sweep import LayerSweep
 from anchorlens.engine.tree import Tree, capacity
-from anchorlens.errors import ModelError
 from anchorlens.models.adapter import Adapter
 from anchorlens.models.checks import BLOCKED, Checker
 from anchorlens.models.failures import is_out_of_memory
 from anchorlens.models.user_hooks import UserHooks
-from anchorlens.progress import Meter
-from anchorlens.settings import Mode, check_integer
 
 Found = TypeVar("Found")
 Route = Tree | PrefixRows
-Choice = tuple[str, tuple[tuple[str, str], ...]]  # a route's name, and each faster one with why it declined
+RouteChoice = tuple[
+    str, tuple[tuple[str, str], ...]
+]  # a route's name, and each faster one with why it declined
 
 _FASTEST_FIRST: tuple[type[Route], ...] = (Tree, LayerSweep, PrefixRows, WholeRows)
 _MOST_EXAMPLES = 384
@@ -41,7 +43,7 @@ class Engine:
     """
 
     def __init__(self, adapter: Adapter, *, mode: Mode = "mask", batch_tokens: int | None = None) -> None:
-        self.adapter, self.mode, self.choices = adapter, mode, Counter[Choice]()
+        self.adapter, self.mode, self.choices = adapter, mode, Counter[RouteChoice]()
         default = 1024 if adapter.device.type == "cpu" else 8192
         self._budget = default if batch_tokens is None else check_integer("batch_tokens", batch_tokens, 1)
         self._examples, self._failures = _MOST_EXAMPLES, dict[str, str | None]()
@@ -111,7 +113,7 @@ class Engine:
 
     def _choose(
         self, length: int, passes: Sequence[Pass] = (), readout: Readout | None = None, without: str = ""
-    ) -> Choice:
+    ) -> RouteChoice:
         declined: list[tuple[str, str]] = []
         for name, route in list(self._routes.items())[:-1]:
             reason = "" if name == without else route.declines(length, passes, readout)
@@ -122,7 +124,7 @@ class Engine:
 
     def _route(
         self,
-        choices: list[Choice],
+        choices: list[RouteChoice],
         rows: Sequence[Ids],
         work: Callable[[Route, list[int]], list[Found]],
         extra: int = 0,

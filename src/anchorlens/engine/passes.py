@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from anchorlens import hooks
+from anchorlens.core.settings import HookSite, Mode
 from anchorlens.hooks.attention import block, fade
 from anchorlens.hooks.wiring import EMBEDDING, Hooks, hook_name
-from anchorlens.settings import HookSite, Mode
 
 Positions = tuple[int, ...]
 

@@ -4,10 +4,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from anchorlens.core.example import Example
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Block, Pass
 from anchorlens.engine.readouts import Attention
-from anchorlens.example import Example
 
 
 def attention_patterns(

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from anchorlens import hooks
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.settings import HookSite
 from anchorlens.engine.passes import Pass
-from anchorlens.errors import AnchorlensError
 from anchorlens.hooks.wiring import hook_name
 from anchorlens.models.adapter import stack_layers
 from anchorlens.models.checks import check_finite
-from anchorlens.settings import HookSite
 
 # Runs the batch with its edits, then these hooks. Takes `Adapter.run`'s options, and returns any logits.
 Forward = Callable[..., Any]

@@ -12,13 +12,13 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
+from anchorlens.core.progress import Meter
 from anchorlens.engine.decoding import Response, StopRule, to_steps
 from anchorlens.engine.packing import SCORES_A_TOKEN
 from anchorlens.engine.passes import Custom, Noise, Pass, alike, hooks_for, noise_hooks
 from anchorlens.engine.readouts import Gradient, Readout
 from anchorlens.hooks.wiring import Hooks
 from anchorlens.models.adapter import Adapter, KVCache
-from anchorlens.progress import Meter
 
 Ids = Sequence[int]
 

@@ -22,6 +22,7 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from anchorlens.core.progress import Meter
 from anchorlens.engine.decoding import Response, Step, StopRule, to_steps, usual_length
 from anchorlens.engine.packing import Layout, Lineage, lay_out, plan
 from anchorlens.engine.passes import Pass
@@ -30,7 +31,6 @@ from anchorlens.engine.rows import Ids
 from anchorlens.hooks.wiring import Hooks, hook_name
 from anchorlens.models.adapter import Adapter, Branches, Keys, stack_layers
 from anchorlens.models.checks import check_finite
-from anchorlens.progress import Meter
 
 
 def capacity(token_bytes: int, device: torch.device) -> int:

@@ -10,12 +10,12 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.example import Example
 from anchorlens.engine.passes import Custom, Pass
-from anchorlens.errors import AnchorlensError
-from anchorlens.example import Example
 from anchorlens.hooks.wiring import Hooks, hook_name, is_ours
-from anchorlens.interventions import Apply, Intervention, Spans
 from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.interventions import Apply, Intervention, Spans
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from anchorlens.errors import AnchorlensError, check_choice
+from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.core.results import Record, Results
+from anchorlens.core.settings import Settings
 from anchorlens.experiments.function import Function
-from anchorlens.interventions import OWN_CONDITIONS, Intervention, Knockout, Patch, Swap, built_in
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.results import Record, Results
-from anchorlens.settings import Settings
+from anchorlens.pipeline.interventions import OWN_CONDITIONS, Intervention, Knockout, Patch, Swap, built_in
 from anchorlens.store.cache import Cache
 
 _ROUNDING = 1e-3  # in points

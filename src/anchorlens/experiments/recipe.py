@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from anchorlens.analysis.findings import Claim
-from anchorlens.results import Results
+from anchorlens.core.results import Results
 
 
 @dataclass(frozen=True, kw_only=True)

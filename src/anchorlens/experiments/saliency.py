@@ -9,14 +9,14 @@ import pandas as pd
 import torch
 
 from anchorlens.analysis.controls import Controls
-from anchorlens.analysis.estimates import Estimate, ratio
 from anchorlens.analysis.findings import SAME_VERDICT, Claim, Effect, q_less_a
+from anchorlens.core.example import Example
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Pass, Scale, Target
 from anchorlens.engine.readouts import Gradient, ProbeLoss
-from anchorlens.example import Example
 from anchorlens.experiments.recipe import Recipe
 from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.stats.estimates import Estimate, ratio
 from anchorlens.store.cache import Tensors
 from anchorlens.visual.experiments import plot_saliency
 

@@ -7,8 +7,8 @@ import pandas as pd
 
 from anchorlens.analysis.findings import SAME_VERDICT, Claim, more_flips, q_less_a
 from anchorlens.experiments.recipe import Recipe
-from anchorlens.interventions import WRONG_ANSWER
 from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.interventions import WRONG_ANSWER
 from anchorlens.visual.experiments import TOKEN_PATCHES, plot_token_patch
 
 

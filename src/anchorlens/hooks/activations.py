@@ -11,9 +11,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from anchorlens.errors import AnchorlensError, check_choice
+from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.core.settings import HEAD_SITES, HOOK_SITES, HookSite
 from anchorlens.hooks.wiring import Hooks, Positions, Rows, Wiring, hook_name, indices
-from anchorlens.settings import HEAD_SITES, HOOK_SITES, HookSite
 
 Activation = Float[Tensor, "batch pos *feature"]  # a feature is [d_model], [head, d_head] or [head, key]
 

@@ -7,9 +7,9 @@ from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from anchorlens.errors import AnchorlensError, check_choice
+from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.core.settings import MODES, Mode
 from anchorlens.hooks.wiring import Hooks, Positions, Rows, Wiring, indices
-from anchorlens.settings import MODES, Mode
 
 Attention = Float[Tensor, "batch head query key"]
 

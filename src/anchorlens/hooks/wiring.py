@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.settings import HEAD_SITES
 from anchorlens.hooks.calls import Call, current_call
-from anchorlens.settings import HEAD_SITES
 
 Hooks = list[tuple[str | Callable[[str], bool], Callable[..., Any]]]
 Positions = Sequence[int] | Sequence[Sequence[int]] | Tensor

@@ -12,10 +12,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from anchorlens.errors import ModelError
+from anchorlens.core.errors import ModelError
+from anchorlens.core.settings import HOOK_SITES
 from anchorlens.hooks.wiring import EMBEDDING, FIRST_HOOKS, LAST_HOOK, Hooks, hook_name, is_ours
 from anchorlens.models.bos import adds_bos
-from anchorlens.settings import HOOK_SITES
 
 Keys = Float[Tensor, "batch head pos d_head"]
 KVCache = list[tuple[Keys, Keys]]  # keys and values, one pair per layer

@@ -8,12 +8,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens import hooks
-from anchorlens.errors import ModelError
+from anchorlens.core.errors import ModelError
+from anchorlens.core.settings import MODES, SITES, HookSite, Mode
 from anchorlens.hooks.wiring import Hooks
 from anchorlens.models.adapter import Adapter, stack_layers
 from anchorlens.models.loading import adapt
 from anchorlens.models.user_hooks import UserHooks
-from anchorlens.settings import MODES, SITES, HookSite, Mode
 
 BLOCKED = (1, 2)
 _LENGTH = 4  # within any sliding window

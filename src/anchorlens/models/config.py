@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from huggingface_hub import try_to_load_from_cache
 
-from anchorlens.errors import ModelError
-from anchorlens.hub import raise_if_rate_limited
+from anchorlens.core.errors import ModelError
+from anchorlens.core.hub import raise_if_rate_limited
 from anchorlens.models.failures import explaining
 
 _NOT_ATTENTION = re.compile("linear|mamba|conv|recurrent|hybrid|ssm")

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from anchorlens.errors import AnchorlensError, ModelError
-from anchorlens.hub import RATE_LIMITED, is_rate_limit
+from anchorlens.core.errors import AnchorlensError, ModelError
+from anchorlens.core.hub import RATE_LIMITED, is_rate_limit
 
 # CUDA and MPS, Linux, Windows, and Windows when it maps a file.
 _NO_MEMORY = ("out of memory", "allocate memory", "not enough memory", "paging file is too small")

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from anchorlens.errors import AnchorlensError, ModelError, check_choice
+from anchorlens.core.errors import AnchorlensError, ModelError, check_choice
+from anchorlens.core.settings import DEFAULT_MODEL
 from anchorlens.models.adapter import Adapter
 from anchorlens.models.config import count_parameters, load_config
 from anchorlens.models.failures import explaining
 from anchorlens.models.isolation import no_side_effects
-from anchorlens.settings import DEFAULT_MODEL
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _MOST_IN_FLOAT32 = (

@@ -9,7 +9,7 @@ import torch
 from torch.nn.modules import module as torch_modules
 from torch.utils._pytree import tree_leaves
 
-from anchorlens.errors import ModelError
+from anchorlens.core.errors import ModelError
 from anchorlens.models.adapter import Adapter
 
 TRIAL_LENGTH = 128

@@ -17,16 +17,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens.analysis import causal as analysis
-from anchorlens.analysis.tables import CAUSAL_SCORE_COLUMNS, from_rows
+from anchorlens.core.errors import AnchorlensError, Skip, check_choice
+from anchorlens.core.example import Example
+from anchorlens.core.seeding import generator
+from anchorlens.core.settings import SITES, Site, check_integer
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Noise, Overwrite, Pass
-from anchorlens.errors import AnchorlensError, Skip, check_choice
-from anchorlens.example import Example
 from anchorlens.patching.measure import Measure, compare, in_windows, windows
 from anchorlens.patching.plan import Plan, Tables
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.seeding import generator
-from anchorlens.settings import SITES, Site, check_integer
+from anchorlens.stats.tables import CAUSAL_SCORE_COLUMNS, from_rows
 
 NOISE = 3.0  # standard deviations of the embeddings
 _SHARD = 4

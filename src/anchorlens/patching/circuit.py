@@ -8,12 +8,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from anchorlens.analysis import heads as analysis
-from anchorlens.engine.recorded import RecordedModel
-from anchorlens.errors import AnchorlensError, check_choice
-from anchorlens.example import from_table
+from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.core.example import from_table
+from anchorlens.core.results import Experiment, Results
+from anchorlens.core.settings import Verdict, check_integer
 from anchorlens.patching.prompt import attention_of
-from anchorlens.results import Experiment, Results
-from anchorlens.settings import Verdict, check_integer
+from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.visual.html import Html
 
 

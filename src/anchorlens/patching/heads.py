@@ -22,19 +22,19 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens.analysis import heads as analysis
-from anchorlens.analysis.estimates import ratio
-from anchorlens.analysis.intervals import Bootstrap
-from anchorlens.analysis.pathways import says_right
-from anchorlens.analysis.tables import HEAD_COLUMNS, HEAD_SCORE_COLUMNS, build, from_rows
+from anchorlens.core.errors import check_choice
+from anchorlens.core.seeding import generator
+from anchorlens.core.settings import check_integer
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Fade
 from anchorlens.engine.readouts import Gradient
-from anchorlens.errors import check_choice
 from anchorlens.patching.measure import Measure, compare
 from anchorlens.patching.plan import Blocking, Tables
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.seeding import generator
-from anchorlens.settings import check_integer
+from anchorlens.stats.estimates import ratio
+from anchorlens.stats.intervals import Bootstrap
+from anchorlens.stats.pathways import says_right
+from anchorlens.stats.tables import HEAD_COLUMNS, HEAD_SCORE_COLUMNS, build, from_rows
 
 _FEWEST_STEPS, _MOST_STEPS = 2, 32
 _CLOSE_ENOUGH = 0.03

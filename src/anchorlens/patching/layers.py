@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from anchorlens.analysis.pathways import delta_p
 from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES
-from anchorlens.analysis.tables import KNOCKOUT_COLUMNS, PATCH_COLUMNS, from_rows
+from anchorlens.core.errors import AnchorlensError, Skip
+from anchorlens.core.example import Example, span_names
+from anchorlens.core.settings import Site, Source, Span, check_integer
 from anchorlens.engine.passes import Pass
-from anchorlens.errors import AnchorlensError, Skip
-from anchorlens.example import Example, span_names
-from anchorlens.interventions import Patch
 from anchorlens.patching.measure import sweep, windows
 from anchorlens.patching.plan import Blocking, Plan, Tables
 from anchorlens.pipeline.example_set import SMALL_SHARD, ExampleSet
-from anchorlens.settings import Site, Source, Span, check_integer
+from anchorlens.pipeline.interventions import Patch
+from anchorlens.stats.pathways import delta_p
+from anchorlens.stats.tables import KNOCKOUT_COLUMNS, PATCH_COLUMNS, from_rows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,13 +10,13 @@ from jaxtyping import Float
 from scipy.special import expit
 from torch import Tensor
 
-from anchorlens.analysis.pathways import says_right
+from anchorlens.core.example import Example
+from anchorlens.core.settings import Site
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Edit, Pass, Target
 from anchorlens.engine.readouts import LogProbability, ProbeLogit, Readout
-from anchorlens.example import Example
 from anchorlens.probes import Probes
-from anchorlens.settings import Site
+from anchorlens.stats.pathways import says_right
 
 Numbers = Float[np.ndarray, "*shape"]
 

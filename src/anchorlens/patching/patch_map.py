@@ -10,16 +10,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.example import Example
+from anchorlens.core.progress import Progress
+from anchorlens.core.settings import HEAD_SITES, HookSite
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Edit, Noise, Overwrite, Pass
 from anchorlens.engine.readouts import Activations, Attention, LogProbability, Metric, Readout
 from anchorlens.engine.rows import shared_length
-from anchorlens.errors import AnchorlensError
-from anchorlens.example import Example
 from anchorlens.patching.causal import NOISE, noised_positions
 from anchorlens.patching.measure import Measure, compare, in_windows, windows
-from anchorlens.progress import Progress
-from anchorlens.settings import HEAD_SITES, HookSite
 from anchorlens.text.positions import Tokens, to_text, token_labels
 from anchorlens.text.prompts import continue_prompt
 

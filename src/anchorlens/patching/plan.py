@@ -9,13 +9,13 @@ from typing import Any, ClassVar, get_args
 import pandas as pd
 
 from anchorlens.analysis.sweeps import EVERY_QUERY
+from anchorlens.core.errors import AnchorlensError, Skip, check_choice
+from anchorlens.core.example import Example, span_names
+from anchorlens.core.settings import Reads
 from anchorlens.engine.passes import Block, Pass
-from anchorlens.errors import AnchorlensError, Skip, check_choice
-from anchorlens.example import Example, span_names
-from anchorlens.interventions import Knockout, Spans
 from anchorlens.patching.measure import Measure
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.settings import Reads
+from anchorlens.pipeline.interventions import Knockout, Spans
 
 Tables = dict[str, pd.DataFrame]
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from anchorlens.core.example import Example
+from anchorlens.core.progress import Progress
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Block
 from anchorlens.engine.patterns import attention_patterns
-from anchorlens.example import Example
 from anchorlens.patching.measure import Measure, compare, sweep, windows
-from anchorlens.progress import Progress
 from anchorlens.text.positions import token_labels
 from anchorlens.visual.attention import attention_view
 from anchorlens.visual.html import Html

@@ -7,14 +7,14 @@ from typing import Any
 
 import pandas as pd
 
+from anchorlens.core.errors import DataError
+from anchorlens.core.example import UNSET, Example, from_table
 from anchorlens.data import Question, cells
 from anchorlens.data.edits import EDITABLE, LEFT_OUT, checksums, edited_columns
 from anchorlens.data.layouts import recognise
+from anchorlens.data.origins import read_table
 from anchorlens.data.rows import to_questions
-from anchorlens.data.sources import read_table
 from anchorlens.data.table import Row, Table, plain, shown
-from anchorlens.errors import DataError
-from anchorlens.example import UNSET, Example, from_table
 
 _NAMES = {plain(name): name for name in EDITABLE} | {"answerspan": "answer", "exactanswer": "answer"}
 _FIXED = ("probe_position", "fold")  # these look as if they could be set

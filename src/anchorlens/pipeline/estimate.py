@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from anchorlens.core.settings import Settings
 from anchorlens.data import QuestionSet
 from anchorlens.engine.tree import capacity
-from anchorlens.interventions import OWN_CONDITIONS
 from anchorlens.models.config import count_parameters, load_config
 from anchorlens.models.loading import choose_device, choose_dtype, expand
+from anchorlens.pipeline.interventions import OWN_CONDITIONS
 from anchorlens.pipeline.runner import SHARD_SIZE, guess_tokens
-from anchorlens.settings import Settings
 
 
 def estimate(

@@ -12,19 +12,19 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from anchorlens.analysis.pathways import effects_table, says_right
-from anchorlens.donors import Donors, patch_donors
+from anchorlens.core.errors import AnchorlensError, Skip
+from anchorlens.core.example import Example, from_table
+from anchorlens.core.results import Results
+from anchorlens.core.seeding import generator
+from anchorlens.core.settings import Settings, Site, check_integer
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Pass
 from anchorlens.engine.readouts import Activations
-from anchorlens.errors import AnchorlensError, Skip
-from anchorlens.example import Example, from_table
-from anchorlens.interventions import OWN_CONDITIONS, Intervention, Spans, built_in
+from anchorlens.pipeline.donors import Donors, patch_donors
+from anchorlens.pipeline.interventions import OWN_CONDITIONS, Intervention, Spans, built_in
 from anchorlens.pipeline.runner import Runner, Shards, split_into_shards
 from anchorlens.probes import Probes
-from anchorlens.results import Results
-from anchorlens.seeding import generator
-from anchorlens.settings import Settings, Site, check_integer
+from anchorlens.stats.pathways import effects_table, says_right
 from anchorlens.store.cache import Cache, Tensors
 
 Job = TypeVar("Job")

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.data.edits import NO_ANSWER
 from anchorlens.data.question import Question
-from anchorlens.errors import AnchorlensError
-from anchorlens.pipeline.reading import Reading
+from anchorlens.pipeline.reader import AnswerReader
 from anchorlens.text.answers import answer_of
 from anchorlens.text.grading import judge, judge_alone
 from anchorlens.text.options import as_shown
@@ -49,7 +49,7 @@ class Judgement:
 class Judge:
     """What a row brings wins over the user's grader, and that over our rules."""
 
-    reading: Reading | None = None
+    reading: AnswerReader | None = None
     grader: Grader | None = None
 
     def judge(self, said: Sequence[Said], cache: "Cache | None" = None) -> list[Judgement]:

@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
+from anchorlens.core.errors import Skip
+from anchorlens.core.example import Example
+from anchorlens.core.settings import Settings
 from anchorlens.data.edits import NO_ANSWER
 from anchorlens.data.question import Question
 from anchorlens.engine.decoding import Response
-from anchorlens.errors import Skip
-from anchorlens.example import Example
 from anchorlens.pipeline.judging import Grader as Grader
 from anchorlens.pipeline.judging import Judge, Judgement, Said
 from anchorlens.pipeline.question_spans import NOT_IN_QUESTION, QuestionSpans
 from anchorlens.pipeline.question_spans import Extractor as Extractor
-from anchorlens.pipeline.reading import Reading
-from anchorlens.settings import Settings
+from anchorlens.pipeline.reader import AnswerReader
 from anchorlens.store.cache import Cache
 from anchorlens.text.positions import Tokens
 from anchorlens.text.prompts import Prompt, opens_reasoning
@@ -61,7 +61,7 @@ class Labeller:
     settings: Settings
     grader: Grader | None = None
     extractor: Extractor | None = None
-    reading: Reading | None = None
+    reading: AnswerReader | None = None
     special: frozenset[int] = frozenset()  # the tokenizer's control tokens
 
     def describe(self, dataset: str, rows: list[Answered], cache: Cache) -> list[Example]:

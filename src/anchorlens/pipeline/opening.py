@@ -3,18 +3,18 @@
 from dataclasses import asdict
 from datetime import datetime
 
+from anchorlens.core.results import Record
 from anchorlens.data import QuestionSet
 from anchorlens.models.identity import identify
 from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline import record as records
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.ranks import Ranks
-from anchorlens.pipeline.reading import recorded_reader
+from anchorlens.pipeline.reader import recorded_reader
 from anchorlens.pipeline.runner import Runner, recorded_shard_sizes
-from anchorlens.results import Record
 from anchorlens.store.cache import Cache
 from anchorlens.store.folder import RunFolder
-from anchorlens.text.prompts import choose_framing
+from anchorlens.text.prompts import choose_prompt_format
 
 
 def open_run(
@@ -53,7 +53,7 @@ def open_run(
             now = ranks.gather(datetime.now().isoformat(timespec="seconds"))[0]
             date = earlier.get("framing", {}).get("date") or now  # the reused answers were given on that day
             record["model"]["framing"] = asdict(
-                choose_framing(adapter.tokenizer, runner.settings, adapter.bos, date)
+                choose_prompt_format(adapter.tokenizer, runner.settings, adapter.bos, date)
             )
     ranks.check_agree(records.what_ranks_share(record, sets))
     for place, other in ((folder, old), (reuse, reused)):

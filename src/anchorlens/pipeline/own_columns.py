@@ -6,10 +6,10 @@ from contextlib import suppress
 import pandas as pd
 import pyarrow as pa
 
+from anchorlens.core.example import OUR_COLUMNS
 from anchorlens.data import QuestionSet
 from anchorlens.data.columns import NAMES
 from anchorlens.data.table import plain
-from anchorlens.example import OUR_COLUMNS
 
 # What `label` adds, and what `by=` means for a sweep.
 _RESERVED = {

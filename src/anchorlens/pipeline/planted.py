@@ -13,8 +13,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from anchorlens.core.seeding import generator
 from anchorlens.data.question import Question
-from anchorlens.seeding import generator
 from anchorlens.text.normalize import normalize
 
 Pair = tuple[Question, Question]

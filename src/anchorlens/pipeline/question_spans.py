@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from anchorlens.core.errors import AnchorlensError, Skip
+from anchorlens.core.example import Example
+from anchorlens.core.seeding import generator
+from anchorlens.core.settings import Settings
 from anchorlens.data.question import Question
-from anchorlens.errors import AnchorlensError, Skip
-from anchorlens.example import Example
-from anchorlens.seeding import generator
-from anchorlens.settings import Settings
 from anchorlens.text.keywords import Keywords, find_keywords
 from anchorlens.text.phrases import copies, locate, overlaps
 from anchorlens.text.positions import Chars, Tokens

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from anchorlens.errors import AnchorlensError, FolderError
+from anchorlens.core.errors import AnchorlensError, FolderError
 from anchorlens.store.files import PARTIAL, writing
 
 

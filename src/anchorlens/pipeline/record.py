@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from anchorlens.core.errors import FolderError
+from anchorlens.core.example import from_table
+from anchorlens.core.results import Record, Results
+from anchorlens.core.settings import Settings
 from anchorlens.data import QuestionSet, fingerprint
-from anchorlens.errors import FolderError
-from anchorlens.example import from_table
 from anchorlens.models.identity import difference
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.sets import SetResult
-from anchorlens.results import Record, Results
-from anchorlens.settings import Settings
 from anchorlens.store.folder import FORMAT_VERSION, RunFolder
 from anchorlens.text.prompts import Prompter
 
@@ -115,7 +115,7 @@ def check_same_examples(
         raise _another_run(folder, f"your functions now give other labels or spans on {asked.name}")
     # An older folder has no digest of its prompts, and no record of a date in them.
     built = [example for question, example in pairs if example.token_ids and not question.token_ids]
-    for one in built[:1] if not (prompter.framing.digest or prompter.writes_date) else []:
+    for one in built[:1] if not (prompter.prompt_format.digest or prompter.writes_date) else []:
         if (
             tuple(prompter.build(one.question, one.context, one.choices).tokens.ids)
             != one.token_ids[: one.prompt_length]

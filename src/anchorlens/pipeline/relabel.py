@@ -11,23 +11,23 @@ from functools import partial
 import pandas as pd
 
 from anchorlens.analysis.sources import SCORES
+from anchorlens.core.errors import AnchorlensError, DataError, FolderError
+from anchorlens.core.example import OUR_COLUMNS, UNSET, Example, from_table, to_table
+from anchorlens.core.progress import Progress
+from anchorlens.core.results import TOKENS, Record, Results
 from anchorlens.data import fingerprint
 from anchorlens.data.edits import NO_ANSWER, checksums
-from anchorlens.errors import AnchorlensError, DataError, FolderError
-from anchorlens.example import OUR_COLUMNS, UNSET, Example, from_table, to_table
-from anchorlens.interventions import OWN_CONDITIONS
 from anchorlens.pipeline.corrections import Correction
 from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.interventions import OWN_CONDITIONS
 from anchorlens.pipeline.judging import Judge, Said
 from anchorlens.pipeline.labelling import Labeller
-from anchorlens.pipeline.reading import Reading, recorded_reader
+from anchorlens.pipeline.reader import AnswerReader, recorded_reader
 from anchorlens.pipeline.record import examples_hash
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.sets import SetResult, fit, joined
 from anchorlens.pipeline.token_texts import with_token_texts
-from anchorlens.progress import Progress
-from anchorlens.results import TOKENS, Record, Results
 from anchorlens.store.cache import Cache
 from anchorlens.store.folder import RunFolder
 
@@ -49,7 +49,7 @@ def relabel(
     with folder.locked() if folder else nullcontext():
         if folder and _holds_finished(folder, record):
             return publish(folder.read(), folder, progress), runner
-        reading = Reading(source.settings, progress, recorded_reader(old.record))
+        reading = AnswerReader(source.settings, progress, recorded_reader(old.record))
         reading.settle(one.question for one in corrections if not _only_label(one))
         record["reader"] = reading.choice
         # In memory, so that a mistake in the corrections leaves no folder behind.

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from anchorlens.core.errors import FolderError
+from anchorlens.core.results import Results
 from anchorlens.data import QuestionSet
-from anchorlens.errors import FolderError
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.record import examples_hash
 from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.sets import fit, joined, run_model
-from anchorlens.results import Results
 from anchorlens.store.contents import ATTENTION, ESSENTIAL
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
+from anchorlens.core.errors import Skip
+from anchorlens.core.example import Example
 from anchorlens.data.edits import checksums
 from anchorlens.data.question import Question
 from anchorlens.engine.decoding import Response, StopRule
 from anchorlens.engine.engine import Engine
-from anchorlens.errors import Skip
-from anchorlens.example import Example
 from anchorlens.pipeline.labelling import Answered, Labeller, unanswered
 from anchorlens.pipeline.runner import Runner
 from anchorlens.store.cache import Tensors

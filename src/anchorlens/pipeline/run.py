@@ -19,9 +19,11 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from anchorlens.core.errors import AnchorlensError, DataError
+from anchorlens.core.progress import Progress
+from anchorlens.core.results import Record, Results
+from anchorlens.core.settings import Settings
 from anchorlens.data import QuestionSet
-from anchorlens.engine.recorded import RecordedModel
-from anchorlens.errors import AnchorlensError, DataError
 from anchorlens.pipeline import record as records
 from anchorlens.pipeline import sources
 from anchorlens.pipeline.example_set import ExampleSet
@@ -29,15 +31,13 @@ from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.opening import open_run
 from anchorlens.pipeline.own_columns import with_own_columns
 from anchorlens.pipeline.ranks import Ranks
-from anchorlens.pipeline.reading import Reading, recorded_reader
+from anchorlens.pipeline.reader import AnswerReader, recorded_reader
+from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.pipeline.repair import repair
 from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.sets import SetResult, fit, joined, run_model
 from anchorlens.pipeline.token_texts import with_token_texts
 from anchorlens.probes import check_probe
-from anchorlens.progress import Progress
-from anchorlens.results import Record, Results
-from anchorlens.settings import Settings
 from anchorlens.store.cache import Cache
 from anchorlens.store.folder import RunFolder
 
@@ -90,7 +90,7 @@ def run_study(
         old = folder.started_record() if folder else None
         sets = records.as_recorded(sets, folder, old)
         labeller = replace(
-            labeller, reading=Reading(settings, progress, recorded_reader(old) if old else None)
+            labeller, reading=AnswerReader(settings, progress, recorded_reader(old) if old else None)
         )
         record = open_run(runner, labeller, sets, folder, old, reuse, ranks)
         new = {name: asked for name, asked in sets.items() if name not in record["datasets"]}

@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 import numpy as np
 from tqdm import tqdm
 
+from anchorlens.core.errors import ModelError
+from anchorlens.core.progress import Progress
+from anchorlens.core.results import Record, Results
+from anchorlens.core.settings import Settings
 from anchorlens.data.question import Question
 from anchorlens.engine.decoding import usual_length
-from anchorlens.engine.engine import Choice, Engine
-from anchorlens.engine.recorded import RecordedModel
-from anchorlens.errors import ModelError
-from anchorlens.progress import Progress
-from anchorlens.results import Record, Results
-from anchorlens.settings import Settings
+from anchorlens.engine.engine import Engine, RouteChoice
+from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.store.cache import Cache, Tensors
-from anchorlens.text.prompts import Framing, Prompter
+from anchorlens.text.prompts import Prompter, PromptFormat
 
 Item = TypeVar("Item")
 Found = TypeVar("Found")
@@ -77,7 +77,7 @@ class Runner:
     ) -> None:
         self.shard_sizes = dict(shard_sizes or {})
         self.settings, self.model, self.cache, self.progress = settings, model, cache, progress
-        self._choices: dict[str, Counter[Choice]] = defaultdict(Counter)
+        self._choices: dict[str, Counter[RouteChoice]] = defaultdict(Counter)
         self._bar: tqdm | None = None
 
     def fresh(self) -> "Runner":
@@ -98,7 +98,7 @@ class Runner:
     def prompter(self, *, allow_idk: bool = False, **changes: Any) -> Prompter:
         """Builds prompts as the run did, but for `changes` to its settings."""
         adapter, recorded = self.engine.adapter, (self.model.record or {}).get("framing")
-        framing = Framing(**recorded) if recorded else Framing(adapter.architecture_bos)
+        framing = PromptFormat(**recorded) if recorded else PromptFormat(adapter.architecture_bos)
         if framing.digest not in (None, Prompter(adapter.tokenizer, self.settings, framing).digest()):
             raise ModelError(
                 "The model's chat template or tokenizer has changed since the run, so its prompts would differ. "

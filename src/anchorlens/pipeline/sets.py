@@ -9,21 +9,21 @@ import pandas as pd
 import torch
 
 from anchorlens import probes
-from anchorlens.analysis.pathways import delta_p, effects_table, flipped
-from anchorlens.analysis.tables import EFFECT_COLUMNS, SCORE_COLUMNS, empty
+from anchorlens.core.example import Example, to_table
+from anchorlens.core.results import AttentionSample, Record, Results
+from anchorlens.core.settings import Settings
 from anchorlens.data import Question, QuestionSet
 from anchorlens.engine.passes import Pass
 from anchorlens.engine.patterns import attention_patterns
 from anchorlens.engine.readouts import Activations
 from anchorlens.engine.tree import Tree
-from anchorlens.example import Example, to_table
-from anchorlens.interventions import OWN_CONDITIONS
 from anchorlens.pipeline.example_set import ExampleSet, choose_layer
+from anchorlens.pipeline.interventions import OWN_CONDITIONS
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner, Shards, guess_tokens
-from anchorlens.results import AttentionSample, Record, Results
-from anchorlens.settings import Settings
+from anchorlens.stats.pathways import delta_p, effects_table, flipped
+from anchorlens.stats.tables import EFFECT_COLUMNS, SCORE_COLUMNS, empty
 from anchorlens.text.positions import token_labels
 
 _NOISE_SAMPLE = 128

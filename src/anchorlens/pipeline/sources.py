@@ -13,14 +13,14 @@ import pandas as pd
 
 from anchorlens import probes
 from anchorlens.analysis.sources import DERIVED, LOGITS, SCORES
-from anchorlens.donors import source_donors
+from anchorlens.core.errors import Skip
+from anchorlens.core.example import Example
+from anchorlens.core.results import Results
 from anchorlens.engine.passes import Pass
-from anchorlens.errors import Skip
-from anchorlens.example import Example
+from anchorlens.pipeline.donors import source_donors
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.runner import Runner, Shards
 from anchorlens.pipeline.sets import with_groups
-from anchorlens.results import Results
 
 _STEP = "sources"
 

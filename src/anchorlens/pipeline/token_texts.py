@@ -5,8 +5,8 @@ from itertools import chain
 
 import pandas as pd
 
+from anchorlens.core.results import TOKENS, Results
 from anchorlens.pipeline.runner import Runner
-from anchorlens.results import TOKENS, Results
 from anchorlens.text.positions import encode, to_text
 
 

@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from anchorlens.analysis.pathways import effects_table
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.example import Example, from_table
+from anchorlens.core.results import Results
+from anchorlens.core.settings import Site
 from anchorlens.data import Question
 from anchorlens.data.edits import NO_ANSWER
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Block, Pass
 from anchorlens.engine.readouts import Activations
-from anchorlens.errors import AnchorlensError
-from anchorlens.example import Example, from_table
 from anchorlens.pipeline.labelling import Labeller
-from anchorlens.pipeline.reading import Reading, recorded_reader
+from anchorlens.pipeline.reader import AnswerReader, recorded_reader
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
 from anchorlens.probes import Probes
-from anchorlens.results import Results
-from anchorlens.settings import Site
+from anchorlens.stats.pathways import effects_table
 from anchorlens.store.cache import Cache
 from anchorlens.text.normalize import normalize
 
@@ -53,7 +53,7 @@ class Typist:
     def __init__(self, results: Results, runner: Runner, dataset: str | None) -> None:
         self.results, self.sets = results, results.datasets(dataset)
         self.runner = Runner(runner.settings, runner.model, Cache(None, runner.progress), runner.progress)
-        self.reading = Reading(runner.settings, runner.progress, recorded_reader(results.record))
+        self.reading = AnswerReader(runner.settings, runner.progress, recorded_reader(results.record))
         self.responder = Responder(self.runner, Labeller(runner.settings, reading=self.reading))
         rows = results.examples[
             results.examples["dataset"].isin(self.sets) & results.examples["skipped"].isna()

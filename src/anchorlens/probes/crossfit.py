@@ -15,7 +15,7 @@ from torch import Tensor
 from anchorlens.probes.fitters import Fitter
 from anchorlens.probes.solver import logits
 
-Line = Float[np.ndarray, " feature_and_bias"]
+ProbeWeights = Float[np.ndarray, " feature_and_bias"]
 Mask = Bool[np.ndarray, " row"]
 
 MIN_PER_CLASS = 5  # training rows, for a probe on pathways or on one pathway's examples
@@ -65,12 +65,12 @@ class CrossProbe:
     """One probe for each problem of a split."""
 
     split: Split
-    lines: Float[np.ndarray, "problem feature_and_bias"]
+    weights: Float[np.ndarray, "problem feature_and_bias"]
 
     @property
-    def final(self) -> Line:
+    def final(self) -> ProbeWeights:
         """The probe that saw the whole training set."""
-        return self.lines[-1]
+        return self.weights[-1]
 
     def held_out(self, activations: Float[Tensor, "row d_model"]) -> Float[np.ndarray, " row"]:
         return held_out([self], activations)[0]
@@ -94,8 +94,8 @@ def held_out(
     probes: Sequence[CrossProbe], activations: Float[Tensor, "row d_model"]
 ) -> Float[np.ndarray, "probe row"]:
     """Each row's logit from the problem of each probe that never saw its fold."""
-    every = project(np.concatenate([probe.lines for probe in probes]), activations)
-    firsts = np.cumsum([0, *(len(probe.lines) for probe in probes[:-1])])
+    every = project(np.concatenate([probe.weights for probe in probes]), activations)
+    firsts = np.cumsum([0, *(len(probe.weights) for probe in probes[:-1])])
     return every[np.arange(len(every)), firsts[:, None] + [probe.split.scorer for probe in probes]]
 
 

@@ -19,9 +19,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import all_estimators
 from torch import Tensor
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.settings import PROBES, Classifier, Settings
 from anchorlens.probes.solver import ROUNDING, LogisticSolver, float64_device
-from anchorlens.settings import PROBES, Classifier, Settings
 
 Matrix = Float[np.ndarray, "row feature"]
 Masks = Bool[np.ndarray, "problem row"]

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Int
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.text.normalize import normalize
 
 MIN_PER_CLASS = 10

@@ -15,13 +15,13 @@ from jaxtyping import Float, Int
 from scipy.special import expit
 from torch import Tensor
 
-from anchorlens.analysis.intervals import auc_within
-from anchorlens.analysis.pathways import flipped
+from anchorlens.core.settings import Settings
 from anchorlens.probes.crossfit import MIN_PER_CLASS, Split, cross_fit, held_out
 from anchorlens.probes.fitters import fitter
 from anchorlens.probes.folds import NoProbe, assign_folds, check_enough
 from anchorlens.probes.solver import float64_device, logits
-from anchorlens.settings import Settings
+from anchorlens.stats.intervals import auc_within
+from anchorlens.stats.pathways import flipped
 
 Read = Callable[[str, int], Float[Tensor, "example d_model"]]
 _PATHWAYS = ("pathway", "pathway_seed1", "pathway_seed2")
@@ -137,7 +137,7 @@ def _fit_layer(
         pathway_logits = logits(clean, *fit(train, inner_flips, penalty=settings.penalty)).numpy()
         p_pathway = expit(pathway_logits[np.arange(len(clean)), main.fold])
     return {
-        "lines": probes[0].lines[:-1],
+        "lines": probes[0].weights[:-1],
         "clean": before["pathway"],
         "knockout": after["pathway"],
         "shuffled": before["shuffled"],

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 
 MAX_NEWTON_STEPS = 60
 FLOAT32_STEPS = 12  # a problem that needs more has usually met rounding, so float64 carries on from there

@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from anchorlens.progress import Progress
+from anchorlens.core.progress import Progress
 from anchorlens.store.borrowing import BorrowedRows
 from anchorlens.store.borrowing import Tensors as Tensors
 from anchorlens.store.files import write_file

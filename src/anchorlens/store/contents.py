@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from safetensors.numpy import load, save
 
-from anchorlens.results import TOKENS, AttentionSample, Record, Results
+from anchorlens.core.results import TOKENS, AttentionSample, Record, Results
 from anchorlens.store.files import to_csv
 
 RECORD, BACKUP = "run.json", "run.backup.json"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from anchorlens.errors import FolderError
+from anchorlens.core.errors import FolderError
 
 PARTIAL = ".partial-"
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")

@@ -13,9 +13,9 @@ from filelock import FileLock, Timeout
 from pyarrow import ArrowException
 from safetensors import SafetensorError
 
-from anchorlens.errors import FolderError
-from anchorlens.results import Record, Results
-from anchorlens.settings import Settings
+from anchorlens.core.errors import FolderError
+from anchorlens.core.results import Record, Results
+from anchorlens.core.settings import Settings
 from anchorlens.store import contents
 from anchorlens.store.contents import BACKUP, RECORD
 from anchorlens.store.files import PARTIAL

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.text import lexicon, matching
 from anchorlens.text.answers import answer_of, is_frame
 from anchorlens.text.asking import find_options, is_yes_no, question_word

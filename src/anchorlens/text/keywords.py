@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.text import lexicon
 from anchorlens.text.asking import PROPERTY_WORDS, asked_words, is_ranking
 from anchorlens.text.phrases import overlaps, places

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, cast
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.text.phrases import matches, overlaps, pattern, whole_words
 from anchorlens.text.words import Chars as Chars
 

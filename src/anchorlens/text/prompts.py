@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-from anchorlens.errors import AnchorlensError, ModelError
-from anchorlens.settings import Settings
+from anchorlens.core.errors import AnchorlensError, ModelError
+from anchorlens.core.settings import Settings
 from anchorlens.text.options import listed
 from anchorlens.text.positions import Chars, Tokens, encode
 
@@ -76,7 +76,7 @@ def _spell(tokenizer: Any, text: str) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Framing:
+class PromptFormat:
     """What a run settles about its prompts when it starts, so that they can be built again on any day.
 
     The defaults are those of folders that have no such record.
@@ -88,34 +88,40 @@ class Framing:
     digest: str | None = None  # of a sample prompt's ids
 
 
-def choose_framing(tokenizer: Any, settings: Settings, bos: int | None, date: str | None = None) -> Framing:
+def choose_prompt_format(
+    tokenizer: Any, settings: Settings, bos: int | None, date: str | None = None
+) -> PromptFormat:
     """`bos` is the model's own. A chat template whose responses we could not read is refused."""
     if settings.add_bos and (bos := tokenizer.bos_token_id) is None:
         raise ModelError("add_bos needs a tokenizer that has a BOS token.")
-    prompter = Prompter(tokenizer, settings, Framing(bos, date, closes_reasoning=True))
+    prompter = Prompter(tokenizer, settings, PromptFormat(bos, date, closes_reasoning=True))
     if marker := (_OTHER_REASONING if settings.thinking else _CHANNELS).search(prompter.chat_template):
         raise ModelError(
             f"This chat template marks reasoning with {marker[0]}, and only <think> can be read. "
             f'Use prompt="short" or "raw"{"" if _CHANNELS.search(marker[0]) else ", or leave thinking off"}.'
         )
-    return replace(prompter.framing, date=date if prompter.writes_date else None, digest=prompter.digest())
+    return replace(
+        prompter.prompt_format, date=date if prompter.writes_date else None, digest=prompter.digest()
+    )
 
 
 class Prompter:
     """Builds prompts for one tokenizer. With `allow_idk` they offer "I don't know" as an answer."""
 
     def __init__(
-        self, tokenizer: Any, settings: Settings, framing: Framing, *, allow_idk: bool = False
+        self, tokenizer: Any, settings: Settings, prompt_format: PromptFormat, *, allow_idk: bool = False
     ) -> None:
         if settings.chat and not getattr(tokenizer, "chat_template", None):
             raise ModelError(
                 'This model has no chat template. Use prompt="short", "raw" or your own template.'
             )
-        self.tokenizer, self.settings, self.framing = tokenizer, settings, framing
+        self.tokenizer, self.settings, self.prompt_format = tokenizer, settings, prompt_format
         self.chat_template: str = tokenizer.get_chat_template() if settings.chat else ""
         self.writes_date = bool(_TODAY.search(self.chat_template))
-        if framing.date:  # transformers lets no function into a template, so the date goes into its source
-            day = datetime.fromisoformat(framing.date)
+        if (
+            prompt_format.date
+        ):  # transformers lets no function into a template, so the date goes into its source
+            day = datetime.fromisoformat(prompt_format.date)
             self.chat_template = _TODAY.sub(
                 lambda call: json.dumps(day.strftime(call[2])), self.chat_template
             )
@@ -148,7 +154,7 @@ class Prompter:
             shift = at - (len(message) - len(message.lstrip()))
         moved = {name: (start + shift, end + shift) for name, (start, end) in spans.items() if start < end}
         # A chat template writes BOS itself if the model wants one.
-        bos = None if self.settings.chat and not self.settings.add_bos else self.framing.bos
+        bos = None if self.settings.chat and not self.settings.add_bos else self.prompt_format.bos
         tokens = encode(self.tokenizer, text, bos=bos)
         return Prompt.of(self.tokenizer, tokens, moved.get("question"), moved.get("context"))
 
@@ -170,7 +176,7 @@ class Prompter:
         except Exception as error:  # templates raise what they like, as Gemma's does for a system message
             raise ModelError(f"The model's chat template refuses this prompt: {error}") from error
         # DeepSeek-R1's template opens the reasoning block whatever it is told.
-        closes = self.framing.closes_reasoning and not self.settings.thinking and opens_reasoning(text)
+        closes = self.prompt_format.closes_reasoning and not self.settings.thinking and opens_reasoning(text)
         return text + "\n</think>\n\n" * closes
 
 

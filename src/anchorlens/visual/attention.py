@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.visual.html import Html, pack, render, script
 from anchorlens.visual.lettering import shorten
 from anchorlens.visual.tokens import mark_tokens

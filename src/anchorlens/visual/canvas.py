@@ -13,7 +13,7 @@ from matplotlib import rcParams, rcParamsDefault
 from matplotlib.axes import Axes
 from matplotlib.font_manager import FontProperties
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 
 _COLUMN_WIDTH = 4.5  # inches; up to this, a figure is for one column of a paper
 _COLUMN_FONT = 8.0

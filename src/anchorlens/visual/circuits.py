@@ -10,7 +10,7 @@ from matplotlib.ticker import NullLocator
 
 from anchorlens.analysis import causal
 from anchorlens.analysis.heads import circuit_words, top_heads
-from anchorlens.analysis.tables import split_by
+from anchorlens.stats.tables import split_by
 from anchorlens.visual.heatmap import draw_signed, largest, whole_ticks
 from anchorlens.visual.layout import empty_figure, label_axes, panel_grid, say_why
 from anchorlens.visual.series import DOTTED, SOLID, Style, draw_lines, floats, reference_line, split_legend

@@ -7,8 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from anchorlens.errors import check_choice
-from anchorlens.settings import Verdict
+from anchorlens.core.errors import check_choice
+from anchorlens.core.settings import Verdict
 from anchorlens.visual.layout import label_axes, panel_grid
 from anchorlens.visual.series import (
     NO_PROBE,

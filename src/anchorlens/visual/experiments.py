@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from anchorlens.errors import check_choice
+from anchorlens.core.errors import check_choice
 from anchorlens.visual.controls import FLIP_RATE, plot_measures
 from anchorlens.visual.curves import TITLES, select
 from anchorlens.visual.layout import empty_figure, label_axes, panel_grid, same_y, say_why

@@ -14,7 +14,7 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from anchorlens.errors import FolderError
+from anchorlens.core.errors import FolderError
 
 
 @dataclass(frozen=True, repr=False)

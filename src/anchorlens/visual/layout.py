@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.visual.canvas import current, font_size, is_users
 from anchorlens.visual.legend import Legend, arrange, draw_legend
 from anchorlens.visual.lettering import inches, literal, plain

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.visual.canvas import current
 from anchorlens.visual.heatmap import draw_heatmap, draw_signed, largest, whole_ticks
 from anchorlens.visual.layout import empty_figure, label_axes, panel_grid

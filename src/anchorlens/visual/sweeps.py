@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from anchorlens.analysis.heads import span_words
 from anchorlens.analysis.sweeps import EVERY_QUERY, PATCHES, Sweep
-from anchorlens.analysis.tables import split_by
-from anchorlens.settings import Span
+from anchorlens.core.settings import Span
+from anchorlens.stats.tables import split_by
 from anchorlens.visual.layout import empty_figure, label_axes, panel_grid, same_y
 from anchorlens.visual.lettering import shorten
 from anchorlens.visual.series import (

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from anchorlens.errors import AnchorlensError, check_choice
+from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.visual.html import Html, render
 from anchorlens.visual.lettering import show_whitespace
 

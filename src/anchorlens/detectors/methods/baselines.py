@@ -6,12 +6,12 @@ P(True) is from Kadavath et al., "Language Models (Mostly) Know What They Know" 
 import numpy as np
 import torch
 
-from anchorlens.analysis.baselines import log_lengths
-from anchorlens.detectors.heads import Features, Weights
+from anchorlens.core.example import Example
+from anchorlens.detectors.platt import Features, Weights
 from anchorlens.detectors.training import Method
 from anchorlens.engine.engine import Engine
-from anchorlens.example import Example
 from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.stats.baselines import log_lengths
 from anchorlens.store.cache import Tensors
 from anchorlens.text.options import as_shown
 from anchorlens.text.prompts import continue_prompt

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import softmax
 
-from anchorlens.detectors.heads import Features, Weights
+from anchorlens.detectors.platt import Features, Weights
 from anchorlens.detectors.training import Fit, Method, PlainProbe, Training
 from anchorlens.engine.passes import alike
 from anchorlens.pipeline.example_set import ExampleSet

@@ -10,11 +10,11 @@ from typing import Literal
 import numpy as np
 from scipy.special import log_expit, logit
 
-from anchorlens.detectors.heads import Features, Scores, Weights, apply_head, calibrated, fit_head
-from anchorlens.detectors.training import Fit, Method, PlainProbe, Training, read_lines
+from anchorlens.core.seeding import generator
+from anchorlens.detectors.platt import Features, Scores, Weights, apply_head, calibrated, fit_head
+from anchorlens.detectors.training import Fit, Method, PlainProbe, Training, read_probes
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.probes.crossfit import CrossProbe, Mask, cross_fit
-from anchorlens.seeding import generator
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Mixture:
         return [self._fit(training, plain) for plain in training.plains]
 
     def features(self, weights: Weights, examples: ExampleSet) -> Features:
-        probe, gate, q, a = read_lines(weights, examples, "probe", "gate", "expert_q", "expert_a").T
+        probe, gate, q, a = read_probes(weights, examples, "probe", "gate", "expert_q", "expert_a").T
         return _mix(self._route(weights, examples, probe, gate), q, a)
 
     def _fit(self, training: Training, plain: PlainProbe) -> Fit:

@@ -16,15 +16,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from anchorlens.detectors.heads import Features, Scores, Weights, calibrated
+from anchorlens.core.example import Example
+from anchorlens.core.seeding import generator
+from anchorlens.detectors.platt import Features, Scores, Weights, calibrated
 from anchorlens.detectors.training import Fit, Method, Training, p_q_anchored
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Pass, Scale, Target, alike
 from anchorlens.engine.readouts import Activations, Gradient, ProbeLoss
-from anchorlens.example import Example
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.probes.crossfit import cross_fit, project
-from anchorlens.seeding import generator
 from anchorlens.store.cache import Tensors
 
 STEPS = 16
@@ -81,7 +81,7 @@ class Learner:
     def __init__(self, training: Training) -> None:
         self.examples, self.plains = training.examples, training.plains
         # Calibrated, or the strengths would be spent on making an underconfident probe surer.
-        self.lines = [torch.tensor(calibrated(plain.probe, plain.logit).lines) for plain in self.plains]
+        self.weights = [torch.tensor(calibrated(plain.probe, plain.logit).weights) for plain in self.plains]
         self.strengths = [torch.zeros(2, plain.layer + 1) for plain in self.plains]
 
     def learn(self) -> list[Strengths]:
@@ -98,7 +98,7 @@ class Learner:
         with runner.progress.bar(f"{self.examples.name}: reweighting", STEPS, "step") as bar:
             for rows in self._steps():
                 chosen = [self.examples.examples[row] for row in rows]
-                inputs = [runner.settings.site, rows, chosen, self.strengths, self.lines, by_row]
+                inputs = [runner.settings.site, rows, chosen, self.strengths, self.weights, by_row]
                 gradients = runner.cached("strengths", inputs, partial(work, rows))
                 for index, strengths in enumerate(self.strengths):
                     strengths.grad = gradients[str(index)]
@@ -113,7 +113,7 @@ class Learner:
         passes, cells, totals = [], [], [torch.zeros_like(strengths) for strengths in self.strengths]
         for row, (index, plain) in product(rows, enumerate(self.plains)):
             if plain.split.train[row]:
-                example, line = self.examples.examples[row], self.lines[index][plain.split.scorer[row]]
+                example, line = self.examples.examples[row], self.weights[index][plain.split.scorer[row]]
                 target = Target(plain.layer, line[:-1], float(line[-1]), bool(example.correct))
                 passes.append(_pass(example, self.strengths[index], plain.p_q[row], target))
                 cells.append((row, index))

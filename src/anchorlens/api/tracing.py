@@ -1,0 +1,381 @@
+"""One prompt: its tokens, knockout, patching and attention."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from html import escape
+from typing import Any, Literal, cast
+
+import pandas as pd
+from jaxtyping import Float
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from anchorlens.api.plotting import of_prompt, plot_prompt
+from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.core.example import Example, from_table
+from anchorlens.core.progress import Progress
+from anchorlens.core.results import Experiment, Names, Results, Size
+from anchorlens.core.settings import HOOK_SITES, MODES, HookSite, Mode, Settings, Span, check_integer
+from anchorlens.data import Question
+from anchorlens.engine.decoding import StopRule
+from anchorlens.engine.passes import Block, Pass
+from anchorlens.engine.readouts import Attention
+from anchorlens.patching.measure import Measure
+from anchorlens.patching.patch_map import PatchMap, choose_reading
+from anchorlens.patching.plan import several
+from anchorlens.patching.prompt import attention_of, head_effects, knockout_windows
+from anchorlens.pipeline.example_set import choose_layer
+from anchorlens.pipeline.recorded_model import RecordedModel
+from anchorlens.pipeline.runner import Runner
+from anchorlens.pipeline.typed import SCORE_COLUMNS, Typist
+from anchorlens.probes import Probes
+from anchorlens.report.caveats import about_probes
+from anchorlens.text.answers import find_answer
+from anchorlens.text.keywords import find_keywords
+from anchorlens.text.phrases import copies
+from anchorlens.text.positions import decode, find_phrase, to_text, token_labels
+from anchorlens.text.prompts import Prompter, choose_prompt_format, continue_prompt
+from anchorlens.visual import single
+from anchorlens.visual.html import Html
+from anchorlens.visual.layout import add_notes
+from anchorlens.visual.tokens import token_view
+
+_NEVER_BLOCKED = "which is never knocked out. Set add_bos=True to put BOS before it."
+
+
+def trace(
+    model: Any,
+    prompt: str,
+    *,
+    subject: str | None = None,
+    property: str | None = None,
+    answer: str | None = None,
+    occurrence: int | None = None,
+    mode: Mode = "mask",
+    max_new_tokens: int = 12,
+    add_bos: bool = False,
+) -> "Trace":
+    """Look at one raw prompt, with no data set, labels or probe.
+
+    Args:
+        model: A hub name, a folder, a HookedTransformer or a TransformerBridge.
+        prompt: The text as the model gets it. Only BOS is added, if the model wants one. Spaces at its end go to
+            the answer, because tokenizers join a space to the word after it.
+        subject: The words to knock out. With neither a subject nor a property, a rule chooses both.
+        property: More words to knock out.
+        answer: The answer whose probability is read. By default the model's own greedy one.
+        occurrence: Which copy of the subject is meant, if there are several. -1 is the last.
+        mode: "mask" or "zero", as in `hooks.knockout`.
+        max_new_tokens: The longest response to generate.
+        add_bos: Add BOS even if the model has none of its own, so that the first word can be knocked out.
+    """
+    check_choice("mode", mode, MODES)
+    longest = check_integer("max_new_tokens", max_new_tokens, 1)
+    if not isinstance(prompt, str) or not prompt.strip() or (answer is not None and not answer.strip()):
+        raise AnchorlensError("The prompt, and the answer if you give one, must be some text.")
+    if prompt.endswith(" "):
+        prompt, answer = prompt.rstrip(" "), answer and " " + answer.lstrip(" ")
+    subjects, properties = (
+        [] if words is None else [find_phrase(prompt, words, which)]
+        for words, which in ((subject, occurrence), (property, None))
+    )
+    if not subjects and not properties:
+        keywords = find_keywords(prompt)
+        repeats = [one for start, end in keywords.subject for one in copies(prompt, prompt[start:end])]
+        subjects, properties = [*keywords.subject, *repeats], [*keywords.property]
+    spans = subjects + properties
+    recorded = RecordedModel(model, mode, Progress(False))
+    engine = recorded.engine()
+    adapter = engine.adapter
+    settings = Settings(prompt="raw", add_bos=add_bos)
+    prompter = Prompter(
+        adapter.tokenizer, settings, choose_prompt_format(adapter.tokenizer, settings, adapter.bos)
+    )
+    tokens = prompter.build(prompt).tokens
+    question = tuple(position for position in tokens.overlapping(spans) if position > 0)
+    if not question:
+        raise AnchorlensError(f"The subject has no token after position 0, {_NEVER_BLOCKED}")
+    if 0 in tokens.overlapping(spans):
+        warnings.warn(f"The subject's first token is at position 0, {_NEVER_BLOCKED}", stacklevel=2)
+    given = None if answer is None else continue_prompt(adapter.tokenizer, tokens, answer)
+    if len(tokens.ids) + (len(given.ids) if given else 1) > adapter.n_ctx:
+        raise AnchorlensError(
+            f"The prompt has {len(tokens.ids)} tokens, and the model's context is {adapter.n_ctx}."
+        )
+    response = given or decode(
+        adapter.tokenizer, engine.generate([tokens.ids], StopRule(adapter, longest, one_line=True))[0].ids
+    )
+    if not response.ids:
+        raise AnchorlensError(
+            "The model stops at once after this prompt. Name the answer to read with answer=."
+        )
+    span = None if given else find_answer(prompt, response.text)
+    steps = response.overlapping([span]) if span else range(len(response.ids))
+    example = Example(
+        question=prompt,
+        token_ids=(*tokens.ids, *response.ids),
+        prompt_length=len(tokens.ids),
+        question_positions=question,
+        subject_positions=tuple(at for at in tokens.overlapping(subjects) if at > 0),
+        property_positions=tuple(at for at in tokens.overlapping(properties) if at > 0),
+        blocked_positions=question,
+        answer_positions=tuple(len(tokens.ids) + step for step in steps),
+    )
+    return Trace(recorded, example, lambda: prompter)
+
+
+def trace_example(results: Results, runner: Runner, id: str, dataset: str | None) -> "Trace":
+    examples = results.examples[results.examples["dataset"].isin(results.datasets(dataset, probed=False))]
+    found = from_table(examples[examples["id"] == id])
+    if not found:
+        raise AnchorlensError(
+            f"No example has the id {id!r}. Ids look like {', '.join(map(repr, examples['id'][:3]))}."
+        )
+    if len(found) > 1:
+        raise AnchorlensError(
+            f"Set dataset: the id {id!r} is in {' and '.join(one.dataset for one in found)}."
+        )
+    if found[0].skipped:
+        raise AnchorlensError(f"The example {id!r} was skipped: {found[0].skipped}.")
+    own = results.effects[
+        (results.effects[["dataset", "id", "condition"]] == [found[0].dataset, id, "knockout"]).all(axis=1)
+    ]
+    scores = own[SCORE_COLUMNS].reset_index(drop=True)
+
+    def probe(layer: int) -> Measure:
+        return Measure(
+            range(layer + 1), Probes.stored(results.probes, found[0].dataset), runner.settings.site
+        )
+
+    return Trace(
+        runner.model,
+        found[0],
+        lambda: runner.fresh().prompter(),
+        scores if len(scores) else None,
+        about_probes(results).get(found[0].dataset),
+        probe if len(scores) else None,
+    )
+
+
+def trace_text(results: Results, runner: Runner, question: Question, dataset: str | None) -> "Trace":
+    typist = Typist(results, runner, dataset)
+    typed, engine = typist.read(question), typist.runner.engine
+    if (extractor := results.record["functions"]["extractor"]) and not typed.has_known_subject:
+        warnings.warn(
+            f"The run's subjects came from {extractor}, and this one from our rule. Give subject=.",
+            stacklevel=3,
+        )
+    if typed.example.subject_visible:
+        warnings.warn("Knockout leaves part of this question's subject visible.", stacklevel=3)
+    return Trace(
+        runner.model,
+        typed.example,
+        lambda: runner.fresh().prompter(),
+        typed.scores(engine, Block(typed.example.blocked_positions, engine.mode)),
+        about_probes(results).get(typed.example.dataset),
+        lambda layer: Measure(range(layer + 1), typed.probes, typed.site),
+        typed.about,
+    )
+
+
+class Trace:
+    """One prompt and its answer. `trace` and `Study.trace` make it.
+
+    Attributes:
+        token_ids: The prompt, then the response.
+        tokens: Their texts.
+        question_positions: The positions of the exact question tokens.
+        answer_positions: The positions of the exact answer tokens.
+        response: The response's text.
+        answer: The exact answer's text.
+        scores: From `Study.trace`, the probe's `p_clean`, `p_after`, `delta_p` and `pathway` by layer.
+    """
+
+    def __init__(
+        self,
+        model: RecordedModel,
+        example: Example,
+        prompter: Callable[[], Prompter],
+        scores: pd.DataFrame | None = None,
+        warning: str | None = None,
+        probe: Callable[[int], Measure] | None = None,
+        about: str = "",
+    ) -> None:
+        self._about = about
+        self._model, self._example, self._prompter, self.scores = model, example, prompter, scores
+        self._warnings, self._probe = [warning] if warning else [], probe
+        tokenizer = model.engine().adapter.tokenizer
+        self.token_ids, self.tokens = list(example.token_ids), token_labels(tokenizer, example.token_ids)
+        self.question_positions = list(example.question_positions)
+        self.answer_positions = list(example.answer_positions)
+        self.response = to_text(tokenizer, self.token_ids[example.prompt_length :])
+        self.answer = to_text(tokenizer, [self.token_ids[at] for at in self.answer_positions]).strip()
+
+    def show_tokens(self) -> Html:
+        """The tokens that the model really got, with the spans marked."""
+        spans = {
+            name: list(getattr(self._example, f"{name}_positions"))
+            for name in ("question", "context", "answer")
+        }
+        return token_view(self.tokens, {name: positions for name, positions in spans.items() if positions})
+
+    def knockout(self, *, window: int = 5) -> Experiment:
+        """The answer's probability with the question knocked out in `window` layers round each layer."""
+        table = knockout_windows(self._model.engine(), self._example, check_integer("window", window, 1))
+        return of_prompt(table, lambda: single.plot_knockout_windows(table))
+
+    def patch(
+        self,
+        donor: str | None = None,
+        *,
+        site: HookSite = "resid_post",
+        restore: bool = False,
+        positions: Span | int | Iterable[int] | None = None,
+        against: str | None = None,
+        metric: Callable[[Float[Tensor, " d_vocab"]], Any] | None = None,
+        progress: bool = True,
+    ) -> Experiment:
+        """Patch each layer and position alone, or each head, and read the answer's probability. It draws a heatmap.
+
+        With a donor of another length, the prompts' common ending and the last token of the part that differs are
+        aligned. Other positions in that part have no counterpart, and are NaN.
+
+        Args:
+            donor: Another prompt, or for an example of a study another question. None patches with zeros.
+            site: "resid_pre", "resid_post", "attn_out" or "mlp_out" go by position. "z", "q", "k", "v" and "pattern",
+                as in `hooks.capture`, go by head, at all positions at once.
+            restore: The other way round: run the donor, and write this prompt's activations into it. With no donor,
+                run this prompt with noise on its subject, and average five draws.
+            positions: Patch only these positions of the prompt, or this span. -1 is the prompt's last token.
+            against: Another answer. Read the answer's logit less this one's, at the first token where they differ.
+            metric: Read your own number instead, from the logits that predict the answer's first token.
+            progress: Show a progress bar.
+
+        Returns:
+            A table of `layer`, then `position` and `token` or `head`, and the reading `before` and `after` the patch.
+                With `restore`, `before` is that of the corrupted run, and `clean` is added.
+        """
+        check_choice("site", site, HOOK_SITES)
+        check_choice("restore", restore, (False, True))
+        if donor is not None and (not isinstance(donor, str) or not donor.strip()):
+            raise AnchorlensError(f"The donor must be some text, not {donor!r}.")
+        engine, chosen = (
+            self._model.engine(),
+            None if positions is None else self._prompt_positions(positions),
+        )
+        reading = choose_reading(engine.adapter.tokenizer, self._example, against, metric)
+        tokens = None if donor is None else self._donor_ids(donor.rstrip(" "))
+        table = PatchMap(engine, self._example, site, reading, Progress(progress)).table(
+            tokens, restore, chosen
+        )
+        title = f"{site} from “{donor}”" if donor else f"{site} set to zero"
+        if restore:
+            title = f"{site} restored " + (f"in “{donor}”" if donor else "after noise on the subject")
+        return of_prompt(table, lambda: single.plot_patch_map(table, title=title, reading=reading.name))
+
+    def attention(self, layer: int | None = None, *, head: int | Sequence[int] | None = None) -> Html:
+        """One layer's attention, clean beside knocked out. `.save(path)` writes it as a page that works offline.
+
+        Args:
+            layer: By default two thirds of the way up.
+            head: One head or several. All by default.
+        """
+        engine = self._model.engine()
+        adapter, layer = engine.adapter, choose_layer("layer", layer, engine.adapter.n_layers)
+        asked = range(adapter.n_heads) if head is None else head if isinstance(head, Iterable) else [head]
+        heads = [check_integer("head", one, 0, adapter.n_heads - 1) for one in asked]
+        return attention_of(engine, self._example, layer, heads, self._model.name)
+
+    def head_map(
+        self,
+        *,
+        show: Literal["attention", "effect"] = "attention",
+        read_layer: int | None = None,
+        progress: bool = True,
+    ) -> Experiment:
+        """A layer × head map. A head can matter without attending from the answer, so look at both kinds.
+
+        Args:
+            show: "attention" is each head's attention from the answer to the question. "effect" is the change in
+                the answer's log-probability when the question is knocked out in that head alone.
+            read_layer: For a trace from `Study.trace`, show the effect on the logit of this layer's probe instead.
+            progress: Show a progress bar.
+        """
+        check_choice("show", show, ("attention", "effect"))
+        engine = self._model.engine()
+        measure = Measure(range(engine.adapter.n_layers))
+        if read_layer is not None:
+            if show != "effect" or self._probe is None:
+                raise AnchorlensError(
+                    'read_layer needs show="effect", and study.trace on a set with a probe.'
+                )
+            measure = self._probe(choose_layer("read_layer", read_layer, engine.adapter.n_layers))
+        if show == "effect":
+            table, notes = head_effects(engine, self._example, measure, Progress(progress)), self._warnings
+            return of_prompt(
+                table,
+                lambda: add_notes(
+                    single.plot_head_effects(table, read_layer), notes * (read_layer is not None)
+                ),
+            )
+        asked = Pass(self._example.token_ids, read=self._example.answer_positions)
+        [patterns] = engine.run([asked], Attention(layers=measure.layers))
+        flow = patterns[..., self.question_positions].sum(-1).mean(-1).numpy()
+        table = (
+            pd.DataFrame(flow)
+            .rename_axis(index="layer", columns="head")
+            .stack()
+            .rename("attention")
+            .reset_index()
+        )
+        return of_prompt(table, lambda: single.plot_head_map(flow))
+
+    def plot_scores(self, *, datasets: Names = None, ax: Any = None, figsize: Size = None) -> Figure:
+        """The probe's P(right) by layer, clean and knocked out. Only a trace from `Study.trace` has a probe."""
+        if (scores := self.scores) is None:
+            raise AnchorlensError("This trace has no probe. Use study.trace on a data set that has one.")
+        if datasets not in (None, self._example.dataset, [self._example.dataset]):
+            raise AnchorlensError(
+                f"These scores are from the probes of {self._example.dataset}. Give study.trace the dataset."
+            )
+        return plot_prompt(
+            lambda: add_notes(single.plot_probe_scores(scores, self._about), self._warnings),
+            ax=ax,
+            figsize=figsize,
+        )
+
+    def _prompt_positions(self, given: Any) -> list[int]:
+        length = self._example.prompt_length
+        if isinstance(given, str):
+            found = replace(self._example, probe_position=length - 1).span(cast(Span, given))
+        else:
+            plain = given.tolist() if hasattr(given, "tolist") else given
+            found = [
+                check_integer("A position", at, -length, length - 1) % length
+                for at in several("positions", plain)
+            ]
+        if not found:
+            raise AnchorlensError(f"The prompt has no token of the {given}.")
+        return sorted(set(found))
+
+    def _donor_ids(self, donor: str) -> list[int]:
+        prompter, example = self._prompter(), self._example
+        if prompter.writes_date and not prompter.prompt_format.date:
+            own = prompter.build(example.question, example.context, example.choices).tokens.ids
+            if own != self.token_ids[: example.prompt_length]:
+                raise AnchorlensError(
+                    "The chat template writes today's date, and this folder has no record of its own, so the "
+                    "donor's prompt would differ. Run the study into a new folder."
+                )
+        return prompter.build(donor, example.context, example.choices).tokens.ids
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self.token_ids)} tokens, answer {self.answer!r}>"
+
+    def _repr_html_(self) -> str:
+        note = f"<p>Answer: <b>{escape(self.answer)}</b></p>"
+        if self.scores is not None:
+            layers = ", ".join(map(str, self.scores.loc[self.scores["pathway"] == "Q", "layer"]))
+            note += f"<p>Q-anchored at layers: {layers or 'none'}. {escape(self._about)}</p>"
+        return self.show_tokens()._repr_html_() + note

@@ -1,0 +1,1 @@
+"""Plain values and helpers that every other folder may use."""

@@ -1,0 +1,126 @@
+"""One row of a study, and the table that holds them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import get_args
+
+import pandas as pd
+
+from anchorlens.core.errors import check_choice
+from anchorlens.core.settings import Span
+
+UNSET = -1  # null in the table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    """A question, its response and their tokens. The fields are the columns of `Study.examples`."""
+
+    dataset: str = ""
+    id: str = ""
+    question: str
+    answers: tuple[str, ...] = ()
+    response: str | None = None
+    answer: str | None = None
+    correct: bool | None = None
+    truncated: bool = False
+    retokenized: bool = False
+    skipped: str | None = None
+    subject: str | None = None
+    property: str | None = None
+    relation: str | None = None
+    context: str | None = None
+    group: str | None = None
+    popularity: float | None = None
+    mean_logprob: float | None = None
+    min_logprob: float | None = None
+    entropy: float | None = None
+    fold: int = UNSET
+    prompt_length: int = UNSET
+    question_start: int = UNSET
+    question_length: int = UNSET
+    probe_position: int = UNSET
+    token_ids: tuple[int, ...] = ()
+    question_positions: tuple[int, ...] = ()
+    subject_positions: tuple[int, ...] = ()
+    property_positions: tuple[int, ...] = ()
+    context_positions: tuple[int, ...] = ()
+    blocked_positions: tuple[int, ...] = ()
+    random_positions: tuple[int, ...] = ()
+    answer_positions: tuple[int, ...] = ()
+    subject_visible: bool | None = None
+    repeat_positions: tuple[int, ...] = ()
+    restated_positions: tuple[int, ...] = ()
+    opening_ids: tuple[int, ...] = ()
+    closing_ids: tuple[int, ...] = ()
+    label_by: str | None = None
+    answer_by: str | None = None
+    span_disagrees: bool | None = None
+    checksums: str | None = None
+    fold_group: str | None = None
+    choices: tuple[str, ...] = ()
+
+    def probed_tokens(self) -> tuple[int, ...]:
+        """The tokens up to the probed one. Later ones cannot change what the probe reads."""
+        return self.token_ids[: self.probe_position + 1]
+
+    def own_start(self) -> int:
+        """The position of the example's own first token. Those before it are the prompt that all examples share."""
+        return max(min([self.question_start, *self.context_positions[:1]]), 0)
+
+    def span(self, name: Span | Sequence[Span]) -> list[int]:
+        """The positions of one span or several, among `probed_tokens`."""
+        whole: Sequence[int] = range(self.question_start, self.question_start + self.question_length)
+        if (
+            whole
+            and self.question_positions[:1] == (whole[0],)
+            and len(self.question_positions) == len(whole)
+        ):
+            whole = self.question_positions  # given ones, with gaps, may be all that is known of the question
+        computed = {"last_prompt_token": [self.prompt_length - 1], "whole_question": whole}
+        parts = [computed.get(one, getattr(self, f"{one}_positions", ())) for one in span_names(name)]
+        return sorted({at for part in parts for at in part if at <= self.probe_position})
+
+
+OUR_COLUMNS = tuple(field.name for field in fields(Example))  # any other is the user's own
+
+
+def span_names(spans: Span | Sequence[Span], what: str = "span") -> tuple[Span, ...]:
+    """One span or several, checked."""
+    names = tuple(spans) if isinstance(spans, list | tuple) and spans else (spans,)
+    for name in names:
+        check_choice(what, name, get_args(Span))
+    return names
+
+
+_DTYPES: dict[object, object] = {
+    str: "string",
+    str | None: "string",
+    bool: bool,
+    bool | None: "boolean",
+    float | None: float,
+}
+
+
+def to_table(examples: Sequence[Example]) -> pd.DataFrame:
+    columns = {}
+    for field in fields(Example):
+        cells = [getattr(example, field.name) for example in examples]
+        if field.type is int:
+            columns[field.name] = pd.Series(
+                [None if cell == UNSET else cell for cell in cells], dtype="Int64"
+            )
+        elif field.type in _DTYPES:
+            columns[field.name] = pd.Series(cells, dtype=_DTYPES[field.type])
+        else:
+            columns[field.name] = pd.Series([list(cell) for cell in cells], dtype=object)
+    return pd.DataFrame(columns)
+
+
+def from_table(table: pd.DataFrame) -> list[Example]:
+    def known(row: dict[str, object]) -> Iterable[tuple[str, object]]:
+        for name, cell in row.items():
+            if isinstance(cell, list) or pd.notna(cell):
+                yield name, tuple(cell) if isinstance(cell, list) else cell
+
+    return [Example(**dict(known(row))) for row in table.filter(OUR_COLUMNS).to_dict("records")]  # type: ignore[arg-type]

@@ -1,0 +1,156 @@
+"""What a run knows, as a record and plain tables: what the store saves and the report draws."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NotRequired, TypeAlias, TypedDict
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from anchorlens.core.errors import AnchorlensError, check_choice
+
+TOKENS = "tokens"  # the extra table that holds the text of each token id
+
+Names = str | Sequence[str] | None
+By: TypeAlias = str | pd.Series  # a column of the examples, or values with their index
+Size = float | tuple[float, float | None] | None  # inches: a width, or a width and a height
+
+
+def listed_names(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(() if names is None else names)
+
+
+class Record(TypedDict):
+    """run.json. docs/run-folder.md describes the entries. Older folders lack those that are not required."""
+
+    format_version: int
+    settings: dict[str, Any]
+    functions: dict[str, str | None]
+    packages: dict[str, str]
+    model: dict[str, Any]
+    datasets: dict[str, dict[str, Any]]
+    reader: NotRequired[dict[str, Any] | None]
+    relabelled: NotRequired[str]
+    interventions: NotRequired[dict[str, dict[str, Any]]]
+    routes: NotRequired[dict[str, list[dict[str, Any]]]]
+    seconds: NotRequired[dict[str, float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSample:
+    """One example's attention at one layer, clean and knocked out, small enough to keep with a run."""
+
+    dataset: str
+    id: str
+    pathway: str
+    layer: int
+    tokens: list[str]
+    question_positions: list[int]  # indices into `tokens`, like the next field
+    answer_positions: list[int]
+    heads: list[int]
+    clean: list[list[list[float]]]  # head, query, key
+    knocked_out: list[list[list[float]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results:
+    """The tables of one run. docs/run-folder.md lists their columns."""
+
+    record: Record
+    examples: pd.DataFrame
+    effects: pd.DataFrame
+    scores: pd.DataFrame
+    probes: dict[str, np.ndarray] = field(default_factory=dict)
+    attention: list[AttentionSample] = field(default_factory=list)
+    # The sources and the experiments. store/contents.py lists them.
+    extras: dict[str, pd.DataFrame] = field(default_factory=dict)
+    # These follow from the tables above.
+    curves: pd.DataFrame = field(default_factory=pd.DataFrame)
+    overview: pd.DataFrame = field(default_factory=pd.DataFrame)
+    findings: pd.DataFrame = field(default_factory=pd.DataFrame)
+    controls: dict[str, pd.DataFrame] = field(default_factory=dict)
+    damaged: tuple[str, ...] = ()  # the folder's files that could not be used
+
+    @property
+    def interventions(self) -> dict[str, dict[str, Any]]:
+        """The record of each condition that the user has added."""
+        return self.record.get("interventions", {})
+
+    @property
+    def block(self) -> str:
+        """What the run's knockout blocks."""
+        return self.record["settings"].get("block", "question")
+
+    def datasets(self, chosen: Names = None, *, probed: bool = True) -> list[str]:
+        """The chosen sets' names, once each. By default all of them, or with `probed` all that have a probe."""
+        records = self.record["datasets"]
+        names = list(records) if chosen is None else listed_names(chosen)
+        if not names:
+            raise AnchorlensError("datasets must name at least one set, or be None for all of them.")
+        for name in names:
+            check_choice("dataset", name, records)
+        lacking = [name for name in names if probed and records[name]["no_probe"]]
+        if lacking and (chosen is not None or lacking == names):
+            raise AnchorlensError(f"{lacking[0]} has no probe: {records[lacking[0]]['no_probe']}")
+        return [name for name in dict.fromkeys(names) if name not in lacking]
+
+    def origin(self, name: str) -> str:
+        """The set that a group of a split figure comes from. Any other set is its own."""
+        return self.record["datasets"][name].get("part_of", name)
+
+    def probed(self) -> list[str]:
+        """The sets that have a probe, which may be none."""
+        return [name for name, about in self.record["datasets"].items() if not about["no_probe"]]
+
+    def without_summaries(self) -> "Results":
+        """Marks the tables that follow from the others as out of date."""
+        return replace(self, overview=pd.DataFrame())
+
+    def with_rows(self, table: str, rows: pd.DataFrame, keys: Sequence[str]) -> "Results":
+        """These results with `rows` in the effects or an extra table, in place of any with the same `keys`."""
+        old = self.effects if table == "effects" else self.extras.get(table)
+        if old is not None and len(old):
+            found = old[list(keys)].merge(rows[list(keys)].drop_duplicates(), how="left", indicator=True)
+            rows = pd.concat([old[(found["_merge"] == "left_only").to_numpy()], rows], ignore_index=True)
+        changed: Any = {"effects": rows} if table == "effects" else {"extras": self.extras | {table: rows}}
+        return replace(self, **changed)
+
+
+class Experiment:
+    """The result of one experiment.
+
+    Attributes:
+        table: Its numbers, as a DataFrame.
+        curves: For an intervention or a sweep, the means by layer and pathway, with 95% intervals. Those of a sweep
+            are over the examples that all its spans have.
+    """
+
+    def __init__(
+        self,
+        table: pd.DataFrame,
+        draw: Callable[..., Figure],
+        *,
+        curves: pd.DataFrame | None = None,
+        results: Results | None = None,
+    ) -> None:
+        self.table, self.curves, self._results = table, curves, results
+        self._draw = draw
+
+    def plot(
+        self, *, by: By | None = None, datasets: Names = None, ax: Any = None, figsize: Size = None
+    ) -> Figure:
+        """Draw the experiment's figure. The options are those of [`Study.plot_delta_p`][anchorlens.Study.plot_delta_p].
+
+        For a sweep, `by="pathway"` gives each pathway a panel.
+        """
+        for name in listed_names(datasets) if "dataset" in self.table else ():
+            check_choice("dataset", name, self.table["dataset"].unique())
+        options = {"by": by, "datasets": datasets, "ax": ax, "figsize": figsize}
+        return self._draw(**{name: value for name, value in options.items() if value is not None})
+
+    def __repr__(self) -> str:
+        return f"<Experiment with {len(self.table):,} rows: see .table and .plot()>"
+
+    def _repr_png_(self) -> object:
+        return self.plot()._repr_png_()  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""What people read: the report, the summary, warnings, and text for papers."""

@@ -1,0 +1,244 @@
+"""A run as a paper needs it: a table in LaTeX, and a paragraph of methods."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+
+import pandas as pd
+
+from anchorlens.analysis.sources import LATER, SOURCES
+from anchorlens.core.results import Results
+from anchorlens.core.settings import Settings
+from anchorlens.report.caveats import about_answer_shares, about_probes
+from anchorlens.stats.intervals import N_DRAWS
+
+_OURS = "(our choice)"
+_ESCAPES = {
+    **{char: f"\\{char}" for char in "#$%&_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\`{}",
+}
+# What pdfLaTeX has with no package: these letters, and Latin ones under these accents.
+_LETTERS, _ACCENTS = "ßøØłŁæÆœŒ", "\u0300\u0301\u0302\u0303\u0308\u030c\u0327"
+_TABLE = r"""\begin{table*}
+\centering\footnotesize\setlength{\tabcolsep}{3pt}
+\caption{%s}
+\label{tab:anchorlens}\smallskip
+\begin{tabular}{l%s}
+\hline
+%s
+\hline
+%s
+\hline
+\end{tabular}
+\end{table*}
+"""
+_BLOCKED = {
+    "question": "the exact question tokens",
+    "context": "the context's tokens",
+    "both": "the exact question tokens and the context",
+}
+_SITES = {
+    "resid_post": "the residual stream after the layer",
+    "attn_out": "the layer's attention output",
+    "mlp_out": "the layer's MLP output",
+}
+_POSITIONS = {
+    "answer": "the last exact answer token",
+    "before_answer": "the token before the exact answer",
+    "last": "the response's last token",
+}
+_LABELLERS = {
+    "rules": "assigned by rule-based matching against the gold answers",
+    "given": "supplied with the data or corrected afterwards",
+}
+_FINDERS = {"rules": "by rules", "given": "as supplied", "reader": "by the extractive reader"}
+
+
+def latex_table(results: Results) -> str:
+    means = results.extras.get(LATER, pd.DataFrame(columns=["dataset", "source", "share", "low", "high"]))
+    shares = means.set_index(["dataset", "source"])
+    header = ["Data set", "$n$", "Right", "AUC", "Flips", "Random"]
+    header += [source.capitalize() for source in SOURCES] * bool(len(means))
+    caveats = {
+        r"$^\dagger$": (about_probes(results), "The probe is not reliably above chance."),
+        r"$^\ddagger$": (
+            about_answer_shares(results),
+            "The answer's share does not separate it from the match.",
+        ),
+        r"$^\ast$": (_partly_measured(results), "The shares rest on fewer than nine in ten of the examples."),
+    }
+    lines = [header]
+    for row in results.overview.itertuples():
+        marks = "".join(mark for mark, (names, _) in caveats.items() if row.dataset in names)
+        cells = [f"{{{escaped(row.dataset)}}}{marks}", f"{row.used:,}", _number(row.accuracy, 1)]
+        cells += [_number(row.probe_auc, 2), _number(row.flip_rate, 1), _number(row.random_flip_rate, 1)]
+        own = shares.reindex([(row.dataset, source) for source in SOURCES] if len(means) else [])
+        lines.append([*cells, *(_number(share, 2) for share in own["share"])])
+        if own["share"].notna().any():
+            ends = zip(own["low"], own["high"], strict=True)
+            lines.append([""] * 6 + [rf"{{\scriptsize [{_number(a, 2)}, {_number(b, 2)}]}}" for a, b in ends])
+    caption = [
+        f"{escaped(results.record['model']['name'])}. Right is the percentage of right answers.",
+        "AUC is the probe's, held out, at its best layer. Flips and Random are the percentages of verdicts that flip"
+        " in the later",
+        f"half of the layers when {_BLOCKED[results.block]}, or random tokens, are knocked out.",
+        *[r"The last three columns are the shares of the signal in those layers, with 95\% intervals."]
+        * bool(len(means)),
+        *(f"{mark}{meaning}" for mark, (names, meaning) in caveats.items() if names),
+    ]
+    first, *body = (" & ".join(cells) + r" \\" for cells in lines)
+    return _TABLE % (" ".join(caption), "r" * (len(header) - 1), first, "\n".join(body))
+
+
+def _partly_measured(results: Results) -> list[str]:
+    if (means := results.extras.get(LATER)) is None:
+        return []
+    used = means["dataset"].map(results.overview.set_index("dataset")["used"])
+    return means.loc[means["share"].notna() & (means["n"] < 0.9 * used), "dataset"].unique().tolist()
+
+
+def escaped(text: object) -> str:
+    """Text as it is. Other scripts need XeLaTeX or LuaLaTeX and a font; pdfLaTeX prints their code points."""
+
+    def one(char: str) -> str:
+        base, *marks = list(unicodedata.normalize("NFD", char))
+        if (
+            char.isascii()
+            or char in _LETTERS
+            or (char < "\u0180" and base.isascii() and set(marks) <= set(_ACCENTS))
+        ):
+            return _ESCAPES.get(char, char)
+        return rf"\ifdefined\Umathchar {char}\else(U+{ord(char):04X})\fi{{}}"
+
+    tidy = unicodedata.normalize("NFC", re.sub(r"[\s\x00-\x1f\x7f]+", " ", str(text)))
+    return re.sub(r"-(?=-)", "-{}", "".join(map(one, tidy)))  # or two hyphens would become a dash
+
+
+def _number(value: float, digits: int) -> str:
+    return "--" if pd.isna(value) else f"${value:z.{digits}f}$"
+
+
+def methods(results: Results) -> str:
+    return " ".join(_sentences(results, Settings(**results.record["settings"])))
+
+
+def _sentences(results: Results, settings: Settings) -> Iterator[str]:
+    record, model = results.record, results.record["model"]
+    used = results.examples[results.examples["skipped"].isna()]
+    revision = f", revision {model['revision'][:10]}" if model.get("revision") else ""
+    yield (
+        f"We follow Luo et al. (arXiv:2601.07422), as implemented in anchorlens {record['packages']['anchorlens']} "
+        f"on TransformerLens {record['packages']['transformer-lens']}; what is marked as ours is not from their paper."
+    )
+    sets = ", ".join(
+        f"{row.dataset} ({row.used:,} usable of {row.rows:,} rows)" for row in results.overview.itertuples()
+    )
+    sample = (
+        f", from a random sample of at most {settings.limit:,} rows per set (seed {settings.seed})"
+        if settings.limit
+        else ""
+    )
+    yield f"We studied {model['name']} ({model['n_layers']} layers, {model['dtype']}{revision}) on {sets}{sample}."
+    if built_in := [name for name, about in record["datasets"].items() if about["source"] == "built-in"]:
+        yield f"The questions of {', '.join(built_in)} are model-written and ship with anchorlens."
+    if any(hook["edits"] for hook in model.get("hooks", [])):
+        yield "The model ran with additional hooks of ours attached."
+    yield from _responses(results, settings, used)
+    yield from _probes(results, settings)
+    blocked = _BLOCKED[settings.block] + f" {_OURS}" * (settings.block != "question")
+    how = (
+        "masked before the softmax"
+        if settings.mode == "mask"
+        else "zeroed after the softmax, without renormalising"
+    )
+    yield (
+        f"For the probe at layer k, attention from later positions to "
+        f"{blocked} was blocked in all layers up to k; the edges "
+        f"were {how} {_OURS}. An example is Q-anchored at a layer if this flips the probe's verdict, and A-anchored "
+        f"otherwise. ΔP is the change, in points, of the probability of the probe's own first verdict {_OURS}."
+    )
+    if settings.block == "question":
+        yield f"As a control we blocked other tokens of the question: as many, or all if there were fewer {_OURS}."
+    if LATER in results.extras:
+        yield (
+            "By a measure that is ours, we divided the probe's signal, the gap in its logit between right and wrong "
+            "answers, among the answer, the question and their match, by exchanging questions and answers between "
+            "examples of the same fold and relation."
+        )
+        if partly := _partly_measured(results):
+            yield f"That measure rests on only part of the examples of {', '.join(partly)}."
+    for name, entry in results.interventions.items():
+        yield f"We added the intervention “{name}” (ours): {entry['label']}."
+    yield f"Our 95% intervals rest on {N_DRAWS:,} bootstrap resamples of groups that share a subject or a question."
+
+
+def _responses(results: Results, settings: Settings, used: pd.DataFrame) -> Iterator[str]:
+    prompts = {
+        "short": "a two-shot prompt for a short answer",
+        "raw": "the question alone",
+        "chat": "the question",
+    }
+    prompt = prompts.get(settings.prompt, f"the template {settings.prompt!r}")
+    prompt += " in the model's chat template" * settings.chat + " with reasoning on" * settings.thinking
+    prompt += f" and the system message {settings.system!r}" * (settings.system is not None)
+    sets = results.record["datasets"].values()
+    if not (own_prompts := sum(about.get("supplied_prompts", 0) for about in sets)):
+        yield f"The prompt was {prompt} {_OURS}."
+    else:
+        others = f" The others' was {prompt} {_OURS}." * (own_prompts < len(results.examples))
+        yield f"In {own_prompts:,} rows the prompt came with the data, as token ids.{others}"
+    for column, what in (("context", "a context"), ("choices", "lettered choices")):
+        if column in used and (count := used[column].dropna().map(len).astype(bool).sum()):
+            yield f"The model was shown {what} in {count:,} examples."
+    greedy = f"generated greedily, up to {settings.max_new_tokens} tokens"
+    if any("supplied" not in about for about in sets):  # an older folder did not record this
+        yield f"Responses that the data did not supply were {greedy}."
+    elif supplied := sum(about["supplied"] for about in sets):
+        rest = f"; the others were {greedy}" * (supplied < len(results.examples))
+        again = (
+            f" ({count:,} tokenised again from text)"
+            if (count := results.examples["retokenized"].sum())
+            else ""
+        )
+        yield f"The data supplied {supplied:,} responses{again}{rest}."
+    else:
+        yield f"Responses were {greedy}."
+    functions, reader = results.record["functions"], (results.record.get("reader") or {}).get("name")
+    labellers = _LABELLERS | {"grader": f"assigned by our function {functions['grader']}"}
+    finders = _FINDERS | {"reader": f"by the extractive reader {reader}"}
+    yield (
+        f"Labels were {_counted(used, 'label_by', labellers)}. Exact answer tokens were found "
+        f"{_counted(used, 'answer_by', finders)}. The exact question tokens, its subject and property, came from the "
+        f"data where given, and otherwise from {functions['extractor'] or 'a rule'}. These procedures are ours."
+    )
+
+
+def _probes(results: Results, settings: Settings) -> Iterator[str]:
+    kinds = {
+        "logistic": f"a logistic probe (standardised, class-balanced, L2 with C = {settings.penalty:g}; our choices)",
+        "mass_mean": "a mass-mean probe (our choice; the paper's are logistic)",
+    }
+    yield (
+        f"For each data set and layer we fitted {kinds.get(settings.probe, f'{settings.probe} {_OURS}')} to "
+        f"{_SITES[settings.site]} at {_POSITIONS[settings.position]} {_OURS}. Each example was scored by a probe that "
+        f"had not seen it, its subject or its question, by {settings.folds}-fold cross-fitting {_OURS}."
+    )
+    if "fold_group" in results.examples and results.examples["fold_group"].notna().any():
+        yield "Rows that the data ties together stayed in one fold, and were resampled together."
+    if lacking := [name for name in results.record["datasets"] if name not in results.probed()]:
+        yield f"No probe could be fitted for {', '.join(lacking)}."
+
+
+def _counted(used: pd.DataFrame, column: str, words: dict[str, str]) -> str:
+    """Each way with its count, if there are several. An older folder has no such column."""
+    counts = used[column].value_counts() if column in used else pd.Series()
+    if counts.empty or counts.sum() < len(used):
+        return f"{words['rules']}, unless supplied"
+    return " or ".join(words.get(way, way) + f" ({n:,})" * (len(counts) > 1) for way, n in counts.items())

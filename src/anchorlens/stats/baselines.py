@@ -1,0 +1,96 @@
+"""Predictors that need no activations, cross-fitted on the probe's own folds."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+from scipy.sparse import csr_matrix
+from sklearn.feature_extraction import DictVectorizer
+from sklearn.linear_model import LogisticRegression
+
+from anchorlens.stats.grid import numbers
+from anchorlens.stats.pathways import says_right
+
+GIVEN = "\0baseline "  # opens the name of a column that holds a baseline's scores already
+# Chinese and Japanese have no spaces, so each of their characters is a word.
+WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+
+
+def free_baselines(examples: pd.DataFrame) -> dict[str, Float[np.ndarray, " example"]]:
+    """Scores for "right" from each baseline that the usable examples of one set allow."""
+    if given := [name for name in examples if name.startswith(GIVEN) and examples[name].notna().any()]:
+        return {name.removeprefix(GIVEN): numbers(examples, name) for name in given}
+    correct, fold = examples["correct"].to_numpy(dtype=bool), examples["fold"].to_numpy(dtype=int)
+    answers = zip(examples["answer"], examples["token_ids"], examples["answer_positions"], strict=True)
+    features = {}
+    if (relation := relations(examples)) is not None:
+        features["relation_only"] = _indicators([str(name)] for name in relation)
+    features["question_only"] = _indicators(_words(question) for question in examples["question"])
+    features["answer_only"] = _indicators(
+        [*_words(text), f"whole {text}", *(f"last token {ids[at]}" for at in positions[-1:])]
+        for text, ids, positions in answers
+    )
+    features["length"] = csr_matrix(log_lengths(examples))
+    scores = {name: _cross_fit(matrix, correct, fold) for name, matrix in features.items()}
+    for kind in ("min", "mean"):
+        if not np.isnan(logprob := numbers(examples, f"{kind}_logprob")).all():
+            scores[f"{kind}_token_probability"] = logprob
+    return scores
+
+
+def log_lengths(examples: pd.DataFrame) -> Float[np.ndarray, "example 3"]:
+    """The logarithms of the question's, the answer's and the response's lengths in tokens."""
+    response = examples["token_ids"].map(len) - examples["prompt_length"]
+    counts = [numbers(examples, "question_length"), examples["answer_positions"].map(len), response]
+    return np.log1p(np.column_stack(counts).astype(float))
+
+
+def relations(examples: pd.DataFrame) -> pd.Series | None:
+    """The relation of each example, unless the set has fewer than two."""
+    return examples["relation"] if "relation" in examples and examples["relation"].nunique() > 1 else None
+
+
+def pathway_from_score(
+    p: Float[np.ndarray, "example layer"],
+    q: Bool[np.ndarray, "example layer"],
+    fold: Int[np.ndarray, " example"],
+) -> Float[np.ndarray, "example layer"]:
+    """Predict Q-anchored from the plain probe's score alone, with one line on each side of 0.5.
+
+    The raw score would be too weak a rival: flips may favour either verdict, or scores near 0.5.
+    """
+    right = says_right(p)
+    basis = np.stack([right, ~right, right * (p - 0.5), ~right * (p - 0.5)], axis=-1).transpose(1, 0, 2)
+    predicted = np.empty_like(p)
+    for value in np.unique(fold):
+        train = fold != value
+        x, y = basis[:, train], q[train].T
+        own_class = np.where(y, y.sum(axis=1, keepdims=True), (~y).sum(axis=1, keepdims=True))
+        weighted = (x / own_class[..., None]).transpose(0, 2, 1)  # class-balanced, like the probes
+        lines = np.linalg.solve(weighted @ x + 1e-6 * np.eye(4), weighted @ (y[..., None] - 0.5))
+        predicted[~train] = (basis[:, ~train] @ lines)[..., 0].T
+    return predicted
+
+
+def _words(text: object) -> list[str]:
+    return WORD.findall(text.casefold()) if isinstance(text, str) else []
+
+
+def _indicators(rows: Iterable[list[str]]) -> csr_matrix:
+    """A feature that no training row has keeps a weight of 0, so a shared vocabulary leaks nothing."""
+    matrix = csr_matrix(DictVectorizer().fit_transform(dict.fromkeys([*row, ""], 1) for row in rows))
+    matrix.indices, matrix.indptr = matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)
+    return matrix
+
+
+def _cross_fit(features: csr_matrix, labels: np.ndarray, fold: np.ndarray) -> np.ndarray:
+    scores = np.zeros(len(labels))
+    for value in np.unique(fold):
+        train = fold != value
+        if labels[train].any() and not labels[train].all():
+            model = LogisticRegression(solver="liblinear", class_weight="balanced", random_state=0)
+            model.fit(features[train], labels[train])
+            scores[~train] = features[~train] @ model.coef_[0] + model.intercept_[0]
+    return scores
