@@ -3,26 +3,28 @@ BIN := .venv/bin
 # A folder that holds popqa.tsv, triviaqa.jsonl, hotpotqa_dev.jsonl and nq_open_dev.jsonl. Empty: use the hub.
 DATA ?=
 FIGURES = $(BIN)/python scripts/figures.py $(if $(DATA),--data $(DATA))
-PYTEST = OMP_NUM_THREADS=1 $(1)/bin/pytest -q -n 2 --dist worksteal
-# What runs a model, and so depends on the version of TransformerLens.
-MODEL_TESTS = tests/hooks tests/models tests/engine tests/experiments tests/pipeline tests/patching tests/detectors tests/golden tests/stored tests/text/test_positions.py tests/test_cuda.py
-# Among those, what tests only the folder or the fitting.
-NO_VERSION = $(patsubst %,tests/pipeline/test_%.py,folder stops damage spans) tests/experiments/test_intervene_folder.py tests/detectors/test_methods.py
-# These only call the engine, which has its own tests on the 3.9 bridge.
-CLIENTS = test_sweeps or test_trace or test_passes or test_runs or test_rows or test_experiments or test_causal or (patching and test_heads) \
-	or test_intervene or test_a_run_under_a_hook
+PYTEST = OMP_NUM_THREADS=1 $(1)/bin/pytest -q -n 2
 
-.PHONY: demo test test-hooked lint docs notebooks bench results sources circuits published prompts agreement
+# We install without compiling. Unless Python may keep its bytecode, every new process compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-full test-slow test-hooked lint docs notebooks bench results sources circuits published prompts agreement
 
 demo: .venv/package
 	$(BIN)/anchorlens run
 
+# Each file stays on one worker, so that its fixtures are built once.
 test: .venv/installed .venv/vocabularies
-	$(call PYTEST,.venv)
+	$(call PYTEST,.venv) --dist loadfile -m "not full"
 
+test-full: test-slow test-hooked
+
+test-slow: .venv/installed .venv/vocabularies
+	$(call PYTEST,.venv) --dist worksteal -m full
+
+# tests/conftest.py says which tests get this marker.
 test-hooked: .venv-hooked/installed
-	$(call PYTEST,.venv-hooked) "tests/test_notebooks.py::test_notebook_runs[6-your-hooks-and-data]" $(MODEL_TESTS) \
-		$(addprefix --ignore=,$(NO_VERSION)) -k "not (bridge and ($(CLIENTS))) and (hooked or not test_crossing)"
+	$(call PYTEST,.venv-hooked) --dist worksteal -m tl3
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -10,6 +10,20 @@ import anchorlens as al
 torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run side by side
 gc.set_threshold(50_000)
 
+CLOSE_TO_TRANSFORMER_LENS = {"hooks", "models", "engine"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Choose the tests for TransformerLens 3.9: all on a HookedTransformer, and all of the code nearest to it.
+
+    The rest reach the bridge only through the engine, so one version of the bridge is enough for them.
+    """
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if parameters.get("kind") == "hooked" or item.path.parent.name in CLOSE_TO_TRANSFORMER_LENS:
+            item.add_marker("tl3")
+
 
 def pytest_collection_finish():
     gc.freeze()  # searching the imported libraries for garbage takes a tenth of a test's time

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pandas as pd
 import pytest
+from analysis.simulation import simulate
 from scipy import stats
 
 from anchorlens.analysis.summary import analyse
@@ -51,7 +52,7 @@ def test_a_planted_pathway_supports_every_claim(planted):
     assert "idk_rate" in set(analysis.controls["knowledge"]["measure"])
 
 
-def share_supported(simulate, kind, driver):
+def share_supported(kind, driver):
     """Of each claim, over seeded runs: a 95% interval misses now and then, so one run would show little."""
     runs = (simulate(kind, n=330, n_layers=2, seed=seed) for seed in range(RUNS))
     findings = pd.concat(with_experiments(run, driver, seed).findings for seed, run in enumerate(runs))
@@ -61,15 +62,15 @@ def share_supported(simulate, kind, driver):
     return share
 
 
-def test_shuffled_labels_support_nothing(simulate):
-    share = share_supported(simulate, "shuffled", lambda rows: rows["layer"] < 0)
+def test_shuffled_labels_support_nothing():
+    share = share_supported("shuffled", lambda rows: rows["layer"] < 0)
     assert set(share.index) == set(CLAIMS)
     assert share.mean() < 0.05 and share.max() < 0.25
 
 
 @pytest.mark.parametrize("kind", ["verdict", "wrong_verdict"])
-def test_a_pathway_that_restates_the_verdict_fails_the_controlled_claims(simulate, kind):
-    share = share_supported(simulate, kind, lambda rows: (rows["p_clean"] > 0.5) == (kind == "verdict"))
+def test_a_pathway_that_restates_the_verdict_fails_the_controlled_claims(kind):
+    share = share_supported(kind, lambda rows: (rows["p_clean"] > 0.5) == (kind == "verdict"))
     assert share["self_awareness"] == 1
     assert share["q_more_accurate"] == (kind == "verdict")
     controlled = share[
@@ -117,7 +118,7 @@ def test_effects_are_means_over_the_later_half(planted):
     assert effect["probe_reads_correctness"] == pytest.approx(100 * auc.mean() - 50)
 
 
-def test_saliency_at_one_layer_of_many_is_judged(simulate):
+def test_saliency_at_one_layer_of_many_is_judged():
     examples, effects, scores = simulate("planted", n=330, n_layers=6, seed=0)
     rows = effects.query("condition == 'knockout' and layer == 4")[["dataset", "id", "layer", "pathway"]]
     log = np.random.default_rng(0).normal(2.0 * (rows["pathway"] == "Q") - 4, 0.3)

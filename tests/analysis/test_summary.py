@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from analysis.simulation import simulate
 from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
 from anchorlens.analysis.summary import analyse
@@ -53,7 +54,7 @@ def test_row_order_and_a_trip_through_parquet_change_nothing(planted, tmp_path):
         pd.testing.assert_frame_equal(ours, theirs)
 
 
-def test_several_sets_with_and_without_probes(planted, simulate):
+def test_several_sets_with_and_without_probes(planted):
     bare, effects, scores = simulate("planted", n=30, dataset="bare", n_layers=1)
     bare = bare.assign(relation=None, popularity=None, min_logprob=np.nan)
     lost = bare.assign(dataset="lost", skipped="no answer", answer=None, correct=pd.NA, fold=pd.NA)

@@ -27,6 +27,7 @@ def assert_close(found, expected, name, *, tolerance=PROBABILITY, outliers=0.0):
         assert (~same).mean() <= outliers, f"{name}.{column}:\n{pd.concat([new, old], axis=1)[~same]}"
 
 
+@pytest.mark.tl3
 @pytest.mark.parametrize("run", ["tiny", "variants"])
 def test_a_tiny_run_with_every_experiment_and_detector(run):
     """As a HookedTransformer where there is one, and otherwise as a bridge."""
@@ -37,7 +38,6 @@ def test_a_tiny_run_with_every_experiment_and_detector(run):
 
 
 @pytest.mark.real
-@pytest.mark.skipif(tiny.HAS_HOOKED, reason="once is enough")
 def test_one_set_of_the_default_run():
     found = studies.default("Science")
     for name, table in recorded("default").items():

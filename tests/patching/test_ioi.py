@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 FILE = ROOT.parent / "shared/data/ioi/gpt2.json"
 
 
+@pytest.mark.full
 @pytest.mark.real
 @pytest.mark.skipif(not FILE.exists(), reason="needs shared/data")
 def test_the_hooks_repeat_the_largest_cell_of_each_ioi_matrix():

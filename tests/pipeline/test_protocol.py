@@ -102,6 +102,7 @@ def test_saved_probes_equal_scikit_learns(model, plain, tmp_path, quick_pictures
         np.testing.assert_allclose(ours, fitted.predict_proba(x)[:, 1], atol=1e-4)
 
 
+@pytest.mark.full
 @pytest.mark.real
 def test_real_weights(kind):
     """SmolLM2 through the bridge, and distilgpt2 as a HookedTransformer."""

@@ -15,7 +15,7 @@ from anchorlens.core.settings import DEFAULT_READER
 CASES = [
     json.loads(line)
     for name in ("grading", "sentences")
-    for line in (Path(__file__).parent / f"text/{name}.jsonl").read_text("utf-8").splitlines()
+    for line in (Path(__file__).parents[1] / f"text/{name}.jsonl").read_text("utf-8").splitlines()
 ]
 ROWS = [
     {"id": "a", "question": "Who wrote The Hobbit?", "answers": ["Tolkien"], "response": " It was Tolkien."},
@@ -75,6 +75,7 @@ def test_the_command_needs_no_torch_for_the_rules(tmp_path):
     assert "2 of 3 graded responses are right" in done.stderr
 
 
+@pytest.mark.full
 @pytest.mark.real
 def test_the_hard_cases_with_the_default_reader():
     table = al.label([{key: case[key] for key in ("question", "answers", "response")} for case in CASES])
@@ -84,6 +85,7 @@ def test_the_hard_cases_with_the_default_reader():
     assert (table["answer_by"] == "reader").sum() > 20
 
 
+@pytest.mark.full
 @pytest.mark.real
 def test_the_readers_answer_is_that_of_plain_transformers():
     question, response = (

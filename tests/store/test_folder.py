@@ -216,7 +216,7 @@ def command(tmp_path, folder_of):
     return [str(tmp_path / "script.py"), "run", *flags], lambda out: al.run(**given, out=out, progress=False)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_killed_run_carries_on_with_two_ranks(command, tmp_path):
     arguments, run_here = command
     environment = os.environ | {

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_wheel_is_whole_and_works_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True, capture_output=True

@@ -21,7 +21,7 @@ from anchorlens.models import loading
 from anchorlens.pipeline import judging
 from anchorlens.text.grading import Verdict
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -2,7 +2,6 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-import tiny
 
 import anchorlens as al
 from anchorlens.core.seeding import generator
@@ -50,8 +49,8 @@ def test_too_small_a_limit_is_refused_before_the_model_loads():
         al.calibrate("no/such/model", limit=10)
 
 
+@pytest.mark.full
 @pytest.mark.real
-@pytest.mark.skipif(tiny.HAS_HOOKED, reason="once is enough")
 @pytest.mark.usefixtures("quick_pictures")
 def test_the_default_model_gives_each_planted_source_its_signal(tmp_path, monkeypatch):
     monkeypatch.setattr("anchorlens.api.calibration.load_sets", lambda _: load_sets("Places"))

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 
 import pandas as pd
 import pytest
+from analysis.simulation import simulate
 
 from anchorlens import Settings
 from anchorlens.analysis.claims import CLAIMS
@@ -15,7 +16,7 @@ from anchorlens.report.verdict import in_words
 
 
 @pytest.fixture(scope="module")
-def runs(simulate):
+def runs():
     def run(kind):
         examples, effects, scores = simulate(kind)
         examples["response"] = examples["answer"]
