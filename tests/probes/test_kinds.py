@@ -112,6 +112,12 @@ def test_a_class_of_the_users_own_is_needed_only_to_fit_again(model_of, tmp_path
     assert run(model_of(), Mine(), out=tmp_path).detect("probe").table["auc"].notna().all()
 
 
+def test_an_unpenalised_probe_is_fitted_again_from_the_folder(model_of, tmp_path):
+    live = run(model_of(), LogisticRegression(C=np.inf), out=tmp_path, sources=False)
+    expected = live.detect("probe").table
+    pd.testing.assert_frame_equal(al.load(tmp_path, progress=False).detect("probe").table, expected)
+
+
 @pytest.mark.parametrize("probe", ["mass_mean", LinearSVC()], ids=str)
 def test_no_kind_reads_rounding_noise(model_of, probe):
     rows = [row | {"response": "Lima"} for row in tiny.answered()]

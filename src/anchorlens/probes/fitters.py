@@ -3,7 +3,6 @@
 The mass-mean probe is from Marks and Tegmark, "The Geometry of Truth" (arXiv:2310.06824).
 """
 
-import ast
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,11 +15,11 @@ from jaxtyping import Bool, Float
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils import all_estimators
 from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.settings import PROBES, Classifier, Settings
+from anchorlens.probes.rebuild import rebuild
 from anchorlens.probes.solver import ROUNDING, LogisticSolver, float64_device
 
 Matrix = Float[np.ndarray, "row feature"]
@@ -100,31 +99,16 @@ def _line(
 def _estimator(settings: Settings) -> Any:
     """The classifier, seeded. It gets standardised activations, unless it is a pipeline that sees to that itself."""
     given: Any = settings.probe
-    try:
-        estimator = clone(
-            given.estimator if isinstance(given, Classifier) else _build(ast.parse(given, mode="eval").body)
-        )
-    except (SyntaxError, KeyError, ValueError, TypeError, AttributeError):
-        estimator = None
+    estimator = given.estimator if isinstance(given, Classifier) else rebuild(given)
     if not hasattr(estimator, "decision_function"):
         raise AnchorlensError(
             "probe must be 'logistic', 'mass_mean' or a linear scikit-learn classifier with a decision_function, "
-            f"not {settings.probe!r}. A run folder keeps only the name of a class of your own: to fit it again, "
-            "open the folder with the call of run that made it."
+            f"not {settings.probe!r}. A run folder keeps only a classifier's repr, which cannot hold a class of your "
+            "own, a function or a long list: to fit it again, open the folder with the call of run that made it."
         )
+    estimator = clone(estimator)
     model = estimator if isinstance(estimator, Pipeline) else make_pipeline(StandardScaler(), estimator)
     unseeded = [
         name for name, value in model.get_params().items() if name.endswith("random_state") and value is None
     ]
     return model.set_params(**dict.fromkeys(unseeded, settings.probe_seed))
-
-
-def _build(node: Any) -> Any:
-    """A repr as an object. Only scikit-learn's own classes and plain values are allowed, so no other code runs."""
-    if isinstance(node, ast.Call):
-        keywords = {str(keyword.arg): _build(keyword.value) for keyword in node.keywords}
-        keywords.pop("memory", None)  # a pipeline's cache, which is read as pickles
-        return dict(all_estimators())[node.func.id](*map(_build, node.args), **keywords)  # type: ignore[attr-defined]
-    if isinstance(node, ast.List | ast.Tuple):
-        return (list if isinstance(node, ast.List) else tuple)(map(_build, node.elts))
-    return ast.literal_eval(node)
