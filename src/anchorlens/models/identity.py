@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
-from accelerate.utils import align_module_device
 from jaxtyping import Float
 from torch import Tensor
 
@@ -16,6 +14,7 @@ from anchorlens.models.adapter import Adapter, stack_layers
 from anchorlens.models.checks import sample_tokens, tolerance
 from anchorlens.models.loading import DTYPES
 from anchorlens.models.user_hooks import TRIAL_LENGTH, UserHooks, editing_hooks
+from anchorlens.models.weights import hash_weights
 from anchorlens.text.positions import encode
 
 
@@ -35,7 +34,7 @@ def identify(user_hooks: UserHooks, text: str = "") -> dict[str, Any]:
         "device": adapter.device.type,
         **{name: getattr(adapter, name) for name in ("n_layers", "n_heads", "d_model", "n_ctx")},
         "weights": _corners_digest(adapter),
-        "all_weights": _digest(adapter),
+        "all_weights": hash_weights(adapter.network),
         "hooks": user_hooks.record(),
         "signature": _rounded(_sketch(adapter, sample_tokens(adapter, 8))[:, -1]),
         "hooks_text": text if user_hooks.active else "",
@@ -66,19 +65,6 @@ def difference(recorded: dict[str, Any], found: dict[str, Any], *, any_dtype: bo
         if old.shape != new.shape or not (old - new).norm(order) <= allowed * old.norm(order):
             return "its activations differ, through other weights, weight processing or hooks"
     return None
-
-
-def _digest(adapter: Adapter) -> str:
-    """A hash of every entry of every weight, offloaded ones included, in no order."""
-    parts = set()
-    for module in adapter.network.modules():
-        with align_module_device(module):
-            for weight in module.parameters(recurse=False):
-                if not weight.is_meta:
-                    parts.add(
-                        xxhash.xxh3_128_digest(weight.detach().flatten().cpu().view(torch.uint8).numpy().data)
-                    )
-    return xxhash.xxh3_64_hexdigest(b"".join(sorted(parts)))
 
 
 def _corners_digest(adapter: Adapter) -> str | None:
