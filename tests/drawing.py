@@ -1,5 +1,12 @@
 """What a figure really shows."""
 
+from anchorlens.visual.canvas import Canvas
+from anchorlens.visual.drawing import draw
+
+
+def figure_of(chart):
+    return draw(chart, Canvas())
+
 
 def drawn(axes, label):
     """The heights of the one line with this label."""

@@ -6,11 +6,12 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
+from drawing import figure_of
 from visual.synthetic import EXTRA_CONDITIONS, HOSTILE, SETS, make_controls, make_curves, make_extras, product
 
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.visual import controls, detectors, experiments, single
-from anchorlens.visual.curves import plot_accuracy, plot_delta_p
+from anchorlens.visual.curves import accuracy_chart, delta_p_chart
 
 CURVES = make_curves(conditions=EXTRA_CONDITIONS)
 CONTROLS = make_controls()
@@ -36,16 +37,16 @@ def notes(axes):
 
 
 @pytest.mark.parametrize(
-    ("plot", "column", "options", "label"),
+    ("build", "column", "options", "label"),
     [
-        (plot_delta_p, "delta_p", {}, "Q-Anchored"),
-        (plot_delta_p, "delta_p", {"verdict": "wrong", "condition": "answer_only"}, "Q-Anchored"),
-        (plot_delta_p, "delta_p", {"condition": "random", "grouped_by": "random"}, "Flipped"),
-        (plot_accuracy, "accuracy", {}, "Q-Anchored"),
+        (delta_p_chart, "delta_p", {}, "Q-Anchored"),
+        (delta_p_chart, "delta_p", {"verdict": "wrong", "condition": "answer_only"}, "Q-Anchored"),
+        (delta_p_chart, "delta_p", {"condition": "random", "grouped_by": "random"}, "Flipped"),
+        (accuracy_chart, "accuracy", {}, "Q-Anchored"),
     ],
 )
-def test_main_figures_draw_the_chosen_rows_in_any_row_order(plot, column, options, label):
-    figure = plot([("model", CURVES.sample(frac=1, random_state=0))], **options)
+def test_main_figures_draw_the_chosen_rows_in_any_row_order(build, column, options, label):
+    figure = figure_of(build([("model", CURVES.sample(frac=1, random_state=0))], **options))
     expected = rows(CURVES, **(MAIN | options), dataset="NQ", pathway="Q")
     np.testing.assert_array_equal(
         line(figure.axes[0], f"{label} (NQ)").get_xydata(), expected[["layer", column]]
@@ -55,7 +56,7 @@ def test_main_figures_draw_the_chosen_rows_in_any_row_order(plot, column, option
 
 
 def test_sets_keep_their_colour_across_panels_and_pathways_their_style():
-    figure = plot_delta_p([("a", CURVES), ("b", make_curves(SETS[:1:-1]))])
+    figure = figure_of(delta_p_chart([("a", CURVES), ("b", make_curves(SETS[:1:-1]))]))
     first, second = figure.axes
     assert legend(figure) == [f"{pathway}-Anchored ({name})" for name in SETS for pathway in "QA"]
     assert len({line(first, f"Q-Anchored ({name})").get_color() for name in SETS}) == 4
@@ -69,7 +70,7 @@ def test_missing_estimates_and_missing_rows_are_gaps_and_a_lone_point_is_marked(
     curves = make_curves(["NQ"], layers=6).convert_dtypes()
     curves.loc[curves["layer"] == 2, "delta_p"] = pd.NA
     curves = curves[(curves["layer"] != 4) | (curves["pathway"] != "Q")]
-    drawn = line(plot_delta_p([("model", curves)]).axes[0], "Q-Anchored (NQ)")
+    drawn = line(figure_of(delta_p_chart([("model", curves)])).axes[0], "Q-Anchored (NQ)")
     assert np.flatnonzero(np.isnan(drawn.get_ydata())).tolist() == [2, 4]
     assert np.flatnonzero(drawn.get_markevery()).tolist() == [3, 5]
     assert drawn.get_marker() == "o"
@@ -77,7 +78,7 @@ def test_missing_estimates_and_missing_rows_are_gaps_and_a_lone_point_is_marked(
 
 def test_a_tiny_group_has_no_flip_rate():
     curves = CURVES.assign(delta_p=CURVES["delta_p"].mask(CURVES["layer"] == 3))
-    drawn = line(experiments.plot_token_patch(curves).axes[0], "Q-Anchored (NQ)")
+    drawn = line(figure_of(experiments.token_patch_chart(curves)).axes[0], "Q-Anchored (NQ)")
     assert np.flatnonzero(np.isnan(drawn.get_ydata())).tolist() == [3]
 
 
@@ -91,7 +92,7 @@ def test_a_tiny_group_has_no_flip_rate():
     ],
 )
 def test_an_empty_panel_says_why(curves, options, reason):
-    assert reason in notes(plot_delta_p([("model", curves)], **options).axes[0])
+    assert reason in notes(figure_of(delta_p_chart([("model", curves)], **options)).axes[0])
 
 
 @pytest.mark.parametrize(
@@ -104,13 +105,15 @@ def test_an_empty_panel_says_why(curves, options, reason):
 )
 def test_bad_options_name_the_valid_ones(options, message):
     with pytest.raises(AnchorlensError, match=message):
-        plot_delta_p([("model", CURVES)], **options)
+        delta_p_chart([("model", CURVES)], **options)
 
 
 @pytest.mark.parametrize("panels", [1, 3, 5, 7])
 def test_nothing_is_cut_off_and_the_legend_covers_no_panel(panels):
     curves = make_curves([*SETS, "a set with rather a long name"], layers=80)
-    figure = plot_delta_p([("HuggingFaceTB/SmolLM2-135M-Instruct-and-then-some", curves)] * panels)
+    figure = figure_of(
+        delta_p_chart([("HuggingFaceTB/SmolLM2-135M-Instruct-and-then-some", curves)] * panels)
+    )
     figure.draw_without_rendering()
     boxes = [axes.get_tightbbox() for axes in figure.axes] + [figure.legends[0].get_window_extent()]
     for index, box in enumerate(boxes):
@@ -122,7 +125,7 @@ def test_nothing_is_cut_off_and_the_legend_covers_no_panel(panels):
 @pytest.mark.parametrize(("kind", "mark"), [("png", b"PNG"), ("pdf", b"CIDFontType2"), ("svg", b"<svg")])
 def test_users_text_is_not_maths_in_any_format_and_settings_stay(kind, mark):
     before = dict(dict.items(matplotlib.rcParams))
-    figure = plot_delta_p([("$x^$ 東京 \U0010fffd", make_curves(["$\\bad{$", "_hidden"]))])
+    figure = figure_of(delta_p_chart([("$x^$ 東京 \U0010fffd", make_curves(["$\\bad{$", "_hidden"]))]))
     image = io.BytesIO()
     figure.savefig(image, format=kind)
     assert mark in image.getvalue()
@@ -136,8 +139,9 @@ def test_a_figure_shows_in_a_notebook_without_pyplot_or_torch():
 import sys, pandas
 from IPython.core.formatters import DisplayFormatter
 from anchorlens.report import page as report
-from anchorlens.visual import curves
-shown, _ = DisplayFormatter().format(curves.plot_delta_p([("model", pandas.DataFrame())]))
+from anchorlens.visual import canvas, curves, drawing
+chart = curves.delta_p_chart([("model", pandas.DataFrame())])
+shown, _ = DisplayFormatter().format(drawing.draw(chart, canvas.Canvas()))
 assert sorted(shown) == ["image/png", "text/plain"], shown
 print(sorted({"matplotlib.pyplot", "torch", "circuitsvis"} & set(sys.modules)))
 """
@@ -147,7 +151,7 @@ print(sorted({"matplotlib.pyplot", "torch", "circuitsvis"} & set(sys.modules)))
 # The function, its table, and one line of it: the panel, the label, the column and which rows.
 LINES = [
     (
-        controls.plot_flip_rates,
+        controls.flip_rates_chart,
         CURVES,
         0,
         "Random knockout",
@@ -155,16 +159,16 @@ LINES = [
         MAIN | {"condition": "random", "pathway": "all"},
     ),
     (
-        controls.plot_by_verdict,
+        controls.by_verdict_chart,
         CURVES,
         5,
         "A-Anchored",
         "accuracy",
         MAIN | {"verdict": "wrong", "pathway": "A"},
     ),
-    (controls.plot_auc, CONTROLS["auc"], 0, "Shuffled labels", "auc", {"predictor": "shuffled"}),
+    (controls.auc_chart, CONTROLS["auc"], 0, "Shuffled labels", "auc", {"predictor": "shuffled"}),
     (
-        controls.plot_agreement,
+        controls.agreement_chart,
         CONTROLS["agreement"],
         1,
         "With the next layer",
@@ -172,7 +176,7 @@ LINES = [
         {"compared_with": "next_layer"},
     ),
     (
-        controls.plot_knowledge,
+        controls.knowledge_chart,
         CONTROLS["knowledge"],
         1,
         "Q-Anchored",
@@ -180,7 +184,7 @@ LINES = [
         {"measure": "log10_popularity", "pathway": "Q"},
     ),
     (
-        controls.plot_self_awareness,
+        controls.self_awareness_chart,
         CONTROLS["self_awareness"],
         0,
         "Pathway probe",
@@ -188,7 +192,7 @@ LINES = [
         {"predictor": "pathway_probe"},
     ),
     (
-        experiments.plot_token_patch,
+        experiments.token_patch_chart,
         CURVES,
         3,
         "Q-Anchored",
@@ -196,7 +200,7 @@ LINES = [
         MAIN | {"condition": "token_patch_random", "pathway": "Q"},
     ),
     (
-        experiments.plot_answer_only,
+        experiments.answer_only_chart,
         CURVES,
         1,
         "A-Anchored",
@@ -204,7 +208,7 @@ LINES = [
         MAIN | {"condition": "answer_only", "pathway": "A"},
     ),
     (
-        experiments.plot_idk,
+        experiments.idk_chart,
         CONTROLS["knowledge"],
         0,
         "A-Anchored",
@@ -216,32 +220,32 @@ LINES = [
 
 @pytest.mark.parametrize("case", LINES, ids=lambda case: case[0].__name__)
 def test_each_figure_draws_its_own_rows_and_says_why_when_it_has_none(case):
-    plot, table, panel, label, column, where = case
-    drawn = line(plot(table).axes[panel], f"{label} (NQ)")
+    build, table, panel, label, column, where = case
+    drawn = line(figure_of(build(table)).axes[panel], f"{label} (NQ)")
     np.testing.assert_array_equal(drawn.get_ydata(), rows(table, dataset="NQ", **where)[column])
-    assert notes(plot(table.iloc[:0]).axes[0])
+    assert notes(figure_of(build(table.iloc[:0])).axes[0])
 
 
 def test_saliency_counts_every_example_of_the_layer():
     table = rows(EXTRAS["saliency"], dataset="NQ").copy()
     table.loc[table["id"] == "0", "saliency"] = 0
-    (axes,) = experiments.plot_saliency(table, layer=0).axes
+    (axes,) = figure_of(experiments.saliency_chart(table, layer=0)).axes
     counts = {patch.get_label(): patch.get_data().values.sum() for patch in axes.patches}
     expected = rows(table, layer=0).query("saliency > 0")["pathway"].value_counts()
     assert (counts["Q-Anchored"], counts["A-Anchored"]) == (expected["Q"], expected["A"])
     assert "1 at 0" in axes.get_xlabel()
     with pytest.raises(AnchorlensError, match="one of 0, 11"):
-        experiments.plot_saliency(table, layer=4)
+        experiments.saliency_chart(table, layer=4)
 
 
 def test_detector_points_and_transfer_cells_sit_at_their_labels():
-    _, gain = detectors.plot_detectors(EXTRAS["detectors"]).axes
+    _, gain = figure_of(detectors.detectors_chart(EXTRAS["detectors"])).axes
     x, y = line(gain, "NQ").get_data()
     labels = [gain.figure.axes[0].get_yticklabels()[round(row)].get_text() for row in y]
     expected = rows(EXTRAS["detectors"], dataset="NQ").set_index("detector")["gain"]
     assert dict(zip(labels, x, strict=True)) == expected.to_dict()
 
-    matrix = detectors.plot_transfer(EXTRAS["transfer"]).axes[1].images[0].get_array()
+    matrix = figure_of(detectors.transfer_chart(EXTRAS["transfer"])).axes[1].images[0].get_array()
     cell = rows(EXTRAS["transfer"], detector="mixture", trained_on=SETS[0], tested_on=SETS[3])
     assert matrix[0, 3] == cell["auc"].item()
 
@@ -250,7 +254,7 @@ def test_patch_map_shows_the_change_and_the_tokens_as_typed():
     table = product(layer=[0, 4], position=range(3, 3 + len(HOSTILE)))
     table = table.assign(token=HOSTILE * 2, before=0.5, after=0.5)
     table.loc[(table["layer"] == 4) & (table["position"] == 5), "after"] = 0.25
-    figure = single.plot_patch_map(table.iloc[1:], title="$x^$")
+    figure = figure_of(single.patch_map_chart(table.iloc[1:], title="$x^$"))
     figure.draw_without_rendering()
     image = figure.axes[0].images[0]
     assert (image.get_array()[1, 2], image.get_clim()) == (-25, (-25, 25))
@@ -261,24 +265,26 @@ def test_patch_map_shows_the_change_and_the_tokens_as_typed():
 
 def test_one_prompts_curves_and_head_map():
     windows = pd.DataFrame({"layer": [2, 1], "first_layer": [1, 0], "last_layer": [3, 2], "before": 0.6})
-    (axes,) = single.plot_knockout_windows(windows.assign(after=[0.1, 0.4])).axes
+    (axes,) = figure_of(single.knockout_windows_chart(windows.assign(after=[0.1, 0.4]))).axes
     assert line(axes, "Knocked out").get_xydata().tolist() == [[1, 0.4], [2, 0.1]]
     assert "3 layers" in axes.get_title()
 
     scores = pd.DataFrame({"layer": [0, 1], "p_clean": 0.9, "p_after": [0.8, 0.2], "pathway": ["A", "Q"]})
-    assert [patch.get_x() for patch in single.plot_probe_scores(scores).axes[0].patches] == [0.5]
+    assert [patch.get_x() for patch in figure_of(single.probe_scores_chart(scores)).axes[0].patches] == [0.5]
 
     weights = np.arange(6).reshape(3, 2) / 10
-    np.testing.assert_array_equal(single.plot_head_map(weights).axes[0].images[0].get_array(), weights)
+    np.testing.assert_array_equal(
+        figure_of(single.head_map_chart(weights)).axes[0].images[0].get_array(), weights
+    )
     with pytest.raises(AnchorlensError, match=r"\[layer, head\]"):
-        single.plot_head_map(weights[0])
+        single.head_map_chart(weights[0])
 
 
-@pytest.mark.parametrize("plot", [experiments.plot_token_patch, experiments.plot_answer_only])
-def test_an_experiment_s_legend_has_only_the_sets_that_it_ran_on(plot):
+@pytest.mark.parametrize("build", [experiments.token_patch_chart, experiments.answer_only_chart])
+def test_an_experiment_s_legend_has_only_the_sets_that_it_ran_on(build):
     name = CURVES["dataset"].iloc[0]
-    figure = plot(CURVES[(CURVES["dataset"] == name) | (CURVES["condition"] == "knockout")])
+    figure = figure_of(build(CURVES[(CURVES["dataset"] == name) | (CURVES["condition"] == "knockout")]))
     assert legend(figure) == [f"Q-Anchored ({name})", f"A-Anchored ({name})"]
-    whole = plot_delta_p([("Model", CURVES)], **MAIN)
+    whole = figure_of(delta_p_chart([("Model", CURVES)], **MAIN))
     colours = [line(drawn.axes[0], f"Q-Anchored ({name})").get_color() for drawn in (figure, whole)]
     assert colours[0] == colours[1]

@@ -19,7 +19,9 @@ RESULTS = make_results(extras=True)
 def save(results, folder, **options):
     path = folder / "report.html"
     done = [
-        Exhibit(one.title, one.caption, one.plot(results)) for one in RECIPES.values() if one.has_run(results)
+        Exhibit(one.title, one.caption, one.chart(results))
+        for one in RECIPES.values()
+        if one.has_run(results)
     ]
     path.write_text(render_report(results, experiments=done, **options), encoding="utf-8")
     return path

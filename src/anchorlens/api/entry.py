@@ -131,7 +131,7 @@ def plot_delta_p(
 ) -> Figure:
     """ΔP against layer, one panel per study. A dict's keys are the titles. The options are `Study.plot_delta_p`'s."""
     return plot_curves(
-        curves.plot_delta_p,
+        curves.delta_p_chart,
         _panels(studies),
         by,
         datasets,
@@ -155,7 +155,7 @@ def plot_accuracy(
 ) -> Figure:
     """Answer accuracy against layer, one panel per study. A dict's keys are the titles."""
     return plot_curves(
-        curves.plot_accuracy,
+        curves.accuracy_chart,
         _panels(studies),
         by,
         datasets,

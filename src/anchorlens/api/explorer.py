@@ -19,9 +19,10 @@ from anchorlens.pipeline.typed import Typed, Typist
 from anchorlens.report.caveats import about_probes
 from anchorlens.stats.pathways import says_right
 from anchorlens.text.positions import token_labels
-from anchorlens.visual.canvas import Canvas, drawing_on
+from anchorlens.visual.canvas import Canvas
+from anchorlens.visual.drawing import draw
 from anchorlens.visual.lettering import show_whitespace
-from anchorlens.visual.single import plot_probe_scores
+from anchorlens.visual.single import probe_scores_chart
 
 _WRAPPED = {"flex_flow": "row wrap", "align_items": "center"}
 _LABEL = {"description_width": "7.5em"}
@@ -106,10 +107,8 @@ class Explorer:
             self.typist.runner.model.engine()  # refuses a model that the user has edited meanwhile
             block, layer, example = self._block(), self.layer.value, self.typed.example
             scores = self.typed.scores(self.engine, block)
-            with drawing_on(Canvas(width=5.6, height=2.9)):
-                plot_probe_scores(scores, self.typed.about).savefig(
-                    image := io.BytesIO(), format="png", dpi=120
-                )
+            figure = draw(probe_scores_chart(scores, self.typed.about), Canvas(width=5.6, height=2.9))
+            figure.savefig(image := io.BytesIO(), format="png", dpi=120)
             shown = replace(example, blocked_positions=block.keys if block else ())
             heads, model = range(len(self.heads)), self.typist.results.record["model"]["name"]
             view = attention_of(self.engine, shown, layer, heads, model, block=block)

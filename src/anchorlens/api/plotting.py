@@ -15,14 +15,15 @@ from anchorlens.core.results import By, Experiment, Names, Results, Size, listed
 from anchorlens.report import runs
 from anchorlens.report.publishing import summarise
 from anchorlens.visual.canvas import users_canvas
-from anchorlens.visual.crowds import compose
+from anchorlens.visual.chart import Chart
+from anchorlens.visual.drawing import draw as draw_chart
 
 Panels = Sequence[tuple[str, Results]]
-Draw = Callable[[Results], Figure]
+Draw = Callable[[Results], Chart]
 
 
 def plot_runs(
-    draw: Callable[[Panels], Figure],
+    draw: Callable[[Panels], Chart],
     panels: Panels,
     by: By | None = None,
     datasets: Names = None,
@@ -44,7 +45,7 @@ def plot_runs(
                 results, [one for one in results.record["datasets"] if results.origin(one) in chosen]
             )
         shown.append((heading, results if by is None else summarise(results)))
-    return compose(partial(draw, shown), replace(canvas, sets=tuple(dict.fromkeys(sets))))
+    return draw_chart(draw(shown), replace(canvas, sets=tuple(dict.fromkeys(sets))))
 
 
 def plot_run(draw: Draw, results: Results, *options: Any, **keywords: Any) -> Figure:
@@ -52,7 +53,7 @@ def plot_run(draw: Draw, results: Results, *options: Any, **keywords: Any) -> Fi
     return plot_runs(lambda shown: draw(shown[0][1]), [("", results)], *options, **keywords)
 
 
-def plot_curves(plot: Callable[..., Figure], panels: Panels, *options: Any, **groups: Any) -> Figure:
+def plot_curves(plot: Callable[..., Chart], panels: Panels, *options: Any, **groups: Any) -> Figure:
     """ΔP or accuracy. `groups` say which curves are drawn."""
     return plot_runs(partial(runs.plot_panels, plot, **groups), panels, *options)
 
@@ -61,7 +62,7 @@ def plot_sweep(sweep: Sweep, panels: Panels, by: By | None = None, *options: Any
     """A sweep can also be split by "pathway", which is no column of the examples."""
     by_pathway = isinstance(by, str) and by == "pathway"
 
-    def draw(shown: Panels) -> Figure:
+    def draw(shown: Panels) -> Chart:
         tables = [(heading, one, one.extras[sweep.table]) for heading, one in shown]
         return runs.sweep_panels(sweep, tables, by_pathway=by_pathway)
 
@@ -69,7 +70,7 @@ def plot_sweep(sweep: Sweep, panels: Panels, by: By | None = None, *options: Any
 
 
 def plot_prompt(
-    draw: Callable[[], Figure],
+    draw: Callable[[], Chart],
     by: By | None = None,
     datasets: Names = None,
     ax: Any = None,
@@ -77,10 +78,10 @@ def plot_prompt(
 ) -> Figure:
     if by is not None or datasets is not None:
         raise AnchorlensError("This figure shows one prompt, so it takes no by or datasets.")
-    return compose(draw, users_canvas(ax, figsize))
+    return draw_chart(draw(), users_canvas(ax, figsize))
 
 
-def of_prompt(table: pd.DataFrame, draw: Callable[[], Figure]) -> Experiment:
+def of_prompt(table: pd.DataFrame, draw: Callable[[], Chart]) -> Experiment:
     return Experiment(table, partial(plot_prompt, draw))
 
 

@@ -52,7 +52,8 @@ from anchorlens.report.verdict import in_words
 from anchorlens.store.files import write_file
 from anchorlens.store.folder import RunFolder
 from anchorlens.visual import curves, experiments
-from anchorlens.visual.detectors import plot_detectors
+from anchorlens.visual.chart import Chart
+from anchorlens.visual.detectors import detectors_chart
 
 
 class Probe(NamedTuple):
@@ -195,7 +196,7 @@ class Study:
         """
         panels = [(runs.title(self._results), self._results)]
         return plotting.plot_curves(
-            curves.plot_delta_p,
+            curves.delta_p_chart,
             panels,
             by,
             datasets,
@@ -219,7 +220,7 @@ class Study:
         """The accuracy of each pathway's original answers against layer. The options are those of `plot_delta_p`."""
         panels = [(runs.title(self._results), self._results)]
         return plotting.plot_curves(
-            curves.plot_accuracy, panels, by, datasets, ax, figsize, grouped_by=grouped_by, verdict=verdict
+            curves.accuracy_chart, panels, by, datasets, ax, figsize, grouped_by=grouped_by, verdict=verdict
         )
 
     def plot_control(
@@ -425,7 +426,7 @@ class Study:
                     self._folder.read_record() if self._folder else self._results.record, runner.cache
                 )
         return self._effects(
-            table, lambda shown: experiments.plot_intervention(shown.curves, name, value.label)
+            table, lambda shown: experiments.intervention_chart(shown.curves, name, value.label)
         )
 
     def patch(
@@ -528,7 +529,7 @@ class Study:
         tables = self._carry_out([plan], datasets, limit)
         results = replace(self._results, extras=tables)
 
-        def draw(shown: Results) -> Figure:
+        def draw(shown: Results) -> Chart:
             return runs.head_panels(shown, shown.extras if HEADS in shown.extras else search_again(shown))
 
         def search_again(groups: Results) -> Tables:
@@ -634,7 +635,7 @@ class Study:
                     self._commit(compare.added(self._results, tables), runner, draw=False)
             self._commit(self._results, runner)
         return self._experiment(
-            new.extras["detectors"], lambda shown: plot_detectors(shown.extras["detectors"]), new.extras
+            new.extras["detectors"], lambda shown: detectors_chart(shown.extras["detectors"]), new.extras
         )
 
     def detector(self, name: str = "combined", *, datasets: Names = None) -> Detector:
@@ -699,7 +700,7 @@ class Study:
             self._commit(
                 self._results.with_rows(recipe.table, table, recipe.keys).without_summaries(), runner
             )
-        return table, recipe.plot
+        return table, recipe.chart
 
     def _effects(self, table: pd.DataFrame, draw: Draw) -> Experiment:
         own_curves = self.curves.merge(table[["dataset", "condition"]].drop_duplicates())

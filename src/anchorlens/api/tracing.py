@@ -38,7 +38,6 @@ from anchorlens.text.positions import decode, find_phrase, to_text, token_labels
 from anchorlens.text.prompts import Prompter, choose_prompt_format, continue_prompt
 from anchorlens.visual import single
 from anchorlens.visual.html import Html
-from anchorlens.visual.layout import add_notes
 from anchorlens.visual.tokens import token_view
 
 _NEVER_BLOCKED = "which is never knocked out. Set add_bos=True to put BOS before it."
@@ -223,7 +222,7 @@ class Trace:
     def knockout(self, *, window: int = 5) -> Experiment:
         """The answer's probability with the question knocked out in `window` layers round each layer."""
         table = knockout_windows(self._model.engine(), self._example, check_integer("window", window, 1))
-        return of_prompt(table, lambda: single.plot_knockout_windows(table))
+        return of_prompt(table, lambda: single.knockout_windows_chart(table))
 
     def patch(
         self,
@@ -272,7 +271,7 @@ class Trace:
         title = f"{site} from “{donor}”" if donor else f"{site} set to zero"
         if restore:
             title = f"{site} restored " + (f"in “{donor}”" if donor else "after noise on the subject")
-        return of_prompt(table, lambda: single.plot_patch_map(table, title=title, reading=reading.name))
+        return of_prompt(table, lambda: single.patch_map_chart(table, title=title, reading=reading.name))
 
     def attention(self, layer: int | None = None, *, head: int | Sequence[int] | None = None) -> Html:
         """One layer's attention, clean beside knocked out. `.save(path)` writes it as a page that works offline.
@@ -315,8 +314,8 @@ class Trace:
             table, notes = head_effects(engine, self._example, measure, Progress(progress)), self._warnings
             return of_prompt(
                 table,
-                lambda: add_notes(
-                    single.plot_head_effects(table, read_layer), notes * (read_layer is not None)
+                lambda: single.head_effects_chart(table, read_layer).with_notes(
+                    notes * (read_layer is not None)
                 ),
             )
         asked = Pass(self._example.token_ids, read=self._example.answer_positions)
@@ -329,7 +328,7 @@ class Trace:
             .rename("attention")
             .reset_index()
         )
-        return of_prompt(table, lambda: single.plot_head_map(flow))
+        return of_prompt(table, lambda: single.head_map_chart(flow))
 
     def plot_scores(self, *, datasets: Names = None, ax: Any = None, figsize: Size = None) -> Figure:
         """The probe's P(right) by layer, clean and knocked out. Only a trace from `Study.trace` has a probe."""
@@ -340,7 +339,7 @@ class Trace:
                 f"These scores are from the probes of {self._example.dataset}. Give study.trace the dataset."
             )
         return plot_prompt(
-            lambda: add_notes(single.plot_probe_scores(scores, self._about), self._warnings),
+            lambda: single.probe_scores_chart(scores, self._about).with_notes(self._warnings),
             ax=ax,
             figsize=figsize,
         )

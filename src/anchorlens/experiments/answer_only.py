@@ -7,7 +7,7 @@ from anchorlens.analysis.controls import Controls
 from anchorlens.analysis.findings import SAME_VERDICT, Claim, Effect, q_less_a
 from anchorlens.experiments.recipe import Recipe
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.visual.experiments import plot_answer_only
+from anchorlens.visual.experiments import answer_only_chart
 
 
 def run(examples: ExampleSet) -> pd.DataFrame:
@@ -29,5 +29,5 @@ RECIPE = Recipe(
     claims=[Claim("answer_only", _STATEMENT, "points of |ΔP|", _moves)],
     title="Answer only",
     caption="The question is removed and the answer stays. A-anchored verdicts should hardly move.",
-    plot=lambda results: plot_answer_only(results.curves),
+    chart=lambda results: answer_only_chart(results.curves),
 )

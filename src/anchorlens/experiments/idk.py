@@ -12,7 +12,7 @@ from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.responses import Responder
 from anchorlens.text.answers import is_refusal
-from anchorlens.visual.experiments import plot_idk
+from anchorlens.visual.experiments import idk_chart
 
 
 def run(examples: ExampleSet) -> pd.DataFrame:
@@ -52,5 +52,5 @@ RECIPE = Recipe(
     title="“I don't know”",
     caption="How often the model declines under a second prompt that allows it. The paper finds that it "
     "declines Q-anchored questions less often.",
-    plot=lambda results: plot_idk(results.controls["knowledge"]),
+    chart=lambda results: idk_chart(results.controls["knowledge"]),
 )

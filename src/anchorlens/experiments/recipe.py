@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from anchorlens.analysis.findings import Claim
 from anchorlens.core.results import Results
+from anchorlens.visual.chart import Chart
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ class Recipe:
     claims: list[Claim]
     title: str
     caption: str
-    plot: Callable[[Results], Figure]
+    chart: Callable[[Results], Chart]
 
     def has_run(self, results: Results) -> bool:
         if self.table != "effects":

@@ -18,7 +18,7 @@ from anchorlens.experiments.recipe import Recipe
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.stats.estimates import Estimate, ratio
 from anchorlens.store.cache import Tensors
-from anchorlens.visual.experiments import plot_saliency
+from anchorlens.visual.experiments import saliency_chart
 
 UNIFORM_BIMODALITY = 5 / 9  # Sarle's coefficient of a flat distribution; two clear modes give more
 
@@ -103,5 +103,5 @@ RECIPE = Recipe(
     title="Saliency",
     caption="How strongly the probe's loss depends on attention from the answer to the question. The paper "
     "finds two peaks, which should then match the two pathways.",
-    plot=lambda results: plot_saliency(results.extras["saliency"]),
+    chart=lambda results: saliency_chart(results.extras["saliency"]),
 )

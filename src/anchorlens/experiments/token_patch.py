@@ -9,7 +9,7 @@ from anchorlens.analysis.findings import SAME_VERDICT, Claim, more_flips, q_less
 from anchorlens.experiments.recipe import Recipe
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.interventions import WRONG_ANSWER
-from anchorlens.visual.experiments import TOKEN_PATCHES, plot_token_patch
+from anchorlens.visual.experiments import TOKEN_PATCHES, token_patch_chart
 
 
 def run(examples: ExampleSet) -> pd.DataFrame:
@@ -43,5 +43,5 @@ RECIPE = Recipe(
     title="Token patching",
     caption="Right answers get the key words of another question. The paper finds that this flips "
     "Q-anchored verdicts far more often than A-anchored ones; the last panel is the control.",
-    plot=lambda results: plot_token_patch(results.curves),
+    chart=lambda results: token_patch_chart(results.curves),
 )

@@ -8,9 +8,9 @@ import pandas as pd
 
 from anchorlens.core.example import Example, from_table
 from anchorlens.core.results import TOKENS, Results
+from anchorlens.visual.building import floats
 from anchorlens.visual.html import pack, pack_json
 from anchorlens.visual.lettering import shorten, show_whitespace
-from anchorlens.visual.series import floats
 
 # The longest text in characters, and the longest stretch of unmarked tokens.
 _SIZES = ((400, 80), (160, 24), (60, 8))

@@ -1,9 +1,8 @@
 """Which figures the report shows, and the sentence that says what each one means."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
-
-from matplotlib.figure import Figure
 
 from anchorlens.analysis import causal, heads
 from anchorlens.analysis.sources import BY_LAYER
@@ -20,12 +19,14 @@ from anchorlens.report.runs import (
 )
 from anchorlens.stats.tables import split_by
 from anchorlens.visual import controls, curves, detectors, experiments
+from anchorlens.visual.chart import Chart
+from anchorlens.visual.limits import with_limits
 
 
 class Exhibit(NamedTuple):
     title: str
     meaning: str
-    figure: Figure
+    chart: Chart
 
 
 def blocked_words(results: Results) -> str:
@@ -34,7 +35,7 @@ def blocked_words(results: Results) -> str:
 
 
 def warned(exhibits: Iterable[Exhibit], results: Results) -> Iterator[Exhibit]:
-    return (one._replace(figure=with_warnings(one.figure, results)) for one in exhibits)
+    return (one._replace(chart=with_warnings(one.chart, results)) for one in exhibits)
 
 
 def main_figures(results: Results) -> Iterator[Exhibit]:
@@ -45,7 +46,7 @@ def main_figures(results: Results) -> Iterator[Exhibit]:
         f"{blocked_words(results)} is blocked. Above 0, the probe grew surer of what it first said. Q-anchored "
         "examples are those whose verdict flips, so the two lines differ by construction: read them with the "
         "controls below.",
-        plot_panels(curves.plot_delta_p, panels),
+        plot_panels(curves.delta_p_chart, panels),
     )
     if BY_LAYER in results.extras:
         yield Exhibit(
@@ -60,7 +61,7 @@ def main_figures(results: Results) -> Iterator[Exhibit]:
         "Answer accuracy against layer",
         "How often the model's original answer was right in each group. A solid line above its dashed one "
         "means that Q-anchored examples are those that the model more often gets right.",
-        plot_panels(curves.plot_accuracy, panels),
+        plot_panels(curves.accuracy_chart, panels),
     )
 
 
@@ -68,7 +69,7 @@ def control_figures(results: Results) -> Iterator[Exhibit]:
     if results.curves.empty:
         return
     knockout = knockout_title(results)
-    flip_rates = controls.plot_flip_rates(results.curves, knockout)
+    flip_rates = controls.flip_rates_chart(results.curves, knockout)
     if results.block == "question":
         yield Exhibit(
             "Question knockout against random knockout",
@@ -91,12 +92,12 @@ def control_figures(results: Results) -> Iterator[Exhibit]:
         "The examples that the probe called right before knockout, apart from those that it called wrong, whether or "
         "not it was correct. If nearly all flips are in one group, “Q-anchored” mostly restates that first verdict. "
         "An accuracy gap that remains within a group is not explained by it.",
-        controls.plot_by_verdict(results.curves),
+        controls.by_verdict_chart(results.curves),
     )
     for name, plot, title, meaning in [
         (
             "auc",
-            controls.plot_auc,
+            controls.auc_chart,
             "Does the probe read correctness?",
             "Held-out AUC, where 0.5 is chance. A baseline near the probe means that the kind of question, "
             "the answer's wording or the token probabilities predict correctness about as well. “Within relation” "
@@ -104,21 +105,21 @@ def control_figures(results: Results) -> Iterator[Exhibit]:
         ),
         (
             "agreement",
-            controls.plot_agreement,
+            controls.agreement_chart,
             "Are pathway labels stable?",
             "How often an example keeps its pathway at the next layer, and under a probe with another seed, which "
             "splits the training examples differently. Cohen's κ is 1 for always, and 0 for as often as by chance.",
         ),
         (
             "knowledge",
-            controls.plot_knowledge,
+            controls.knowledge_chart,
             "Knowledge by pathway",
             "The paper finds that Q-anchored examples lie within the model's knowledge: more often right, "
             "and about more popular subjects.",
         ),
         (
             "self_awareness",
-            controls.plot_self_awareness,
+            controls.self_awareness_chart,
             "Self-awareness",
             "How well a second probe predicts the pathway from the clean pass. It shows something new only "
             "where it beats the plain probe's score.",
@@ -140,18 +141,18 @@ def further_figures(results: Results) -> Iterator[Exhibit]:
             for dataset, about in entry["datasets"].items()
         ]
         meaning = f"{entry['label']}. The pathways are those of {knockout_title(results).lower()}. {'. '.join(counts)}."
-        yield Exhibit(name, meaning, experiments.plot_intervention(results.curves, name, entry["label"]))
-    extras: list[tuple[str, Callable[..., Figure], str, str]] = [
+        yield Exhibit(name, meaning, experiments.intervention_chart(results.curves, name, entry["label"]))
+    extras: list[tuple[str, Callable[..., Chart], str, str]] = [
         (
             "detectors",
-            detectors.plot_detectors,
+            detectors.detectors_chart,
             "Hallucination detectors",
             "Held-out AUC on the same folds. A detector beats the plain probe only where the interval of "
             "its gain lies wholly above 0.",
         ),
         (
             "transfer",
-            detectors.plot_transfer,
+            detectors.transfer_chart,
             "Transfer between sets",
             "AUC of a detector trained on one set and tested on another, where 0.5 is chance.",
         ),
@@ -180,8 +181,8 @@ def circuit_figures(results: Results) -> Iterator[Exhibit]:
         ),
     ]:
         if sweep.table in extras:
-            figure = sweep_panels(sweep, [("", results, extras[sweep.table])])
-            yield Exhibit(name, f"{meaning} A set's lines in one panel are on the same examples.", figure)
+            chart = sweep_panels(sweep, [("", results, extras[sweep.table])])
+            yield Exhibit(name, f"{meaning} A set's lines in one panel are on the same examples.", chart)
     has_heads = extras.keys() >= {heads.HEADS, heads.SCORES}
     for key, rows in split_by(extras[heads.HEADS], heads.CIRCUIT) if has_heads else ():
         scores = extras[heads.SCORES].merge(rows[list(heads.KEYS)].drop_duplicates())
@@ -202,10 +203,13 @@ def circuit_figures(results: Results) -> Iterator[Exhibit]:
         )
 
 
-def _grouped_by_random(results: Results) -> Figure:
+def _grouped_by_random(results: Results) -> Chart:
     """The control's axis reaches as deep as the main figure's curves, or a small gap would look as large."""
     panels = [(results.record["model"]["name"], results.curves)]
-    figure = curves.plot_delta_p(panels, condition="random", grouped_by="random")
+    chart = with_limits(curves.delta_p_chart(panels, condition="random", grouped_by="random"))
+    (panel,) = chart.panels
+    bottom, top = panel.y.limits
+    assert bottom is not None
     main = curves.select(results.curves, "knockout")["delta_p"].dropna().tolist()
-    figure.axes[0].set_ylim(bottom=min([figure.axes[0].get_ylim()[0], *main]))
-    return figure
+    deeper = replace(panel.y, limits=(min([bottom, *main]), top))
+    return replace(chart, panels=[replace(panel, y=deeper)])

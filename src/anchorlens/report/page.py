@@ -18,9 +18,8 @@ from anchorlens.report.example_table import pack_examples
 from anchorlens.report.notebook import summary_values
 from anchorlens.report.verdict import conclusions, evidence
 from anchorlens.visual.attention import attention_view
-from anchorlens.visual.canvas import Canvas, drawing_on
-from anchorlens.visual.charts import chart_of, library
 from anchorlens.visual.html import Html, pack_json, render, script
+from anchorlens.visual.web import library, web_chart
 
 _MOST_BYTES = 9_500_000
 _MOST_ATTENTION_BYTES = 1_500_000
@@ -44,8 +43,7 @@ def render_report(
         "circuits": gallery.circuit_figures(results),
         "further": gallery.warned(chain(experiments, gallery.further_figures(results)), results),
     }
-    with drawing_on(Canvas(sets=tuple(sets))):
-        figures = {part: [_chart(one, list(sets)) for one in own] for part, own in exhibits.items()}
+    figures = {part: [_chart(one, list(sets)) for one in own] for part, own in exhibits.items()}
     samples = _attention_views(results)
     views = sum((view for _, view in samples), Html("", scripts=(library(), *map(script, _SCRIPTS))))
     used = sum(len(chart["data"]) for charts in figures.values() for chart in charts)
@@ -92,7 +90,7 @@ def _chart(exhibit: gallery.Exhibit, sets: list[str]) -> dict[str, str]:
     return {
         "title": exhibit.title,
         "meaning": exhibit.meaning,
-        "data": pack_json(chart_of(exhibit.figure, sets)),
+        "data": pack_json(web_chart(exhibit.chart, sets)),
     }
 
 

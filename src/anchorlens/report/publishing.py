@@ -3,7 +3,6 @@
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import pandas as pd
 
@@ -26,8 +25,8 @@ from anchorlens.report.runs import plot_panels, source_panels, title
 from anchorlens.store.contents import damage_notes, still_lost
 from anchorlens.store.folder import RunFolder
 from anchorlens.visual.canvas import Canvas
-from anchorlens.visual.crowds import compose
-from anchorlens.visual.curves import plot_accuracy, plot_delta_p
+from anchorlens.visual.curves import accuracy_chart, delta_p_chart
+from anchorlens.visual.drawing import draw as draw_chart
 
 # For a table by example, the table that follows from it, and how.
 MEANS: dict[str, tuple[str, Callable[[pd.DataFrame], pd.DataFrame]]] = {
@@ -94,14 +93,14 @@ def publish(results: Results, folder: RunFolder | None, progress: Progress, *, d
 
 def _pictures(results: Results) -> dict[str, bytes]:
     files, panels = {"report.html": report_page(results)}, [(title(results), results)]
-    figures = {
-        "delta_p.png": partial(plot_panels, plot_delta_p, panels),
-        "accuracy.png": partial(plot_panels, plot_accuracy, panels),
+    charts = {
+        "delta_p.png": plot_panels(delta_p_chart, panels),
+        "accuracy.png": plot_panels(accuracy_chart, panels),
     }
     if sources.BY_LAYER in results.extras:
-        figures["sources.png"] = partial(source_panels, panels)
-    for name, draw in figures.items():
-        compose(draw, Canvas(sets=tuple(results.record["datasets"]))).savefig(
+        charts["sources.png"] = source_panels(panels)
+    for name, chart in charts.items():
+        draw_chart(chart, Canvas(sets=tuple(results.record["datasets"]))).savefig(
             image := io.BytesIO(), format="png"
         )
         files[name] = image.getvalue()
@@ -148,8 +147,10 @@ def warnings(results: Results) -> list[str]:
 
 
 def report_page(results: Results) -> bytes:
-    done = (  # drawn one by one, as the report asks for them
-        Exhibit(one.title, one.caption, one.plot(results)) for one in RECIPES.values() if one.has_run(results)
+    done = (
+        Exhibit(one.title, one.caption, one.chart(results))
+        for one in RECIPES.values()
+        if one.has_run(results)
     )
     return render_report(results, warnings=warnings(results), claims=all_claims(), experiments=done).encode()
 

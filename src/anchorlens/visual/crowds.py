@@ -1,48 +1,76 @@
-"""A figure on the user's canvas. With more sets than colours can tell apart, each set gets small panels."""
+"""With more sets in a panel than colours can tell apart, each set gets small panels of its own."""
 
-from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 
-from matplotlib.figure import Figure
+from matplotlib import rcParams
 
-from anchorlens.visual.canvas import Canvas, drawing_on
-from anchorlens.visual.layout import Outline, Picture, add_notes, label_axes, panel_grid
+from anchorlens.visual.building import split_legend
+from anchorlens.visual.chart import Arrangement, Axis, Chart, Legend, LinePanel, Panel, PointPanel, Style
 from anchorlens.visual.lettering import shorten
-from anchorlens.visual.series import Series, redraw, series_in, split_legend
+from anchorlens.visual.limits import with_limits
 
-MOST_SETS = 6
-
-
-def compose(draw: Callable[[], Figure], canvas: Canvas) -> Figure:
-    if len(canvas.sets) > MOST_SETS:
-        with drawing_on(Canvas(sets=canvas.sets)):
-            whole = draw()
-        assert isinstance(whole, Picture)
-        if any(len({one.dataset for one in series_in(axes)}) > MOST_SETS for _, axes in whole.outline.panels):
-            draw = partial(_small_panels, whole.outline)
-        elif not canvas.is_authors:
-            return whole
-    with drawing_on(canvas):
-        return draw()
+MOST_SETS = 6  # charts.js has the same rule
 
 
-def _small_panels(outline: Outline) -> Figure:
-    """The figure's panels again, once for each set, on the same axes."""
-    drawn: list[Series] = [one for _, axes in outline.panels for one in series_in(axes)]
-    sets, alone = list(dict.fromkeys(one.dataset for one in drawn)), len(outline.panels) == 1
-    pairs = [(name, *panel) for name in sets for panel in outline.panels]
-    styles = {one.style.label: one.style for one in drawn if not one.rows}
-    figure, panels = panel_grid(
-        [shorten(name, 60) + f"\n{title}" * (not alone) for name, title, _ in pairs],
-        heading=outline.panels[0][0] if alone else outline.heading,
-        legend=split_legend({}, styles if len({one.line for one in styles.values()}) > 1 else {}),
-        max_columns=4 if alone else len(outline.panels),
-        size=(1.9, 1.6 if any(one.rows for one in drawn) else 1.2),
-        share_y=len({axes.get_ylabel() for _, axes in outline.panels}) == 1
-        and not any(one.rows for one in drawn),
-        beside=1.6 if any(one.rows for one in drawn) else 0.8,
+def is_crowded(chart: Chart) -> bool:
+    return any(len({series.dataset for series in panel.series}) > MOST_SETS for panel in chart.panels)
+
+
+def split_by_set(chart: Chart) -> Chart:
+    """The chart's panels once for each set, with the limits that they have with all the sets in them."""
+    chart = with_limits(chart, x_margin=rcParams["axes.xmargin"], y_margin=rcParams["axes.ymargin"])
+    is_one_panel = len(chart.panels) == 1
+    sets = dict.fromkeys(series.dataset for panel in chart.panels for series in panel.series)
+    small_panels = []
+    for dataset in sets:
+        name = shorten(dataset, 60)
+        for panel in chart.panels:
+            title = name if is_one_panel else f"{name}\n{panel.title}"
+            small_panels.append(_one_set(panel, dataset, title))
+
+    has_rows = any(isinstance(panel, PointPanel) for panel in chart.panels)
+    has_one_y_label = len({panel.y.label for panel in chart.panels}) == 1
+    arrangement = Arrangement(
+        max_columns=4 if is_one_panel else len(chart.panels),
+        panel_size=(1.9, 1.6 if has_rows else 1.2),
+        share_y=has_one_y_label and not has_rows,
+        side_margin=1.6 if has_rows else 0.8,
     )
-    for axes, (name, _, original) in zip(panels, pairs, strict=True):
-        redraw(axes, original, name)
-        label_axes(axes, original.get_xlabel(), original.get_ylabel())
-    return add_notes(figure, outline.notes)
+    return replace(
+        chart,
+        panels=small_panels,
+        heading=chart.panels[0].title if is_one_panel else chart.heading,
+        legend=_legend_of_styles(chart),
+        arrangement=arrangement,
+    )
+
+
+def _one_set(panel: Panel, dataset: str, title: str) -> Panel:
+    return replace(
+        panel,
+        title=title,
+        x=_for_small_panel(panel.x),
+        y=_for_small_panel(panel.y),
+        series=[series for series in panel.series if series.dataset == dataset],
+        dataset=dataset,
+        y_group=None,
+        why_empty="",
+    )
+
+
+def _for_small_panel(axis: Axis) -> Axis:
+    """A small panel has a fixed margin, and picks its own numbers."""
+    if isinstance(axis.ticks, str):
+        return replace(axis, ticks="auto")
+    return replace(axis, ticks=replace(axis.ticks, make_room=False))
+
+
+def _legend_of_styles(chart: Chart) -> Legend:
+    """The titles name the sets, so only the styles of line need keys, and only if they differ."""
+    styles: dict[str, Style] = {}
+    for panel in chart.panels:
+        if isinstance(panel, LinePanel):
+            styles |= {series.style.label: series.style for series in panel.series}
+    if len({style.dashes for style in styles.values()}) > 1:
+        return split_legend([], styles)
+    return Legend()

@@ -1,29 +1,18 @@
-"""The two main figures: ΔP and answer accuracy against layer, with one panel per model."""
+"""The two main charts: ΔP and answer accuracy against layer, with one panel per model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from dataclasses import replace
+from typing import get_args
 
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from anchorlens.core.errors import check_choice
 from anchorlens.core.settings import Verdict
-from anchorlens.visual.layout import label_axes, panel_grid
-from anchorlens.visual.series import (
-    NO_PROBE,
-    PATHWAYS,
-    TOO_SMALL,
-    Style,
-    draw_lines,
-    paired_legend,
-    percent_axis,
-    reference_line,
-    series_in,
-    set_colours,
-)
+from anchorlens.visual.building import PATHWAYS, line_panel, paired_legend, percent_axis, sets_in
+from anchorlens.visual.chart import Arrangement, Axis, Chart, LinePanel
+from anchorlens.visual.words import ACCURACY, NO_PROBE, TOO_SMALL
 
-Panels = Sequence[tuple[str, pd.DataFrame]]
+TitledCurves = Sequence[tuple[str, pd.DataFrame]]
 
 KNOCKOUTS = {
     "question": "Question knockout",
@@ -41,28 +30,42 @@ TITLES = {
 }
 # Groups made by other flips than the knockout's are not pathways, so they do not get the pathways' names.
 _FLIP_GROUPS = {
-    "Q": PATHWAYS["Q"]._replace(label="Flipped"),
-    "A": PATHWAYS["A"]._replace(label="Not flipped"),
+    "Q": replace(PATHWAYS["Q"], label="Flipped"),
+    "A": replace(PATHWAYS["A"], label="Not flipped"),
 }
 
 
-def plot_delta_p(panels: Panels, *, condition: str = "knockout", **options: Any) -> Figure:
-    """Mean ΔP of each pathway against layer. `panels` holds a title and a curves table for each model."""
-    figure, all_axes = _plot(panels, "delta_p", "ΔP", condition, **options)
-    for axes in filter(series_in, all_axes):
-        reference_line(axes)
-    if not any(map(series_in, all_axes)):
-        all_axes[0].set_ylim(-100, 10)
-    return figure
+def delta_p_chart(
+    models: TitledCurves,
+    *,
+    condition: str = "knockout",
+    grouped_by: str = "knockout",
+    verdict: Verdict = "all",
+    named: Mapping[str, str] | None = None,
+) -> Chart:
+    """Mean ΔP of each pathway against layer.
+
+    `models` holds a title and a curves table for each model. `named` gives the titles of more conditions, or other
+    titles for ours.
+    """
+    chart = _pathway_chart(models, "delta_p", Axis("ΔP"), condition, grouped_by, verdict, named)
+    if all(panel.is_empty for panel in chart.panels):
+        usual_range = Axis("ΔP", limits=(-100, 10))
+        panels = [replace(panel, y=usual_range) for panel in chart.panels]
+    else:
+        panels = [panel if panel.is_empty else replace(panel, levels=[0]) for panel in chart.panels]
+    return replace(chart, panels=panels)
 
 
-def plot_accuracy(panels: Panels, **options: Any) -> Figure:
+def accuracy_chart(
+    models: TitledCurves,
+    *,
+    grouped_by: str = "knockout",
+    verdict: Verdict = "all",
+    named: Mapping[str, str] | None = None,
+) -> Chart:
     """The share of each pathway's original answers that are right, against layer."""
-    figure, all_axes = _plot(
-        panels, "accuracy", "Answer accuracy (%)", options.get("grouped_by", "knockout"), **options
-    )
-    percent_axis(all_axes[0])
-    return figure
+    return _pathway_chart(models, "accuracy", percent_axis(ACCURACY), grouped_by, grouped_by, verdict, named)
 
 
 def select(
@@ -77,42 +80,62 @@ def select(
     return rows.assign(flip_rate=rows["flip_rate"].where(rows["delta_p"].notna()))
 
 
-def _plot(
-    panels: Panels,
+def _pathway_chart(
+    models: TitledCurves,
     value: str,
-    label: str,
+    y: Axis,
     condition: str,
-    grouped_by: str = "knockout",
-    verdict: Verdict = "all",
-    named: Mapping[str, str] | None = None,
-) -> tuple[Figure, list[Axes]]:
-    """`named` gives the titles of more conditions, or other titles for ours."""
-    titles = TITLES | dict(named or {})
-    check_choice("grouped_by", grouped_by, titles)
-    check_choice("condition", condition, titles)
+    grouped_by: str,
+    verdict: Verdict,
+    named: Mapping[str, str] | None,
+) -> Chart:
+    condition_titles = TITLES | dict(named or {})
+    check_choice("grouped_by", grouped_by, condition_titles)
+    check_choice("condition", condition, condition_titles)
     check_choice("verdict", verdict, get_args(Verdict))
-    styles: Mapping[str, Style] = PATHWAYS if grouped_by == "knockout" else _FLIP_GROUPS
-    colours = set_colours(name for _, curves in panels if len(curves) for name in curves["dataset"].unique())
-    notes = [titles[condition]] * (condition != "knockout" or grouped_by != "knockout")
-    notes += [f"Grouped by flips under: {titles[grouped_by]}"] * (grouped_by not in ("knockout", condition))
-    notes += [f"The probe first said “{verdict}”"] * (verdict != "all")
-    figure, all_axes = panel_grid(
-        ["\n".join([str(title), *notes]) for title, _ in panels],
-        **paired_legend(colours, styles),
-        max_columns=5,
-        share_y=True,
-    )
-    for axes, (_, curves) in zip(all_axes, panels, strict=True):
+    styles = PATHWAYS if grouped_by == "knockout" else _FLIP_GROUPS
+    subtitles = _subtitles(condition_titles, condition, grouped_by, verdict)
+
+    panels = []
+    sets = []
+    for model, curves in models:
+        title = "\n".join([str(model), *subtitles])
         if curves.empty:
-            rows, layers, why = pd.DataFrame(columns=["dataset", "pathway"]), [], NO_PROBE
-            axes.tick_params(bottom=False, labelbottom=False)
-        else:
-            rows = select(curves, condition, grouped_by=grouped_by, verdict=verdict)
-            layers = curves["layer"].unique().tolist()
-            absent = [name for name in (condition, grouped_by) if not (curves["condition"] == name).any()]
-            why = f"This run has no results for the condition {absent[0]!r}." if absent else TOO_SMALL
-        draw_lines(
-            axes, rows, value, by="pathway", styles=styles, colours=colours, layers=layers, why_empty=why
+            panels.append(LinePanel(title, x=Axis("Layer", ticks="hidden"), y=y, why_empty=NO_PROBE))
+            continue
+        panel = line_panel(
+            title,
+            select(curves, condition, grouped_by=grouped_by, verdict=verdict),
+            value,
+            y=y,
+            by="pathway",
+            styles=styles,
+            steps=curves["layer"].unique(),
+            why_empty=_why_empty(curves, [condition, grouped_by]),
         )
-        label_axes(axes, "Layer", label)
-    return figure, all_axes
+        panels.append(panel)
+        sets += [dataset for dataset in sets_in(curves) if dataset not in sets]
+    return Chart(
+        panels, legend=paired_legend(sets, styles), arrangement=Arrangement(max_columns=5, share_y=True)
+    )
+
+
+def _subtitles(
+    condition_titles: Mapping[str, str], condition: str, grouped_by: str, verdict: str
+) -> list[str]:
+    """A line for each way in which the chart differs from the main one."""
+    lines = []
+    if condition != "knockout" or grouped_by != "knockout":
+        lines.append(condition_titles[condition])
+    if grouped_by not in ("knockout", condition):
+        lines.append(f"Grouped by flips under: {condition_titles[grouped_by]}")
+    if verdict != "all":
+        lines.append(f"The probe first said “{verdict}”")
+    return lines
+
+
+def _why_empty(curves: pd.DataFrame, needed_conditions: Sequence[str]) -> str:
+    for condition in needed_conditions:
+        if not (curves["condition"] == condition).any():
+            return f"This run has no results for the condition {condition!r}."
+    return TOO_SMALL

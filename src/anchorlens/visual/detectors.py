@@ -1,70 +1,50 @@
-"""Figures that compare hallucination detectors."""
+"""Charts that compare hallucination detectors."""
 
 import pandas as pd
-from matplotlib.figure import Figure
 
-from anchorlens.visual.canvas import font_size
-from anchorlens.visual.heatmap import draw_heatmap
-from anchorlens.visual.layout import empty_figure, label_axes, panel_grid
-from anchorlens.visual.lettering import inches, literal, plain, shorten
-from anchorlens.visual.series import draw_points, floats, reference_line, set_colours, split_legend
+from anchorlens.visual.building import empty_chart, floats, point_panel, sets_in, split_legend
+from anchorlens.visual.chart import Arrangement, Axis, Chart, HeatMap, Ticks
+from anchorlens.visual.lettering import shorten
 
 
-def plot_detectors(table: pd.DataFrame) -> Figure:
+def detectors_chart(table: pd.DataFrame) -> Chart:
     """Each detector's AUC, and its paired gain over the plain probe, with 95% intervals."""
     if table.empty:
-        return empty_figure("Detectors", "No detector could be fitted.")
-    colours = set_colours(table["dataset"].unique())
-    labels = {name: shorten(name, 40) for name in table["detector"].unique()}
-    figure, (auc, gain) = panel_grid(
-        ["Telling right from wrong", "Gain over the plain probe"],
-        legend=split_legend(colours, {}),
-        size=(3.4, max(1.4, len(labels) * max(0.26, 0.085 * len(colours)))),
-        beside=0.25 + max(inches(plain(label), 9.5) for label in labels.values()),
-        share_y=True,
+        return empty_chart("Detectors", "No detector could be fitted.")
+    sets = sets_in(table)
+    rows = {detector: shorten(detector, 40) for detector in table["detector"].unique()}
+    auc = point_panel(
+        "Telling right from wrong", table, "auc", x=Axis("AUC"), by="detector", rows=rows, levels=[0.5]
     )
-    for axes, value, label, no_effect in [(auc, "auc", "AUC", 0.5), (gain, "gain", "AUC points", 0)]:
-        draw_points(axes, table, value, by="detector", labels=labels, colours=colours, x_label=label)
-        reference_line(axes, no_effect, upright=True)
-    return figure
+    gain = point_panel(
+        "Gain over the plain probe", table, "gain", x=Axis("AUC points"), by="detector", rows=rows, levels=[0]
+    )
+    row_height = max(0.26, 0.085 * len(sets))
+    panel_height = max(1.4, len(rows) * row_height)
+    arrangement = Arrangement(panel_size=(3.4, panel_height), share_y=True, side_margin=0.25)
+    return Chart([auc, gain], legend=split_legend(sets), arrangement=arrangement)
 
 
-def plot_transfer(transfer: pd.DataFrame) -> Figure:
+def transfer_chart(transfer: pd.DataFrame) -> Chart:
     """AUC when a detector is trained on one set and tested on another, with one panel per detector."""
     if transfer.empty:
-        return empty_figure("Transfer between sets", "Transfer needs at least two sets with a probe.")
+        return empty_chart("Transfer between sets", "Transfer needs at least two sets with a probe.")
     sets = list(dict.fromkeys([*transfer["trained_on"], *transfer["tested_on"]]))
-    names = [plain(shorten(name, 24)) for name in sets]
-    widest = max(inches(name, 9.5) for name in names)
-    side = max(2.0, 0.5 * len(sets))
-    detectors = transfer["detector"].unique().tolist()
-    figure, panels = panel_grid(
-        [f"{detector}: AUC" for detector in detectors],
-        size=(side, side),
-        share_y=True,
-        beside=0.5 + widest,
-        bottom=0.55 + 0.72 * widest,
-    )
-    for axes, detector in zip(panels, detectors, strict=True):
+    labels = [shorten(dataset, 24) for dataset in sets]
+    panels = []
+    for detector in transfer["detector"].unique():
         rows = transfer[transfer["detector"] == detector]
-        auc = floats(
-            rows.pivot(index="trained_on", columns="tested_on", values="auc").reindex(sets, columns=sets)
+        auc = rows.pivot(index="trained_on", columns="tested_on", values="auc").reindex(sets, columns=sets)
+        panel = HeatMap(
+            f"{detector}: AUC",
+            x=Axis("Tested on", ticks=Ticks(labels, rotation=45, make_room=True)),
+            y=Axis("Trained on", ticks=Ticks(labels, make_room=True)),
+            values=floats(auc),
+            value_label="AUC",
+            value_limits=(0, 1),
+            first_row_on_top=True,
+            write_values=True,
         )
-        draw_heatmap(axes, auc, colours="RdBu", limits=(0, 1), origin="upper")
-        for row, values in enumerate(auc):
-            for column, value in enumerate(values):
-                text, ink = ("–" if pd.isna(value) else f"{value:.2f}"), abs(value - 0.5) > 0.3
-                colour = "white" if ink else "black"
-                axes.text(
-                    column,
-                    row,
-                    text,
-                    ha="center",
-                    va="center",
-                    size=font_size("legend.fontsize"),
-                    color=colour,
-                )
-        axes.set_xticks(range(len(sets)), names, rotation=45, ha="right", rotation_mode="anchor", **literal())
-        axes.set_yticks(range(len(sets)), names, **literal())
-        label_axes(axes, "Tested on", "Trained on")
-    return figure
+        panels.append(panel)
+    side = max(2.0, 0.5 * len(sets))
+    return Chart(panels, arrangement=Arrangement(panel_size=(side, side), share_y=True, side_margin=0.5))

@@ -1,136 +1,137 @@
-"""Figures of the experiments that are run on request."""
+"""Charts of the experiments that are run on request."""
+
+from functools import partial
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from anchorlens.core.errors import check_choice
-from anchorlens.visual.controls import FLIP_RATE, plot_measures
-from anchorlens.visual.curves import TITLES, select
-from anchorlens.visual.layout import empty_figure, label_axes, panel_grid, same_y, say_why
-from anchorlens.visual.series import (
+from anchorlens.visual.building import (
     PATHWAYS,
     UNGROUPED,
-    Series,
-    draw_lines,
+    empty_chart,
+    exact_series,
     floats,
+    line_panel,
     paired_legend,
     percent_axis,
-    reference_line,
-    remember,
-    set_colours,
-    shown_colours,
+    sets_in,
     split_legend,
 )
+from anchorlens.visual.chart import Arrangement, Axis, Chart, Histogram
+from anchorlens.visual.controls import measures_chart
+from anchorlens.visual.curves import TITLES, select
+from anchorlens.visual.words import FLIP_RATE, NOT_RUN
 
 TOKEN_PATCHES = ("token_patch", "token_patch_subject", "token_patch_property", "token_patch_random")
-_NOT_RUN = "This run has no results for this experiment."
 
 
-def plot_token_patch(curves: pd.DataFrame) -> Figure:
+def token_patch_chart(curves: pd.DataFrame) -> Chart:
     """Each pathway's flip rate when another example's tokens are swapped into the question."""
     if curves.empty or not curves["condition"].isin(TOKEN_PATCHES).any():
-        return empty_figure("Token patching", _NOT_RUN)
-    colours = shown_colours(curves, curves["condition"].isin(TOKEN_PATCHES))
-    figure, panels = panel_grid(
-        [TITLES[condition] for condition in TOKEN_PATCHES],
-        **paired_legend(colours, PATHWAYS),
-        share_y=True,
-    )
-    for axes, condition in zip(panels, TOKEN_PATCHES, strict=True):
-        draw_lines(
-            axes,
+        return empty_chart("Token patching", NOT_RUN)
+    panels = []
+    for condition in TOKEN_PATCHES:
+        panel = line_panel(
+            TITLES[condition],
             select(curves, condition),
             "flip_rate",
+            y=percent_axis(FLIP_RATE),
             by="pathway",
             styles=PATHWAYS,
-            colours=colours,
-            layers=curves["layer"].unique(),
+            steps=curves["layer"].unique(),
             why_empty="Too few right answers have such tokens and a donor.",
         )
-        label_axes(axes, "Layer", FLIP_RATE)
-    percent_axis(panels[0])
-    return figure
+        panels.append(panel)
+    shown_sets = sets_in(curves[curves["condition"].isin(TOKEN_PATCHES)])
+    return Chart(
+        panels,
+        legend=paired_legend(shown_sets, PATHWAYS),
+        arrangement=Arrangement(share_y=True),
+        sets=sets_in(curves),
+    )
 
 
-def plot_answer_only(curves: pd.DataFrame) -> Figure:
+def answer_only_chart(curves: pd.DataFrame) -> Chart:
     """Each pathway's flip rate and ΔP when the question is removed."""
     if curves.empty or not (curves["condition"] == "answer_only").any():
-        return empty_figure("Answer only", _NOT_RUN)
-    colours = shown_colours(curves, curves["condition"] == "answer_only")
+        return empty_chart("Answer only", NOT_RUN)
     rows = select(curves, "answer_only")
-    figure, (flips, change) = panel_grid(
-        ["Question removed: flip rate", "Question removed: ΔP"], **paired_legend(colours, PATHWAYS)
-    )
-    for axes, value, label in [(flips, "flip_rate", FLIP_RATE), (change, "delta_p", "ΔP")]:
-        draw_lines(axes, rows, value, by="pathway", styles=PATHWAYS, colours=colours, layers=curves["layer"])
-        label_axes(axes, "Layer", label)
-    percent_axis(flips)
-    reference_line(change)
-    return figure
+    by_pathway = partial(line_panel, by="pathway", styles=PATHWAYS, steps=curves["layer"].unique())
+    panels = [
+        by_pathway("Question removed: flip rate", rows, "flip_rate", y=percent_axis(FLIP_RATE)),
+        by_pathway("Question removed: ΔP", rows, "delta_p", y=Axis("ΔP"), levels=[0]),
+    ]
+    shown_sets = sets_in(curves[curves["condition"] == "answer_only"])
+    return Chart(panels, legend=paired_legend(shown_sets, PATHWAYS), sets=sets_in(curves))
 
 
-def plot_intervention(curves: pd.DataFrame, name: str, label: str) -> Figure:
+def intervention_chart(curves: pd.DataFrame, name: str, label: str) -> Chart:
     """A user's intervention: ΔP for the knockout's pathways, then ΔP and the flip rate over all examples."""
-    colours, rows = shown_colours(curves, curves["condition"] == name), select(curves, name)
-    figure, panels = panel_grid(
-        ["ΔP by pathway", "ΔP, all examples", "Flip rate, all examples"],
-        legend=split_legend(colours, PATHWAYS | UNGROUPED),
+    rows = select(curves, name)
+    by_layer = partial(line_panel, by="pathway", steps=curves["layer"].unique(), levels=[0])
+    panels = [
+        by_layer("ΔP by pathway", rows, "delta_p", y=Axis("ΔP"), styles=PATHWAYS, y_group="delta_p"),
+        by_layer("ΔP, all examples", rows, "delta_p", y=Axis("ΔP"), styles=UNGROUPED, y_group="delta_p"),
+        by_layer("Flip rate, all examples", rows, "flip_rate", y=Axis(FLIP_RATE), styles=UNGROUPED),
+    ]
+    shown_sets = sets_in(curves[curves["condition"] == name])
+    return Chart(
+        panels,
         heading=label if name == label else f"{name}: {label}",
+        legend=split_legend(shown_sets, PATHWAYS | UNGROUPED),
+        sets=sets_in(curves),
     )
-    same_y(panels[1], panels[0])
-    for axes, value, styles in zip(
-        panels, ("delta_p", "delta_p", "flip_rate"), (PATHWAYS, UNGROUPED, UNGROUPED), strict=True
-    ):
-        draw_lines(
-            axes, rows, value, by="pathway", styles=styles, colours=colours, layers=curves["layer"].unique()
-        )
-        label_axes(axes, "Layer", "ΔP" if value == "delta_p" else FLIP_RATE)
-        reference_line(axes)
-    return figure
 
 
-def plot_saliency(saliency: pd.DataFrame, *, layer: int | None = None) -> Figure:
+def saliency_chart(saliency: pd.DataFrame, *, layer: int | None = None) -> Chart:
     """The distribution of saliency in each pathway, for the probe at `layer` (by default the last)."""
     if saliency.empty:
-        return empty_figure("Saliency", _NOT_RUN)
+        return empty_chart("Saliency", NOT_RUN)
     if layer is not None:
         check_choice("layer", layer, sorted(saliency["layer"].unique().tolist()))
-    colours = set_colours(saliency["dataset"].unique())
-    sets = {}
-    for name in colours:
-        rows = saliency[saliency["dataset"] == name]
-        shown = rows["layer"].max() if layer is None else layer
-        sets[f"{name}, layer {shown}"] = (name, rows[rows["layer"] == shown])
-    figure, panels = panel_grid(list(sets), legend=split_legend({}, PATHWAYS), bottom=0.75)
-    for axes, (name, rows) in zip(panels, sets.values(), strict=True):
-        colour, values = colours[name], floats(rows["saliency"])
-        positive = np.isfinite(values) & (values > 0)
-        left_out = "" if positive.all() else f"\n({(~positive).sum():,} at 0 or missing, not shown)"
-        label_axes(axes, f"log₁₀ saliency{left_out}", "Examples")
-        if not positive.any():
-            say_why(axes, "No example has a saliency above 0 at this layer.")
-            continue
-        logs = np.log10(values[positive])
-        edges = np.histogram_bin_edges(logs, bins=int(np.clip(np.sqrt(len(logs)), 5, 40)))
+    sets = sets_in(saliency)
+    panels = []
+    for dataset in sets:
+        rows = saliency[saliency["dataset"] == dataset]
+        shown_layer = rows["layer"].max() if layer is None else layer
+        panels.append(_saliency_histogram(rows[rows["layer"] == shown_layer], dataset, shown_layer))
+    return Chart(
+        panels, legend=split_legend([], PATHWAYS), arrangement=Arrangement(bottom_margin=0.75), sets=sets
+    )
+
+
+def _saliency_histogram(rows: pd.DataFrame, dataset: str, layer: int) -> Histogram:
+    saliency = floats(rows["saliency"])
+    has_logarithm = np.isfinite(saliency) & (saliency > 0)
+    x_label = "log₁₀ saliency"
+    if not has_logarithm.all():
+        x_label += f"\n({(~has_logarithm).sum():,} at 0 or missing, not shown)"
+
+    series = []
+    edges = np.empty(0)
+    if has_logarithm.any():
+        logarithms = np.log10(saliency[has_logarithm])
+        n_bins = int(np.clip(np.sqrt(len(logarithms)), 5, 40))
+        edges = np.histogram_bin_edges(logarithms, bins=n_bins)
+        centres = (edges[1:] + edges[:-1]) / 2
         for pathway, style in PATHWAYS.items():
-            counts, _ = np.histogram(logs[rows["pathway"].isin([pathway]).to_numpy()[positive]], edges)
-            steps = axes.stairs(
-                counts, edges, color=colour, linestyle=style.line, linewidth=1.5, label=style.label
-            )
-            none = np.full(len(counts), np.nan)
-            remember(
-                steps, Series(name, style, colour, (edges[1:] + edges[:-1]) / 2, counts, none, none, none)
-            )
-            if style.filled:
-                axes.stairs(counts, edges, color=colour, fill=True, alpha=0.2, linewidth=0)
-        axes.locator_params(axis="y", nbins=5, integer=True)
-        axes.locator_params(axis="x", nbins=5)
-    return figure
+            in_pathway = rows["pathway"].isin([pathway]).to_numpy()[has_logarithm]
+            counts, _ = np.histogram(logarithms[in_pathway], edges)
+            series.append(exact_series(dataset, style, centres, counts))
+    return Histogram(
+        f"{dataset}, layer {layer}",
+        x=Axis(x_label),
+        y=Axis("Examples"),
+        series=series,
+        edges=edges.tolist(),
+        dataset=dataset,
+        why_empty="No example has a saliency above 0 at this layer.",
+    )
 
 
-def plot_idk(knowledge: pd.DataFrame) -> Figure:
+def idk_chart(knowledge: pd.DataFrame) -> Chart:
     """How often each pathway's questions get "I don't know" under a prompt that allows it."""
     if knowledge.empty or not (knowledge["measure"] == "idk_rate").any():
-        return empty_figure("“I don't know”", _NOT_RUN)
-    return plot_measures(knowledge, ["idk_rate"])
+        return empty_chart("“I don't know”", NOT_RUN)
+    return measures_chart(knowledge, ["idk_rate"])

@@ -1,5 +1,6 @@
 """Users' text in figures and pages: shown as it is, never as maths, and never as an empty box."""
 
+import textwrap
 import unicodedata
 from contextlib import suppress
 from functools import cache
@@ -35,6 +36,19 @@ def inches(text: str, size: float) -> float:
     """The width of one line of text."""
     font = font_manager.FontProperties(family=_families(), size=size)
     return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0] / 72
+
+
+def wrap(text: str, width: float, size: float, max_lines: int = 3) -> str:
+    """Break each line of the text into at most `max_lines` that fit in `width` inches."""
+    wrapped = []
+    for line in plain(text).split("\n"):
+        fitting_characters = len(line) * width / max(inches(line, size), 0.01)
+        if len(line) <= fitting_characters:
+            wrapped.append(line)
+        else:
+            line_length = max(int(fitting_characters * 0.95), 8)
+            wrapped += textwrap.wrap(line, line_length, max_lines=max_lines)
+    return "\n".join(wrapped)
 
 
 def _families() -> list[str]:

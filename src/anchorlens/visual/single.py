@@ -1,133 +1,162 @@
-"""Figures for one prompt."""
+"""Charts for one prompt."""
 
-import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from anchorlens.core.errors import AnchorlensError
-from anchorlens.visual.canvas import current
-from anchorlens.visual.heatmap import draw_heatmap, draw_signed, largest, whole_ticks
-from anchorlens.visual.layout import empty_figure, label_axes, panel_grid
-from anchorlens.visual.lettering import inches, literal, plain, shorten, show_whitespace
-from anchorlens.visual.series import DASHED, PALETTE, floats, line_axes, reference_line
-from anchorlens.visual.sweeps import ANSWER_CHANGE
+from anchorlens.visual.building import empty_chart, exact_series, floats, largest_magnitude, signed_limits
+from anchorlens.visual.chart import (
+    DASHED,
+    Arrangement,
+    Axis,
+    Chart,
+    HeatMap,
+    Key,
+    Legend,
+    LinePanel,
+    Series,
+    Style,
+    Ticks,
+)
+from anchorlens.visual.colours import PALETTE
+from anchorlens.visual.lettering import shorten, show_whitespace
+from anchorlens.visual.words import ANSWER_CHANGE
 
-_CLEAN: dict[str, Any] = {"color": PALETTE[0], "linestyle": DASHED, "label": "Clean"}
-_KNOCKED_OUT: dict[str, Any] = {"color": PALETTE[1], "marker": "o", "markersize": 3.5, "label": "Knocked out"}
+_PASS_COLOURS = {"Clean": PALETTE[0], "Knocked out": PALETTE[1]}
+_CLEAN = Style(dashes=DASHED, marker_size=6)
+_KNOCKED_OUT = Style(mark_every_step=True)
 _MOST_TOKEN_LABELS = 120
+_MOST_LAYER_LABELS = 10
 
 
-def plot_knockout_windows(table: pd.DataFrame) -> Figure:
+def knockout_windows_chart(table: pd.DataFrame) -> Chart:
     """The answer's probability when attention is blocked in a window of layers, against its centre."""
     if table.empty:
-        return empty_figure("Knockout", "No layer was knocked out.")
-    table = table.sort_values("layer")
-    width = int((table["last_layer"] - table["first_layer"]).max()) + 1
-    title = (
-        "Knockout in one layer at a time" if width == 1 else f"Knockout in windows of up to {width} layers"
+        return empty_chart("Knockout", "No layer was knocked out.")
+    window = int((table["last_layer"] - table["first_layer"]).max()) + 1
+    if window == 1:
+        title = "Knockout in one layer at a time"
+        x_label = "Layer"
+    else:
+        title = f"Knockout in windows of up to {window} layers"
+        x_label = "Layer at the centre of the window"
+    highest = np.nanmax(floats(table[["before", "after"]]))
+    panel = LinePanel(
+        title,
+        x=Axis(x_label),
+        y=Axis("Probability of the answer", limits=(0, 1.08 * highest or 1)),
+        series=_both_passes(table, clean="before", knocked_out="after"),
     )
-    figure, axes = _clean_and_knocked_out(title, table["layer"], table["before"], table["after"])
-    axes.set_ylim(0, 1.08 * np.nanmax(floats(table[["before", "after"]])) or 1)
-    label_axes(
-        axes, "Layer" if width == 1 else "Layer at the centre of the window", "Probability of the answer"
-    )
-    return figure
+    return _passes_chart(panel)
 
 
-def plot_probe_scores(table: pd.DataFrame, about: str = "") -> Figure:
+def probe_scores_chart(table: pd.DataFrame, about: str = "") -> Chart:
     """One example's probe score by layer, clean and knocked out, with its Q-anchored layers shaded."""
     if table.empty:
-        return empty_figure("Probe scores", "This example has no probe scores.")
+        return empty_chart("Probe scores", "This example has no probe scores.")
+    title = "The probe's verdict by layer"
+    if about:
+        title += f"\n{about}"
+    panel = LinePanel(
+        title,
+        x=Axis("Layer"),
+        y=Axis("Probe's P(right)", limits=(-0.03, 1.03)),
+        series=_both_passes(table, clean="p_clean", knocked_out="p_after"),
+        levels=[0.5],
+        shaded=sorted(table.loc[table["pathway"].isin(["Q"]), "layer"]),
+    )
+    return _passes_chart(panel, more_keys=[Key("The verdict flips", sample="shade")])
+
+
+def _both_passes(table: pd.DataFrame, *, clean: str, knocked_out: str) -> list[Series]:
     table = table.sort_values("layer")
-    shade = Line2D(
-        [], [], color=PALETTE[4], alpha=0.25, lw=9, solid_capstyle="butt", label="The verdict flips"
-    )
-    figure, axes = _clean_and_knocked_out(
-        "The probe's verdict by layer" + f"\n{about}" * bool(about),
-        table["layer"],
-        table["p_clean"],
-        table["p_after"],
-        shade,
-    )
-    for layer in table.loc[table["pathway"].isin(["Q"]), "layer"]:
-        axes.axvspan(layer - 0.5, layer + 0.5, color=PALETTE[4], alpha=0.25, linewidth=0, antialiased=False)
-    reference_line(axes, 0.5)
-    axes.set_ylim(-0.03, 1.03)
-    label_axes(axes, "Layer", "Probe's P(right)")
-    return figure
+    layers = floats(table["layer"])
+    return [
+        exact_series("Clean", _CLEAN, layers, floats(table[clean])),
+        exact_series("Knocked out", _KNOCKED_OUT, layers, floats(table[knocked_out])),
+    ]
 
 
-def plot_patch_map(table: pd.DataFrame, *, title: str, reading: str = "probability") -> Figure:
+def _passes_chart(panel: LinePanel, more_keys: Sequence[Key] = ()) -> Chart:
+    keys = [Key(series.dataset, dataset=series.dataset, style=series.style) for series in panel.series]
+    legend = Legend([[key] for key in (*keys, *more_keys)])
+    return Chart([panel], legend=legend, arrangement=Arrangement(side_margin=0.9), colours=_PASS_COLOURS)
+
+
+def patch_map_chart(table: pd.DataFrame, *, title: str, reading: str = "probability") -> Chart:
     """The change in the `reading` when one position, or one head, is patched at one layer."""
     if table.empty:
-        return empty_figure(title, "No position was patched.")
-    scale, label = (100, ANSWER_CHANGE) if reading == "probability" else (1, f"Change in the {reading}")
-    points = table.assign(change=scale * (table["after"] - table["before"]))
+        return empty_chart(title, "No position was patched.")
+    change = table["after"] - table["before"]
+    if reading == "probability":
+        table = table.assign(change=100 * change)
+        value_label = ANSWER_CHANGE
+    else:
+        table = table.assign(change=change)
+        value_label = f"Change in the {reading}"
     if "head" in table:
-        return _signed_heads(points, "change", title, label)
-    grid = points.pivot(index="layer", columns="position", values="change")
-    change = floats(grid)
+        return _signed_heads_chart(table, "change", title, value_label)
+
+    by_position = table.pivot(index="layer", columns="position", values="change")
     tokens = table.drop_duplicates("position").set_index("position")["token"]
-    room = current().width
-    step = math.ceil(len(tokens) / (max(8 * (room - 1.4), 1) if room else _MOST_TOKEN_LABELS))
-    labels = [f"{plain(shorten(show_whitespace(tokens[at]), 18))}  {at}" for at in grid.columns[::step]]
-    figure, (axes,) = panel_grid(
-        [title],
-        size=(max(3.6, 0.17 * len(labels)), 3.3),
-        beside=1.9,
-        bottom=0.5 + max(inches(label, 9.5) for label in labels),
+    token_labels = []
+    for position in by_position.columns:
+        token_labels.append(f"{shorten(show_whitespace(tokens[position]), 18)}  {position}")
+    token_ticks = Ticks(token_labels, rotation=90, at_most=_MOST_TOKEN_LABELS, make_room=True)
+    layer_ticks = Ticks([str(layer) for layer in by_position.index], at_most=_MOST_LAYER_LABELS)
+    changes = floats(by_position)
+    panel = HeatMap(
+        title,
+        x=Axis("Patched token and its position", ticks=token_ticks),
+        y=Axis("Patched layer", ticks=layer_ticks),
+        values=changes,
+        value_label=value_label,
+        value_limits=signed_limits(changes),
     )
-    draw_signed(axes, change, label)
-    axes.set_xticks(range(0, len(tokens), step), labels, rotation=90, **literal())
-    rows = range(0, len(grid), math.ceil(len(grid) / 10))
-    axes.set_yticks(rows, [str(grid.index[row]) for row in rows])
-    label_axes(axes, "Patched token and its position", "Patched layer")
-    return figure
+    return Chart([panel], arrangement=Arrangement(panel_size=(3.6, 3.3), side_margin=1.9, bottom_margin=0.5))
 
 
-def plot_head_map(clean: Float[np.ndarray, "layer head"]) -> Figure:
+def head_map_chart(clean: Float[np.ndarray, "layer head"]) -> Chart:
     """How much each head attends from the answer to the question."""
     weights = np.asarray(clean, dtype=float)
     if weights.ndim != 2 or not weights.size:
         raise AnchorlensError(f"A head map needs an array of shape [layer, head], not {list(weights.shape)}.")
-    figure, axes = _head_panel("Attention from the answer to the question", *weights.shape)
-    draw_heatmap(axes, weights, colours="Blues", limits=(0, largest(weights)), scale_label="Attention weight")
-    return figure
+    panel = HeatMap(
+        "Attention from the answer to the question",
+        x=Axis("Head"),
+        y=Axis("Layer"),
+        values=weights,
+        value_label="Attention weight",
+        value_limits=(0, largest_magnitude(weights)),
+        colour_map="Blues",
+    )
+    return _chart_sized_for_heads(panel)
 
 
-def plot_head_effects(table: pd.DataFrame, read_layer: int | None) -> Figure:
+def head_effects_chart(table: pd.DataFrame, read_layer: int | None) -> Chart:
     """What the knockout does in each head alone."""
-    read = "answer's log-probability" if read_layer is None else f"probe's logit at layer {read_layer}"
-    return _signed_heads(table, "effect", "Knockout in one head at a time", f"Change in the\n{read}")
+    readout = "answer's log-probability" if read_layer is None else f"probe's logit at layer {read_layer}"
+    return _signed_heads_chart(table, "effect", "Knockout in one head at a time", f"Change in the\n{readout}")
 
 
-def _signed_heads(table: pd.DataFrame, column: str, title: str, label: str) -> Figure:
-    values = floats(table.pivot(index="layer", columns="head", values=column))
-    figure, axes = _head_panel(title, *values.shape)
-    draw_signed(axes, values, label)
-    return figure
+def _signed_heads_chart(table: pd.DataFrame, value: str, title: str, value_label: str) -> Chart:
+    values = floats(table.pivot(index="layer", columns="head", values=value))
+    panel = HeatMap(
+        title,
+        x=Axis("Head"),
+        y=Axis("Layer"),
+        values=values,
+        value_label=value_label,
+        value_limits=signed_limits(values),
+    )
+    return _chart_sized_for_heads(panel)
 
 
-def _head_panel(title: str, layers: int, heads: int) -> tuple[Figure, Axes]:
-    size = (float(np.clip(0.12 * heads, 3.6, 7)), float(np.clip(0.06 * layers, 3.3, 6)))
-    figure, (axes,) = panel_grid([title], size=size, beside=1.9)
-    whole_ticks(axes.xaxis, axes.yaxis)
-    label_axes(axes, "Head", "Layer")
-    return figure, axes
-
-
-def _clean_and_knocked_out(
-    title: str, layers: pd.Series, clean: pd.Series, knocked_out: pd.Series, *more_keys: Line2D
-) -> tuple[Figure, Axes]:
-    keys = [Line2D([], [], **_CLEAN), Line2D([], [], **_KNOCKED_OUT), *more_keys]
-    figure, (axes,) = panel_grid([title], legend=[[key] for key in keys], beside=0.9)
-    axes.plot(floats(layers), floats(clean), marker="o" if len(layers) == 1 else "none", **_CLEAN)
-    axes.plot(floats(layers), floats(knocked_out), clip_on=False, **_KNOCKED_OUT)
-    line_axes(axes)
-    return figure, axes
+def _chart_sized_for_heads(panel: HeatMap) -> Chart:
+    n_layers, n_heads = panel.values.shape
+    width = float(np.clip(0.12 * n_heads, 3.6, 7))
+    height = float(np.clip(0.06 * n_layers, 3.3, 6))
+    return Chart([panel], arrangement=Arrangement(panel_size=(width, height), side_margin=1.9))

@@ -1,14 +1,14 @@
 """The shares of the probe's signal against layer: a panel for each source, and a row of them for each model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import pandas as pd
-from matplotlib.figure import Figure
 
-from anchorlens.visual.layout import label_axes, panel_grid
-from anchorlens.visual.series import SOLID, Style, draw_lines, reference_line, set_colours, split_legend
+from anchorlens.visual.building import line_panel, sets_in, split_legend
+from anchorlens.visual.chart import Arrangement, Axis, Chart, Style
 
-_TITLES = {
+_SOURCE_TITLES = {
     "answer": "The answer alone",
     "question": "The question alone",
     "match": "Their match",
@@ -18,45 +18,52 @@ _NO_SIGNAL = "No layer has a signal that is clear enough to divide."
 _NOT_MEASURED = "This run has no sources."
 
 
-def plot_sources(panels: Sequence[tuple[str, pd.DataFrame]], sets: Sequence[str]) -> Figure:
-    """`panels` holds a title and a table of sources for each model. `sets` fixes the colours, as in other figures."""
-    shown = {name for _, table in panels for name in table["dataset"]}
-    colours, alone = {name: one for name, one in set_colours(sets).items() if name in shown}, len(panels) == 1
-    figure, all_axes = panel_grid(
-        [title if alone else f"{model}\n{title}" for model, _ in panels for title in _TITLES.values()],
-        heading=panels[0][0] if alone else "",
-        legend=split_legend(colours, {}),
-        max_columns=2 if alone else len(_TITLES),
-        size=(2.35, 1.25) if alone else (2.5, 1.6),
-        share_y=True,
-        bottom=0.5,
-    )
-    axes_in_turn, shares = iter(all_axes), [0.0, 1.0]
-    for _, table in panels:
-        rows = _with_knockout(table)
-        shares += rows["share"].dropna().tolist()
-        for source, title in _TITLES.items():
-            draw_lines(
-                axes := next(axes_in_turn),
-                rows,
+def sources_chart(models: Sequence[tuple[str, pd.DataFrame]], sets: Sequence[str]) -> Chart:
+    """`models` holds a title and a table of sources for each model. `sets` fixes the colours, as in other charts."""
+    is_one_model = len(models) == 1
+    tables = [(model, _with_knockout(table)) for model, table in models]
+    y = _share_axis([table for _, table in tables])
+
+    panels = []
+    for model, table in tables:
+        for source, source_title in _SOURCE_TITLES.items():
+            panel = line_panel(
+                source_title if is_one_model else f"{model}\n{source_title}",
+                table,
                 "share",
+                y=y,
                 by="source",
-                styles={source: Style(title, SOLID)},
-                colours=colours,
-                layers=table["layer"],
-                why_empty=_NO_SIGNAL if len(table) else _NOT_MEASURED,
+                styles={source: Style(source_title)},
+                band=("low", "high"),
+                why_empty=_NOT_MEASURED if table.empty else _NO_SIGNAL,
             )
-            for level in (0, 1) if axes.lines else ():
-                reference_line(axes, level)
-            label_axes(axes, "Layer", "Share of signal")
-    # Every share is in view. A band can be many times as wide where the signal is faint, and may leave the frame.
-    all_axes[0].set_ylim(min(shares) - 0.15, max(shares) + 0.15)
-    return figure
+            panels.append(panel if panel.is_empty else replace(panel, levels=[0, 1]))
+
+    if is_one_model:
+        arrangement = Arrangement(max_columns=2, panel_size=(2.35, 1.25), share_y=True, bottom_margin=0.5)
+    else:
+        arrangement = Arrangement(max_columns=4, panel_size=(2.5, 1.6), share_y=True, bottom_margin=0.5)
+    shown_sets = {dataset for _, table in tables for dataset in sets_in(table)}
+    return Chart(
+        panels,
+        heading=models[0][0] if is_one_model else "",
+        legend=split_legend([dataset for dataset in dict.fromkeys(sets) if dataset in shown_sets]),
+        arrangement=arrangement,
+        sets=sets,
+    )
 
 
 def _with_knockout(table: pd.DataFrame) -> pd.DataFrame:
-    """With what knockout removes as a fourth source, and the bands' columns named as `draw_lines` reads them."""
+    """The table with what knockout removes as a fourth source."""
     names = {"knockout_share": "share", "knockout_low": "low", "knockout_high": "high"}
-    removed = table.drop_duplicates(["dataset", "layer"])[["dataset", "layer", *names]].rename(columns=names)
-    both = pd.concat([table, removed.assign(source="knockout")], ignore_index=True)
-    return both.rename(columns={"low": "share_low", "high": "share_high"})
+    by_layer = table.drop_duplicates(["dataset", "layer"])
+    removed = by_layer[["dataset", "layer", *names]].rename(columns=names)
+    return pd.concat([table, removed.assign(source="knockout")], ignore_index=True)
+
+
+def _share_axis(tables: Sequence[pd.DataFrame]) -> Axis:
+    """Every share is in view. A band can be many times as wide where the signal is faint, and may leave the frame."""
+    shares = [0.0, 1.0]
+    for table in tables:
+        shares += table["share"].dropna().tolist()
+    return Axis("Share of signal", limits=(min(shares) - 0.15, max(shares) + 0.15))
