@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.settings import HEAD_SITES, HOOK_SITES, HookSite
-from anchorlens.hooks.wiring import Hooks, Positions, Rows, Wiring, hook_name, indices
+from anchorlens.hooks.wiring import Hooks, PositionLists, Positions, Wiring, hook_name, indices
 
 Activation = Float[Tensor, "batch pos *feature"]  # a feature is [d_model], [head, d_head] or [head, key]
 
@@ -55,25 +55,29 @@ def capture(
 
     def keep(given: Tensor, layer: int, start: int) -> Tensor | None:
         activation = place.of_heads(place.by_position(given.detach() if detach else given))
-        continues = start not in (0, cached)
-        if place.rows is None and not continues:
-            # Later hooks may edit in place. A tensor in the graph must stay in it, so there they get the copy.
-            store[layer] = place.by_position(activation.clone() if detach else activation)
-            return None if detach else given.clone()
-        elif place.rows is None and site == "pattern":
-            raise AnchorlensError(
-                "Patterns cannot be captured in cached generation: use_past_kv_cache=False."
-            )
-        elif place.rows is None:
+        continues = start not in (0, cached)  # a later step of cached generation
+        if place.positions is not None:
+            if not continues:
+                cells = place.cells(activation, start)
+                kept = activation.new_full((len(activation), cells.width, *activation.shape[2:]), torch.nan)
+                kept = kept.index_put((cells.row, cells.slot), activation[cells.row, cells.position])
+                store[layer] = place.by_position(kept)
+            return None
+        if continues:
+            if site == "pattern":
+                raise AnchorlensError(
+                    "Patterns cannot be captured in cached generation: use_past_kv_cache=False."
+                )
             store[layer] = torch.cat([store[layer], activation], dim=1)
-        elif not continues:
-            cells = place.cells(activation, start)
-            kept = activation.new_full((len(activation), cells.width, *activation.shape[2:]), torch.nan)
-            kept = kept.index_put((cells.row, cells.slot), activation[cells.row, cells.position])
-            store[layer] = place.by_position(kept)
-        return None
+            return None
+        # Later hooks may edit in place, so they must not get the tensor that is stored.
+        if detach:
+            store[layer] = place.by_position(activation.clone())
+            return None
+        store[layer] = place.by_position(activation)  # it must stay in the graph, so the model gets the copy
+        return given.clone()
 
-    return Wiring(site, layers, cached, place.rows).hooks(keep)
+    return Wiring(site, layers, cached, place.positions).hooks(keep)
 
 
 def patch(
@@ -109,16 +113,19 @@ def patch(
         check_choice("source", source, ("mean", "zero"))
 
     def replace(given: Tensor, layer: int, start: int) -> Tensor | None:
-        if start not in (0, cached) or (place.rows and not place.rows.flat):
+        if start not in (0, cached):
             return None  # the cache already holds the patched positions
+        if place.positions is not None and not place.positions.flat:
+            return None
         activation = place.by_position(given)
-        own, cells = place.of_heads(activation), place.cells(activation, start)
+        in_heads = place.of_heads(activation)
+        cells = place.cells(activation, start)
         if not isinstance(source, str):
             values = _donor_values(source, layer, place, activation, cells, start)
         elif source == "zero":
             values = activation.new_zeros(())
         elif len(cells.row) > 1:
-            values = own[cells.row, cells.position].mean(0)
+            values = in_heads[cells.row, cells.position].mean(0)
         else:
             raise AnchorlensError("The mean of one position is itself. Pass a mean of your own as a tensor.")
         if site == "pattern" and values.ndim:
@@ -128,7 +135,7 @@ def patch(
             where = (cells.row[:, None], cells.position[:, None], cells.row.new_tensor(place.heads))
         return place.by_position(activation.index_put(where, values))
 
-    return Wiring(site, layers, cached, place.rows).hooks(replace)
+    return Wiring(site, layers, cached, place.positions).hooks(replace)
 
 
 class _Cells(NamedTuple):
@@ -149,9 +156,11 @@ class _Place:
         check_choice("site", site, HOOK_SITES)
         if heads is not None and site not in HEAD_SITES:
             raise AnchorlensError(f"{site} has no heads. These sites have: {', '.join(HEAD_SITES)}.")
-        self.site, self.heads = site, None if heads is None else indices("heads", heads)
-        self.rows = None if positions is None else Rows("positions", positions)
-        if self.rows and (first := min(self.rows.flat, default=cached)) < cached:
+        self.site = site
+        self.heads = None if heads is None else indices("heads", heads)
+        self.positions = None if positions is None else PositionLists("positions", positions)
+        first = min(self.positions.flat, default=cached) if self.positions else cached
+        if first < cached:
             raise AnchorlensError(f"Position {first} is in the cache: positions start at {cached}.")
 
     def by_position(self, activation: Tensor) -> Activation:
@@ -163,17 +172,24 @@ class _Place:
             raise AnchorlensError(f"This model's {self.site} is not split into heads.")
         if self.heads is None:
             return activation
-        if (last := max(self.heads, default=0)) >= (count := activation.shape[2]):
+        last = max(self.heads, default=0)
+        count = activation.shape[2]
+        if last >= count:
             kind = "key-value heads" if self.site in ("k", "v") else "heads"
             raise AnchorlensError(f"There is no head {last}: the {kind} are 0 to {count - 1}.")
         return activation[:, :, self.heads]
 
     def cells(self, activation: Activation, start: int) -> _Cells:
-        batch, end = len(activation), start + activation.shape[1]
-        rows = self.rows or Rows("positions", range(start, end))
-        rows.check(batch, end)
-        lists = rows.lists if rows.per_row else rows.lists * batch
-        cells = [(row, slot, at - start) for row, own in enumerate(lists) for slot, at in enumerate(own)]
+        batch = len(activation)
+        end = start + activation.shape[1]
+        positions = self.positions or PositionLists("positions", range(start, end))
+        positions.check(batch, end)
+        lists = positions.lists if positions.per_row else positions.lists * batch
+        cells = [
+            (row, slot, position - start)
+            for row, row_positions in enumerate(lists)
+            for slot, position in enumerate(row_positions)
+        ]
         row, slot, position = torch.tensor(cells, dtype=torch.long, device=activation.device).reshape(-1, 3).T
         return _Cells(row, slot, position, max(map(len, lists)))
 
@@ -181,9 +197,10 @@ class _Place:
 def _donor_values(
     source: Any, layer: int, place: _Place, activation: Activation, cells: _Cells, start: int
 ) -> Float[Tensor, "#cell *feature"]:
-    given, is_cache = _donor(source, layer, place.site), hasattr(source, "cache_dict")
+    given = _donor(source, layer, place.site)
     batch, length, *feature = activation.shape
-    heads, needed = place.heads, [batch, cells.width, *feature]
+    heads = place.heads
+    needed = [batch, cells.width, *feature]
     if heads is not None:
         needed[2] = len(heads)
     shown = list(place.by_position(torch.empty(needed, device="meta")).shape)
@@ -191,7 +208,8 @@ def _donor_values(
     one_for_all = given.ndim == len(feature) and place.site != "pattern"
     if not one_for_all and given.ndim not in (activation.ndim - 1, activation.ndim):
         raise misfit
-    donor = place.by_position(given.to(activation)[(None,) * (activation.ndim - given.ndim)])
+    missing_axes = (None,) * (activation.ndim - given.ndim)
+    donor = place.by_position(given.to(activation)[missing_axes])
     if heads is not None and donor.shape[2] == feature[0]:
         if len(heads) == feature[0] and heads != sorted(heads):
             raise AnchorlensError("heads lists every head, so the source's order is unclear. Leave it out.")
@@ -200,8 +218,9 @@ def _donor_values(
         donor = pad(donor, (0, feature[-1] - donor.shape[-1]))  # keys that no patched query can see
     if len(donor) not in (1, batch) or list(donor.shape[2:]) != needed[2:]:
         raise misfit
+    # The donor holds either just the patched positions, in order, or every position of its input.
     column = cells.slot
-    if is_cache:
+    if _is_cache(source):
         _check_uncut(source, donor.shape[1], start + length)
         column = cells.position + start
     elif one_for_all:
@@ -226,9 +245,14 @@ def _donor(source: Any, layer: int, site: str) -> Tensor:
     if isinstance(source, Tensor):
         return source
     try:
-        return source[hook_name(layer, site) if hasattr(source, "cache_dict") else layer]
+        return source[hook_name(layer, site) if _is_cache(source) else layer]
     except (KeyError, TypeError, IndexError):
         raise AnchorlensError(f"The source holds no {site} tensor for layer {layer}.") from None
+
+
+def _is_cache(source: Any) -> bool:
+    """Whether it is TransformerLens's `ActivationCache`."""
+    return hasattr(source, "cache_dict")
 
 
 def _lacks_filling(donor: Activation, cells: _Cells, batch: int) -> bool:
@@ -239,12 +263,14 @@ def _lacks_filling(donor: Activation, cells: _Cells, batch: int) -> bool:
 def _check_uncut(cache: Any, positions: int, length: int) -> None:
     """A cache keeps no record of `pos_slice`, but its attention still has a key for every position."""
     attention = [
-        held for name, held in cache.cache_dict.items() if name.endswith(("_pattern", "_attn_scores"))
+        tensor for name, tensor in cache.cache_dict.items() if name.endswith(("_pattern", "_attn_scores"))
     ]
-    if positions != (attention[0].shape[-1] if attention else length):
+    whole_length = attention[0].shape[-1] if attention else length
+    if positions != whole_length:
+        verb = "was" if attention else "has another length, and may have been"
         raise AnchorlensError(
-            f"The source cache {'was' if attention else 'has another length, and may have been'} cut by "
-            "pos_slice, so its positions are unknown. Use a whole cache, or hooks.capture(positions=...)."
+            f"The source cache {verb} cut by pos_slice, so its positions are unknown. "
+            "Use a whole cache, or hooks.capture(positions=...)."
         )
 
 

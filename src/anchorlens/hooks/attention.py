@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.settings import MODES, Mode
-from anchorlens.hooks.wiring import Hooks, Positions, Rows, Wiring, indices
+from anchorlens.hooks.wiring import Hooks, PositionLists, Positions, Wiring, indices
 
 Attention = Float[Tensor, "batch head query key"]
 
@@ -43,8 +43,10 @@ def knockout(
         cached: The length of a key-value cache that you filled without these hooks.
     """
     check_choice("mode", mode, MODES)
-    chosen = None if heads is None else [indices("heads", heads)]
-    return block(keys, queries, None if chosen is None else lambda layer: chosen, mode, layers, cached)
+    if heads is None:
+        return block(keys, queries, None, mode, layers, cached)
+    chosen = [indices("heads", heads)]
+    return block(keys, queries, lambda layer: chosen, mode, layers, cached)
 
 
 def block(
@@ -56,7 +58,8 @@ def block(
     cached: int,
 ) -> Hooks:
     """`knockout`, where `heads(layer)` gives one list of heads for the batch, or one per row."""
-    edges, blocked_value = _Edges(keys, queries), -torch.inf if mode == "mask" else 0.0
+    edges = _Edges(keys, queries)
+    blocked_value = -torch.inf if mode == "mask" else 0.0
 
     def fill(attention: Attention, layer: int, start: int) -> Attention:
         blocked = edges.select(attention, start)
@@ -76,19 +79,24 @@ def fade(
     cached: int,
 ) -> Hooks:
     """A knockout by degrees, from layer 0 up: a head's pattern becomes (1 − gate)·clean + gate·knocked out."""
-    edges, layers, masked = _Edges(keys, queries), range(gates.shape[1]), dict[int, Tensor]()
+    edges = _Edges(keys, queries)
+    layers = range(gates.shape[1])
+    masked: dict[int, Tensor] = {}  # by layer, the pattern under a full knockout in "mask" mode
 
     def renormalise(scores: Attention, layer: int, start: int) -> None:
         # From the scores: in a head that looks at nothing else, the pattern's other weights round to 0.
         masked[layer] = scores.float().masked_fill(edges.select(scores, start), -torch.inf).softmax(-1)
 
     def blend(pattern: Attention, layer: int, start: int) -> Attention:
-        clean, gate = pattern.float(), gates[:, layer, :, None, None].to(pattern.device)
+        clean = pattern.float()
+        gate = gates[:, layer, :, None, None].to(pattern.device)
         knocked = masked.pop(layer) if mode == "mask" else clean.masked_fill(edges.select(clean, start), 0)
         return torch.lerp(clean, knocked, gate).to(pattern.dtype)
 
-    first = Wiring("attn_scores", layers, cached).hooks(renormalise) if mode == "mask" else []
-    return first + Wiring("pattern", layers, cached).hooks(blend)
+    hooks: Hooks = []
+    if mode == "mask":
+        hooks += Wiring("attn_scores", layers, cached).hooks(renormalise)
+    return hooks + Wiring("pattern", layers, cached).hooks(blend)
 
 
 def reweight(
@@ -113,15 +121,19 @@ def reweight(
         cached: The length of a key-value cache that you filled without these hooks.
     """
     edges = _Edges(keys, queries)
-    amplify, damp, gates = torch.as_tensor(a), torch.as_tensor(b), torch.as_tensor(gate).reshape(-1, 1, 1, 1)
+    amplify = torch.as_tensor(a)
+    damp = torch.as_tensor(b)
+    gates = torch.as_tensor(gate).reshape(-1, 1, 1, 1)
     if amplify.ndim != 1 or amplify.shape != damp.shape:
         raise AnchorlensError("a and b must each hold one number per layer, for the same layers.")
 
     def scale(pattern: Attention, layer: int, start: int) -> Attention:
         if len(gates) not in (1, len(pattern)):
             raise AnchorlensError(f"gate has {len(gates)} rows, but the batch has {len(pattern)}.")
-        g, up, down = (part.to(pattern.device) for part in (gates, amplify[layer], damp[layer]))
-        scaled = (pattern * (1 + g * up - (1 - g) * down)).to(pattern.dtype)
+        p_question = gates.to(pattern.device)
+        up = amplify[layer].to(pattern.device)
+        down = damp[layer].to(pattern.device)
+        scaled = (pattern * (1 + p_question * up - (1 - p_question) * down)).to(pattern.dtype)
         return torch.where(edges.select(pattern, start), scaled, pattern)
 
     return Wiring("pattern", range(len(amplify)), cached, edges.keys, edges.queries).hooks(scale)
@@ -131,17 +143,19 @@ class _Edges:
     """The edges from some queries to earlier keys."""
 
     def __init__(self, keys: Positions, queries: Positions | None) -> None:
-        self.keys = Rows("keys", keys)
-        self.queries = None if queries is None else Rows("queries", queries)
-        self._last: tuple[object, Tensor] | None = None
+        self.keys = PositionLists("keys", keys)
+        self.queries = None if queries is None else PositionLists("queries", queries)
+        self._mask: Tensor | None = None
+        self._mask_inputs: object = None
 
     def select(self, attention: Attention, start: int) -> Bool[Tensor, "#batch 1 query key"]:
         # Every layer asks for the same mask. One made in inference mode cannot serve a later backward pass.
         positions = (self.keys.lists, self.queries and self.queries.lists)
-        layout = (positions, attention.shape, attention.device, torch.is_inference_mode_enabled())
-        if self._last is None or self._last[0] != layout:
-            self._last = (layout, self._build(attention.shape, start).to(attention.device))
-        return self._last[1]
+        inputs = (positions, attention.shape, attention.device, torch.is_inference_mode_enabled())
+        if self._mask is None or self._mask_inputs != inputs:
+            self._mask = self._build(attention.shape, start).to(attention.device)
+            self._mask_inputs = inputs
+        return self._mask
 
     def _build(self, shape: torch.Size, start: int) -> Bool[Tensor, "#batch 1 query key"]:
         batch, _, _, length = shape
@@ -154,13 +168,16 @@ class _Edges:
 
 
 def _head_marks(heads: Sequence[Sequence[int]], count: int) -> Bool[Tensor, "#batch head 1 1"]:
-    if (last := max((head for own in heads for head in own), default=0)) >= count:
+    last = max((head for row in heads for head in row), default=0)
+    if last >= count:
         raise AnchorlensError(f"There is no head {last}: the heads are 0 to {count - 1}.")
-    return torch.tensor([[head in own for head in range(count)] for own in heads])[..., None, None]
+    marks = [[head in row for head in range(count)] for row in heads]
+    return torch.tensor(marks)[..., None, None]
 
 
-def _marks(rows: Rows, batch: int, length: int) -> Bool[Tensor, "#batch pos"]:
-    rows.check(batch, length)
-    marks = torch.zeros(len(rows.lists), length, dtype=torch.bool)
-    marks[[row for row, positions in enumerate(rows.lists) for _ in positions], rows.flat] = True
+def _marks(positions: PositionLists, batch: int, length: int) -> Bool[Tensor, "#batch pos"]:
+    positions.check(batch, length)
+    rows = [row for row, row_positions in enumerate(positions.lists) for _ in row_positions]
+    marks = torch.zeros(len(positions.lists), length, dtype=torch.bool)
+    marks[rows, positions.flat] = True
     return marks

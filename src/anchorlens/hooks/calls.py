@@ -1,7 +1,6 @@
 """What the model was called with. A hook gets only its tensor, so this is read off the call stack."""
 
 import sys
-from itertools import product
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -21,34 +20,47 @@ class Call(NamedTuple):
         """How many positions the layer's KV cache holds."""
         if hasattr(self.kv_cache, "entries"):  # HookedTransformer's
             return self.kv_cache.entries[layer].past_keys.shape[1]
-        return int(self.kv_cache.get_seq_length(layer)) if hasattr(self.kv_cache, "get_seq_length") else 0
+        if hasattr(self.kv_cache, "get_seq_length"):  # transformers', which a bridge uses
+            return int(self.kv_cache.get_seq_length(layer))
+        return 0
 
     def hidden_padding(self) -> list[int]:
         """The left padding of each row, if the caller never saw it."""
         if not self.tokenized or self.mask is None:
             return []
         padding = (self.mask.cumsum(-1) == 0).sum(-1)
-        return (padding - padding.min()).tolist() if (padding != padding.min()).any() else []
+        if (padding == padding.min()).all():
+            return []
+        return (padding - padding.min()).tolist()
 
 
 def current_call() -> Call:
     """Call this from a hook. Where several calls name an argument, the innermost one counts."""
-    found: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     frame: FrameType | None = sys._getframe()
-    hooks = 0
-    while frame is not None and hooks < 2:  # beyond a second hook lies a pass that merely started ours
-        name = frame.f_code.co_name
+    hook_frames = 0
+    # A hook may itself run a model. The frames beyond a second hook belong to that outer pass, and not to ours.
+    while frame is not None and hook_frames < 2:
+        function = frame.f_code.co_name
         if frame.f_globals.get("__name__", "").startswith("transformer_lens"):
-            hooks += name == "full_hook"
-            given = frame.f_locals if name.startswith(("forward", "generate", "run_with")) else {}
-            if given.get("stop_at_layer") is not None:
-                found.setdefault("stop_at_layer", given["stop_at_layer"])
-            if getattr(given.get("attention_mask"), "ndim", 0) == 2:
-                found.setdefault("mask", given["attention_mask"])
-            for arguments, key in product((given, given.get("kwargs") or {}), _CACHE_ARGUMENTS):
-                if arguments.get(key) is not None:
-                    found.setdefault("kv_cache", arguments[key])
-            if given.get("_is_batched_list") or isinstance(given.get("input"), list):
-                found |= {"tokenized": True, "generating": name.startswith("generate")}
+            if function == "full_hook":
+                hook_frames += 1
+            elif function.startswith(("forward", "generate", "run_with")):
+                _read_arguments(function, frame.f_locals, fields)
         frame = frame.f_back
-    return Call(**found)
+    return Call(**fields)
+
+
+def _read_arguments(function: str, variables: dict[str, Any], fields: dict[str, Any]) -> None:
+    """Add to `fields` what the local `variables` of one TransformerLens function say of the call."""
+    if variables.get("stop_at_layer") is not None:
+        fields.setdefault("stop_at_layer", variables["stop_at_layer"])
+    if getattr(variables.get("attention_mask"), "ndim", 0) == 2:
+        fields.setdefault("mask", variables["attention_mask"])
+    for arguments in (variables, variables.get("kwargs") or {}):
+        for name in _CACHE_ARGUMENTS:
+            if arguments.get(name) is not None:
+                fields.setdefault("kv_cache", arguments[name])
+    if variables.get("_is_batched_list") or isinstance(variables.get("input"), list):
+        fields["tokenized"] = True
+        fields["generating"] = function.startswith("generate")

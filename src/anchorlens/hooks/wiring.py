@@ -39,26 +39,30 @@ def indices(name: str, values: Iterable[int] | int) -> list[int]:
     plain: Any = values.tolist() if hasattr(values, "tolist") else values
     items = list(plain) if isinstance(plain, Iterable) else [plain]
     try:
-        found = [operator.index(item) for item in items]
+        numbers = [operator.index(item) for item in items]
     except TypeError:
-        found = [-1]
-    if min(found, default=0) < 0 or any(isinstance(item, bool) for item in items):
+        numbers = [-1]  # refused below, like any negative number
+    if min(numbers, default=0) < 0 or any(isinstance(item, bool) for item in items):
         raise AnchorlensError(f"{name} must be whole numbers counted from 0, not {values!r}.")
-    return found
+    return numbers
 
 
-class Rows:
-    """Positions: one list for the whole batch, or one list per row."""
+class PositionLists:
+    """One list of positions for the whole batch, or one list per row. `name` is the argument that gave them."""
 
     def __init__(self, name: str, positions: Positions) -> None:
         plain: Any = positions.tolist() if hasattr(positions, "tolist") else positions
         items = list(plain) if isinstance(plain, Iterable) and not isinstance(plain, str) else [plain]
         self.name = name
         self.per_row = any(isinstance(item, Iterable) and getattr(item, "ndim", 1) > 0 for item in items)
-        self.lists = [indices(name, row) for row in items] if self.per_row else [indices(name, items)]
+        if self.per_row:
+            self.lists = [indices(name, row) for row in items]
+            # `find_positions` notes how many pad tokens it counted in each row. -1 stands for unknown.
+            self._counted_pads = [getattr(row, "leading_pads", -1) for row in items]
+        else:
+            self.lists = [indices(name, items)]
+            self._counted_pads = [-1]
         self._given = self.lists
-        # `find_positions` notes how many pad tokens it counted in each row.
-        self._pads = [getattr(row, "leading_pads", -1) for row in items] if self.per_row else [-1]
 
     @property
     def flat(self) -> list[int]:
@@ -66,10 +70,14 @@ class Rows:
 
     def align(self, call: Call) -> None:
         """Move the positions past any left padding that TransformerLens added behind the caller's back."""
-        self.lists, padding = self._given, call.hidden_padding()
-        if len(padding) == len(self._pads) and min(self._pads) >= 0:
-            shifts = [new - (old - min(self._pads)) for new, old in zip(padding, self._pads, strict=True)]
-            self.lists = [[at + shift for at in row] for row, shift in zip(self._given, shifts, strict=True)]
+        self.lists = self._given
+        padding = call.hidden_padding()
+        fewest = min(self._counted_pads)
+        if len(padding) == len(self._counted_pads) and fewest >= 0:
+            self.lists = []
+            for row, added, counted in zip(self._given, padding, self._counted_pads, strict=True):
+                shift = added - (counted - fewest)
+                self.lists.append([position + shift for position in row])
         elif padding and call.generating and self.flat:
             raise AnchorlensError(
                 f"generate pads these prompts on the left, which moves their {self.name}. Give the hook "
@@ -94,15 +102,16 @@ class Wiring:
     """
 
     def __init__(
-        self, site: str, layers: Iterable[int] | int | None, cached: int, *rows: Rows | None
+        self, site: str, layers: Iterable[int] | int | None, cached: int, *positions: PositionLists | None
     ) -> None:
-        self.site, self.rows = site, [part for part in rows if part]
+        self.site = site
+        self.positions = [lists for lists in positions if lists is not None]
         self.layers = None if layers is None else set(indices("layers", layers))
         self.cached = indices("cached", cached)[0]
         self._n_layers = 0
-        self._starts: dict[int, int] = {}
-        self._ends: dict[int, int] = {}
-        self._fired: set[int] = set()
+        self._starts: dict[int, int] = {}  # by layer, the position of this pass's first new token
+        self._ends: dict[int, int] = {}  # by layer, how many keys the latest pass had
+        self._fired: set[int] = set()  # the layers in which the action has run in this pass
 
     def hooks(self, action: Callable[[Tensor, int, int], Tensor | None]) -> Hooks:
         """`action(activation, layer, start)` returns the new activation, or None to leave it."""
@@ -129,19 +138,23 @@ class Wiring:
         suffix = _suffix(site)
 
         def matches(name: str) -> bool:
-            found = _BLOCK_NAME.fullmatch(name) if name.endswith((suffix, "hook_resid_post")) else None
-            if found is None:
+            if not name.endswith((suffix, "hook_resid_post")):
                 return False
-            layer = int(found[1])
+            match = _BLOCK_NAME.fullmatch(name)
+            if match is None:
+                return False
+            layer = int(match[1])
             self._n_layers = max(self._n_layers, layer + 1)
-            return found[2] == suffix and (self.layers is None or layer in self.layers)
+            return match[2] == suffix and (self.layers is None or layer in self.layers)
 
         return matches
 
     def _track(self, scores: Tensor, hook: Any) -> None:
-        layer, (n_queries, n_keys) = hook.layer(), scores.shape[-2:]
-        start, acted = n_keys - n_queries, self.site in _BEFORE_SCORES and layer in self._fired
-        self._place(layer, start, agrees=not acted or start == self._starts[layer])
+        layer = hook.layer()
+        n_queries, n_keys = scores.shape[-2:]
+        start = n_keys - n_queries
+        already_acted = self.site in _BEFORE_SCORES and layer in self._fired
+        self._place(layer, start, agrees=not already_acted or start == self._starts[layer])
         self._ends[layer] = n_keys
 
     def _place(self, layer: int, start: int, agrees: bool = True) -> None:
@@ -152,8 +165,8 @@ class Wiring:
                 "pass its length as cached=."
             )
         if start in (0, self.cached) and not self._fired:
-            for rows in self.rows:
-                rows.align(current_call())
+            for lists in self.positions:
+                lists.align(current_call())
         self._starts[layer] = start
 
     def _check_layers(self, _: Tensor, hook: Any) -> None:
@@ -162,14 +175,20 @@ class Wiring:
             raise AnchorlensError(
                 f"There is no layer {max(self.layers)}: the model has layers 0 to {self._n_layers - 1}."
             )
-        needed = {0} if self.layers is None else self.layers
         stop = current_call().stop_at_layer
-        if stop is not None and (beyond := needed - set(range(self._n_layers)[:stop])):
+        if stop is None:
+            return
+        needed = {0} if self.layers is None else self.layers
+        beyond = needed - set(range(self._n_layers)[:stop])
+        if beyond:
             raise AnchorlensError(
                 f"The {self.site} hook would never fire in layer {min(beyond)}: the pass has stop_at_layer={stop}."
             )
 
     def _check_fired(self, _: Tensor, hook: Any) -> None:
-        dead = self.layers - self._fired if self.layers is not None else set() if self._fired else {"any"}
+        if self.layers is None:
+            dead = [] if self._fired else ["any"]
+        else:
+            dead = [str(layer) for layer in self.layers - self._fired]
         if dead:
-            raise AnchorlensError(f"The {self.site} hook never fired in layer {min(map(str, dead))}.")
+            raise AnchorlensError(f"The {self.site} hook never fired in layer {min(dead)}.")

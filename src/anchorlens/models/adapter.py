@@ -36,7 +36,10 @@ class Output:
 
 
 class Branches(NamedTuple):
-    """Tokens of many sequences. `exchange(layer, keys, values)` takes theirs, and gives those that `mask` is over."""
+    """The nodes of a prefix tree for one pass: tokens of many sequences, each with its own position and mask.
+
+    `exchange(layer, keys, values)` stores these tokens' keys and values, and returns those that `mask` ranges over.
+    """
 
     tokens: Int[Tensor, "row node"]
     positions: Int[Tensor, "row node"]
@@ -51,7 +54,9 @@ class Adapter(ABC):
     cannot_branch: str | None = None  # why `run_branches` would be wrong on this model
 
     def __init__(self, model: Any) -> None:
-        self.model, self.tokenizer, cfg = model, model.tokenizer, model.cfg
+        self.model = model
+        self.tokenizer = model.tokenizer
+        cfg = model.cfg
         if self.tokenizer is None or not getattr(self.tokenizer, "is_fast", False):
             raise ModelError("The model needs a fast tokenizer, whose offsets map characters to tokens.")
         self.n_layers: int = cfg.n_layers
@@ -61,13 +66,11 @@ class Adapter(ABC):
         self.n_ctx: int = cfg.n_ctx
         self.architecture_bos: int | None = self.tokenizer.bos_token_id if cfg.default_prepend_bos else None
         self.points: dict[str, Any] = dict(model.hook_dict)
-        sites = ("attn_scores", *HOOK_SITES)
-        names = [
-            *FIRST_HOOKS,
-            LAST_HOOK,
-            *(hook_name(layer, site) for layer in range(self.n_layers) for site in sites),
-        ]
-        self._our_names = [name for name in names if name in self.points]  # far fewer for our filters to test
+        names = [*FIRST_HOOKS, LAST_HOOK]
+        for layer in range(self.n_layers):
+            names += [hook_name(layer, site) for site in ("attn_scores", *HOOK_SITES)]
+        # Our own filters match nothing else, and these are far fewer to test than all the model's names.
+        self._our_names = [name for name in names if name in self.points]
 
     @property
     @abstractmethod
@@ -117,7 +120,8 @@ class Adapter(ABC):
     @property
     def device(self) -> torch.device:
         """Where inputs go. Offloaded weights report "meta", and compute wherever their input is."""
-        return next((w.device for w in self.network.parameters() if not w.is_meta), torch.device("cpu"))
+        devices = (weight.device for weight in self.network.parameters() if not weight.is_meta)
+        return next(devices, torch.device("cpu"))
 
     @property
     def bos(self) -> int | None:
@@ -129,27 +133,28 @@ class Adapter(ABC):
     @cached_property
     def embedding_std(self) -> float:
         """The standard deviation of the token embeddings' entries, over tokens spread through the vocabulary."""
-        size, found = min(self.d_vocab, len(self.tokenizer)), list[float]()
+        size = min(self.d_vocab, len(self.tokenizer))
+        measured: list[float] = []
 
         def measure(embeddings: Float[Tensor, "token 1 d_model"], hook: Any) -> None:
-            found.append(float(embeddings.float().std()))
+            measured.append(float(embeddings.float().std()))
             raise _Done
 
         self.run([[token] for token in range(0, size, size // 4096 + 1)], hooks=[(EMBEDDING, measure)])
-        return found[0]
+        return measured[0]
 
     def embed(
         self, tokens: Sequence[Sequence[int]], kv: KVCache | None, hooks: Hooks
     ) -> Float[Tensor, "batch pos d_model"]:
         """What the first block would get from `run`."""
-        found = []
+        residuals = []
 
         def keep(residual: Float[Tensor, "batch pos d_model"], hook: Any) -> None:
-            found.append(residual)
+            residuals.append(residual)
             raise _Done
 
         self.run(tokens, kv=kv, hooks=[*hooks, (hook_name(0, "resid_pre"), keep)])
-        return found[0]
+        return residuals[0]
 
     def stop_ids(self) -> set[int]:
         configured = self.configured_stop_ids()
@@ -176,10 +181,15 @@ class Adapter(ABC):
         """
         device = self.device
         batch = torch.as_tensor(tokens, device=device)
-        cache = self.new_cache(kv, len(batch), owners) if cache is None else cache
-        ending: Hooks = [(hook_name(self.n_layers - 1 if until is None else until, "resid_post"), _finish)]
-        if unembed is not None:
+        if cache is None:
+            cache = self.new_cache(kv, len(batch), owners)
+        ending: Hooks
+        if unembed is None:
+            last_layer = self.n_layers - 1 if until is None else until
+            ending = [(hook_name(last_layer, "resid_post"), _finish)]
+        else:
             ending = [(LAST_HOOK, lambda final, hook: unembed(final))]
+        inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
         logits = None
         with (
             torch.set_grad_enabled(grad),
@@ -187,7 +197,7 @@ class Adapter(ABC):
             self._hooked([*(hooks or []), *ending]),
             suppress(_Done),
         ):
-            logits = self._forward(batch, cache, **{name: value.to(device) for name, value in inputs.items()})
+            logits = self._forward(batch, cache, **inputs)
         return Output(logits, cache)
 
     @contextmanager
@@ -207,10 +217,8 @@ class Adapter(ABC):
     def _find(self, target: str | Callable[[str], bool]) -> set[Any]:
         """A set, because a bridge knows one hook point by several names."""
         if not isinstance(target, str):
-            return {
-                self.points[name]
-                for name in filter(target, self._our_names if is_ours(target) else self.points)
-            }
+            candidates = self._our_names if is_ours(target) else self.points
+            return {self.points[name] for name in candidates if target(name)}
         if target not in self.points:
             raise ModelError(
                 f"{self.architecture} has no hook point {target}. Its layers are 0 to {self.n_layers - 1}, and "
@@ -233,7 +241,10 @@ class Adapter(ABC):
 
 
 def rows_of(cached: Tensor, count: int, owners: Sequence[int]) -> Tensor:
-    """The cached rows for the `count` rows that reach a layer: a single one for all, or those that `owners` names."""
+    """A layer's cached keys or values, for each of the first `count` rows of the batch.
+
+    The cache holds one prefix that all rows share, or several. Then row i has the prefix `owners[i]`.
+    """
     if len(cached) > 1 and owners:
         return cached[list(owners[:count])]
     return cached.expand(count, -1, -1, -1)

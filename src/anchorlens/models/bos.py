@@ -13,9 +13,9 @@ def adds_bos(tokenizer: Any, revision: str | None) -> bool:
     source: dict[str, Any] = {"revision": revision, "local_files_only": True, "trust_remote_code": False}
     try:
         stated = get_tokenizer_config(tokenizer.name_or_path, **source).get("add_bos_token")
-        return bool(stated) or _opens_with_bos(
-            AutoTokenizer.from_pretrained(tokenizer.name_or_path, **source)
-        )
+        if stated:
+            return True
+        return _opens_with_bos(AutoTokenizer.from_pretrained(tokenizer.name_or_path, **source))
     except (OSError, ValueError):  # it has no files; TransformerLens fills a missing BOS with EOS
         return tokenizer.bos_token_id != tokenizer.eos_token_id
 

@@ -14,18 +14,21 @@ from anchorlens.models.config import check_architecture, commit_in, rope_switch
 
 
 class _SharedCache(DynamicCache):
+    """A KV cache whose prefixes each serve several rows of the batch. See `rows_of`."""
+
     owners: Sequence[int] = ()
 
     def update(self, key_states: Keys, value_states: Keys, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if self.get_seq_length(layer_idx):
             layer: Any = self.layers[layer_idx]
-            layer.keys, layer.values = (
-                rows_of(old, len(key_states), self.owners) for old in (layer.keys, layer.values)
-            )
+            layer.keys = rows_of(layer.keys, len(key_states), self.owners)
+            layer.values = rows_of(layer.values, len(key_states), self.owners)
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
 
 class _Exchange(DynamicCache):
+    """Stands in for a KV cache, so that attention gets its keys and values from the prefix tree."""
+
     branches: Branches
 
     def update(self, key_states: Keys, value_states: Keys, layer_idx: int, *_: Any, **__: Any) -> Any:
@@ -37,7 +40,8 @@ class BridgeAdapter(Adapter):
         config = model.original_model.config
         check_architecture(type(model.original_model).__name__, config)
         super().__init__(model)
-        if (switch := rope_switch(config)) and switch < self.n_ctx:
+        switch = rope_switch(config)
+        if switch and switch < self.n_ctx:
             self.n_ctx = switch
             self.too_long = f"longer than {switch:,} tokens, where the model's LongRoPE changes scale"
 
@@ -58,15 +62,16 @@ class BridgeAdapter(Adapter):
         return min((size for size in sizes if isinstance(size, int) and size > 0), default=None)
 
     def describe(self) -> dict[str, Any]:
+        commit = getattr(self.network.config, "_commit_hash", None)
         return {
             "name": self.network.config.name_or_path or self.model.cfg.model_name,
-            "revision": getattr(self.network.config, "_commit_hash", None)
-            or commit_in(self.tokenizer.init_kwargs.values()),
+            "revision": commit or commit_in(self.tokenizer.init_kwargs.values()),
             "weight_processing": "compatibility mode" if self.model.compatibility_mode else "none",
         }
 
     def configured_stop_ids(self) -> int | list[int] | None:
-        return getattr(getattr(self.network, "generation_config", None), "eos_token_id", None)
+        generation_config = getattr(self.network, "generation_config", None)
+        return getattr(generation_config, "eos_token_id", None)
 
     def new_cache(self, kv: KVCache | None, batch: int, owners: Sequence[int] = ()) -> DynamicCache:
         cache = _SharedCache()  # given a config, it would drop keys outside a sliding window

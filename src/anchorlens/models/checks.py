@@ -60,20 +60,29 @@ class Checker:
     """Runs a few passes over four tokens, and raises if an edit has not the effect that it should."""
 
     def __init__(self, adapter: Adapter) -> None:
-        self.adapter, self._passed = adapter, set[str]()
-        tokens, other = sample_tokens(adapter, _LENGTH), sample_tokens(adapter, _LENGTH, seed=1)
-        swapped = [other[at] if at in BLOCKED else token for at, token in enumerate(tokens)]
-        self.rows = [tuple(tokens), tuple(swapped), (*tokens[:-1], other[-1])]
+        self.adapter = adapter
+        self._passed: set[str] = set()  # modes and sites
+        tokens = sample_tokens(adapter, _LENGTH)
+        others = sample_tokens(adapter, _LENGTH, seed=1)
+        swapped = [
+            others[position] if position in BLOCKED else token for position, token in enumerate(tokens)
+        ]
+        # Row 1 differs from row 0 at the blocked positions alone, and row 2 at the last position alone.
+        self.rows = [tuple(tokens), tuple(swapped), (*tokens[:-1], others[-1])]
 
     def knockout(self, mode: Mode) -> None:
         if mode in self._passed:
             return
-        clean, masked = check_finite(self._pass([])), self._pass(hooks.knockout(BLOCKED))
+        clean = check_finite(self._pass([]))
+        masked = self._pass(hooks.knockout(BLOCKED))
         if not self.close(clean[2, :-1], clean[0, :-1]):
             raise self.refusal("earlier positions can see later ones")
-        if torch.equal(masked if mode == "mask" else self._pass(hooks.knockout(BLOCKED, mode=mode)), clean):
+        knocked_out = masked if mode == "mask" else self._pass(hooks.knockout(BLOCKED, mode=mode))
+        if torch.equal(knocked_out, clean):
             raise self.refusal("edits to its attention are ignored")
-        if not (masked[1, -1] - masked[0, -1]).norm() <= 0.01 * (clean[1, -1] - clean[0, -1]).norm():
+        effect = (clean[1, -1] - clean[0, -1]).norm()
+        leak = (masked[1, -1] - masked[0, -1]).norm()
+        if not leak <= 0.01 * effect:  # NaN fails too
             raise self.refusal("blocked tokens still reach later positions")
         self._passed.add(mode)
 
@@ -83,8 +92,8 @@ class Checker:
             raise self.refusal(f"edits to its {site} are ignored")
         self._passed.add(site)
 
-    def close(self, found: Tensor, expected: Tensor) -> bool:
-        gap = (found.float() - expected.float()).norm(dim=-1)
+    def close(self, actual: Tensor, expected: Tensor) -> bool:
+        gap = (actual.float() - expected.float()).norm(dim=-1)
         return bool((gap <= tolerance(self.adapter.dtype) * expected.float().norm(dim=-1)).all())
 
     def refusal(self, reason: str) -> ModelError:
@@ -92,13 +101,15 @@ class Checker:
         return ModelError(f"Interventions do not work on {self.adapter.architecture} as a {kind}: {reason}.")
 
     def _pass(self, edits: Hooks) -> Float[Tensor, "row pos d_model"]:
-        found = []
+        residuals = []
         try:
-            # A user's hook may treat the rows of a batch differently.
-            for rows in [[row] for row in self.rows] if UserHooks(self.adapter).attached else [self.rows]:
+            batches = [self.rows]
+            if UserHooks(self.adapter).attached:  # a user's hook may treat the rows of a batch differently
+                batches = [[row] for row in self.rows]
+            for rows in batches:
                 store: dict[int, Tensor] = {}
                 self.adapter.run(rows, hooks=edits + hooks.capture(store))
-                found.append(stack_layers(store)[:, self.adapter.n_layers - 1].float())
+                residuals.append(stack_layers(store)[:, self.adapter.n_layers - 1].float())
         except (ValueError, TypeError, AttributeError, LookupError, NotImplementedError) as error:
             raise self.refusal(f"a pass with hooks fails ({error})") from error
-        return torch.cat(found)
+        return torch.cat(residuals)

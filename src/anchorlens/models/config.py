@@ -13,9 +13,14 @@ from anchorlens.core.hub import raise_if_rate_limited
 from anchorlens.models.failures import explaining
 
 _NOT_ATTENTION = re.compile("linear|mamba|conv|recurrent|hybrid|ssm")
+_SNAPSHOT = re.compile(r"snapshots[/\\]([0-9a-f]{40})[/\\]")
 _WEIGHTS = [
-    name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 ]
+_HEAD_COUNTS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "num_query_heads")
 
 
 def load_config(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
@@ -44,20 +49,21 @@ def read_config(name: str, *, revision: str | None = None, trust_remote_code: bo
 
 def check_architecture(name: str, config: Any) -> None:
     text = config.get_text_config()
-    kinds = [kind for key in ("layer_types", "layers_block_type") for kind in getattr(text, key, None) or ()]
-    if config.is_encoder_decoder or any(kind.endswith("ForMaskedLM") for kind in config.architectures or ()):
+    is_masked_lm = any(kind.endswith("ForMaskedLM") for kind in config.architectures or ())
+    if config.is_encoder_decoder or is_masked_lm:
         raise ModelError(
             f"{name} is an encoder or encoder-decoder model. Only decoder-only language models work."
         )
-    if other := next(filter(_NOT_ATTENTION.search, map(str, kinds)), None):
+    layer_types: list[str] = []
+    for key in ("layer_types", "layers_block_type"):
+        layer_types += map(str, getattr(text, key, None) or ())
+    unsupported = [kind for kind in layer_types if _NOT_ATTENTION.search(kind)]
+    if unsupported:
         raise ModelError(
-            f"{name} has {other} layers, through which tokens meet with no attention pattern, so knockout cannot "
-            "hide the question. Only models in which every layer uses softmax attention work."
+            f"{name} has {unsupported[0]} layers, through which tokens meet with no attention pattern, so knockout "
+            "cannot hide the question. Only models in which every layer uses softmax attention work."
         )
-    if not any(
-        hasattr(text, key)
-        for key in ("num_attention_heads", "n_head", "n_heads", "num_heads", "num_query_heads")
-    ):
+    if not any(hasattr(text, key) for key in _HEAD_COUNTS):
         raise ModelError(f"{name} has no attention heads, so there is nothing to knock out.")
 
 
@@ -65,10 +71,13 @@ def rope_switch(config: Any) -> int | None:
     """The length past which LongRoPE changes scale at every position, so that a result depends on its batch."""
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
-    by_layer_type = [own for own in rope.values() if isinstance(own, dict)] or [rope]
+    by_layer_type = [entry for entry in rope.values() if isinstance(entry, dict)] or [rope]
     key = "original_max_position_embeddings"
-    long = [own for own in by_layer_type if own.get("rope_type", own.get("type")) in ("longrope", "su")]
-    return min((own.get(key) or getattr(text, key) for own in long), default=None)
+    switches = []
+    for parameters in by_layer_type:
+        if parameters.get("rope_type", parameters.get("type")) in ("longrope", "su"):
+            switches.append(parameters.get(key) or getattr(text, key))
+    return min(switches, default=None)
 
 
 def count_parameters(config: Any, *, trust_remote_code: bool = False) -> int:
@@ -82,8 +91,11 @@ def count_parameters(config: Any, *, trust_remote_code: bool = False) -> int:
 
 def commit_in(paths: Iterable[object]) -> str | None:
     """The commit of the first path that lies in the hub's cache."""
-    found = (re.search(r"snapshots[/\\]([0-9a-f]{40})[/\\]", path) for path in paths if isinstance(path, str))
-    return next((match[1] for match in found if match), None)
+    for path in paths:
+        match = _SNAPSHOT.search(path) if isinstance(path, str) else None
+        if match:
+            return match[1]
+    return None
 
 
 def _cached_commit(name: str, revision: str | None, files: Iterable[str] = ("config.json",)) -> str | None:

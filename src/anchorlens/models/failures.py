@@ -22,9 +22,9 @@ _CAUSES = {
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        sign in str(error) for sign in _NO_MEMORY
-    )
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return any(sign in str(error) for sign in _NO_MEMORY)
 
 
 @contextmanager
@@ -34,12 +34,16 @@ def explaining(name: str) -> Iterator[None]:
     except AnchorlensError:
         raise
     except Exception as error:
-        text = str(error).strip()
-        if is_out_of_memory(error):
-            reason = 'it does not fit in memory. Try dtype="bfloat16" or device_map="auto".'
-        elif is_rate_limit(error):
-            reason = RATE_LIMITED
-        else:
-            known = (cause.format(name=name) for sign, cause in _CAUSES.items() if sign in text)
-            reason = next(known, text.splitlines()[0][:300] if text else type(error).__name__)
-        raise ModelError(f"Cannot load the model {name}: {reason}") from error
+        raise ModelError(f"Cannot load the model {name}: {_cause(name, error)}") from error
+
+
+def _cause(name: str, error: Exception) -> str:
+    if is_out_of_memory(error):
+        return 'it does not fit in memory. Try dtype="bfloat16" or device_map="auto".'
+    if is_rate_limit(error):
+        return RATE_LIMITED
+    text = str(error).strip()
+    for sign, cause in _CAUSES.items():
+        if sign in text:
+            return cause.format(name=name)
+    return text.splitlines()[0][:300] if text else type(error).__name__

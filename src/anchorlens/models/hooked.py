@@ -16,12 +16,17 @@ from anchorlens.models.adapter import Adapter, Branches, KVCache, rows_of
 
 
 class _SharedEntry(TransformerLensKeyValueCacheEntry):
+    """One layer of a KV cache whose prefixes each serve several rows of the batch. See `rows_of`."""
+
     def share(self, keys: Tensor, values: Tensor, batch: int, owners: Sequence[int]) -> None:
-        self._given, self._owners = (keys.transpose(1, 2), values.transpose(1, 2)), owners
-        self.past_keys = self._given[0][:1].expand(batch, -1, -1, -1)  # the model reads only its shape
+        self._prefix_keys = keys.transpose(1, 2)
+        self._prefix_values = values.transpose(1, 2)
+        self._owners = owners
+        self.past_keys = self._prefix_keys[:1].expand(batch, -1, -1, -1)  # the model reads only its shape
 
     def append(self, new_keys: Tensor, new_values: Tensor) -> Any:
-        self.past_keys, self.past_values = (rows_of(old, len(new_keys), self._owners) for old in self._given)
+        self.past_keys = rows_of(self._prefix_keys, len(new_keys), self._owners)
+        self.past_values = rows_of(self._prefix_values, len(new_keys), self._owners)
         return super().append(new_keys, new_values)
 
 
@@ -32,25 +37,28 @@ class _BranchAttention:
     """
 
     def __init__(self, model: Any, branches: Branches) -> None:
-        self.model, self.branches, self._found = model, branches, dict[str, Tensor]()
+        self.model = model
+        self.branches = branches
+        self._states: dict[str, Tensor] = {}  # the current layer's "q", "k" and "v"
 
     def hooks(self) -> Hooks:
-        turned = "rot_" * (self.model.cfg.positional_embedding_type == "rotary")
-        sites = {"q": f"{turned}q", "k": f"{turned}k", "v": "v"}
-        found: Hooks = []
+        if self.model.cfg.positional_embedding_type == "rotary":
+            sites = {"q": "rot_q", "k": "rot_k", "v": "v"}
+        else:
+            sites = {"q": "q", "k": "k", "v": "v"}
+        hooks: Hooks = []
         for layer in range(self.model.cfg.n_layers):
-            found += [
-                (f"blocks.{layer}.attn.hook_{site}", partial(self._keep, name))
-                for name, site in sites.items()
-            ]
-            found.append((hook_name(layer, "z"), self._attend))
-        return found
+            for name, site in sites.items():
+                hooks.append((f"blocks.{layer}.attn.hook_{site}", partial(self._keep, name)))
+            hooks.append((hook_name(layer, "z"), self._attend))
+        return hooks
 
     def _keep(self, name: str, states: Float[Tensor, "token 1 head d_head"], hook: Any) -> None:
-        self._found[name] = states
+        self._states[name] = states
 
-    def _attend(self, own: Float[Tensor, "token 1 head d_head"], hook: Any) -> Tensor:
-        layer, (queries, keys, values) = hook.layer(), (self._found[name] for name in "qkv")
+    def _attend(self, z: Float[Tensor, "token 1 head d_head"], hook: Any) -> Tensor:
+        layer = hook.layer()
+        queries, keys, values = (self._states[name] for name in "qkv")
         keys, values = self.branches.exchange(layer, keys.transpose(1, 2), values.transpose(1, 2))
         queries = rearrange(queries, "(row node) 1 head d -> row node head d", row=len(keys))
         scores = self.model.blocks[layer].attn.calculate_attention_scores(queries, keys.transpose(1, 2))
@@ -60,7 +68,7 @@ class _BranchAttention:
         mixed = rearrange(
             grouped @ values, "row kv (group node) d -> row node kv group d", node=queries.shape[1]
         )
-        return mixed.reshape(own.shape)
+        return mixed.reshape(z.shape)
 
 
 class HookedAdapter(Adapter):
@@ -89,45 +97,47 @@ class HookedAdapter(Adapter):
     def describe(self) -> dict[str, Any]:
         # The model keeps no record of its processing, so read it off the weights.
         embedding = self.model.W_E.detach()[:256].float()
-        done = {
+        steps = {
             "folded norms": str(self.model.cfg.normalization_type).endswith("Pre"),
             "centred residual stream": bool(embedding.mean(-1).abs().max() < 1e-3 * embedding.std()),
         }
         return {
             "name": self.model.cfg.tokenizer_name or self.model.cfg.model_name,
             "revision": None,
-            "weight_processing": ", ".join(step for step, found in done.items() if found) or "none",
+            "weight_processing": ", ".join(step for step, done in steps.items() if done) or "none",
         }
 
     def configured_stop_ids(self) -> int | list[int] | None:
         # HookedTransformer drops the generation config, but loading the weights left it on disk.
         try:
-            return GenerationConfig.from_pretrained(
-                self.tokenizer.name_or_path, local_files_only=True
-            ).eos_token_id
+            config = GenerationConfig.from_pretrained(self.tokenizer.name_or_path, local_files_only=True)
         except (OSError, ValueError):
             return None
+        return config.eos_token_id
 
     def new_cache(self, kv: KVCache | None, batch: int, owners: Sequence[int] = ()) -> Any:
         cache = TransformerLensKeyValueCache.init_cache(self.model.cfg, self.device, batch)
         for layer, (keys, values) in enumerate(kv or []):
-            entry = cache.entries[layer] = _SharedEntry(keys, values)
+            entry = _SharedEntry(keys, values)
             entry.share(keys, values, batch, owners)
+            cache.entries[layer] = entry
         if kv:
-            cache.previous_attention_mask = cache.previous_attention_mask.new_ones(batch, kv[0][0].shape[2])
+            length = kv[0][0].shape[2]
+            cache.previous_attention_mask = cache.previous_attention_mask.new_ones(batch, length)
         return cache
 
     def run_branches(self, branches: Branches, hooks: Hooks, unembed: Any) -> Tensor | None:
         if self.model.cfg.positional_embedding_type == "rotary":
-            nothing, last = torch.zeros(1, 1, 1, self.model.cfg.d_head), int(branches.positions.max())
-            for block in self.model.blocks:  # its tables grow only when it is given an offset
-                block.attn.apply_rotary(nothing, last)
+            # A block's rotary tables grow only when it is given an offset, so give each the last position.
+            dummy = torch.zeros(1, 1, 1, self.model.cfg.d_head)
+            last_position = int(branches.positions.max())
+            for block in self.model.blocks:
+                block.attn.apply_rotary(dummy, last_position)
         hooks = _BranchAttention(self.model, branches).hooks() + hooks
-        # A token's position is the mask's running sum, less one.
-        counts = branches.positions.reshape(-1, 1) + 1
-        return self.run(
-            branches.tokens.reshape(-1, 1), hooks=hooks, unembed=unembed, attention_mask=counts
-        ).logits
+        tokens = branches.tokens.reshape(-1, 1)
+        # The model takes a token's position to be the mask's running sum less one, so this "mask" sets it.
+        mask = branches.positions.reshape(-1, 1) + 1
+        return self.run(tokens, hooks=hooks, unembed=unembed, attention_mask=mask).logits
 
     def read_cache(self, cache: Any) -> KVCache:
         return [
@@ -136,4 +146,5 @@ class HookedAdapter(Adapter):
 
     def _forward(self, tokens: Int[Tensor, "batch pos"], cache: Any, **inputs: Tensor) -> Tensor:
         # Without a mask it would take a real token that equals the pad token for padding.
-        return self.model(tokens, past_kv_cache=cache, **{"attention_mask": torch.ones_like(tokens)} | inputs)
+        inputs.setdefault("attention_mask", torch.ones_like(tokens))
+        return self.model(tokens, past_kv_cache=cache, **inputs)

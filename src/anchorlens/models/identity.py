@@ -20,51 +20,77 @@ from anchorlens.text.positions import encode
 
 def identify(user_hooks: UserHooks, text: str = "") -> dict[str, Any]:
     """The model under these hooks. If there are any, it is also sketched on `text`, a sample of the run's."""
-    adapter, about = user_hooks.adapter, user_hooks.adapter.describe()
-    local = Path(about["name"]).absolute() if Path(about["name"]).is_dir() else None
-    length = min(TRIAL_LENGTH, adapter.n_ctx)
-    long = (encode(adapter.tokenizer, text).ids + sample_tokens(adapter, length))[:length]
+    adapter = user_hooks.adapter
+    about = adapter.describe()
+    name = source = about["name"]
+    if Path(name).is_dir():
+        folder = Path(name).absolute()
+        name = folder.name
+        source = folder
     return about | {
-        "name": local.name if local else about["name"],
-        "source": str(local or about["name"]),
+        "name": name,
+        "source": str(source),
         "architecture": adapter.architecture,
         "model_class": type(adapter.model).__name__,
         "transformer_lens": version("transformer-lens"),
         "dtype": str(adapter.dtype).removeprefix("torch."),
         "device": adapter.device.type,
-        **{name: getattr(adapter, name) for name in ("n_layers", "n_heads", "d_model", "n_ctx")},
+        **{size: getattr(adapter, size) for size in ("n_layers", "n_heads", "d_model", "n_ctx")},
         "weights": _corners_digest(adapter),
         "all_weights": hash_weights(adapter.network),
         "hooks": user_hooks.record(),
-        "signature": _rounded(_sketch(adapter, sample_tokens(adapter, 8))[:, -1]),
+        "signature": _signature(adapter),
         "hooks_text": text if user_hooks.active else "",
-        "hooks_signature": _rounded(_sketch(adapter, long)[-1].sum(-1)) if user_hooks.active else [],
+        "hooks_signature": _hooks_signature(adapter, text) if user_hooks.active else [],
     }
 
 
-def difference(recorded: dict[str, Any], found: dict[str, Any], *, any_dtype: bool = False) -> str | None:
-    """How the model `found` differs from the `recorded` one, or None. Names do not count: folders move."""
-    for key in ("n_layers", "d_model", *([] if any_dtype else ["dtype"])):
-        if recorded[key] != found[key]:
-            return f"its {key} is {found[key]}, not {recorded[key]}"
-    if all(recorded[key] == found[key] for key in ("model_class", "transformer_lens", "dtype")):
+def difference(recorded: dict[str, Any], current: dict[str, Any], *, any_dtype: bool = False) -> str | None:
+    """How the `current` model differs from the `recorded` one, or None. Names do not count: folders move."""
+    must_match = ["n_layers", "d_model"]
+    if not any_dtype:
+        must_match.append("dtype")
+    for key in must_match:
+        if recorded[key] != current[key]:
+            return f"its {key} is {current[key]}, not {recorded[key]}"
+
+    # Another class, version or dtype holds the same model in other tensors, so only its activations can tell.
+    if all(recorded[key] == current[key] for key in ("model_class", "transformer_lens", "dtype")):
         for key in ("weights", "all_weights"):
-            if recorded.get(key) and found[key] and recorded[key] != found[key]:
+            if recorded.get(key) and current[key] and recorded[key] != current[key]:
                 return "its weights differ"
-    names = [{hook["name"] for hook in one.get("hooks", [])} for one in (recorded, found)]
-    for verb, unmatched in (
-        ("lacks", editing_hooks(recorded) - names[1]),
-        ("has", editing_hooks(found) - names[0]),
-    ):
-        if unmatched:
-            return f"it {verb} the hook {min(unmatched)}"
-    allowed = max(tolerance(DTYPES.get(model["dtype"], torch.float32)) for model in (recorded, found))
-    for key in ("signature", "hooks_signature") if all(names) else ("signature",):
-        old, new = torch.tensor(recorded[key]), torch.tensor(found[key])
-        order = 2 if key == "signature" else torch.inf  # a hook may change few positions
+
+    if missing := editing_hooks(recorded) - _hook_names(current):
+        return f"it lacks the hook {min(missing)}"
+    if added := editing_hooks(current) - _hook_names(recorded):
+        return f"it has the hook {min(added)}"
+
+    allowed = max(tolerance(DTYPES.get(model["dtype"], torch.float32)) for model in (recorded, current))
+    norm_orders = {"signature": 2.0}
+    if _hook_names(recorded) and _hook_names(current):
+        norm_orders["hooks_signature"] = torch.inf  # a hook may change few positions
+    for key, order in norm_orders.items():
+        old = torch.tensor(recorded[key])
+        new = torch.tensor(current[key])
         if old.shape != new.shape or not (old - new).norm(order) <= allowed * old.norm(order):
             return "its activations differ, through other weights, weight processing or hooks"
     return None
+
+
+def _hook_names(model: dict[str, Any]) -> set[str]:
+    return {hook["name"] for hook in model.get("hooks", [])}
+
+
+def _signature(adapter: Adapter) -> list[float]:
+    """A sketch of every layer, at the last of a few fixed tokens."""
+    return _rounded(_sketch(adapter, sample_tokens(adapter, 8))[:, -1])
+
+
+def _hooks_signature(adapter: Adapter, text: str) -> list[float]:
+    """A sketch of the last layer, at every position of a row that is long enough for hooks that act late."""
+    length = min(TRIAL_LENGTH, adapter.n_ctx)
+    tokens = encode(adapter.tokenizer, text).ids + sample_tokens(adapter, length)
+    return _rounded(_sketch(adapter, tokens[:length])[-1].sum(-1))
 
 
 def _corners_digest(adapter: Adapter) -> str | None:
@@ -72,7 +98,8 @@ def _corners_digest(adapter: Adapter) -> str | None:
     matrices = [weight.detach() for weight in adapter.network.parameters() if weight.ndim >= 2]
     if any(weight.is_meta for weight in matrices):
         return None
-    parts = {weight[(slice(0, 8),) * weight.ndim].float().cpu().numpy().tobytes() for weight in matrices}
+    corners = [weight[(slice(0, 8),) * weight.ndim] for weight in matrices]
+    parts = {corner.float().cpu().numpy().tobytes() for corner in corners}
     return hashlib.sha256(b"".join(sorted(parts))).hexdigest()[:16]
 
 

@@ -23,8 +23,10 @@ def no_side_effects() -> Iterator[None]:
 
     from transformers.utils import logging as transformers_logging
 
-    root, library = logging.getLogger(), logging.getLogger("transformers")
-    handlers, level = list(root.handlers), library.level
+    root = logging.getLogger()
+    handlers = list(root.handlers)
+    library = logging.getLogger("transformers")
+    level = library.level
     with (
         patch("subprocess.check_call", all_but_installs),
         # The bar for reading weights would cut into ours. Downloads still show theirs.

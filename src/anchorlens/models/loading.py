@@ -13,9 +13,8 @@ from anchorlens.models.failures import explaining
 from anchorlens.models.isolation import no_side_effects
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_MOST_IN_FLOAT32 = (
-    2e9  # parameters. The card's size plays no part, so that a model gets one default everywhere
-)
+# In parameters. The card's size plays no part, so that a model gets one default everywhere.
+_MOST_IN_FLOAT32 = 2e9
 
 
 def load_model(

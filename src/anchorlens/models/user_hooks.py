@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self
+from itertools import cycle, islice
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.nn.modules import module as torch_modules
@@ -21,6 +22,14 @@ def editing_hooks(model: dict[str, Any]) -> set[str]:
     return {hook["name"] for hook in model.get("hooks", []) if hook["edits"]}
 
 
+class _Attached(NamedTuple):
+    """A hook, as the entry `key` of one of PyTorch's tables of hooks."""
+
+    name: str
+    table: dict[int, Any]
+    key: int
+
+
 class UserHooks:
     """TransformerLens hooks, and PyTorch's forward hooks, each named "place: function".
 
@@ -29,36 +38,31 @@ class UserHooks:
     """
 
     def __init__(self, adapter: Adapter) -> None:
-        self.adapter, self.active, self.allowed = adapter, dict[str, bool](), set[str]()
-        self.attached: list[
-            tuple[str, dict[int, Any], int]
-        ] = []  # a name, PyTorch's table, and the key in it
-        places = {
-            module: name for root in (adapter.model, adapter.network) for name, module in root.named_modules()
-        }
-        # Of a bridge's names for one point, the longest is the one that HookedTransformer uses.
-        places |= {adapter.points[name]: name for name in sorted(adapter.points, key=len)}
-        everywhere = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
-        tables: list[tuple[str, Any, list[Any]]] = [("all modules", table, []) for table in everywhere]
-        for module, place in places.items():
-            handles = vars(module).get("fwd_hooks", [])
-            tables += [(place, module._forward_hooks, handles), (place, module._forward_pre_hooks, [])]
-        for place, table, handles in tables:
-            on_point = {handle.hook.id: handle.user_hook for handle in handles}
-            for key, function in table.items():
-                function = on_point.get(key) or function
-                function = function.func if isinstance(function, partial) else function
+        self.adapter = adapter
+        self.active: dict[str, bool] = {}
+        self.allowed: set[str] = set()
+        self.attached: list[_Attached] = []
+        for place, table, handles in _hook_tables(adapter):
+            # TransformerLens wraps each hook, and keeps the user's function on a handle.
+            lens_hooks = {handle.hook.id: handle.user_hook for handle in handles}
+            for key, registered in table.items():
+                function = lens_hooks.get(key) or registered
+                if isinstance(function, partial):
+                    function = function.func
                 name = f"{place}: {getattr(function, '__name__', type(function).__name__)}"
-                if key in on_point:
+                from_library = str(getattr(function, "__module__", "")).startswith(_LIBRARIES)
+                if key in lens_hooks:
                     self.active[name] = False
-                if key in on_point or not str(getattr(function, "__module__", "")).startswith(_LIBRARIES):
-                    self.attached.append((name, table, key))
+                if key in lens_hooks or not from_library:
+                    self.attached.append(_Attached(name, table, key))
 
     def try_out(self, tokens: Sequence[int]) -> Self:
         """See which hooks edit, on a row that is long enough for those that act late."""
         if self.attached:
+            length = min(TRIAL_LENGTH, self.adapter.n_ctx)
+            row = list(islice(cycle(tokens), length))
             with self._watched() as edited, torch.inference_mode(False):
-                self.adapter.run([(list(tokens) * TRIAL_LENGTH)[: min(TRIAL_LENGTH, self.adapter.n_ctx)]])
+                self.adapter.run([row])
             self.active |= dict.fromkeys(sorted(edited), True)
         self.allowed = set(self.active)
         return self
@@ -83,12 +87,13 @@ class UserHooks:
         edited: set[str] = set()
 
         def watch(name: str, hook: Callable[..., Any], module: Any, *given: Any) -> Any:
-            tensors = [one for one in tree_leaves(given) if torch.is_tensor(one) and not one.is_inference()]
+            tensors = [
+                leaf for leaf in tree_leaves(given) if torch.is_tensor(leaf) and not leaf.is_inference()
+            ]
             versions = [tensor._version for tensor in tensors]  # an edit in place raises these
             result = hook(module, *given)
-            if (result is not None and result is not given[-1]) or versions != [
-                one._version for one in tensors
-            ]:
+            replaced = result is not None and result is not given[-1]
+            if replaced or versions != [tensor._version for tensor in tensors]:
                 edited.add(name)
             return result
 
@@ -101,3 +106,19 @@ class UserHooks:
             for _, table, key, hook in originals:
                 if key in table:
                     table[key] = hook
+
+
+def _hook_tables(adapter: Adapter) -> Iterator[tuple[str, Any, list[Any]]]:
+    """Each of PyTorch's tables of forward hooks, after its place and before TransformerLens's handles for it."""
+    yield "all modules", torch_modules._global_forward_hooks, []
+    yield "all modules", torch_modules._global_forward_pre_hooks, []
+    places = {}
+    for root in (adapter.model, adapter.network):
+        for name, module in root.named_modules():
+            places[module] = name
+    # Of a bridge's names for one point, the longest is the one that HookedTransformer uses.
+    for name in sorted(adapter.points, key=len):
+        places[adapter.points[name]] = name
+    for module, place in places.items():
+        yield place, module._forward_hooks, vars(module).get("fwd_hooks", [])
+        yield place, module._forward_pre_hooks, []
