@@ -25,9 +25,10 @@ class Response:
     truncated: bool = False
 
     def add(self, step: Step) -> None:
-        self.ids.append(step[0])
-        self.logprobs.append(step[1])
-        self.entropies.append(step[2])
+        token, logprob, entropy = step
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+        self.entropies.append(entropy)
 
 
 def to_steps(logits: Float[Tensor, "n d_vocab"], forced: Sequence[int] | None = None) -> list[Step]:
@@ -58,7 +59,9 @@ class StopRule:
     """Ends a response at a stop token, at its length limit, and with `one_line` at its first line's end."""
 
     def __init__(self, adapter: Adapter, max_new_tokens: int, *, one_line: bool) -> None:
-        self.adapter, self.max_new_tokens, self.one_line = adapter, max_new_tokens, one_line
+        self.adapter = adapter
+        self.max_new_tokens = max_new_tokens
+        self.one_line = one_line
         self.stop_ids = adapter.stop_ids()
         self._token_text = cache(lambda token: to_text(adapter.tokenizer, [token]))
 
@@ -72,7 +75,8 @@ class StopRule:
                 response.add(step)
             return False
         response.add(step)
-        response.truncated = len(response.ids) >= min(self.max_new_tokens, self.adapter.n_ctx - prompt_length)
+        longest = min(self.max_new_tokens, self.adapter.n_ctx - prompt_length)
+        response.truncated = len(response.ids) >= longest
         return not response.truncated
 
     def share_left(self, response: Response) -> float:

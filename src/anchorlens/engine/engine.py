@@ -1,11 +1,11 @@
 """The engine: it gives each pass a route, checks that route by effect, and keeps the reason."""
 
 import gc
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.metadata import version
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from anchorlens.core.errors import ModelError
 from anchorlens.core.progress import Meter
-from anchorlens.core.settings import Mode, check_integer
+from anchorlens.core.settings import HookSite, Mode, check_integer
 from anchorlens.engine.decoding import Response, StopRule, usual_length
 from anchorlens.engine.passes import Block, Overwrite, Pass, alike
 from anchorlens.engine.readouts import Activations, LogProbability, Readout
@@ -25,11 +25,10 @@ from anchorlens.models.checks import BLOCKED, Checker
 from anchorlens.models.failures import is_out_of_memory
 from anchorlens.models.user_hooks import UserHooks
 
-Found = TypeVar("Found")
+Result = TypeVar("Result")
 Route = Tree | PrefixRows
-RouteChoice = tuple[
-    str, tuple[tuple[str, str], ...]
-]  # a route's name, and each faster one with why it declined
+# A route's name, and each faster one with why it declined.
+RouteChoice = tuple[str, tuple[tuple[str, str], ...]]
 
 _FASTEST_FIRST: tuple[type[Route], ...] = (Tree, LayerSweep, PrefixRows, WholeRows)
 _MOST_EXAMPLES = 384
@@ -43,16 +42,23 @@ class Engine:
     """
 
     def __init__(self, adapter: Adapter, *, mode: Mode = "mask", batch_tokens: int | None = None) -> None:
-        self.adapter, self.mode, self.choices = adapter, mode, Counter[RouteChoice]()
-        default = 1024 if adapter.device.type == "cpu" else 8192
-        self._budget = default if batch_tokens is None else check_integer("batch_tokens", batch_tokens, 1)
-        self._examples, self._failures = _MOST_EXAMPLES, dict[str, str | None]()
-        self.checker, self.meter = Checker(adapter), Meter()
+        self.adapter = adapter
+        self.mode = mode
+        self.choices: Counter[RouteChoice] = Counter()
+        if batch_tokens is None:
+            self._budget = 1024 if adapter.device.type == "cpu" else 8192
+        else:
+            self._budget = check_integer("batch_tokens", batch_tokens, 1)
+        self._chunk_size = _MOST_EXAMPLES
+        self._failures: dict[str, str | None] = {}  # by route, how it fails on this model
+        self.checker = Checker(adapter)
+        self.meter = Meter()
         self.capacity = capacity(adapter.token_bytes, adapter.device)
         self.checker.knockout(mode)
         self.refresh()
-        if not self.user_hooks.active and (failure := self._failure(PrefixRows)):
-            raise self.checker.refusal(  # generation cannot do without one
+        failure = None if self.user_hooks.active else self._failure(PrefixRows)
+        if failure:  # generation cannot do without a KV cache
+            raise self.checker.refusal(
                 f"with a KV cache {failure}, as happens to the 3.9 bridge with transformers 5.24 or later "
                 f"(this is {version('transformers')})"
             )
@@ -69,76 +75,87 @@ class Engine:
 
     def run(self, passes: Sequence[Pass], readout: Readout, *, without: str = "") -> list[Tensor]:
         """The readout of each pass. `without` names a route to leave out."""
-        for one in passes:
-            if isinstance(one.edit, Block):
-                self.checker.knockout(one.edit.mode)
-            elif isinstance(one.edit, Overwrite):
-                self.checker.patching(one.edit.site)
-        indices = alike(one.sequence for one in passes)
-        groups = [[passes[index] for index in group] for group in indices]
+        for pass_ in passes:
+            if isinstance(pass_.edit, Block):
+                self.checker.knockout(pass_.edit.mode)
+            elif isinstance(pass_.edit, Overwrite):
+                self.checker.patching(pass_.edit.site)
+        # The passes over one sequence stay together, on one route.
+        indices = alike(pass_.sequence for pass_ in passes)
+        groups = [[passes[index] for index in members] for members in indices]
 
         def work(route: Route, chunk: list[int]) -> list[list[Tensor]]:
-            own = [one for at in chunk for one in groups[at]]
+            chunk_passes = [pass_ for index in chunk for pass_ in groups[index]]
             # A donor's pass costs about as much as one of those that it serves.
-            donors = set(filter(None, map(_donor, own)))
-            first = len(donors) / (len(donors) + len(own))
-            with self.meter.part(0, first):
-                own = self._with_donors(own)
-            with self.meter.part(first, 1):
-                found = iter(route.run(own, readout))
-            return [[next(found) for _ in groups[at]] for at in chunk]
+            donors = set(filter(None, map(_donor, chunk_passes)))
+            donor_share = len(donors) / (len(donors) + len(chunk_passes))
+            with self.meter.part(0, donor_share):
+                chunk_passes = self._with_donors(chunk_passes)
+            with self.meter.part(donor_share, 1):
+                readings = iter(route.run(chunk_passes, readout))
+            return [list(islice(readings, len(groups[index]))) for index in chunk]
 
-        choices = [self._choose(len(own[0].needed), own, readout, without) for own in groups]
-        found = self._route(choices, [own[0].needed for own in groups], work)
-        placed = dict(zip(chain(*indices), chain(*found), strict=True))
-        return [placed[index] for index in range(len(passes))]
+        rows = [group[0].needed for group in groups]
+        choices = [self._choose(len(group[0].needed), group, readout, without) for group in groups]
+        by_group = self._route(choices, rows, work)
+        by_pass = dict(zip(chain(*indices), chain(*by_group), strict=True))
+        return [by_pass[index] for index in range(len(passes))]
 
     def generate(self, prompts: Sequence[Ids], rule: StopRule) -> list[Response]:
+        def work(route: Route, chunk: list[int]) -> list[Response]:
+            return route.generate([prompts[index] for index in chunk], rule)
+
         choices = [self._choose(len(prompt) + rule.max_new_tokens) for prompt in prompts]
-        return self._route(
-            choices,
-            prompts,
-            lambda route, chunk: route.generate([prompts[at] for at in chunk], rule),
-            extra=usual_length(rule.max_new_tokens),
-        )
+        return self._route(choices, prompts, work, extra=usual_length(rule.max_new_tokens))
 
     def score(self, prompts: Sequence[Ids], responses: Sequence[Ids]) -> list[Response]:
         """The log-probability and entropy at each token of given responses, none of which is empty."""
-        rows = [[*one, *other[:-1]] for one, other in zip(prompts, responses, strict=True)]
-        return self._route(
-            [self._choose(len(row) + 1) for row in rows],
-            rows,
-            lambda route, part: route.score([prompts[i] for i in part], [responses[i] for i in part]),
-        )
+
+        def work(route: Route, chunk: list[int]) -> list[Response]:
+            return route.score([prompts[index] for index in chunk], [responses[index] for index in chunk])
+
+        rows = [[*prompt, *response[:-1]] for prompt, response in zip(prompts, responses, strict=True)]
+        choices = [self._choose(len(row) + 1) for row in rows]
+        return self._route(choices, rows, work)
 
     def _choose(
         self, length: int, passes: Sequence[Pass] = (), readout: Readout | None = None, without: str = ""
     ) -> RouteChoice:
+        """The fastest route that takes these passes and works on this model. Whole rows always do."""
         declined: list[tuple[str, str]] = []
-        for name, route in list(self._routes.items())[:-1]:
-            reason = "" if name == without else route.declines(length, passes, readout)
-            if reason is None and (reason := self._failure(type(route))) is None:
+        for name, route in self._routes.items():
+            if name in (without, WholeRows.name):
+                continue
+            reason = route.declines(length, passes, readout)
+            if reason is None:
+                reason = self._failure(type(route))
+            if reason is None:
                 return name, tuple(declined)
-            declined += [(name, reason)] * bool(reason)
+            if reason:  # an empty one is not worth recording
+                declined.append((name, reason))
         return WholeRows.name, tuple(declined)
 
     def _route(
         self,
         choices: list[RouteChoice],
         rows: Sequence[Ids],
-        work: Callable[[Route, list[int]], list[Found]],
+        work: Callable[[Route, list[int]], list[Result]],
         extra: int = 0,
-    ) -> list[Found]:
+    ) -> list[Result]:
         """Do the work route by route, in chunks. When memory runs out, halve the chunks and batches for good."""
-        found: dict[int, Found] = {}
-        for waiting in alike(name for name, _ in choices):
-            while chunk := waiting[: self._examples]:
-                if choices[chunk[0]][0] == Tree.name:
-                    del chunk[self._admit([rows[at] for at in chunk], extra) :]
-                done = len(found) / len(choices)
+        results: dict[int, Result] = {}
+        names = [name for name, _ in choices]
+        for waiting in alike(names):
+            name = names[waiting[0]]
+            while waiting:
+                chunk = waiting[: self._chunk_size]
+                if name == Tree.name:
+                    admitted = self._admit([rows[index] for index in chunk], extra)
+                    chunk = chunk[:admitted]
+                done = len(results) / len(choices)
                 try:
                     with self.user_hooks.guarded(), self.meter.part(done, done + len(chunk) / len(choices)):
-                        found.update(zip(chunk, work(self._routes[choices[chunk[0]][0]], chunk), strict=True))
+                        results.update(zip(chunk, work(self._routes[name], chunk), strict=True))
                     del waiting[: len(chunk)]
                     continue
                 except (RuntimeError, MemoryError) as error:
@@ -149,18 +166,22 @@ class Engine:
                             'One example does not fit in memory. Try dtype="bfloat16", '
                             'device_map="auto" or shorter prompts.'
                         ) from error
-                # Outside the handler, so that the failed pass's tensors are free.
-                self._examples, self._budget = max(self._examples // 2, 1), max(self._budget // 2, 1)
-                self.release()
-                gc.collect()
-                torch.cuda.empty_cache()
+                self._use_less_memory()  # outside the handler, so that the failed pass's tensors are free
         self.choices.update(choices)
-        return [found[index] for index in range(len(choices))]
+        return [results[index] for index in range(len(choices))]
+
+    def _use_less_memory(self) -> None:
+        self._chunk_size = max(self._chunk_size // 2, 1)
+        self._budget = max(self._budget // 2, 1)
+        self.release()
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def _admit(self, rows: Sequence[Ids], extra: int) -> int:
         """How many of the rows the tree has room for, if they grow by `extra` tokens. A full tree starts afresh."""
-        # With some slack, since shards are sized before their tokens are known.
-        limit = 3 * self.capacity * self._examples // (2 * _MOST_EXAMPLES)
+        # Half as much again as the capacity, since shards are sized before their tokens are known. It shrinks
+        # with the chunks when memory runs out.
+        limit = 3 * self.capacity * self._chunk_size // (2 * _MOST_EXAMPLES)
         tree: Any = self._routes[Tree.name]
         if count := tree.admit(rows, extra, limit):
             return count
@@ -169,17 +190,20 @@ class Engine:
 
     def _with_donors(self, passes: list[Any]) -> list[Pass]:
         """The passes, with each donor's pass replaced by the activations that it reads."""
-        takers = [i for i, one in enumerate(passes) if _donor(one)]
-        for group in alike(passes[index].edit.site for index in takers):
-            edits = {takers[at]: passes[takers[at]].edit for at in group}
+        edits_by_site: dict[HookSite, dict[int, Any]] = defaultdict(dict)
+        for index, pass_ in enumerate(passes):
+            if _donor(pass_):
+                edits_by_site[pass_.edit.site][index] = pass_.edit
+        for site, edits in edits_by_site.items():
             donors = list(dict.fromkeys(edit.values for edit in edits.values()))
             layers = sorted({layer for edit in edits.values() for layer in edit.layers})
-            found = self.run(donors, Activations(edits[takers[group[0]]].site, layers=layers))
-            read = {
-                donor: dict(zip(layers, own, strict=True)) for donor, own in zip(donors, found, strict=True)
-            }
+            values_of = {}
+            for donor, activations in zip(
+                donors, self.run(donors, Activations(site, layers=layers)), strict=True
+            ):
+                values_of[donor] = dict(zip(layers, activations, strict=True))
             for index, edit in edits.items():
-                passes[index] = replace(passes[index], edit=replace(edit, values=read[edit.values]))
+                passes[index] = replace(passes[index], edit=replace(edit, values=values_of[edit.values]))
         return passes
 
     def _failure(self, kind: type[Route]) -> str | None:
@@ -191,23 +215,33 @@ class Engine:
 
     def _try_out(self, kind: type[Route]) -> str | None:
         """How a route's result differs from that of whole rows on this model, if it does."""
-        rows = self.checker.rows
-        readout = LogProbability() if kind is LayerSweep else Activations("resid_post")
-        passes = [*map(Pass, rows), *(Pass(row, Block(BLOCKED, "mask")) for row in rows[:2])]
-        if kind is LayerSweep:
-            edits = [Block(BLOCKED, "mask", layers=(layer,)) for layer in (0, self.adapter.n_layers - 1)]
-            passes = [
-                Pass(row * 2, edit, read=(len(row) - 1,)) for row in rows[:2] for edit in (None, *edits)
-            ]
+        passes, readout = self._trial(kind)
         expected = torch.stack(WholeRows(self.adapter, 64, Meter()).run(passes, readout))
         try:
-            found = torch.stack(kind(self.adapter, 64, Meter()).run(passes, readout))
+            actual = torch.stack(kind(self.adapter, 64, Meter()).run(passes, readout))
         except Exception as error:  # an architecture may reject a shortcut's inputs in any way
             if is_out_of_memory(error):
                 raise
             return f"it fails on this model ({type(error).__name__}: {error})"
-        return None if self.checker.close(found, expected) else "it gives other results"
+        return None if self.checker.close(actual, expected) else "it gives other results"
+
+    def _trial(self, kind: type[Route]) -> tuple[list[Pass], Readout]:
+        """A few short passes of the sort that the route is for."""
+        rows = self.checker.rows
+        if kind is LayerSweep:
+            edits = [Block(BLOCKED, "mask", layers=(layer,)) for layer in (0, self.adapter.n_layers - 1)]
+            # Each row is doubled, so that a token follows the position that is read.
+            passes = [
+                Pass(row * 2, edit, read=(len(row) - 1,)) for row in rows[:2] for edit in (None, *edits)
+            ]
+            return passes, LogProbability()
+        clean = [Pass(row) for row in rows]
+        knocked_out = [Pass(row, Block(BLOCKED, "mask")) for row in rows[:2]]
+        return clean + knocked_out, Activations("resid_post")
 
 
-def _donor(one: Pass) -> Pass | None:
-    return one.edit.values if isinstance(one.edit, Overwrite) and isinstance(one.edit.values, Pass) else None
+def _donor(pass_: Pass) -> Pass | None:
+    """The pass whose activations this one patches in, if any."""
+    if isinstance(pass_.edit, Overwrite) and isinstance(pass_.edit.values, Pass):
+        return pass_.edit.values
+    return None

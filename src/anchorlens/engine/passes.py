@@ -61,10 +61,12 @@ class Block(Edit):
         return self.mode, self.queries is None, self.heads is None
 
     def hooks(self, rows: Sequence[Self | None], layers: list[int], cached: int) -> Hooks:
-        def heads(layer: int) -> list[list[int]]:
-            return [[head for own, head in getattr(row, "heads", ()) if own == layer] for row in rows]
+        def heads_in(layer: int) -> list[list[int]]:
+            pairs_by_row = [getattr(row, "heads", ()) for row in rows]
+            return [[head for head_layer, head in pairs if head_layer == layer] for pairs in pairs_by_row]
 
-        return block(*self._edges(rows), None if self.heads is None else heads, self.mode, layers, cached)
+        keys, queries = self._edges(rows)
+        return block(keys, queries, None if self.heads is None else heads_in, self.mode, layers, cached)
 
     def in_heads(self, heads: Iterable[tuple[int, int]]) -> "Block":
         """The same edges, blocked in these (layer, head) pairs alone."""
@@ -72,8 +74,11 @@ class Block(Edit):
         return replace(self, heads=pairs, layers=tuple(dict.fromkeys(layer for layer, _ in pairs)))
 
     def _edges(self, rows: Sequence[Any]) -> tuple[list[Positions], list[Positions] | None]:
-        keys, queries = ([getattr(row, name, ()) for row in rows] for name in ("keys", "queries"))
-        return keys, None if self.queries is None else queries
+        """The keys and the queries of each row. A row with no edit has none."""
+        keys = [row.keys if row else () for row in rows]
+        if self.queries is None:
+            return keys, None
+        return keys, [row.queries if row else () for row in rows]
 
 
 @dataclass(frozen=True)
@@ -91,8 +96,9 @@ class Fade(Edit):
         return self.block.kind(layer), len(self.factor)
 
     def hooks(self, rows: Sequence[Self | None], layers: list[int], cached: int) -> Hooks:
-        edges = self.block._edges([row and row.block for row in rows])
-        return fade(*edges, torch.stack([(row or self).factor for row in rows]), self.block.mode, cached)
+        keys, queries = self.block._edges([row.block if row else None for row in rows])
+        gates = torch.stack([(row or self).factor for row in rows])  # with no keys, any gates do nothing
+        return fade(keys, queries, gates, self.block.mode, cached)
 
 
 @dataclass(frozen=True)
@@ -118,11 +124,14 @@ class Overwrite(Edit):
         positions = [row.positions if row else () for row in rows]
 
         def stacked(layer: int) -> Float[Tensor, "row pos *feature"]:
-            own: list[Any] = [(row or self).values for row in rows]
-            spans = [
-                values[layer][: len(at)].expand(len(at), *values[layer].shape[1:])
-                for values, at in zip(own, positions, strict=True)
-            ]
+            spans = []
+            for row, row_positions in zip(rows, positions, strict=True):
+                by_layer: Any = (
+                    row or self
+                ).values  # a row with no edit takes an empty span of the right shape
+                values = by_layer[layer]
+                count = len(row_positions)
+                spans.append(values[:count].expand(count, *values.shape[1:]))
             filled = pad_sequence(spans, batch_first=True, padding_value=torch.nan)
             return filled.transpose(1, 2) if self.site == "pattern" else filled
 
@@ -144,9 +153,9 @@ class Scale(Edit):
 
     def hooks(self, rows: Sequence[Self | None], layers: list[int], cached: int) -> Hooks:
         edits = {index: row for index, row in enumerate(rows) if row}
-        edges = [
-            (i, at - cached, key) for i, edit in edits.items() for at in edit.queries for key in edit.keys
-        ]
+        edges = []
+        for index, edit in edits.items():
+            edges += [(index, query - cached, key) for query in edit.queries for key in edit.keys]
         row, query, key = torch.tensor(edges).T
         depth = max(len(edit.factor) for edit in edits.values())
         factors = torch.cat([edit._by_edge(depth) for edit in edits.values()], dim=-1)
@@ -216,7 +225,8 @@ class Pass:
     def start(self) -> int:
         """The tokens before this position are neither edited nor read."""
         edited = self.edit.start if self.edit else len(self.tokens)
-        return min(*self.read, edited, *(self.noise.positions if self.noise else ()))
+        noised = self.noise.positions if self.noise else ()
+        return min(*self.read, edited, *noised)
 
     @property
     def sequence(self) -> Hashable:
@@ -231,7 +241,9 @@ class Pass:
     def hidden(self) -> Positions | None:
         """The positions that no later token sees. None if the pass does anything more than hide some."""
         edit = self.edit if isinstance(self.edit, Block) and self.edit.is_total else None
-        return None if self != Pass(self.tokens, edit) else edit.keys if edit else ()
+        if self != Pass(self.tokens, edit):
+            return None
+        return edit.keys if edit else ()
 
 
 def alike(keys: Iterable[Hashable]) -> list[list[int]]:
@@ -244,19 +256,26 @@ def alike(keys: Iterable[Hashable]) -> list[list[int]]:
 
 def hooks_for(edits: Sequence[Edit | None], cached: int, rows_at: Sequence[int]) -> Hooks:
     """The hooks for one edit per row, where only the first `rows_at[layer]` rows reach each layer."""
+    # One hook list serves all the layers in which the same rows have edits of one kind.
     layers_of = defaultdict(list)
     for layer, count in enumerate(rows_at):
-        kinds = [
-            (type(edit), edit.kind(layer)) if edit and (edit.layers is None or layer in edit.layers) else None
-            for edit in edits[:count]
-        ]
+        kinds = [_kind_in(edit, layer) for edit in edits[:count]]
         for kind in dict.fromkeys(filter(None, kinds)):
-            layers_of[kind, tuple(own == kind for own in kinds)].append(layer)
-    found: Hooks = []
+            active = tuple(row_kind == kind for row_kind in kinds)
+            layers_of[kind, active].append(layer)
+    all_hooks: Hooks = []
     for (_, active), layers in layers_of.items():
-        rows = [edit if on else None for edit, on in zip(edits, active, strict=False)]
-        found += next(filter(None, rows)).hooks(rows, layers, cached)
-    return found
+        rows = [edit if is_active else None for edit, is_active in zip(edits, active, strict=False)]
+        first_edit = next(edit for edit in rows if edit)
+        all_hooks += first_edit.hooks(rows, layers, cached)
+    return all_hooks
+
+
+def _kind_in(edit: Edit | None, layer: int) -> Hashable:
+    """What the edits that share a hook list in this layer have in common. None if it does nothing there."""
+    if edit and (edit.layers is None or layer in edit.layers):
+        return type(edit), edit.kind(layer)
+    return None
 
 
 def noise_hooks(noises: Sequence[Noise | None], cached: int, std: Callable[[], float]) -> Hooks:
@@ -266,14 +285,16 @@ def noise_hooks(noises: Sequence[Noise | None], cached: int, std: Callable[[], f
     scale = std()
 
     def add(embeddings: Float[Tensor, "row pos d_model"], hook: Any) -> Tensor:
-        noised, (_, length, d_model) = embeddings.clone(), embeddings.shape
+        noised = embeddings.clone()
+        _, length, d_model = embeddings.shape
         for row, noise in enumerate(noises):
-            if noise:
-                draw = torch.Generator().manual_seed(noise.seed)
-                drawn = torch.randn(len(noise.positions), d_model, generator=draw, dtype=torch.float32)
-                for at, vector in zip(noise.positions, drawn * noise.size * scale, strict=True):
-                    if 0 <= at - cached < length:
-                        noised[row, at - cached] += vector.to(noised)
+            if not noise:
+                continue
+            generator = torch.Generator().manual_seed(noise.seed)
+            drawn = torch.randn(len(noise.positions), d_model, generator=generator, dtype=torch.float32)
+            for position, vector in zip(noise.positions, drawn * noise.size * scale, strict=True):
+                if 0 <= position - cached < length:
+                    noised[row, position - cached] += vector.to(noised)
         return noised
 
     return [(EMBEDDING, add)]

@@ -46,12 +46,12 @@ class Activations(Readout):
     site: HookSite
 
     def read(self, passes: Sequence[Pass], cached: int, forward: Forward) -> list[Tensor]:
-        found = stack_layers(self._capture(passes, cached, forward))
-        return [check_finite(row[:, : len(one.read)]) for row, one in zip(found, passes, strict=True)]
+        rows = stack_layers(self._capture(passes, cached, forward))
+        return [check_finite(row[:, : len(pass_.read)]) for row, pass_ in zip(rows, passes, strict=True)]
 
     def _capture(self, passes: Sequence[Pass], cached: int, forward: Forward) -> dict[int, Tensor]:
         store: dict[int, Tensor] = {}
-        wanted = [one.read for one in passes]
+        wanted = [pass_.read for pass_ in passes]
         keep = hooks.capture(
             store, self.site, positions=wanted, layers=self.layers, detach=False, cached=cached
         )
@@ -65,9 +65,12 @@ class ProbeLogit(Activations):
 
     def read(self, passes: Sequence[Any], cached: int, forward: Forward) -> list[Tensor]:
         store = self._capture(passes, cached, forward)
-        found = {layer: check_finite(own[:, 0].cpu().double()) for layer, own in store.items()}
-        targets = [one.target for one in passes]
-        return [found[to.layer][row] @ to.weight.double() + to.bias for row, to in enumerate(targets)]
+        activations = {layer: check_finite(kept[:, 0].cpu().double()) for layer, kept in store.items()}
+        targets = [pass_.target for pass_ in passes]
+        return [
+            activations[target.layer][row] @ target.weight.double() + target.bias
+            for row, target in enumerate(targets)
+        ]
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,10 @@ class ProbeLoss(ProbeLogit):
 
     def read(self, passes: Sequence[Any], cached: int, forward: Forward) -> list[Tensor]:
         logits = super().read(passes, cached, forward)
-        return [softplus(-z if one.target.label else z) for z, one in zip(logits, passes, strict=True)]
+        return [
+            softplus(-logit if pass_.target.label else logit)
+            for logit, pass_ in zip(logits, passes, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -91,10 +97,12 @@ class Gradient(Readout):
         return self.of.until
 
     def read(self, passes: Sequence[Any], cached: int, forward: Forward) -> list[Tensor]:
-        factors = [one.edit.factor.requires_grad_() for one in passes]
+        factors = [pass_.edit.factor.requires_grad_() for pass_ in passes]
         with torch.enable_grad():
-            total = torch.stack(list(self.of.read(passes, cached, partial(forward, grad=True)))).sum()
-            return [self.reduce(check_finite(part)) for part in torch.autograd.grad(total, factors)]
+            numbers = self.of.read(passes, cached, partial(forward, grad=True))
+            # Each number depends on its own pass's factor alone, so one backward pass serves them all.
+            gradients = torch.autograd.grad(torch.stack(list(numbers)).sum(), factors)
+            return [self.reduce(check_finite(gradient)) for gradient in gradients]
 
 
 @dataclass(frozen=True)
@@ -104,14 +112,15 @@ class Attention(Readout):
     layers: Sequence[int]
 
     def read(self, passes: Sequence[Pass], cached: int, forward: Forward) -> list[Tensor]:
-        found: list[list[Tensor]] = [[] for _ in passes]
+        layers_by_pass: list[list[Tensor]] = [[] for _ in passes]
 
         def keep(patterns: Float[Tensor, "row head query key"], hook: Any) -> None:
-            for kept, pattern, one in zip(found, patterns, passes, strict=True):
-                kept.append(pattern[:, [at - cached for at in one.read], : len(one.needed)].float().cpu())
+            for kept, pattern, pass_ in zip(layers_by_pass, patterns, passes, strict=True):
+                queries = [position - cached for position in pass_.read]
+                kept.append(pattern[:, queries, : len(pass_.needed)].float().cpu())
 
         forward([(hook_name(layer, "pattern"), keep) for layer in self.layers], until=self.until)
-        return [torch.stack(kept) for kept in found]
+        return [torch.stack(kept) for kept in layers_by_pass]
 
 
 @dataclass(frozen=True)
@@ -119,22 +128,24 @@ class FromLogits(Readout):
     """A number made from the logits at the positions that are read."""
 
     def read(self, passes: Sequence[Pass], cached: int, forward: Forward) -> list[Tensor]:
-        cells = [(row, at - cached) for row, one in enumerate(passes) for at in one.read]
-        row, column = (list(part) for part in zip(*cells, strict=True))
-        logits = forward([], unembed=lambda final: final[row, column][None])[0].float()
-        parts = logits.split([len(one.read) for one in passes])
-        return [self.number(own, one).cpu().double() for own, one in zip(parts, passes, strict=True)]
+        rows = [row for row, pass_ in enumerate(passes) for _ in pass_.read]
+        columns = [position - cached for pass_ in passes for position in pass_.read]
+        all_logits = forward([], unembed=lambda final: final[rows, columns][None])[0].float()
+        by_pass = all_logits.split([len(pass_.read) for pass_ in passes])
+        return [
+            self.number(logits, pass_).cpu().double() for logits, pass_ in zip(by_pass, passes, strict=True)
+        ]
 
     @abstractmethod
-    def number(self, logits: Float[Tensor, "position d_vocab"], one: Pass) -> Float[Tensor, ""]: ...
+    def number(self, logits: Float[Tensor, "position d_vocab"], pass_: Pass) -> Float[Tensor, ""]: ...
 
 
 @dataclass(frozen=True)
 class LogProbability(FromLogits):
     """The joint log-probability of the tokens that follow the positions that are read."""
 
-    def number(self, logits: Float[Tensor, "position d_vocab"], one: Pass) -> Float[Tensor, ""]:
-        following = [one.tokens[at + 1] for at in one.read]
+    def number(self, logits: Float[Tensor, "position d_vocab"], pass_: Pass) -> Float[Tensor, ""]:
+        following = [pass_.tokens[position + 1] for position in pass_.read]
         return logits.log_softmax(-1)[range(len(following)), following].cpu().double().sum()
 
 
@@ -144,9 +155,13 @@ class Metric(FromLogits):
 
     function: Callable[[Float[Tensor, " d_vocab"]], Any]
 
-    def number(self, logits: Float[Tensor, "position d_vocab"], one: Pass) -> Float[Tensor, ""]:
-        found = self.function(logits[0])
-        if not isinstance(found, Real) and not (isinstance(found, Tensor) and found.numel() == 1):
-            shown = f"a tensor of shape {list(found.shape)}" if isinstance(found, Tensor) else repr(found)
-            raise AnchorlensError(f"metric must return one number, not {shown}.")
-        return torch.as_tensor(found).detach().reshape(())
+    def number(self, logits: Float[Tensor, "position d_vocab"], pass_: Pass) -> Float[Tensor, ""]:
+        score = self.function(logits[0])
+        if isinstance(score, Tensor):
+            if score.numel() != 1:
+                raise AnchorlensError(
+                    f"metric must return one number, not a tensor of shape {list(score.shape)}."
+                )
+        elif not isinstance(score, Real):
+            raise AnchorlensError(f"metric must return one number, not {score!r}.")
+        return torch.as_tensor(score).detach().reshape(())

@@ -23,7 +23,7 @@ from anchorlens.hooks.wiring import Hooks, hook_name
 _LONG_PREFIX = 64
 
 
-class _Job(NamedTuple):
+class _Variants(NamedTuple):
     """Some of one sequence's passes, by index. Those that are `edited` all start at `cut`."""
 
     clean: Pass
@@ -36,56 +36,75 @@ class LayerSweep(PrefixRows):
     name = "layer sweep"
 
     def declines(self, length: int, passes: Sequence[Pass], readout: Readout | None) -> str | None:
-        edits = [one.edit for one in passes if one.edit]
+        edits = [pass_.edit for pass_ in passes if pass_.edit]
         by_layer = all(isinstance(edit, Block | Overwrite) and edit.layers for edit in edits)
         # For other passes it would be no faster, so there is nothing to explain.
         return None if by_layer and 0 < len(edits) < len(passes) else ""
 
     def run(self, passes: Sequence[Any], readout: Readout) -> list[Tensor]:
-        read = [] if isinstance(readout, FromLogits) else readout.layers or [0]
-        joins = {index: min([*one.edit.layers, *read]) for index, one in enumerate(passes) if one.edit}
-        batches, found = list(self._together(list(self._jobs(passes, joins)))), dict[int, Tensor]()
-        for jobs in self.meter.over(batches, lambda jobs: sum(self._size(job, job) for job in jobs)):
-            late = sorted((joins[index], row, index) for row, job in enumerate(jobs) for index in job.edited)
-            layers, copied, indices = zip(*late, strict=True)
-            rows = [*(job.clean for job in jobs), *(passes[index] for index in indices)]
-            forward = partial(self._sweep, rows, layers, copied, jobs[0].cut, readout.until)
-            scores = readout.read(rows, jobs[0].cut, forward)
-            found.update(zip(indices, scores[len(jobs) :], strict=True))
-            found.update({index: scores[row] for row, job in enumerate(jobs) for index in job.plain})
-        return [found[index] for index in range(len(passes))]
+        # An edited row joins the batch at the first layer that is edited or read.
+        layers_read = [] if isinstance(readout, FromLogits) else readout.layers or [0]
+        joins = {
+            index: min([*pass_.edit.layers, *layers_read]) for index, pass_ in enumerate(passes) if pass_.edit
+        }
+        batches = list(self._together(list(self._variants(passes, joins))))
+        results: dict[int, Tensor] = {}
+        for batch in self.meter.over(batches, lambda batch: sum(self._cost(part, part) for part in batch)):
+            joining = []
+            for clean_row, variants in enumerate(batch):
+                joining += [(joins[index], clean_row, index) for index in variants.edited]
+            layers, copied, indices = zip(*sorted(joining), strict=True)
+            rows = [variants.clean for variants in batch] + [passes[index] for index in indices]
+            cut = batch[0].cut
+            forward = partial(self._sweep, rows, layers, copied, cut, readout.until)
+            scores = readout.read(rows, cut, forward)
+            results.update(zip(indices, scores[len(batch) :], strict=True))
+            for clean_row, variants in enumerate(batch):
+                for index in variants.plain:
+                    results[index] = scores[clean_row]
+        return [results[index] for index in range(len(passes))]
 
-    def _jobs(self, passes: Sequence[Pass], joins: dict[int, int]) -> Iterator[_Job]:
-        for group in alike(one.sequence for one in passes):
-            clean, plain = replace(passes[group[0]], edit=None), [at for at in group if at not in joins]
-            edited = sorted(joins.keys() & group, key=joins.__getitem__)
+    def _variants(self, passes: Sequence[Pass], joins: dict[int, int]) -> Iterator[_Variants]:
+        """The passes, grouped by sequence and by cut, in parts that fit the budget."""
+        for group in alike(pass_.sequence for pass_ in passes):
+            clean = replace(passes[group[0]], edit=None)
+            plain = [index for index in group if index not in joins]
+            edited = sorted(joins.keys() & group, key=lambda index: joins[index])
             # All rows share the noise, so it can be cached.
             cuts = [replace(passes[index], noise=None).start for index in edited]
-            for own in alike(cuts):
-                job = _Job(clean, cuts[own[0]], plain, [])
-                size = max(self.budget // self._size(job, job), 1)
-                for first in range(0, len(own), size):
-                    yield job._replace(edited=[edited[at] for at in own[first : first + size]])
+            for same_cut in alike(cuts):
+                unedited = _Variants(clean, cuts[same_cut[0]], plain, [])
+                indices = [edited[member] for member in same_cut]
+                size = max(self.budget // self._cost(unedited, unedited), 1)
+                for first in range(0, len(indices), size):
+                    yield unedited._replace(edited=indices[first : first + size])
 
-    def _size(self, job: _Job, longest: _Job) -> int:
-        """A job's cost in a batch, as in `batches`. Half of its edited rows are there on average."""
-        return (2 + len(job.edited)) * (len(longest.clean.needed) - job.cut + job.cut // 8) // 2
+    def _cost(self, variants: _Variants, longest: _Variants) -> int:
+        """As in `batches`, when padded like the `longest`. On average, half of the edited rows have joined."""
+        row_cost = len(longest.clean.needed) - variants.cut + variants.cut // 8
+        return (2 + len(variants.edited)) * row_cost // 2
 
-    def _together(self, jobs: list[_Job]) -> Iterator[list[_Job]]:
-        """Batches of jobs with one cut. A long prefix of a job's own is worth keeping, so its jobs go one by one."""
-        shared, batch = shared_length([job.clean.tokens for job in jobs]), list[_Job]()
-        alone = [job for job in jobs if job.cut > shared + _LONG_PREFIX]
-        # In token order, and with late edits first, each prefix is mostly or wholly a part of the previous one.
-        yield from ([job] for job in sorted(alone, key=lambda job: (job.clean.tokens, -job.cut)))
-        others = [job for job in jobs if job.cut <= shared + _LONG_PREFIX]
-        for job in sorted(others, key=lambda job: (-job.cut, len(job.clean.needed))):
-            if batch and (
-                job.cut != batch[0].cut or sum(self._size(one, job) for one in [*batch, job]) > self.budget
-            ):
+    def _together(self, parts: list[_Variants]) -> Iterator[list[_Variants]]:
+        """Batches of parts with one cut. A part with a long prefix goes alone, so that the next can reuse it."""
+        shared = shared_length([part.clean.tokens for part in parts])
+        alone = [part for part in parts if part.cut > shared + _LONG_PREFIX]
+        others = [part for part in parts if part.cut <= shared + _LONG_PREFIX]
+        # In token order, and with late edits first, each prefix is mostly or wholly within the previous one.
+        for part in sorted(alone, key=lambda part: (part.clean.tokens, -part.cut)):
+            yield [part]
+        batch: list[_Variants] = []
+        for part in sorted(others, key=lambda part: (-part.cut, len(part.clean.needed))):
+            if batch and not self._fits(batch, part):
                 yield batch
                 batch = []
-            batch.append(job)
-        yield from [batch] if batch else []
+            batch.append(part)
+        if batch:
+            yield batch
+
+    def _fits(self, batch: list[_Variants], longest: _Variants) -> bool:
+        if longest.cut != batch[0].cut:
+            return False
+        return sum(self._cost(part, longest) for part in [*batch, longest]) <= self.budget
 
     def _sweep(
         self,
@@ -101,10 +120,12 @@ class LayerSweep(PrefixRows):
         clean = rows[: len(rows) - len(joins)]
         rows_at = [len(clean) + bisect_right(joins, layer) for layer in range(self.adapter.n_layers)]
         kv, prefix_of = self._prefixes(clean, cut, depth)
-        tokens, source = pad([one.needed[cut:] for one in clean]), [*range(len(clean)), *copied]
-        # The model sizes its mask by the tokens, and only a mask of one row fits a batch that grows.
-        start = self.adapter.embed(tokens, kv, self._noise([one.noise for one in clean], cut))
-        edits: Hooks = [(hook_name(0, "resid_pre"), lambda _, hook: start)]
+        tokens = pad([pass_.needed[cut:] for pass_ in clean])
+        source = [*range(len(clean)), *copied]
+        # The model sizes its mask by the tokens, and only a mask of one row fits a batch that grows. So it gets
+        # the first row's tokens, and the embeddings of all clean rows are put in before the first block.
+        embedded = self.adapter.embed(tokens, kv, self._noise([pass_.noise for pass_ in clean], cut))
+        edits: Hooks = [(hook_name(0, "resid_pre"), lambda _, hook: embedded)]
         edits += [(hook_name(layer, "resid_pre"), _grow(source[: rows_at[layer]])) for layer in set(joins)]
         edits += hooks_for([row.edit for row in rows], cut, rows_at)
         owners = [prefix_of[row] for row in source]
@@ -112,6 +133,8 @@ class LayerSweep(PrefixRows):
 
 
 def _grow(source: list[int]) -> Callable[..., Tensor]:
+    """A hook that fills the batch up to `len(source)` rows. A new row i is a copy of row `source[i]`."""
+
     def grow(residual: Float[Tensor, "row pos d_model"], hook: Any) -> Tensor:
         return torch.cat([residual, residual[source[len(residual) :]]])
 
