@@ -1,11 +1,13 @@
 """Cross-fitting: every row is scored by a probe that never saw its fold.
 
-A probe is kept as a line: the weights for the raw activations, then the bias.
+A probe's weights are kept as one vector: those for the raw activations, then the bias. A "problem" is one probe
+to fit, given by its training rows and its labels.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import torch
@@ -23,10 +25,10 @@ MIN_PER_CLASS = 5  # training rows, for a probe on pathways or on one pathway's 
 
 @dataclass(frozen=True)
 class Split:
-    """A training set, with the problems that score every row from the outside.
+    """A training set in folds, and the probes to fit so that no row is scored by one that trained on it.
 
-    Each problem but the last leaves one training fold out, and scores that fold. The last trains on all of
-    `train`, and scores the other rows. No problem sees a row outside `train`, or outside `among`.
+    There is one problem for each fold of `train`, which leaves that fold out and scores it. A last problem trains
+    on all of `train`, and scores the rows outside it. No problem trains on a row outside `train` or `among`.
     """
 
     train: Mask
@@ -36,15 +38,21 @@ class Split:
 
     @cached_property
     def problems(self) -> Bool[np.ndarray, "problem row"]:
-        return np.vstack([self.train & (self.fold != self._inner_folds[:, None]), self.train]) & self.among
+        """The training rows of each problem."""
+        without_a_fold = self.train & (self.fold != self._inner_folds[:, None])
+        return np.vstack([without_a_fold, self.train]) & self.among
 
     @cached_property
     def scorer(self) -> Int[np.ndarray, " row"]:
+        """The problem whose probe scores each row."""
         return np.where(self.train, np.searchsorted(self._inner_folds, self.fold), len(self._inner_folds))
 
     @property
     def rarer_class(self) -> Int[np.ndarray, " problem"]:
-        return np.minimum(*((self.problems & side).sum(axis=1) for side in (self.labels, ~self.labels)))
+        """How many training rows each problem has of its rarer class."""
+        positives = (self.problems & self.labels).sum(axis=1)
+        negatives = (self.problems & ~self.labels).sum(axis=1)
+        return np.minimum(positives, negatives)
 
     @property
     def can_fit(self) -> bool:
@@ -78,15 +86,19 @@ class CrossProbe:
 
 def cross_fit(fit: Fitter, splits: Sequence[Split], *, penalty: float) -> list[CrossProbe]:
     """The probes of all splits, from one call of the fitter. A problem that several share is solved once."""
-    keys = [[(mask.tobytes(), split.labels.tobytes()) for mask in split.problems] for split in splits]
-    distinct = list(dict.fromkeys(key for own in keys for key in own))
-    train, labels = np.array([[np.frombuffer(part, bool) for part in key] for key in distinct]).swapaxes(0, 1)
+    # As bytes, a problem's training rows and labels can be the key of a dict.
+    problems_by_split = [
+        [(rows.tobytes(), split.labels.tobytes()) for rows in split.problems] for split in splits
+    ]
+    distinct = list(dict.fromkeys(chain.from_iterable(problems_by_split)))
+    train = np.array([np.frombuffer(rows, bool) for rows, _ in distinct])
+    labels = np.array([np.frombuffer(labels, bool) for _, labels in distinct])
+    solved = torch.column_stack(fit(train, labels, penalty=penalty))
     # Rounded as they are saved, so that saved probes give the very numbers that are reported.
-    solved = torch.column_stack(fit(train, labels, penalty=penalty)).float().double().numpy()
-    lines = dict(zip(distinct, solved, strict=True))
+    weights_of = dict(zip(distinct, solved.float().double().numpy(), strict=True))
     return [
-        CrossProbe(split, np.stack([lines[key] for key in own]))
-        for split, own in zip(splits, keys, strict=True)
+        CrossProbe(split, np.stack([weights_of[problem] for problem in problems]))
+        for split, problems in zip(splits, problems_by_split, strict=True)
     ]
 
 
@@ -94,12 +106,14 @@ def held_out(
     probes: Sequence[CrossProbe], activations: Float[Tensor, "row d_model"]
 ) -> Float[np.ndarray, "probe row"]:
     """Each row's logit from the problem of each probe that never saw its fold."""
-    every = project(np.concatenate([probe.weights for probe in probes]), activations)
-    firsts = np.cumsum([0, *(len(probe.weights) for probe in probes[:-1])])
-    return every[np.arange(len(every)), firsts[:, None] + [probe.split.scorer for probe in probes]]
+    all_logits = project(np.concatenate([probe.weights for probe in probes]), activations)
+    first_columns = np.cumsum([0, *(len(probe.weights) for probe in probes[:-1])])
+    columns = first_columns[:, None] + [probe.split.scorer for probe in probes]
+    return all_logits[np.arange(len(all_logits)), columns]
 
 
 def project(
-    lines: Float[np.ndarray, "line feature_and_bias"], activations: Float[Tensor, "row d_model"]
-) -> Float[np.ndarray, "row line"]:
-    return logits(activations, torch.tensor(lines[:, :-1]), torch.tensor(lines[:, -1])).numpy()
+    weights: Float[np.ndarray, "probe feature_and_bias"], activations: Float[Tensor, "row d_model"]
+) -> Float[np.ndarray, "row probe"]:
+    """Every probe's logit for every row."""
+    return logits(activations, torch.tensor(weights[:, :-1]), torch.tensor(weights[:, -1])).numpy()

@@ -1,4 +1,4 @@
-"""The kinds of probe. Each fits many training sets on one matrix, and gives lines on the raw activations.
+"""The kinds of probe. Each fits many training sets on one matrix, and gives weights for the raw activations.
 
 The mass-mean probe is from Marks and Tegmark, "The Geometry of Truth" (arXiv:2310.06824).
 """
@@ -41,10 +41,11 @@ def fitter(
 def check_probe(settings: Settings) -> None:
     """Refuse a classifier that cannot serve, before any model runs."""
     if settings.probe not in PROBES:
-        estimator, x = _estimator(settings), np.random.default_rng(0).normal(size=(200, 64))
+        estimator = _estimator(settings)
+        x = np.random.default_rng(0).normal(size=(200, 64))
         # Not being able to fit is no fault yet: it may need other sizes than these.
         with warnings.catch_warnings(action="ignore"), suppress(_FitFailed):
-            _line(estimator, x, x[:, 0] + x[:, 1] > 0)
+            _fit_classifier(estimator, x, x[:, 0] + x[:, 1] > 0)
 
 
 def _mass_mean(x: Float[Tensor, "row feature"], train: Masks, labels: Masks, **_: float) -> Fitted:
@@ -58,10 +59,17 @@ def _mass_mean(x: Float[Tensor, "row feature"], train: Masks, labels: Masks, **_
     # Equal activations from different batches differ by rounding, which the scale would blow up.
     rounding = ROUNDING * wrong.abs().median(dim=1, keepdim=True).values
     direction = torch.where((right - wrong).abs() > rounding, right - wrong, 0)
-    along, gap = direction @ x.T, direction.square().sum(dim=1, keepdim=True)
-    variance = sum((part * (along - (part * along).sum(1, keepdim=True)) ** 2).sum(1) for part in shares) / 2
-    weight = (direction * gap / (variance[:, None] + rounding**2 * gap)).nan_to_num(0)  # type: ignore[index]
-    return weight.cpu(), -(weight * (right + wrong) / 2).sum(dim=1).cpu()
+    along = direction @ x.T
+    gap = direction.square().sum(dim=1, keepdim=True)
+
+    def variance_within(share: Float[Tensor, "problem row"]) -> Float[Tensor, " problem"]:
+        centre = (share * along).sum(1, keepdim=True)
+        return (share * (along - centre) ** 2).sum(1)
+
+    variance = (variance_within(shares[0]) + variance_within(shares[1])) / 2
+    weight = (direction * gap / (variance[:, None] + rounding**2 * gap)).nan_to_num(0)
+    bias = -(weight * (right + wrong) / 2).sum(dim=1)
+    return weight.cpu(), bias.cpu()
 
 
 class _FitFailed(AnchorlensError):
@@ -69,17 +77,23 @@ class _FitFailed(AnchorlensError):
 
 
 def _classifiers(estimator: Any, x: Matrix, train: Masks, labels: Masks, **_: float) -> Fitted:
-    lines = np.stack([_line(estimator, x[rows], own[rows]) for rows, own in zip(train, labels, strict=True)])
-    return torch.tensor(lines[:, :-1]), torch.tensor(lines[:, -1])
+    fitted = [
+        _fit_classifier(estimator, x[rows], row_labels[rows])
+        for rows, row_labels in zip(train, labels, strict=True)
+    ]
+    weights = np.stack(fitted)
+    return torch.tensor(weights[:, :-1]), torch.tensor(weights[:, -1])
 
 
-def _line(
+def _fit_classifier(
     estimator: Any, x: Matrix, labels: Bool[np.ndarray, " row"]
 ) -> Float[np.ndarray, " feature_and_bias"]:
     """The weights, then the bias. They are read off the decision function, so any scaling is folded in."""
-    mean, std = x.mean(axis=0), x.std(axis=0)
+    mean = x.mean(axis=0)
+    std = x.std(axis=0)
     varies = std > ROUNDING * np.median(np.abs(mean))
-    x, step = np.where(varies, x, mean), np.where(varies, std, 0)
+    x = np.where(varies, x, mean)
+    step = np.where(varies, std, 0)
     if not varies.any():
         return np.zeros(len(mean) + 1)
     try:

@@ -24,20 +24,22 @@ def assign_groups(
     asked = [f"question: {normalize(question)}" for question in questions]
     if not asked:
         return []
-    subjects = [None] * len(asked) if subjects is None else subjects
+    if subjects is None:
+        subjects = [None] * len(asked)
     topics = [normalize(subject) if isinstance(subject, str) else "" for subject in subjects]
     about = [f"about: {topic}" if topic else question for topic, question in zip(topics, asked, strict=True)]
     links = list(zip(asked, about, strict=True))
     links += [(asked[row], f"tie: {tie}") for row, tie in enumerate(ties) if isinstance(tie, str)]
     names = sorted({name for link in links for name in link})
     node = {name: index for index, name in enumerate(names)}
-    edges = ([node[name] for name, _ in links], [node[name] for _, name in links])
-    _, component = connected_components(
-        coo_array((np.ones(len(links)), edges), shape=(len(names), len(names))), directed=False
-    )
-    # The alphabetically first name does not depend on the order of the rows.
-    _, first = np.unique(component, return_index=True)
-    return [names[index] for index in first[component[edges[0][: len(asked)]]]]
+    sources = [node[name] for name, _ in links]
+    targets = [node[name] for _, name in links]
+    graph = coo_array((np.ones(len(links)), (sources, targets)), shape=(len(names), len(names)))
+    _, component = connected_components(graph, directed=False)
+    # A group takes its alphabetically first name, which does not depend on the order of the rows.
+    _, first_node = np.unique(component, return_index=True)
+    component_of_row = component[sources[: len(asked)]]
+    return [names[index] for index in first_node[component_of_row]]
 
 
 def assign_folds(
@@ -59,18 +61,24 @@ def assign_folds(
     order = np.random.default_rng(seed).permutation(len(names))
     order = order[np.argsort(-counts.sum(axis=1)[order], kind="stable")]
 
-    filled = [(0.0, 0.0)] * n_folds
+    filled = [(0.0, 0.0)] * n_folds  # the shares of all wrong and of all right rows that each fold has
     fold_of_group = np.empty(len(names), dtype=np.int64)
     for index, (wrong, right) in zip(order.tolist(), shares[order].tolist(), strict=True):
-        *_, fold = min((wrong * w + right * r, w + r, fold) for fold, (w, r) in enumerate(filled))
-        filled[fold] = (filled[fold][0] + wrong, filled[fold][1] + right)
+        # First by how much of this group's classes a fold has, then by how much it has in all.
+        *_, fold = min(
+            (wrong * has_wrong + right * has_right, has_wrong + has_right, fold)
+            for fold, (has_wrong, has_right) in enumerate(filled)
+        )
+        has_wrong, has_right = filled[fold]
+        filled[fold] = (has_wrong + wrong, has_right + right)
         fold_of_group[index] = fold
     return fold_of_group[group]
 
 
 def check_enough(groups: np.ndarray, correct: Bool[np.ndarray, " row"], *, n_folds: int) -> None:
     """Raise `NoProbe` unless right and wrong answers are both common enough to cross-fit."""
-    right, wrong = int(correct.sum()), int((~correct).sum())
+    right = int(correct.sum())
+    wrong = int((~correct).sum())
     needed = max(MIN_PER_CLASS, n_folds)
     if min(right, wrong) < needed:
         advice = (
@@ -80,10 +88,11 @@ def check_enough(groups: np.ndarray, correct: Bool[np.ndarray, " row"], *, n_fol
             f"{right} answers are right and {wrong} are wrong, and a probe needs at least {needed} of each: "
             f"use more questions, {advice}."
         )
-    right, wrong = len(set(groups[correct])), len(set(groups[~correct]))
-    if min(right, wrong) < n_folds:
+    right_groups = len(set(groups[correct]))
+    wrong_groups = len(set(groups[~correct]))
+    if min(right_groups, wrong_groups) < n_folds:
         raise NoProbe(
-            f"The right answers cover {right} distinct subjects or questions and the wrong ones {wrong}, and "
-            f"{n_folds} folds need at least {n_folds} of each: add questions about other subjects. "
-            "Rows that share a fold_group count as one."
+            f"The right answers cover {right_groups} distinct subjects or questions and the wrong ones "
+            f"{wrong_groups}, and {n_folds} folds need at least {n_folds} of each: add questions about other "
+            "subjects. Rows that share a fold_group count as one."
         )

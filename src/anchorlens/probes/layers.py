@@ -1,7 +1,8 @@
 """A data set's probes, one layer at a time, with the probes that its controls need.
 
-Beside the probe itself there are one on shuffled labels, two under other fold splits, and one inside each fold's
-training set. That last kind picks the best layer and labels the pathway probe's training rows, without the fold.
+Beside the probe itself, each layer gets one on shuffled labels, two under other fold splits, and one cross-fitted
+inside each fold's training set. The last kind never sees its fold. So it can pick the best layer for that fold,
+and label the training rows of that fold's pathway probe, which predicts whether knockout flips the verdict.
 """
 
 from collections.abc import Callable
@@ -40,8 +41,8 @@ class Probes(NamedTuple):
     def logit(
         self, layer: int, fold: Int[np.ndarray, " example"], activations: Float[Tensor, "example d_model"]
     ) -> Float[np.ndarray, " example"]:
-        every = logits(activations, self.weight[:, layer], self.bias[:, layer]).numpy()
-        return every[np.arange(len(fold)), fold]
+        by_fold = logits(activations, self.weight[:, layer], self.bias[:, layer]).numpy()
+        return by_fold[np.arange(len(fold)), fold]
 
     def p_right(
         self, layer: int, fold: Int[np.ndarray, " example"], activations: Float[Tensor, "example d_model"]
@@ -75,26 +76,31 @@ def fit_set(
 
     `read(condition, layer)` gives the "clean" or "knockout" activations, in the order of `examples`.
     """
-    splits, layers = _splits(examples, settings), []
+    splits = _splits(examples, settings)
+    layers = []
     for layer in range(n_layers):
-        clean, knockout = (read(name, layer).to(float64_device(device)) for name in ("clean", "knockout"))
+        clean = read("clean", layer).to(float64_device(device))
+        knockout = read("knockout", layer).to(float64_device(device))
         layers.append(_fit_layer(splits, clean, knockout, settings, device))
         on_layer()
-    found = {name: np.stack([own[name] for own in layers], axis=1) for name in layers[0]}
+    # Each of these has its examples or folds first, and its layers second.
+    stacked = {name: np.stack([arrays[name] for arrays in layers], axis=1) for name in layers[0]}
     fold = splits["pathway"].fold
-    by_layer = {
+    best_layer_of_fold = stacked["inner_auc"].argmax(axis=1)
+    columns = {
         "layer": np.tile(np.arange(n_layers), len(examples)),
-        "p_clean": found["clean"],
-        "chosen": found["inner_auc"].argmax(axis=1)[fold, None] == np.arange(n_layers),
-        "p_shuffled": found["shuffled"],
+        "p_clean": stacked["clean"],
+        "chosen": best_layer_of_fold[fold, None] == np.arange(n_layers),
+        "p_shuffled": stacked["shuffled"],
         "shuffled_label": splits["shuffled"].labels.repeat(n_layers),
-        **{name: np.where(found[name], "Q", "A") for name in _PATHWAYS},
-        "p_pathway": found["p_pathway"],
+        **{name: np.where(stacked[name], "Q", "A") for name in _PATHWAYS},
+        "p_pathway": stacked["p_pathway"],
     }
     keys = examples[["dataset", "id"]].iloc[np.arange(len(examples)).repeat(n_layers)].reset_index(drop=True)
-    lines = torch.from_numpy(found["lines"]).float()
-    scores = keys.assign(**{name: values.ravel() for name, values in by_layer.items()})
-    return FittedSet(fold, Probes(lines[..., :-1], lines[..., -1]), found["clean"], found["knockout"], scores)
+    scores = keys.assign(**{name: values.ravel() for name, values in columns.items()})
+    weights = torch.from_numpy(stacked["weights"]).float()
+    probes = Probes(weights[..., :-1], weights[..., -1])
+    return FittedSet(fold, probes, stacked["clean"], stacked["knockout"], scores)
 
 
 def plan_folds(examples: pd.DataFrame, settings: Settings) -> Int[np.ndarray, " example"]:
@@ -103,7 +109,8 @@ def plan_folds(examples: pd.DataFrame, settings: Settings) -> Int[np.ndarray, " 
 
 
 def _splits(examples: pd.DataFrame, settings: Settings) -> dict[str, Split]:
-    groups, correct = examples["group"].to_numpy(dtype=object), examples["correct"].to_numpy(dtype=bool)
+    groups = examples["group"].to_numpy(dtype=object)
+    correct = examples["correct"].to_numpy(dtype=bool)
     check_enough(groups, correct, n_folds=settings.folds)
     splits = {}
     for index, name in enumerate(_PATHWAYS):
@@ -123,21 +130,29 @@ def _splits(examples: pd.DataFrame, settings: Settings) -> dict[str, Split]:
 def _fit_layer(
     splits: dict[str, Split], clean: Tensor, knockout: Tensor, settings: Settings, device: str | torch.device
 ) -> dict[str, np.ndarray]:
-    fit, main = fitter(settings, clean, device), splits["pathway"]
-    every = splits | {f"inside {fold}": split for fold, split in enumerate(main.nested())}
-    probes = cross_fit(fit, list(every.values()), penalty=settings.penalty)
-    before, after = (dict(zip(every, expit(held_out(probes, one)), strict=True)) for one in (clean, knockout))
-    flips = {name: flipped(before[name], after[name]) for name in every}
+    fit = fitter(settings, clean, device)
+    main = splits["pathway"]
+    inner_splits = {f"inside {fold}": split for fold, split in enumerate(main.nested())}
+    all_splits = splits | inner_splits
+    probes = cross_fit(fit, list(all_splits.values()), penalty=settings.penalty)
+    before = dict(zip(all_splits, expit(held_out(probes, clean)), strict=True))
+    after = dict(zip(all_splits, expit(held_out(probes, knockout)), strict=True))
+    flips = {name: flipped(before[name], after[name]) for name in all_splits}
+    inner_auc = [
+        auc_within(main.labels[split.train], before[name][split.train], None)
+        for name, split in inner_splits.items()
+    ]
 
-    inside = {name: split.train for name, split in every.items() if name not in splits}
-    inner_auc = [auc_within(main.labels[rows], before[name][rows], None) for name, rows in inside.items()]
-    train, inner_flips = np.stack(list(inside.values())), np.stack([flips[name] for name in inside])
+    train = np.stack([split.train for split in inner_splits.values()])
+    inner_flips = np.stack([flips[name] for name in inner_splits])
+    rarest = min((train & side).sum(axis=1).min() for side in (inner_flips, ~inner_flips))
     p_pathway = np.full(len(clean), np.nan)
-    if min((train & side).sum(axis=1).min() for side in (inner_flips, ~inner_flips)) >= MIN_PER_CLASS:
-        pathway_logits = logits(clean, *fit(train, inner_flips, penalty=settings.penalty)).numpy()
+    if rarest >= MIN_PER_CLASS:
+        weight, bias = fit(train, inner_flips, penalty=settings.penalty)
+        pathway_logits = logits(clean, weight, bias).numpy()
         p_pathway = expit(pathway_logits[np.arange(len(clean)), main.fold])
     return {
-        "lines": probes[0].weights[:-1],
+        "weights": probes[0].weights[:-1],  # the main probe's, for each fold
         "clean": before["pathway"],
         "knockout": after["pathway"],
         "shuffled": before["shuffled"],
@@ -149,7 +164,8 @@ def _fit_layer(
 
 def _shuffled(ids: pd.Series, split: Split, seed: int) -> np.ndarray:
     """Within folds, so that the folds stay stratified; in id order, so that row order does not matter."""
-    rng, shuffled = np.random.default_rng([seed, 3]), split.labels.copy()
+    rng = np.random.default_rng([seed, 3])
+    shuffled = split.labels.copy()
     by_id = np.argsort(ids.to_numpy(dtype=object), kind="stable")
     for fold in np.unique(split.fold):
         members = by_id[split.fold[by_id] == fold]

@@ -61,7 +61,8 @@ class LogisticSolver:
         positives = (mask & positive).sum(dim=1, keepdim=True)
         if ((positives == 0) | (positives == size)).any():
             raise AnchorlensError("A probe needs both classes among its training rows.")
-        cost = mask * (penalty * size / (2 * torch.where(positive, positives, size - positives)))
+        class_size = torch.where(positive, positives, size - positives)
+        cost = mask * (penalty * size / (2 * class_size))
         sign = 2.0 * positive - 1
         mean, std = self._moments(mask / size)
 
@@ -72,8 +73,9 @@ class LogisticSolver:
             parts = (solution.nan_to_num(0, 0, 0), cost, sign, mean, std)
             start, *problems = (part[which].to(matrix.dtype).to(matrix.device) for part in parts)
             directions, variances = (part.to(matrix) for part in self._spectrum)
-            found, converged = _Problems(matrix, directions, variances, *problems).solve(start, steps)
-            solution[which], solved[which] = found.to(device).double(), converged.to(device)
+            parameters, converged = _Problems(matrix, directions, variances, *problems).solve(start, steps)
+            solution[which] = parameters.to(device).double()
+            solved[which] = converged.to(device)
 
         well_scaled = ((mean.abs() <= MAX_FLOAT32_OFFSET * std) | (std == 0)).all(dim=1)
         if well_scaled.any():
@@ -86,7 +88,8 @@ class LogisticSolver:
                 "Use a smaller value, which regularises more."
             )
         weight = solution[:, :-1]
-        return weight.cpu(), (solution[:, -1] - weight @ self._centre.double()).cpu()
+        bias = solution[:, -1] - weight @ self._centre.double()
+        return weight.cpu(), bias.cpu()
 
     def _centred(self, dtype: torch.dtype, device: str | torch.device) -> Float[Tensor, "row column"]:
         """The features less their centre, then a column of ones for the bias."""
@@ -123,7 +126,8 @@ def logits(
 ) -> Float[Tensor, "row problem"]:
     """Every probe's logit for every row, on the CPU. In float64: a folded-in bias cancels large activations."""
     device = float64_device(features.device)
-    weight, bias = weight.to(device).double(), bias.to(device).double()
+    weight = weight.to(device).double()
+    bias = bias.to(device).double()
     parts = [rows.to(device).double() @ weight.T + bias for rows in _chunks(features.detach())]
     result = torch.cat(parts).cpu()
     if not result.isfinite().all():
@@ -135,7 +139,9 @@ def logits(
 
 
 def _chunks(rows: Tensor, *, like: Tensor | None = None) -> tuple[Tensor, ...]:
-    return rows.split(max(1, CHUNK_ELEMENTS // (rows if like is None else like).shape[1]))
+    """A few rows at a time: as many as a chunk of `like` has, if that is given."""
+    width = rows.shape[1] if like is None else like.shape[1]
+    return rows.split(max(1, CHUNK_ELEMENTS // width))
 
 
 def _leading_directions(
@@ -156,9 +162,22 @@ def _leading_directions(
 class _Problems:
     """Minimises sum(cost · log(1 + exp(−sign · logit))) + ‖std · parameters‖² / 2, one problem per row."""
 
-    def __init__(self, matrix: Tensor, directions: Tensor, variances: Tensor, *problems: Tensor) -> None:
-        self.matrix, self.directions, self.variances = matrix, directions, variances
-        self.cost, self.sign, self.mean, std = problems
+    def __init__(
+        self,
+        matrix: Float[Tensor, "row column"],
+        directions: Float[Tensor, "column rank"],
+        variances: Float[Tensor, " rank"],
+        cost: Float[Tensor, "problem row"],
+        sign: Float[Tensor, "problem row"],
+        mean: Parameters,
+        std: Parameters,
+    ) -> None:
+        self.matrix = matrix
+        self.directions = directions
+        self.variances = variances
+        self.cost = cost
+        self.sign = sign
+        self.mean = mean
         self.ridge = std**2
         self.inverse_std = torch.where(std > 0, 1 / std, 0)  # so a constant feature keeps a weight of 0
 
@@ -208,7 +227,8 @@ class _Problems:
     ) -> tuple[Parameters, Bool[Tensor, "problem 1"]]:
         """Conjugate gradients, until the residual has shrunk by `accuracy`; and whether it did."""
         precondition = self._preconditioner(total)
-        step, residual = torch.zeros_like(gradient), -gradient
+        step = torch.zeros_like(gradient)
+        residual = -gradient
         direction = precondition(residual)
         size = _dot(residual, direction)
         target = size * accuracy**2
@@ -216,14 +236,14 @@ class _Problems:
             active = size > target
             if not active.any():
                 break
-            product = ((direction @ self.matrix.T).mul_(curvature) @ self.matrix).addcmul_(
-                self.ridge, direction
-            )
+            product = (direction @ self.matrix.T).mul_(curvature) @ self.matrix
+            product.addcmul_(self.ridge, direction)  # now the Hessian times the direction
             length = torch.where(active, size / _dot(direction, product), 0)
             step.addcmul_(length, direction)
             residual.addcmul_(length, product, value=-1)
             preconditioned = precondition(residual)
-            previous, size = size, _dot(residual, preconditioned)
+            previous = size
+            size = _dot(residual, preconditioned)
             direction = preconditioned.addcmul_(torch.where(active, size / previous, 0), direction)
         return step, size <= target
 
@@ -239,7 +259,8 @@ class _Problems:
             return _dot(self.cost, softplus(-margin - size * change)) + _dot(self.ridge * moved, moved) / 2
 
         if (reach > 1).any():
-            start, slope = loss(0 * size), _dot(gradient, step)
+            start = loss(0 * size)
+            slope = _dot(gradient, step)
             for _ in range(40):
                 too_far = (size * reach > 1) & (loss(size) > start + 1e-4 * size * slope)
                 if not too_far.any():

@@ -39,9 +39,8 @@ class Estimate:
     groups: np.ndarray  # the effective number (Kish's): a few large groups count for less than their number
     bounds: tuple[float, float] | None = None  # of one observation, if it has any
     proportion: bool = False
-    unseen_effect: float = (
-        1  # 0.5 for an AUC, where an unforeseen example scores at chance and not at a bound
-    )
+    # 0.5 for an AUC, where an unforeseen example scores at chance and not at a bound.
+    unseen_effect: float = 1
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         """The paired difference of two statistics of the same examples."""
@@ -73,7 +72,7 @@ class Estimate:
 
     def any_above_zero(self) -> bool:
         """Whether some column is above 0, by a test that errs no more often than that of a single interval."""
-        deviation = self.replicates - _mean(self.replicates)
+        deviation = _deviations(self)
         spread = np.sqrt(_mean(deviation * deviation))
         largest = np.nan_to_num(ratio(deviation, spread)).max(axis=1)
         return bool((self.value > spread * np.quantile(largest, 0.975) * self.t / Z).any())
@@ -88,9 +87,10 @@ class Estimate:
 
     def interval(self) -> Interval:
         """The 95% interval of each column."""
-        deviation = self.replicates - _mean(self.replicates)
+        deviation = _deviations(self)
         square = deviation * deviation
-        variance, t = _mean(square), self.t
+        variance = _mean(square)
+        t = self.t
         if self.proportion:
             low, high = _wilson(self.value, variance, t)
         else:
@@ -109,15 +109,18 @@ class Estimate:
 
 def difference(first: Estimate, second: Estimate) -> Interval:
     """`first` less `second` for different examples, combining the two intervals as Newcombe's method does."""
-    a, b = first.interval(), second.interval()
-    x, y = (part.replicates - _mean(part.replicates) for part in (first, second))
+    a = first.interval()
+    b = second.interval()
+    x = _deviations(first)
+    y = _deviations(second)
     correlation = np.nan_to_num(ratio(_mean(x * y), np.sqrt(_mean(x * x) * _mean(y * y)))).clip(-1, 1)
 
     def reach(u: np.ndarray, v: np.ndarray) -> np.ndarray:
         return np.sqrt(np.maximum(u**2 + v**2 - 2 * correlation * u * v, 0))
 
     value = a.value - b.value
-    below, above = reach(a.value - a.low, b.high - b.value), reach(a.high - a.value, b.value - b.low)
+    below = reach(a.value - a.low, b.high - b.value)
+    above = reach(a.high - a.value, b.value - b.low)
     return Interval(value, value - below, value + above, a.n + b.n)
 
 
@@ -126,21 +129,28 @@ def quotient(top: Estimate, bottom: Estimate) -> Interval:
 
     The interval holds each r for which that of `top` − r·`bottom` holds 0.
     """
-    x, y = (part.replicates - _mean(part.replicates) for part in (top, bottom))
+    x = _deviations(top)
+    y = _deviations(bottom)
     t2 = bottom.t**2
+    # Its ends are the roots of a·r² − 2b·r + c.
     a = np.where(bottom.value > 0, bottom.value**2 - t2 * _mean(y * y), np.nan)
-    b, c = top.value * bottom.value - t2 * _mean(x * y), top.value**2 - t2 * _mean(x * x)
+    b = top.value * bottom.value - t2 * _mean(x * y)
+    c = top.value**2 - t2 * _mean(x * x)
     half = np.sqrt(np.maximum(b**2 - a * c, 0))
     value = np.where(a > 0, ratio(top.value, bottom.value), np.nan)
     # Rounding could leave the value just outside an interval of no width.
-    return Interval(
-        value, np.minimum(ratio(b - half, a), value), np.maximum(ratio(b + half, a), value), top.n
-    )
+    low = np.minimum(ratio(b - half, a), value)
+    high = np.maximum(ratio(b + half, a), value)
+    return Interval(value, low, high, top.n)
 
 
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     """Division that gives NaN, and no warning, where the denominator is not positive."""
     return numerator / np.where(denominator > 0, denominator, np.nan)
+
+
+def _deviations(estimate: Estimate) -> Float[np.ndarray, "draw column"]:
+    return estimate.replicates - _mean(estimate.replicates)
 
 
 def _mean(values: np.ndarray) -> np.ndarray:

@@ -24,16 +24,18 @@ class Bootstrap:
 
     def __init__(self, groups: Iterable[str], *, seed: int = 0, n_draws: int = N_DRAWS) -> None:
         names, self._group = np.unique(np.array(list(groups), dtype=object), return_inverse=True)
-        size, n = len(names), len(self._group)
-        self._members = csr_array((np.ones(n), (self._group, np.arange(n))), shape=(size, n))
+        n_groups = len(names)
+        n = len(self._group)
+        self._members = csr_array((np.ones(n), (self._group, np.arange(n))), shape=(n_groups, n))
         rng = np.random.default_rng(seed)
-        self._counts = np.empty((size, n_draws), dtype=np.float32)
+        self._counts = np.empty((n_groups, n_draws), dtype=np.float32)  # how often a draw picks each group
         for start in range(0, n_draws, 50):
             block = self._counts[:, start : start + 50]
             width = block.shape[1]
-            picks = rng.integers(max(size, 1), size=(size, width)) * width + np.arange(width)
-            block[:] = np.bincount(picks.ravel(), minlength=block.size).reshape(block.shape)
-        self._inflation = np.sqrt(size / max(size - 1, 1))  # Bessel's correction
+            picks = rng.integers(max(n_groups, 1), size=(n_groups, width))
+            cells = picks * width + np.arange(width)  # as indices into the flattened block
+            block[:] = np.bincount(cells.ravel(), minlength=block.size).reshape(block.shape)
+        self._inflation = np.sqrt(n_groups / max(n_groups - 1, 1))  # Bessel's correction
 
     def mean(self, values: Values, *, where: Labels | None = None) -> Estimate:
         """The mean over the examples `where` it is true."""
@@ -64,7 +66,8 @@ class Bootstrap:
         side = _columns(side).astype(bool)
         if strata is not None:
             used = np.hstack([used & _columns(strata), used & ~_columns(strata)])
-            values, side = np.tile(values, 2), np.tile(side, 2)
+            values = np.tile(values, 2)
+            side = np.tile(side, 2)
         masks = [used & side, used & ~side]
         sizes = [self._members @ mask for mask in masks]
 
@@ -78,29 +81,35 @@ class Bootstrap:
             sums = totals(self._members @ np.where(masks[this], values, 0))
             mean = ratio((weight * sums).sum(axis=1), (weight * counts[this]).sum(axis=1))[:, None]
             estimate = self._estimate(mean[0], mean[1:], np.zeros(1, int), sizes[this] @ weight[0, :, None])
-            sides.append(replace(estimate, bounds=(0, 1), proportion=True) if proportion else estimate)
-        compared = used[:, (counts[0][0] > 0) & (counts[1][0] > 0)].any(axis=1).sum(keepdims=True)
-        return difference(*sides)._replace(n=compared), min(float(part.groups[0]) for part in sides)
+            if proportion:
+                estimate = replace(estimate, bounds=(0, 1), proportion=True)
+            sides.append(estimate)
+        has_both_sides = (counts[0][0] > 0) & (counts[1][0] > 0)
+        compared = used[:, has_both_sides].any(axis=1).sum(keepdims=True)
+        fewest_groups = min(float(estimate.groups[0]) for estimate in sides)
+        return difference(*sides)._replace(n=compared), fewest_groups
 
     def gap(self, values: Values, side: Bool[np.ndarray, " example"], strata: Iterable[str]) -> Estimate:
         """For each column, the mean where `side` is true less that where it is false, inside each stratum.
 
         The differences are averaged with Mantel-Haenszel weights. No value may be absent.
         """
-        values, n = _columns(values), len(side)
-        cell = 2 * _codes(strata, n) + side
+        values = _columns(values)
+        n = len(side)
+        cell = 2 * _codes(strata, n) + side  # so cell ^ 1 is the other side of the same stratum
         cells = csr_array((np.ones(n), (cell, np.arange(n))), shape=(2 * (cell.max() // 2 + 1), n))
 
         def weights(counts: Float[np.ndarray, "example draw"]) -> Float[np.ndarray, "example draw"]:
             sizes = cells @ counts
-            own, other = sizes[cell], sizes[cell ^ 1]
-            weight = counts * np.nan_to_num(ratio(other, own + other))
+            this_side = sizes[cell]
+            other_side = sizes[cell ^ 1]
+            weight = counts * np.nan_to_num(ratio(other_side, this_side + other_side))
             return np.where(side[:, None], 1, -1) * ratio(weight, weight[side].sum(axis=0))
 
         sample = weights(np.ones((n, 1)))
         blocks = np.array_split(self._counts, 10, axis=1)
         replicates = np.vstack([weights(block[self._group]).T @ values for block in blocks])
-        sizes = [self._members @ np.nan_to_num(np.abs(sample) * own[:, None]) for own in (side, ~side)]
+        sizes = [self._members @ np.nan_to_num(np.abs(sample) * rows[:, None]) for rows in (side, ~side)]
         smaller = min(sizes, key=lambda size: (np.count_nonzero(size) >= MIN_GROUPS, _effective(size)[0]))
         compared = np.full(values.shape[1], np.count_nonzero(np.nan_to_num(sample)))
         return self._estimate((sample.T @ values)[0], replicates, compared, smaller.repeat(len(compared), 1))
@@ -109,20 +118,20 @@ class Bootstrap:
         """The chance that a positive outscores a negative; with `strata`, a negative of its own stratum."""
         scores, labels = np.broadcast_arrays(_columns(scores).astype(float), _columns(labels).astype(bool))
         codes = _codes(strata, len(scores))
-        value, n, groups = (
-            np.full(scores.shape[1], np.nan),
-            np.zeros(scores.shape[1], int),
-            np.zeros(scores.shape[1]),
-        )
-        replicates = np.full((self._counts.shape[1], len(value)), np.nan)
-        for k in range(len(value)):
-            pairs = _Pairs(labels[:, k], scores[:, k], codes)
-            n[k] = len(pairs.positives) + len(pairs.negatives)
+        n_columns = scores.shape[1]
+        value = np.full(n_columns, np.nan)
+        n = np.zeros(n_columns, int)
+        groups = np.zeros(n_columns)
+        replicates = np.full((self._counts.shape[1], n_columns), np.nan)
+        for column in range(n_columns):
+            pairs = _Pairs(labels[:, column], scores[:, column], codes)
+            n[column] = len(pairs.positives) + len(pairs.negatives)
             sizes = [np.bincount(self._group[rows]) for rows in (pairs.positives, pairs.negatives)]
             if min(np.count_nonzero(size) for size in sizes) < MIN_GROUPS:
                 continue
-            value[k], groups[k] = pairs.auc(), min(_effective(size) for size in sizes)
-            replicates[:, k] = pairs.resampled(self._counts, self._group)
+            value[column] = pairs.auc()
+            groups[column] = min(_effective(size) for size in sizes)
+            replicates[:, column] = pairs.resampled(self._counts, self._group)
         replicates = value + (replicates - value) * self._inflation
         return Estimate(value, replicates, n, groups, bounds=(0, 1), proportion=True, unseen_effect=0.5)
 
@@ -154,26 +163,33 @@ def auc_within(
 
 
 class _Pairs:
-    """Sorts the negatives by stratum and score, so that those below a positive are one run of them."""
+    """Sorts the negatives by stratum and score, so that those below a positive are one run of them.
+
+    For each positive, the negatives of its stratum run from `start` to `end`. Those before `below` have a lower
+    score, and those from there to `through` an equal one.
+    """
 
     def __init__(self, labels: np.ndarray, scores: np.ndarray, strata: np.ndarray) -> None:
         known = ~np.isnan(scores) & (strata >= 0)
         known &= np.isin(strata, strata[known & labels]) & np.isin(strata, strata[known & ~labels])
+        # A key is a score's rank, above a floor that keeps the strata apart.
         floor = strata * (len(scores) + 1)
         key = floor + np.unique(scores, return_inverse=True)[1]
-        self.positives, negatives = np.flatnonzero(known & labels), np.flatnonzero(known & ~labels)
+        self.positives = np.flatnonzero(known & labels)
+        negatives = np.flatnonzero(known & ~labels)
         self.negatives = negatives[np.argsort(key[negatives], kind="stable")]
-        keys, own, floor = key[self.negatives], key[self.positives], floor[self.positives]
-        self.start, self.below, self.through, self.end = np.searchsorted(
-            keys, [floor, own, own + 1, floor + len(scores) + 1]
-        )
+        positive_key = key[self.positives]
+        positive_floor = floor[self.positives]
+        limits = [positive_floor, positive_key, positive_key + 1, positive_floor + len(scores) + 1]
+        self.start, self.below, self.through, self.end = np.searchsorted(key[self.negatives], limits)
 
     def auc(self) -> float:
         wins = (self.below + self.through) / 2 - self.start
         return float(ratio(wins.sum(), (self.end - self.start).sum()))
 
     def resampled(self, counts: Float[np.ndarray, "group draw"], group: np.ndarray) -> np.ndarray:
-        results = []
+        """The AUC of each resample."""
+        aucs = []
         width = max(16, 2**19 // len(group))
         ties = not np.array_equal(self.below, self.through)
         for first in range(0, counts.shape[1], width):
@@ -186,9 +202,11 @@ class _Pairs:
                 earlier = np.einsum("pd,pd->d", weight, running[self.start], dtype=float)
                 pairs = np.einsum("pd,pd->d", weight, running[self.end], dtype=float) - earlier
             else:
-                earlier, pairs = 0, weight.sum(axis=0) * running[-1].astype(float)
-            results.append(ratio(np.einsum("pd,pd->d", weight, beaten, dtype=float) - earlier, pairs))
-        return np.concatenate(results)
+                earlier = 0
+                pairs = weight.sum(axis=0) * running[-1].astype(float)
+            wins = np.einsum("pd,pd->d", weight, beaten, dtype=float) - earlier
+            aucs.append(ratio(wins, pairs))
+        return np.concatenate(aucs)
 
 
 def _columns(values: np.ndarray) -> np.ndarray:
@@ -198,16 +216,19 @@ def _columns(values: np.ndarray) -> np.ndarray:
 
 def _present(values: Values, where: Labels | None) -> tuple[np.ndarray, np.ndarray]:
     values = _columns(values).astype(float)
-    used = ~np.isnan(values) if where is None else ~np.isnan(values) & _columns(where)
+    used = ~np.isnan(values)
+    if where is not None:
+        used = used & _columns(where)
     return np.broadcast_to(values, used.shape), used
 
 
 def _codes(strata: Iterable[object] | None, n: int) -> np.ndarray:
     """A number for each stratum, and -1 where it is missing."""
-    return (
-        np.zeros(n, dtype=int) if strata is None else pd.factorize(pd.Series(list(strata), dtype=object))[0]
-    )
+    if strata is None:
+        return np.zeros(n, dtype=int)
+    return pd.factorize(pd.Series(list(strata), dtype=object))[0]
 
 
 def _effective(sizes: np.ndarray) -> np.ndarray:
+    """Kish's effective number of groups of these sizes."""
     return np.nan_to_num(ratio(sizes.sum(axis=0) ** 2, (sizes**2).sum(axis=0)))
