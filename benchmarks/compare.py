@@ -35,35 +35,40 @@ LABELS = {
 
 
 def compare(run: Path, floor: Floor, options: argparse.Namespace) -> None:
-    found = {}
+    results = {}
     for name in reversed(LABELS):
         count = options.literal if name == "literal" else options.questions
         _, peak, output = measure([sys.executable, CONTENDERS, name, run, count, options.prompt])
-        found[name] = json.loads(output.splitlines()[-1]) | {"peak": peak, "ms": 1000 / count}
-    examples, ours = pd.read_parquet(run / "examples.parquet"), found["anchorlens"]
+        results[name] = json.loads(output.splitlines()[-1]) | {"peak": peak, "count": count}
+    examples = pd.read_parquet(run / "examples.parquet")
+    ours = results["anchorlens"]
     rows = [ids.tolist() for ids in examples["token_ids"]]
     shared = len(os.path.commonprefix(rows))  # noqa: RUF071 - no paths
     print(f"{shared} shared tokens, and {sum(map(len, rows)) / len(rows) - shared:.1f} more on average")
     print(f"\n{'':<44}{'ms an example':>14}{'peak GB':>9}{'times ours':>12}{'difference':>12}")
     for name, label in LABELS.items():
-        entry = found[name]
-        own = ours["stages"]["knockout"] if name == "literal" else ours["seconds"]
-        ms, ratio = entry["seconds"] * entry["ms"], entry["seconds"] * entry["ms"] / (own * ours["ms"])
+        entry = results[name]
+        our_seconds = ours["stages"]["knockout"] if name == "literal" else ours["seconds"]
+        ms = ms_each(entry["seconds"], entry)
+        ratio = ms / ms_each(our_seconds, ours)
         print(f"{label:<44}{ms:>14.1f}{entry['peak']:>9.2f}{ratio:>12.1f}{entry.get('difference', 0):>12.0e}")
         for stage, seconds in entry["stages"].items():
-            print(f"      {stage:<38}{seconds * entry['ms']:>14.1f}")
-    print(f"{'The floor':<44}{floor.seconds(examples) * ours['ms']:>14.1f}\n")
-    if any(entry.get("difference", 0) > 1e-3 or entry.get("other_responses") for entry in found.values()):
-        sys.exit(f"The numbers or the responses differ: {found}")
+            print(f"      {stage:<38}{ms_each(seconds, entry):>14.1f}")
+    print(f"{'The floor':<44}{ms_each(floor.seconds(examples), ours):>14.1f}\n")
+    if any(entry.get("difference", 0) > 1e-3 or entry.get("other_responses") for entry in results.values()):
+        sys.exit(f"The numbers or the responses differ: {results}")
+
+
+def ms_each(seconds: float, entry: dict) -> float:
+    """Milliseconds for each of a contender's examples."""
+    return 1000 * seconds / entry["count"]
 
 
 def time_command(run: Path, floor: Floor) -> None:
     seconds, peak, _ = measure([sys.executable, "-m", "anchorlens", "run", "--device=cpu", f"--out={run}"])
     stages = json.loads((run / "run.json").read_text())["seconds"]
-    passes, lowest = (
-        sum(stages[stage] for stage in PASSES),
-        floor.seconds(pd.read_parquet(run / "examples.parquet")),
-    )
+    passes = sum(stages[stage] for stage in PASSES)
+    lowest = floor.seconds(pd.read_parquet(run / "examples.parquet"))
     print(f"Default command: {seconds:.1f} s and {peak:.2f} GB. Stages: {stages}")
     print(f"Its passes, without the sources: {passes:.1f} s, or {passes / lowest:.2f} times their floor")
 
@@ -75,7 +80,8 @@ def main() -> None:
     parser.add_argument("--prompt", choices=["short", "chat"], default="short")
     parser.add_argument("--questions", type=int, default=320, help="a sample of the built-in questions")
     parser.add_argument("--literal", type=int, default=5, help="how many of them (a) is timed on")
-    options, floor = parser.parse_args(), Floor()
+    options = parser.parse_args()
+    floor = Floor()
     print(f"{DEFAULT_MODEL}, float32, {torch.get_num_threads()} CPU threads, {floor.rate / 1e9:.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as scratch:
         compare(Path(scratch) / "run", floor, options)

@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,8 @@ BATCH = 32
 def anchorlens(run: Path, count: int, prompt: str) -> dict:
     from anchorlens.data.builtin import BUILTIN_SETS, builtin_rows
 
-    model, run_study = al.load_model(DEFAULT_MODEL, device="cpu"), al.run  # imported before the clock starts
+    model = al.load_model(DEFAULT_MODEL, device="cpu")
+    run_study = al.run  # imported before the clock starts
     rows = [row for name in BUILTIN_SETS for row in builtin_rows(name)]
     start = time.perf_counter()
     study = run_study(
@@ -34,13 +36,12 @@ def anchorlens(run: Path, count: int, prompt: str) -> dict:
 
 
 def literal(run: Path, count: int, prompt: str) -> dict:
-    model, study = al.load_model(DEFAULT_MODEL, device="cpu"), al.load(run)
+    model = al.load_model(DEFAULT_MODEL, device="cpu")
+    study = al.load(run)
     effects = study.effects.query("condition == 'knockout'").set_index(["id", "layer"])["p_after"]
-    examples, seconds, difference = (
-        study.examples.dropna(subset="fold").sample(count, random_state=0),
-        0.0,
-        0.0,
-    )
+    examples = study.examples.dropna(subset="fold").sample(count, random_state=0)
+    seconds = 0.0
+    difference = 0.0
     for example in examples.itertuples():
 
         def block(scores, hook, keys=example.blocked_positions):
@@ -48,7 +49,8 @@ def literal(run: Path, count: int, prompt: str) -> dict:
                 scores[:, :, key + 1 :, key] = -torch.inf
 
         for k in range(model.cfg.n_layers):
-            seen, (direction, bias) = [], study.probe(k, fold=example.fold)
+            seen = []
+            direction, bias = study.probe(k, fold=example.fold)
             edits = [(f"blocks.{layer}.attn.hook_attn_scores", block) for layer in range(k + 1)]
             edits.append((f"blocks.{k}.hook_resid_post", lambda resid, hook, seen=seen: seen.append(resid)))
             start = time.perf_counter()
@@ -67,14 +69,18 @@ def script(run: Path, count: int, prompt: str, cached: bool = False) -> dict:
 
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-    examples, clock = pd.read_parquet(run / "examples.parquet"), Progress()
+    examples = pd.read_parquet(run / "examples.parquet")
+    clock = Progress()
     if cached:
         examples = examples.sort_values("token_ids", key=lambda column: column.map(len))
-    used, rows = examples.dropna(subset="fold"), [ids.tolist() for ids in examples["token_ids"]]
+    used = examples.dropna(subset="fold")
+    rows = [ids.tolist() for ids in examples["token_ids"]]
     prefix = Prefix(model, os.path.commonprefix(rows) if cached else [])  # noqa: RUF071 - no paths
-    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-    stops, longest = [tokenizer.eos_token_id], Settings(prompt=prompt).max_new_tokens
-    stops += [token for token, text in enumerate(texts) if "\n" in text and prompt == "short"]
+    longest = Settings(prompt=prompt).max_new_tokens
+    stops = [tokenizer.eos_token_id]
+    if prompt == "short":
+        texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+        stops += [token for token, text in enumerate(texts) if "\n" in text]
     with clock.timed("answers"):
         other = sum(
             count_other_responses(model, prefix, batch, stops, longest) for batch in batches(examples)
@@ -89,7 +95,8 @@ def script(run: Path, count: int, prompt: str, cached: bool = False) -> dict:
             states[condition] = np.concatenate(
                 [read(model, prefix, batch, column) for batch in batches(used)]
             )
-    labels, folds = used["correct"].to_numpy(bool), used["fold"].to_numpy(int)
+    labels = used["correct"].to_numpy(bool)
+    folds = used["fold"].to_numpy(int)
     p = {condition: np.empty(state.shape[:2]) for condition, state in states.items()}
     with clock.timed("probes"):
         for fold, layer in np.ndindex(folds.max() + 1, p["clean"].shape[1]):
@@ -104,8 +111,10 @@ def script(run: Path, count: int, prompt: str, cached: bool = False) -> dict:
         .pivot(index="id", columns=["condition", "layer"])
         .loc[used["id"]]
     )
-    expected = {"clean": ours["p_clean"]["knockout"]} | {
-        name: ours["p_after"][name] for name in ("knockout", "random")
+    expected = {
+        "clean": ours["p_clean"]["knockout"],
+        "knockout": ours["p_after"]["knockout"],
+        "random": ours["p_after"]["random"],
     }
     difference = max(np.nanmax(np.abs(p[name] - table.to_numpy(float))) for name, table in expected.items())
     return {
@@ -146,8 +155,8 @@ def padded(rows: list, side: str) -> torch.Tensor:
 
 
 def count_other_responses(model, prefix: Prefix, batch: list, stops: list[int], longest: int) -> int:
-    own = padded([row.token_ids[len(prefix) : row.prompt_length] for row in batch], "left")
-    prompts = torch.cat([prefix.tokens.expand(len(batch), -1), own], dim=1)
+    rest = padded([row.token_ids[len(prefix) : row.prompt_length] for row in batch], "left")
+    prompts = torch.cat([prefix.tokens.expand(len(batch), -1), rest], dim=1)
     tokens = model.generate(
         prompts.clamp(min=0),
         attention_mask=prompts >= 0,
@@ -158,27 +167,32 @@ def count_other_responses(model, prefix: Prefix, batch: list, stops: list[int], 
     )
     other = 0
     for row, response in zip(batch, tokens[:, prompts.shape[1] :].tolist(), strict=True):
-        lines = (response, row.token_ids[row.prompt_length :].tolist())
-        first, second = (
-            line[: next((at for at, token in enumerate(line) if token in stops), None)] for line in lines
-        )
-        other += first != second
+        ours = row.token_ids[row.prompt_length :].tolist()
+        if before_stop(response, stops) != before_stop(ours, stops):
+            other += 1
     return other
+
+
+def before_stop(tokens: list[int], stops: list[int]) -> list[int]:
+    return list(takewhile(lambda token: token not in stops, tokens))
 
 
 def read(model, prefix: Prefix, batch: list, column: str | None) -> np.ndarray:
     """Every layer's residual stream at the probed token, with no unembedding."""
     tokens = padded([row.token_ids[: row.probe_position + 1] for row in batch], "right").clamp(min=0)
     mask = torch.full((len(batch), 1, tokens.shape[1], tokens.shape[1]), -torch.inf).triu(1)
-    for index, row in enumerate(batch):
-        for key in getattr(row, column) if column else ():
-            mask[index, 0, key + 1 :, key] = -torch.inf
-    seen, probed = [], (range(len(batch)), [row.probe_position - len(prefix) for row in batch])
+    if column:
+        for index, row in enumerate(batch):
+            for key in getattr(row, column):
+                mask[index, 0, key + 1 :, key] = -torch.inf
+    seen = []
+    probed = (range(len(batch)), [row.probe_position - len(prefix) for row in batch])
     handles = [
         layer.register_forward_hook(lambda _, __, output: seen.append(output[probed]))
         for layer in model.model.layers
     ]
-    cut, cache = len(prefix), prefix.cache(len(batch))
+    cut = len(prefix)
+    cache = prefix.cache(len(batch))
     model.model(tokens[:, cut:], attention_mask=mask[:, :, cut:], past_key_values=cache, use_cache=bool(cut))
     for handle in handles:
         handle.remove()

@@ -13,19 +13,25 @@ PASSES = ("answers", "clean", "knockout", "random")
 
 def count_work(examples: pd.DataFrame) -> dict[str, int]:
     """Tokens with one prefix count once, and blocked ones not at all. Every generated token is unembedded."""
-    nodes, keys, unembedded = {}, 0, set()
+    nodes = {}
+    keys = 0
+    unembedded = set()
 
     def walk(tokens, blocked=()) -> list[int]:
         nonlocal keys
         path = [-1]
         for position, token in enumerate(tokens):
             if position not in blocked or position == len(tokens) - 1:
-                keys += len(path) * ((key := (path[-1], token, position)) not in nodes)
-                path.append(nodes.setdefault(key, len(nodes)))
+                node = (path[-1], token, position)
+                if node not in nodes:
+                    nodes[node] = len(nodes)
+                    keys += len(path)
+                path.append(nodes[node])
         return path[1:]
 
     for row in examples.dropna(subset="prompt_length").itertuples():
-        unembedded.update(walk(row.token_ids[: len(row.token_ids) - row.truncated])[row.prompt_length - 1 :])
+        fed = row.token_ids[:-1] if row.truncated else row.token_ids  # nothing follows a cut-off response
+        unembedded.update(walk(fed)[row.prompt_length - 1 :])
         if pd.isna(row.skipped):
             for blocked in (row.blocked_positions, row.random_positions):
                 walk(row.token_ids[: row.probe_position + 1], set(blocked))

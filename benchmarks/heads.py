@@ -13,20 +13,24 @@ from tqdm import tqdm
 import anchorlens as al
 from anchorlens.pipeline.example_set import ExampleSet
 
-MODEL, SETS, LAYER, LIMIT = "HuggingFaceTB/SmolLM2-135M-Instruct", ["Countries", "Places"], 12, 64
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETS = ["Countries", "Places"]
+LAYER = 12
+LIMIT = 64
 BATCH = 8
 
 
 def timed_search(model, name: str, exact: bool) -> tuple[al.Study, al.Circuit, Counter]:
     """Seconds per example, by step. The study is new, so no step comes from the cache."""
-    study, seconds = al.run(model, name, sources=False), Counter()
+    study = al.run(model, name, sources=False)
+    seconds = Counter()
     compute = ExampleSet.compute
 
     def timed(self, step, *rest):
         start = time.perf_counter()
-        found = compute(self, step, *rest)
+        result = compute(self, step, *rest)
         seconds[step] += (time.perf_counter() - start) / LIMIT
-        return found
+        return result
 
     with patch.object(ExampleSet, "compute", timed):
         return study, study.heads(read_layer=LAYER, limit=LIMIT, exact=exact), seconds
@@ -35,11 +39,11 @@ def timed_search(model, name: str, exact: bool) -> tuple[al.Study, al.Circuit, C
 @torch.no_grad()
 def by_hooks(model, examples: pd.DataFrame) -> float:
     """Seconds per example for a user's loop: one batch, a pass for each head, and no layer past the probe's."""
-    rows = [torch.tensor(one.token_ids[: one.probe_position + 1]) for one in examples.itertuples()]
-    tokens, keys = (
-        torch.nn.utils.rnn.pad_sequence(rows, batch_first=True),
-        list(examples["blocked_positions"]),
-    )
+    rows = [
+        torch.tensor(example.token_ids[: example.probe_position + 1]) for example in examples.itertuples()
+    ]
+    tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    keys = list(examples["blocked_positions"])
     start = time.perf_counter()
     for layer, head in tqdm(list(product(range(LAYER + 1), range(model.cfg.n_heads))), leave=False):
         edits = al.hooks.knockout(keys, layers=layer, heads=head)

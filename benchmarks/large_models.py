@@ -38,7 +38,8 @@ SHAPES = {
 
 
 def random_model(shape: str, tokenizer_name: str, dtype: torch.dtype, folder: Path) -> TransformerBridge:
-    tokenizer, (kind, sizes, head_dim) = hf.AutoTokenizer.from_pretrained(tokenizer_name), SHAPES[shape]
+    tokenizer = hf.AutoTokenizer.from_pretrained(tokenizer_name)
+    kind, sizes, head_dim = SHAPES[shape]
     config = kind(**dict(zip(SIZES, sizes, strict=True)), head_dim=head_dim, vocab_size=len(tokenizer))
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -61,7 +62,8 @@ def main() -> None:
     options = parser.parse_args()
     rows = [row for name in BUILTIN_SETS for row in builtin_rows(name)]
     with tempfile.TemporaryDirectory() as scratch:
-        folder, run = Path(scratch) / "model", al.run  # imported before the clock starts
+        folder = Path(scratch) / "model"
+        run = al.run  # imported before the clock starts
         model = random_model(options.shape, options.tokenizer, getattr(torch, options.dtype), folder)
         start = time.perf_counter()
         study = run(

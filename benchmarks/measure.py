@@ -22,4 +22,5 @@ def measure(command: list) -> tuple[float, float, str]:
 
 def timed(function: Callable, *arguments: Any, **options: Any) -> tuple[Any, float]:
     start = time.perf_counter()
-    return function(*arguments, **options), time.perf_counter() - start
+    result = function(*arguments, **options)
+    return result, time.perf_counter() - start

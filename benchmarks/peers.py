@@ -21,9 +21,8 @@ EARLY = "When Paul and Anna went to the shops, Anna gave the bag to"  # leaves n
 def ours(model, corrupted: str, site: str) -> np.ndarray:
     trace = al.trace(model, CLEAN, subject="Mary", answer=" Mary", add_bos=True)
     table = trace.patch(corrupted, site=site, restore=True, against=" John", progress=False).table
-    return table.pivot(
-        index="layer", columns="head" if site == "z" else "position", values="after"
-    ).to_numpy()
+    columns = "head" if site == "z" else "position"
+    return table.pivot(index="layer", columns=columns, values="after").to_numpy()
 
 
 def by_lens(model, clean, corrupted, metric, site: str) -> np.ndarray:
@@ -33,35 +32,39 @@ def by_lens(model, clean, corrupted, metric, site: str) -> np.ndarray:
 
 def by_nnsight(model, clean, corrupted, metric, site: str) -> np.ndarray:
     """One batch for each layer, and logits at the last position only."""
-    blocks, config, found = model.transformer.h, model.config, []
-    places, kept = [block.attn.c_proj if site == "z" else block for block in blocks], []
+    blocks = model.transformer.h
+    places = [block.attn.c_proj if site == "z" else block for block in blocks]
+    kept = []
     with model.trace(clean):
         for place in places:
             kept.append(place.input[0].clone())
-    size, columns = config.n_embd // config.n_head, config.n_head if site == "z" else clean.shape[1]
+    d_head = model.config.n_embd // model.config.n_head
+    columns = model.config.n_head if site == "z" else clean.shape[1]
+    scores = []
     for place, source in zip(places, kept, strict=True):
         with model.trace(corrupted.repeat(columns, 1), logits_to_keep=1):
-            for at in range(columns):
-                cell = np.s_[:, at * size : (at + 1) * size] if site == "z" else at
-                place.input[at][cell] = source[cell]
+            for column in range(columns):
+                cell = np.s_[:, column * d_head : (column + 1) * d_head] if site == "z" else column
+                place.input[column][cell] = source[cell]
             logits = model.output.logits.save()
-        found.append([float(metric(row[None])) for row in logits])
-    return np.array(found)
+        scores.append([float(metric(row[None])) for row in logits])
+    return np.array(scores)
 
 
 def by_attribution(model, clean, corrupted, metric) -> np.ndarray:
     with torch.enable_grad():
         scores = attribution_patch(model, clean, corrupted, metric).node_scores
-    found = np.zeros((model.cfg.n_layers, model.cfg.n_heads))
+    by_head = np.zeros((model.cfg.n_layers, model.cfg.n_heads))
     for node, score in scores.items():
         if node.kind == "attn_head_out":
-            found[node.layer, node.head] += score
-    return found
+            by_head[node.layer, node.head] += score
+    return by_head
 
 
 def main() -> None:
     hooked = HookedTransformer.from_pretrained_no_processing("gpt2", device="cpu")
-    bridge, wrapped = al.load_model("gpt2", device="cpu"), TransformersModel("gpt2", dispatch=True)
+    bridge = al.load_model("gpt2", device="cpu")
+    wrapped = TransformersModel("gpt2", dispatch=True)
     right, wrong = map(hooked.to_single_token, (" Mary", " John"))
 
     def metric(logits: torch.Tensor) -> torch.Tensor:
@@ -70,11 +73,11 @@ def main() -> None:
     ours(bridge, CORRUPTED, "resid_pre")  # a first call also imports
     for prompt, site in ((CORRUPTED, "resid_pre"), (EARLY, "resid_pre"), (CORRUPTED, "z"), (EARLY, "z")):
         pair = hooked.to_tokens(CLEAN), hooked.to_tokens(prompt)
-        found, seconds = timed(ours, bridge, prompt, site)
+        our_map, seconds = timed(ours, bridge, prompt, site)
         print(f"{site}, “{prompt}”: anchorlens {seconds:.1f} s")
         for name, peer, model in (("TransformerLens", by_lens, hooked), ("nnsight", by_nnsight, wrapped)):
             expected, theirs = timed(peer, model, *pair, metric, site)
-            error = np.abs(found - expected[:, -found.shape[1] :]).max()
+            error = np.abs(our_map - expected[:, -our_map.shape[1] :]).max()
             assert error < 1e-3, error
             print(
                 f"    {name} {theirs:.1f} s, {theirs / seconds:.1f} times as long. Largest difference {error:.0e}"
@@ -84,7 +87,7 @@ def main() -> None:
             estimate, theirs = timed(by_attribution, bridge, *pair, metric)
             bridge.set_use_attn_result(False)
             print(
-                f"    Attribution {theirs:.1f} s, r = {np.corrcoef(estimate.ravel(), found.ravel())[0, 1]:.2f}"
+                f"    Attribution {theirs:.1f} s, r = {np.corrcoef(estimate.ravel(), our_map.ravel())[0, 1]:.2f}"
             )
 
 

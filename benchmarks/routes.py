@@ -33,8 +33,10 @@ def coin(question: str, response: str, answers: list[str]) -> bool:
 
 def passages() -> None:
     """Each row has a passage of its own, made of shuffled facts."""
-    model, plain = al.load_model(device="cpu"), AutoModel.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    rng, facts = random.Random(0), [f"{row['question']} {row['answers'][0]}." for row in ROWS]
+    model = al.load_model(device="cpu")
+    plain = AutoModel.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    rng = random.Random(0)
+    facts = [f"{row['question']} {row['answers'][0]}." for row in ROWS]
     for length, count in ((720, 40), (4000, 3)):
         texts = [model.tokenizer.encode(" ".join(rng.sample(facts, 500)))[:length] for _ in range(count)]
         rows = [
@@ -43,36 +45,42 @@ def passages() -> None:
         ]
         study, whole = timed(al.run, model, rows, grader=coin)
         sample = study.examples["token_ids"][:6]
-        one = np.median([timed(plain, torch.tensor([list(ids)]), use_cache=False)[1] for ids in sample])
+        plain_pass = np.median(
+            [timed(plain, torch.tensor([list(ids)]), use_cache=False)[1] for ids in sample]
+        )
         print(
-            f"{count} passages of {length} tokens, in plain passes of {one:.2f} s: {passes(study) / count / one:.2f}, "
-            f"and the whole run {whole / count / one:.2f}. {study.examples['skipped'].notna().sum()} have no answer"
+            f"{count} passages of {length} tokens, in plain passes of {plain_pass:.2f} s: "
+            f"{passes(study) / count / plain_pass:.2f}, and the whole run {whole / count / plain_pass:.2f}. "
+            f"{study.examples['skipped'].notna().sum()} have no answer"
         )
 
 
 def patch() -> None:
-    model, limit = al.load_model(device="cpu"), 128
+    model = al.load_model(device="cpu")
+    limit = 128
     for name in ("Places", "Culture"):
         study = al.run(model, name, sources=False)
-        own = passes(study) / len(study.examples)
+        per_example = passes(study) / len(study.examples)
         _, seconds = timed(study.patch, span="question", site="attn_out", limit=limit)
         print(
-            f"patch on {name}: {seconds / limit / own:.2f} times the study's {1000 * own:.0f} ms an example"
+            f"patch on {name}: {seconds / limit / per_example:.2f} times the study's "
+            f"{1000 * per_example:.0f} ms an example"
         )
 
 
 def by_hooks(model, examples: list, where: dict) -> torch.Tensor:
     """A user's loop: padded batches of 32 whole rows, with no unembedding. It gives the last layer."""
-    found = []
+    activations = []
     for first in range(0, len(examples), 32):
-        batch, store = examples[first : first + 32], {}
-        rows = [torch.tensor(one.token_ids[: one.probe_position + 1]) for one in batch]
-        edits = al.hooks.knockout([list(one.blocked_positions) for one in batch], **where)
-        edits += al.hooks.capture(store, positions=[[one.probe_position] for one in batch])
+        batch = examples[first : first + 32]
+        store = {}
+        rows = [torch.tensor(example.token_ids[: example.probe_position + 1]) for example in batch]
+        edits = al.hooks.knockout([list(example.blocked_positions) for example in batch], **where)
+        edits += al.hooks.capture(store, positions=[[example.probe_position] for example in batch])
         tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
         model.run_with_hooks(tokens, fwd_hooks=edits, stop_at_layer=model.cfg.n_layers)
-        found.append(store[model.cfg.n_layers - 1][:, 0])
-    return torch.cat(found)
+        activations.append(store[model.cfg.n_layers - 1][:, 0])
+    return torch.cat(activations)
 
 
 def intervene() -> None:
@@ -82,8 +90,8 @@ def intervene() -> None:
     for name, where in {"layers": {"layers": range(6, 12)}, "heads": {"heads": [2, 4]}}.items():
         _, ours = timed(study.intervene, al.Knockout("question", **where), name=name)
         expected, theirs = timed(by_hooks, model, examples, where)
-        found = torch.as_tensor(study.activations(model.cfg.n_layers - 1, condition=name))
-        assert ((found - expected).norm(dim=1) < 1e-4 * expected.norm(dim=1)).all()
+        actual = torch.as_tensor(study.activations(model.cfg.n_layers - 1, condition=name))
+        assert ((actual - expected).norm(dim=1) < 1e-4 * expected.norm(dim=1)).all()
         print(f"intervene in some {name}: {theirs / ours:.2f} times as fast as padded rows ({theirs:.1f} s)")
 
 

@@ -12,24 +12,15 @@ from anchorlens.data import read_questions
 
 
 def main(data: str) -> None:
-    total, found = len(read_questions(data).questions), []
+    total = len(read_questions(data).questions)
+    measured = []
     for limit in (round(total / 10), total):
         with tempfile.TemporaryDirectory() as out:
-            seconds, peak, output = measure(
-                [
-                    sys.executable,
-                    "-m",
-                    "anchorlens",
-                    "run",
-                    "--no-sources",
-                    f"--data={data}",
-                    f"--limit={limit}",
-                    f"--out={out}",
-                ]
-            )
-        found.append((seconds, peak))
+            options = ["--no-sources", f"--data={data}", f"--limit={limit}", f"--out={out}"]
+            seconds, peak, output = measure([sys.executable, "-m", "anchorlens", "run", *options])
+        measured.append((seconds, peak))
         print(f"{output}{limit:,} rows: {seconds:.0f} s, {peak:.2f} GB", flush=True)
-    (few_seconds, few_peak), (seconds, peak) = found
+    (few_seconds, few_peak), (seconds, peak) = measured
     print(
         f"All rows take {seconds / few_seconds:.1f} times as long, and {peak / few_peak:.2f} times the memory."
     )
