@@ -22,12 +22,11 @@ def builtin_rows(name: str) -> list[dict[str, Any]]:
     """
     check_choice("The built-in set", name, BUILTIN_SETS)
     folder = files("anchorlens.data") / "facts" / name.lower()
-    return [
-        row
-        for file in sorted(folder.iterdir(), key=lambda file: file.name)
-        if file.name.endswith(".tsv")
-        for row in _relation_rows(file.name.removesuffix(".tsv"), file.read_text(encoding="utf-8"))
-    ]
+    rows: list[dict[str, Any]] = []
+    for file in sorted(folder.iterdir(), key=lambda file: file.name):
+        if file.name.endswith(".tsv"):
+            rows += _relation_rows(file.name.removesuffix(".tsv"), file.read_text(encoding="utf-8"))
+    return rows
 
 
 def _relation_rows(relation: str, text: str) -> Iterator[dict[str, Any]]:

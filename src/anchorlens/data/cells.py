@@ -1,4 +1,4 @@
-"""One cell's value to the type of its field."""
+"""Convert one cell's value to the type of its field."""
 
 import ast
 import datetime
@@ -38,6 +38,7 @@ VERDICTS = {
 }
 # These mean "no value" only where a number or a verdict is expected. Elsewhere they are text.
 _NO_VALUE = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "\\n", "-", "–", "—"}
+# The keys under which a passage object may hold its text.
 _BODIES = ("text", "sentences", "paragraph_text", "page_content", "content", "contents")
 _QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|“[^”]*+”|‘[^’]*+’""")
 _STARTS_AS_LIST = re.compile(
@@ -65,9 +66,8 @@ def exact_text(value: Any) -> str:
             raise UnusableCell("text that is not valid Unicode")
         return value
     if isinstance(value, list) and value and all(isinstance(part, dict) and "type" in part for part in value):
-        return "\n".join(
-            exact_text(part.get("text")) for part in value if "text" in part
-        )  # a message's parts
+        # The parts of a chat message.
+        return "\n".join(exact_text(part.get("text")) for part in value if "text" in part)
     if isinstance(value, float):
         # A column of years with a gap in it arrives as floats.
         return str(int(value)) if value.is_integer() else f"{value:.15g}"
@@ -92,13 +92,14 @@ def unguarded(value: Any) -> Any:
 
 def label(value: Any) -> str | None:
     """An id or a relation, which may be any single value."""
-    written = text(value) if value is None or isinstance(value, str | float | list | dict) else str(value)
+    reads_as_text = value is None or isinstance(value, str | float | list | dict)
+    written = text(value) if reads_as_text else str(value)
     # pandas writes a column of whole numbers with a gap in it as 7.0.
     return written and re.sub(r"^(\d+)\.0$", r"\1", written)
 
 
 def passage(value: Any) -> str | None:
-    """From text, a list of passages, or those with titles, as retrievers and HotpotQA write them."""
+    """A context from text or a list of passages. Each may have a title, as retrievers and HotpotQA write them."""
     if not isinstance(value, str):
         return _passages(value)
     with suppress(DataError):  # "[1] Smith", or a table of records, is text
@@ -115,12 +116,11 @@ def _passages(value: Any) -> str | None:
         return "\n\n".join(filter(None, map(_passages, value))) or None
     if not isinstance(value, dict):
         return text(value)
-    title, body = (
-        native(value.get("title")),
-        next((native(value[key]) for key in _BODIES if key in value), value),
-    )
+    title = native(value.get("title"))
+    body = next((native(value[key]) for key in _BODIES if key in value), value)
     if isinstance(title, list) and isinstance(body, list):
-        return _passages([{"title": one, "text": own} for one, own in zip(title, body, strict=False)])
+        pairs = zip(title, body, strict=False)
+        return _passages([{"title": heading, "text": paragraph} for heading, paragraph in pairs])
     joined = "".join(map(exact_text, body)) if isinstance(body, list) else body
     return ": ".join(filter(None, [text(title), text(joined)])) or None
 
@@ -162,11 +162,14 @@ def number(value: Any, *, decimal_mark: str) -> float | None:
         return None
     written = str(value).strip()
     if isinstance(value, str):
-        grouping = rf"[{',' if decimal_mark == '.' else '.'}\s'’]"
+        thousands_mark = "," if decimal_mark == "." else "."
+        grouping = rf"[{thousands_mark}\s'’]"
         if re.fullmatch(rf"[1-9]\d{{0,2}}({grouping}\d{{3}})+(\{decimal_mark}\d+)?", written):
             written = re.sub(grouping, "", written)
         elif decimal_mark == ",":
-            written = written.replace(".", "?")
+            written = written.replace(
+                ".", "?"
+            )  # so that it is refused below, and not read as a decimal point
         written = written.replace(decimal_mark, ".")
     if not re.fullmatch(r"\+?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?", written) or math.isinf(float(written)):
         raise DataError(f"expected a number from 0 up, such as 1234.5, not {shown(value)}.")
@@ -204,8 +207,9 @@ def _answers_in(value: Any) -> list[str]:
                 f"an answer object needs 'value', 'text' or 'aliases', but has {shown(list(parts))}."
             )
     if isinstance(value, list | tuple):
-        return [answer for item in value for answer in _answers_in(item)]
-    return [answer] if (answer := text(value)) else []
+        return [answer for part in value for answer in _answers_in(part)]
+    answer = text(value)
+    return [answer] if answer else []
 
 
 def _parse_list(written: str) -> Any:
@@ -228,7 +232,7 @@ def _parse_python_list(written: str) -> Any:
         # NumPy writes ['a' 'b'] with no commas, which Python would join into 'ab'.
         if re.fullmatch(rf"\[(?:[\s,;]|{_QUOTED.pattern})*+\]", written):
             return [
-                ast.literal_eval(item) if item[0] in "'\"" else item[1:-1]
-                for item in _QUOTED.findall(written)
+                ast.literal_eval(quoted) if quoted[0] in "'\"" else quoted[1:-1]
+                for quoted in _QUOTED.findall(written)
             ]
         return ast.literal_eval(written)

@@ -10,24 +10,28 @@ from typing import Any
 
 from anchorlens.core.errors import DataError
 from anchorlens.data import cells
-from anchorlens.data.columns import Columns, Found
+from anchorlens.data.columns import Columns, FieldColumns
 from anchorlens.data.question import Question
 from anchorlens.data.table import plain, shown
 
-Unread = Mapping[str, Sequence[Any]]  # each column's values, one per question
+Unread = Mapping[str, Sequence[Any]]  # a column that no field reads -> its value for each question
 
 _LONGEST_GOLD = 20  # words
 _LABEL_NAME = re.compile(r"(?i)label|correct|hallucinat|judge|grade|verdict|score|match|human|\bacc")
 
 
-def about_columns(found: Found, unread: list[str]) -> list[str]:
+def about_columns(field_columns: FieldColumns, unread: list[str]) -> list[str]:
     renamed = [
         f"{shown(names[0])} as {field.split()[0]}"
-        for field, names in found.items()
+        for field, names in field_columns.items()
         if plain(names[0]).removesuffix("s") != plain(field).removesuffix("s")
     ]
-    notes = [f"Columns read: {', '.join(renamed)}."] if renamed else []
-    return notes + ([f"Columns not read: {shown(unread)}. They stay in the examples."] if unread else [])
+    notes = []
+    if renamed:
+        notes.append(f"Columns read: {', '.join(renamed)}.")
+    if unread:
+        notes.append(f"Columns not read: {shown(unread)}. They stay in the examples.")
+    return notes
 
 
 def about_rows(questions: list[Question], places: list[str]) -> list[str]:
@@ -46,20 +50,18 @@ def about_rows(questions: list[Question], places: list[str]) -> list[str]:
             "'correct' is given without 'response', so your labels will be put on newly generated answers. "
             "If a column holds the answers that you labelled, pass columns={'response': 'that column'}."
         )
-    if (
-        0
-        < (labels := sum(row.correct is not None for row in questions))
-        < len(questions) - sum(map(len, skipped.values()))
-    ):
+    labels = sum(row.correct is not None for row in questions)
+    usable = len(questions) - sum(map(len, skipped.values()))
+    if 0 < labels < usable:
         notes.append(f"Only {labels:,} of {len(questions):,} rows bring a label. The others are graded here.")
     relations = defaultdict(set)
     for relation in {row.relation for row in questions if row.relation}:
         relations[plain(unicodedata.normalize("NFKC", relation))].add(relation)
-    if alike := sorted(sorted(spellings) for spellings in relations.values() if len(spellings) > 1):
+    alike = sorted(sorted(spellings) for spellings in relations.values() if len(spellings) > 1)
+    if alike:
         notes.append(f"These relations are spelt differently, so they count as different: {shown(alike)}.")
-    if broken := [
-        row.context for row in questions if re.fullmatch(r"""(?s)\[["'].*["']\]""", row.context or "")
-    ]:
+    broken = [row.context for row in questions if re.fullmatch(r"""(?s)\[["'].*["']\]""", row.context or "")]
+    if broken:
         notes.append(
             f"Contexts such as {shown(broken[0])} are no valid lists, and are read as text: {len(broken):,}."
         )
@@ -69,6 +71,7 @@ def about_rows(questions: list[Question], places: list[str]) -> list[str]:
 
 
 def doubts(questions: list[Question], unread: Unread, columns: Columns) -> Iterator[str]:
+    """Notes on rows that could be read, but whose labels would mislead."""
     used = [row for row in questions if row.answers and not row.skipped]
     graded = [row for row in used if row.correct is None and not row.choices]
     long = [row for row in graded if min(len(gold.split()) for gold in row.answers) > _LONGEST_GOLD]
@@ -79,50 +82,59 @@ def doubts(questions: list[Question], unread: Unread, columns: Columns) -> Itera
             "column or your own grader."
         )
     yield from _conflicts(questions, unread, may_refuse=bool(graded) and "context" not in columns)
-    for name, values in unread.items() if all(row.correct is None for row in questions) else ():
+    if all(row.correct is None for row in questions):
+        yield from _unread_labels(questions, unread)
+    right_indices = [[text in row.answers for text in row.choices].index(True) for row in used if row.choices]
+    if len(right_indices) >= 10 and len(set(right_indices)) == 1:
+        yield "The right choice always has the same letter, which gives the label away. Shuffle the choices."
+
+
+def _unread_labels(questions: list[Question], unread: Unread) -> Iterator[str]:
+    for name, values in unread.items():
         words = {str(value).strip().casefold() for value in values if cells.has_value(value)}
-        is_named = _LABEL_NAME.search(name) or (len(words) > 1 and questions[0].has_response)
-        if words and words <= cells.VERDICTS.keys() and is_named:
-            right, wrong = (
-                {"correct": name},
-                {"correct": f"opposite({name if name.isidentifier() else json.dumps(name)})"},
-            )
+        may_be_label = _LABEL_NAME.search(name) or (len(words) > 1 and questions[0].has_response)
+        if words and words <= cells.VERDICTS.keys() and may_be_label:
+            path = name if name.isidentifier() else json.dumps(name)
+            right = {"correct": name}
+            wrong = {"correct": f"opposite({path})"}
             yield (
                 f"{shown(name)} looks like a label, but is not read. If true or 1 marks a right response, pass "
                 f"columns={right}. If it marks a wrong one, pass columns={wrong}."
             )
-    places = [tuple(text in row.answers for text in row.choices).index(True) for row in used if row.choices]
-    if len(places) >= 10 and len(set(places)) == 1:
-        yield "The right choice always has the same letter, which gives the label away. Shuffle the choices."
 
 
 def _conflicts(questions: list[Question], unread: Unread, *, may_refuse: bool) -> Iterator[str]:
-    if not (rows := _in_conflict(questions, [None] * len(questions))):
+    """A note if equal questions have different gold answers. An error if they lack a context that the file has."""
+    rows = _in_conflict(questions, [None] * len(questions))
+    if not rows:
         return
-    found = (
+    problem = (
         f"rows with the same question have different gold answers: {len(rows):,} of {len(questions):,}, "
         f"such as {shown(rows[0].question)}."
     )
     spaces = {name: fmean(str(value).count(" ") for value in values) for name, values in unread.items()}
-    sentences = sorted((name for name in unread if spaces[name] >= 4), key=spaces.__getitem__, reverse=True)
-    for name in sentences if may_refuse and 2 * len(rows) > len(questions) else ():
-        if 4 * len(_in_conflict(questions, unread[name])) < len(rows):
-            raise DataError(
-                f"{found} The column {shown(name)} tells them apart, and the model would not see it. To show it, "
-                f"pass columns={ {'context': name} }. To go on without it, pass columns={ {'context': None} }."
-            )
-    yield f"Some {found} The model cannot tell them apart."
+    prose_columns = [name for name in unread if spaces[name] >= 4]
+    prose_columns.sort(key=spaces.__getitem__, reverse=True)
+    if may_refuse and 2 * len(rows) > len(questions):
+        for name in prose_columns:
+            if 4 * len(_in_conflict(questions, unread[name])) < len(rows):
+                raise DataError(
+                    f"{problem} The column {shown(name)} tells them apart, and the model would not see it. "
+                    f"To show it, pass columns={ {'context': name} }. "
+                    f"To go on without it, pass columns={ {'context': None} }."
+                )
+    yield f"Some {problem} The model cannot tell them apart."
 
 
-def _in_conflict(questions: list[Question], extra: Sequence[Any]) -> list[Question]:
-    """The rows that look alike, even with `extra` shown, and have no gold answer in common."""
+def _in_conflict(questions: list[Question], extra_column: Sequence[Any]) -> list[Question]:
+    """The rows that look alike, even with `extra_column` shown, and have no gold answer in common."""
     alike = defaultdict(list)
-    for row, more in zip(questions, extra, strict=True):
+    for row, extra_cell in zip(questions, extra_column, strict=True):
         if row.answers and not row.skipped:
-            alike[row.question, row.context, row.choices, str(more)].append(row)
-    return [
-        row
-        for rows in alike.values()
-        if not set.intersection(*({gold.casefold() for gold in one.answers} for one in rows))
-        for row in rows
-    ]
+            alike[row.question, row.context, row.choices, str(extra_cell)].append(row)
+    conflicting = []
+    for rows in alike.values():
+        gold_sets = [{gold.casefold() for gold in row.answers} for row in rows]
+        if not set.intersection(*gold_sets):
+            conflicting += rows
+    return conflicting

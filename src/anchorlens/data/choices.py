@@ -16,75 +16,90 @@ from anchorlens.data.table import plain
 Labelled = dict[str, str]  # a choice's own label, or else its letter -> its text
 Readings = dict[str, Callable[[Labelled], Sequence[str]]]
 
-# The names that each reading gives to a row's choices.
+# A reading is a way in which a file may refer to choices. Each gives the names of a row's choices, in order.
 _READINGS: Readings = {
     "text": lambda choices: [text.casefold() for text in choices.values()],
     "letter": lambda choices: [label.casefold() for label in choices],
     "place": lambda choices: list(ascii_lowercase[: len(choices)]),
-    "index from 0": lambda choices: [str(at) for at in range(len(choices))],
-    "index from 1": lambda choices: [str(at + 1) for at in range(len(choices))],
+    "index from 0": lambda choices: [str(index) for index in range(len(choices))],
+    "index from 1": lambda choices: [str(index + 1) for index in range(len(choices))],
 }
 _INDICES = ("index from 0", "index from 1")
 _NUMBER = re.compile(r"(?i)\d|\b(zero|one|two|three|four|five|six|seven|eight|nine|ten)\b")
 
 
 def labelled(value: Any) -> Labelled:
-    """From a list of texts or of {label, text}, the hub's two parallel lists, {"A": text}, or "a|b"."""
+    """A row's choices, from a list of texts or of {label, text}, two parallel lists, {"A": text}, or "a|b"."""
     value = cells.unpacked(value)
     if isinstance(value, dict) and "text" in value:
         texts = cells.native(value["text"])
-        value = dict(zip(cells.native(value.get("label", ascii_lowercase)), texts, strict=False))
+        labels = cells.native(value.get("label", ascii_lowercase))
+        value = dict(zip(labels, texts, strict=False))
     elif not isinstance(value, dict):
-        items = value if isinstance(value, list | tuple) else cells.exact_text(value).split("|")
-        if len(items) > len(ascii_lowercase):
+        listed = value if isinstance(value, list | tuple) else cells.exact_text(value).split("|")
+        if len(listed) > len(ascii_lowercase):
             raise DataError(
-                f"there are {len(items)} choices, and only {len(ascii_lowercase)} letters for them."
+                f"there are {len(listed)} choices, and only {len(ascii_lowercase)} letters for them."
             )
-        objects = [item if isinstance(item, dict) else {"text": item} for item in items]
+        objects = [choice if isinstance(choice, dict) else {"text": choice} for choice in listed]
         pairs = zip(ascii_lowercase, objects, strict=False)
-        value = {item.get("label", letter): item.get("text", item) for letter, item in pairs}
+        value = {choice.get("label", letter): choice.get("text", choice) for letter, choice in pairs}
     if any(len(str(label)) > 2 for label in value):  # a column of other options, such as a temperature
         return {}
     texts = {str(label): cells.text(text) or "" for label, text in value.items()}
-    while texts and not texts[last := next(reversed(texts))]:
-        del texts[last]
+    # A row with fewer choices than the others ends in empty ones.
+    while texts and not next(reversed(texts.values())):
+        texts.popitem()
     return texts if len(texts) > 1 else {}
 
 
 def are_choices(questions: list[Question], choices: list[Labelled], *, bare: bool) -> bool:
-    """Whether the gold answers bear out a guess from a column's name. `bare` columns, A and B, can be anything."""
-    golds = [(row.answers, own) for row, own in zip(questions, choices, strict=True) if own and row.answers]
-    readings = ("letter", *["text"] * (max(map(len, choices)) > 2)) if bare else _READINGS
-    fitting = sum(
-        any(_read(name, gold, own) for name in readings for gold in answers) for answers, own in golds
-    )
-    return fitting >= 0.9 * max(len(golds), 1) if bare else 2 * fitting >= len(golds)
+    """Whether the gold answers fit a column that only its name suggests as the choices.
+
+    `bare` columns, named A, B and so on, can hold anything, so nearly all rows must fit.
+    """
+    if not bare:
+        readings = list(_READINGS)
+    elif max(map(len, choices)) > 2:
+        readings = ["letter", "text"]
+    else:
+        readings = ["letter"]
+    fits = []
+    for row, row_choices in zip(questions, choices, strict=True):
+        if row_choices and row.answers:
+            fits.append(
+                any(_read(reading, gold, row_choices) for reading in readings for gold in row.answers)
+            )
+    if bare:
+        return sum(fits) >= 0.9 * max(len(fits), 1)
+    return 2 * sum(fits) >= len(fits)
 
 
 def with_choices(
     questions: list[Question], choices: list[Labelled], gold_column: str, notes: list[str], *, are_texts: bool
 ) -> list[Question]:
     """One reading is chosen for the whole column, since "2" may be an index in one row and a choice in the next."""
-    golds = [(gold, own) for row, own in zip(questions, choices, strict=True) if own for gold in row.answers]
+    pairs = list(zip(questions, choices, strict=True))
+    golds = [(gold, row_choices) for row, row_choices in pairs if row_choices for gold in row.answers]
     best = "text" if are_texts else _best_reading(golds, plain(gold_column), notes)
-    read = [
-        _with_gold(row, own, best, notes) if own else row for row, own in zip(questions, choices, strict=True)
+    resolved = [
+        _with_gold(row, row_choices, best, notes) if row_choices else row for row, row_choices in pairs
     ]
-    return read if are_texts else _with_responses(read, choices, best, notes)
+    return resolved if are_texts else _with_responses(resolved, choices, best, notes)
 
 
 def _with_gold(row: Question, choices: Labelled, best: str, notes: list[str]) -> Question:
-    """A row that the column's reading does not fit may be written another way."""
-    others = [] if best in _INDICES or _has_numbers(choices) else [_INDICES[0]]
-    found = []
+    """The row with its gold answers as the choices' text. If the `best` reading does not fit, the others are tried."""
+    last_resort = [] if best in _INDICES or _has_numbers(choices) else [_INDICES[0]]
+    readings = [best, "text", "letter", "place", *last_resort]
+    texts = []
     for gold in row.answers:
-        name = next(
-            (name for name in (best, "text", "letter", "place", *others) if _read(name, gold, choices)), None
-        )
-        found.append(name and _read(name, gold, choices))
-        notes += [f"Gold answers that are a bare number were read as an {name}."] * (name in others)
-    reason = "the gold answer is none of the choices" if found and not any(found) else None
-    answers = tuple(dict.fromkeys(text or gold for text, gold in zip(found, row.answers, strict=True)))
+        reading = _first_fitting(readings, gold, choices)
+        texts.append(_read(reading, gold, choices) if reading else None)
+        if reading in last_resort:
+            notes.append(f"Gold answers that are a bare number were read as an {reading}.")
+    reason = "the gold answer is none of the choices" if texts and not any(texts) else None
+    answers = tuple(dict.fromkeys(text or gold for text, gold in zip(texts, row.answers, strict=True)))
     return replace(row, answers=answers, choices=tuple(choices.values()), skipped=row.skipped or reason)
 
 
@@ -93,27 +108,43 @@ def _with_responses(
 ) -> list[Question]:
     """The model sees the letters A, B, C. A response that names its choice another way becomes that choice's text."""
     given = {
-        at: (row.response, choices[at])
-        for at, row in enumerate(questions)
-        if row.response and choices[at] and not (row.token_ids or row.response_ids or row.answer_span)
+        index: (row.response, choices[index])
+        for index, row in enumerate(questions)
+        if row.response and choices[index] and not (row.token_ids or row.response_ids or row.answer_span)
     }
-    fits = {name: all(_read(name, *pair) for pair in given.values()) for name in ("text", *_INDICES)}
-    index = best if best in _INDICES else _INDICES[fits[_INDICES[1]] and not fits[_INDICES[0]]]
-    if given and fits["text"] and fits[index]:
-        notes.append("Every response could be a choice's text or its index. They were read as text.")
-    read, changed = list(questions), Counter[str]()
-    for at, (response, own) in given.items() if not fits["text"] else ():
-        readings = ["letter"] * (list(_READINGS["letter"](own)) != list(_READINGS["place"](own)))
+    fits_all = {}
+    for name in ("text", *_INDICES):
+        fits_all[name] = all(_read(name, response, row_choices) for response, row_choices in given.values())
+    if best in _INDICES:
+        index_reading = best
+    elif fits_all["index from 1"] and not fits_all["index from 0"]:
+        index_reading = "index from 1"
+    else:
+        index_reading = "index from 0"
+    resolved = list(questions)
+    if fits_all["text"]:
+        if given and fits_all[index_reading]:
+            notes.append("Every response could be a choice's text or its index. They were read as text.")
+        return resolved
+    replaced = Counter[str]()
+    for index, (response, row_choices) in given.items():
+        readings = []
+        if _READINGS["letter"](row_choices) != _READINGS["place"](row_choices):
+            readings.append("letter")
         # Among numbers, a response of 3 may just be a wrong answer.
-        readings += [index] * (fits[index] or not _has_numbers(own))
-        if name := next((name for name in readings if _read(name, response, own)), None):
-            read[at] = replace(read[at], response=_read(name, response, own))
-            changed["the file's own label" if name == "letter" else f"an {name}"] += 1
-    notes += [
-        f"Responses that are {kind} were replaced by their choice's text: {n:,}."
-        for kind, n in changed.items()
-    ]
-    return read
+        if fits_all[index_reading] or not _has_numbers(row_choices):
+            readings.append(index_reading)
+        if reading := _first_fitting(readings, response, row_choices):
+            resolved[index] = replace(resolved[index], response=_read(reading, response, row_choices))
+            kind = "the file's own label" if reading == "letter" else f"an {reading}"
+            replaced[kind] += 1
+    for kind, count in replaced.items():
+        notes.append(f"Responses that are {kind} were replaced by their choice's text: {count:,}.")
+    return resolved
+
+
+def _first_fitting(readings: list[str], name: str, choices: Labelled) -> str | None:
+    return next((reading for reading in readings if _read(reading, name, choices)), None)
 
 
 def _has_numbers(choices: Labelled) -> bool:
@@ -121,6 +152,7 @@ def _has_numbers(choices: Labelled) -> bool:
 
 
 def _read(reading: str, name: str, choices: Labelled) -> str | None:
+    """The text of the choice that `name` refers to under this reading."""
     if reading == "text" and name in choices.values():  # "Co" and "CO" may both be there
         return name
     name = name.strip().casefold()
@@ -128,16 +160,19 @@ def _read(reading: str, name: str, choices: Labelled) -> str | None:
         name = re.sub(r"^\(|[.)]$", "", name)
         with suppress(ValueError):
             name = f"{float(name):g}"
-    return dict(zip(_READINGS[reading](choices), choices.values(), strict=False)).get(name)
+    text_by_name = dict(zip(_READINGS[reading](choices), choices.values(), strict=False))
+    return text_by_name.get(name)
 
 
 def _best_reading(golds: list[tuple[str, Labelled]], column: str, notes: list[str]) -> str:
-    read = {name: [_read(name, *pair) for pair in golds] for name in _READINGS}
-    counts = {name: sum(map(bool, texts)) for name, texts in read.items()}
+    """The reading that fits the most gold answers. The column's name may settle a tie."""
+    texts = {name: [_read(name, gold, choices) for gold, choices in golds] for name in _READINGS}
+    counts = {name: sum(map(bool, texts[name])) for name in _READINGS}
     tied = [name for name in _READINGS if counts[name] == max(counts.values())]
     if re.search("index|idx|key", column) and tied != ["text"]:
         tied = [name for name in tied if name != "text"]
-    best, *rivals = [name for name in tied if name == tied[0] or read[name] != read[tied[0]]]
+    best = tied[0]
+    rivals = [name for name in tied if texts[name] != texts[best]]
     if best == "text" and rivals and "text" not in column:
         raise DataError(
             f"every gold answer could be a choice's text or its {rivals[0]}, such as {golds[0][0]!r}. "
@@ -145,5 +180,7 @@ def _best_reading(golds: list[tuple[str, Labelled]], column: str, notes: list[st
         )
     if best in _INDICES:
         doubt = " None is 0: if yours count from 1, write letters instead." if rivals else ""
-        notes.append(f"Each gold answer was read as an {best}, so {golds[0][0]} is {read[best][0]!r}.{doubt}")
+        notes.append(
+            f"Each gold answer was read as an {best}, so {golds[0][0]} is {texts[best][0]!r}.{doubt}"
+        )
     return best

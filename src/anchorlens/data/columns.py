@@ -10,7 +10,8 @@ from anchorlens.data.paths import fields_of, follow, leaves
 from anchorlens.data.table import Table, plain, shown
 
 Columns = Mapping[str, str | None]  # our field -> their column, or a path; None leaves the field unread
-Found = dict[str, list[str]]  # our field -> the spellings of its column. "answers 2" is one more of "answers"
+# Our field -> the spellings of its column. A further column of answers has the field "answers <its name>".
+FieldColumns = dict[str, list[str]]
 
 ROWS = "rows"  # in `columns`, the path to a nested list of rows
 # In order of preference. "label" is left out: in many files 1 marks a hallucination.
@@ -55,40 +56,50 @@ def check_columns(columns: Columns) -> None:
 
 def header_score(cells: Iterable[object], columns: Columns) -> int:
     """How many cells of a row name a column that we know; 0 unless one names the question, or starts its path."""
-    names, given = (
-        {plain(cell) for cell in cells if isinstance(cell, str)},
-        str(columns.get("question") or ""),
-    )
-    question = [plain(given), plain(re.split(r"[.\[]", given)[0])] if given else _PLAIN_NAMES["question"]
-    if names.isdisjoint(question):
+    names = {plain(cell) for cell in cells if isinstance(cell, str)}
+    question_path = str(columns.get("question") or "")
+    if question_path:
+        first_step = re.split(r"[.\[]", question_path)[0]
+        question_names = [plain(question_path), plain(first_step)]
+    else:
+        question_names = _PLAIN_NAMES["question"]
+    if names.isdisjoint(question_names):
         return 0
-    return len(names & {*_KNOWN, *question, *(plain(column) for column in columns.values() if column)})
+    mapped_names = [plain(column) for column in columns.values() if column]
+    return len(names & {*_KNOWN, *question_names, *mapped_names})
 
 
 def missing_column(field: str, table: Table, columns: Columns) -> DataError:
-    """With a mapping that would work: the likeliest question, and the likeliest answer beside it."""
+    """The error suggests a mapping that would work: the likeliest question, and the likeliest answer beside it."""
     if columns.get(field):
         return DataError(f"there is no column {shown(columns[field])}. The columns are {fields_of(table)}.")
     texts = {path: str(value).strip() for path, value in leaves(table.rows[0]) if value is not None}
-    mapping, inside, guessed = dict(columns), "", []
+    mapping = dict(columns)
+    guessed_texts = []
     if field == "question":
-        asks = max(texts, key=lambda at: (texts[at].endswith("?"), len(texts[at][:200])), default="NAME")
-        rows, mark, mapping[field] = asks.rpartition("[].")
-        mapping |= {ROWS: f"{table.inside}{rows}[]"} if rows else {}
-        inside, guessed = rows + mark, [texts.pop(asks, "")]
-    texts = {at.removeprefix(inside): text for at, text in texts.items() if at.startswith(inside)}
-    if "answers" not in columns and not any(
-        plain(at.split("[")[0]) in _PLAIN_NAMES["answers"] for at in texts
-    ):
-        others = [at for at in reversed(texts) if not header_score([at], columns)]
-        mapping["answers"] = gold = max(
-            others, key=lambda at: _answer_likeness(at, texts[at]), default="NAME"
-        )
-        guessed.append(texts.get(gold, ""))
+        question_path = max(texts, key=lambda path: _question_likeness(texts[path]), default="NAME")
+        rows_path, separator, column = question_path.rpartition("[].")
+        mapping["question"] = column
+        if rows_path:
+            mapping[ROWS] = f"{table.inside}{rows_path}[]"
+        guessed_texts.append(texts.pop(question_path, ""))
+        # The answer is looked for in the same nested rows as the question.
+        prefix = rows_path + separator
+        texts = {path.removeprefix(prefix): text for path, text in texts.items() if path.startswith(prefix)}
+    has_answers = any(plain(path.split("[")[0]) in _PLAIN_NAMES["answers"] for path in texts)
+    if "answers" not in columns and not has_answers:
+        candidates = [path for path in reversed(texts) if not header_score([path], columns)]
+        answer_path = max(candidates, key=lambda path: _answer_likeness(path, texts[path]), default="NAME")
+        mapping["answers"] = answer_path
+        guessed_texts.append(texts.get(answer_path, ""))
     return DataError(
         f"no {field} column was found among {fields_of(table)}. Name one {field!r} in a header row, or say where "
-        f"it is. To read {' and '.join(map(shown, guessed))} from the first row, pass columns={mapping}."
+        f"it is. To read {' and '.join(map(shown, guessed_texts))} from the first row, pass columns={mapping}."
     )
+
+
+def _question_likeness(text: str) -> tuple[bool, int]:
+    return text.endswith("?"), min(len(text), 200)
 
 
 def _answer_likeness(path: str, text: str) -> tuple[bool, ...]:
@@ -96,39 +107,60 @@ def _answer_likeness(path: str, text: str) -> tuple[bool, ...]:
     return not is_key, bool(re.search("(?i)ans|gold|target|label|sol|truth", path)), len(text) < 80
 
 
-def find_columns(table: Table, columns: Columns, paths: Columns, otherwise: Columns) -> Found:
+def find_columns(table: Table, columns: Columns, paths: Columns, otherwise: Columns) -> FieldColumns:
     """The user's `columns` win, then a layout's `paths`, then our names. What a path finds becomes a column."""
-    found: Found = {}
-    for field, column in {**paths, **columns}.items():
-        if column and field != ROWS:
-            found[field] = _spellings(table, str(column), table.columns) or _add_column(
-                table, str(column), from_user=field in columns
-            )
-            if not found[field] and field in columns:
-                raise missing_column(field, table, columns)
-    taken = {column for spellings in found.values() for column in spellings}
+    mapped = {**paths, **columns}
+    field_columns: FieldColumns = {}
+    for field, column in mapped.items():
+        if not column or field == ROWS:
+            continue
+        spellings = _spellings(table, str(column), table.columns)
+        if not spellings:
+            spellings = _add_column(table, str(column), from_user=field in columns)
+        if not spellings and field in columns:
+            raise missing_column(field, table, columns)
+        field_columns[field] = spellings
+    taken = {column for spellings in field_columns.values() for column in spellings}
     free = [column for column in table.columns if column not in taken]
-    for field in [field for field in NAMES if field not in columns and field not in paths]:
-        found[field] = next(
-            filter(None, (_spellings(table, name, free) for name in NAMES[field].split())), []
-        )
-        if field == "choices" and not found[field]:
-            found[field] = _add_column(table, _choices_path(free))
-        if otherwise.get(field) and not found[field]:
-            found[field] = _add_column(table, str(otherwise[field]))
+    for field, names in NAMES.items():
+        if field in mapped:
+            continue
+        for name in names.split():
+            spellings = _spellings(table, name, free)
+            if spellings:
+                break
+        if not spellings and field == "choices":
+            spellings = _add_column(table, _choices_path(free))
+        if not spellings and otherwise.get(field):
+            spellings = _add_column(table, str(otherwise[field]))
+        field_columns[field] = spellings
+    if "answers" not in mapped:
+        for column in _numbered_answers(field_columns["answers"], free):
+            field_columns[f"answers {column}"] = [column]
+    return {field: spellings for field, spellings in field_columns.items() if spellings}
+
+
+def _numbered_answers(answer_spellings: list[str], free: list[str]) -> list[str]:
+    """The columns such as gold1 and answer2 that hold further gold answers."""
     # Beside a column named "gold", or beside "answer" from 1 up, numbered answers may be a model's samples.
-    if "answers" not in {**paths, **columns} and plain([*found["answers"], "answer"][0]) == "answer":
-        own_series = found["answers"] and any(plain(column) in ("answer0", "answer1") for column in free)
-        numbered = re.compile(rf"(gold|alias|goldanswer{'' if own_series else '|answer'})\d+")
-        found |= {f"answers {column}": [column] for column in free if numbered.fullmatch(plain(column))}
-    return {field: spellings for field, spellings in found.items() if spellings}
+    if answer_spellings and plain(answer_spellings[0]) != "answer":
+        return []
+    stems = "gold|alias|goldanswer"
+    are_samples = answer_spellings and any(plain(column) in ("answer0", "answer1") for column in free)
+    if not are_samples:
+        stems += "|answer"
+    numbered = re.compile(rf"({stems})\d+")
+    return [column for column in free if numbered.fullmatch(plain(column))]
 
 
 def _choices_path(columns: list[str]) -> str:
-    """The list of a series of columns such as choice0, choice1 or A, B, C."""
+    """A path that gathers a series of columns, such as choice0, choice1 or A, B, C, into one list."""
     names = {plain(column): json.dumps(column, ensure_ascii=False) for column in columns}
     for stem in ("choice", "choices", "option", "options", ""):
-        for marks in (ascii_lowercase, *([range(26), range(1, 27)] if stem else [])):
+        numberings: list[Iterable[object]] = [ascii_lowercase]
+        if stem:
+            numberings += [range(26), range(1, 27)]
+        for marks in numberings:
             series = [f"{stem}{mark}" for mark in marks]
             if series[0] in names and series[1] in names:
                 return f"[{', '.join(names[name] for name in series if name in names)}]"
@@ -146,13 +178,15 @@ def _add_column(table: Table, path: str, *, from_user: bool = False) -> list[str
 
 
 def _spellings(table: Table, name: str, among: list[str]) -> list[str]:
+    """The columns that are `name` but for case and punctuation. Rows may differ in which they use."""
     wanted = plain(name)
     matches = [column for column in among if plain(column) == wanted]
     if name not in matches and re.search(r"[\[|(]", name):  # `answers[]` is a path, not a spelling
         matches = [column for column in matches if re.search(r"[\[|(]", column)]
     clash = len(matches) > 1 and any(sum(column in row for column in matches) > 1 for row in table.rows)
     if clash and name in matches:
-        matches, clash = [name], False
+        matches = [name]
+        clash = False
     if clash or table.repeated_columns.intersection(matches):
         raise DataError(f"more than one column is named {shown(matches[0])}. Rename all but one.")
     return matches

@@ -1,4 +1,8 @@
-"""A run's own examples as input. Their columns follow from each other, and whichever the user has edited must win."""
+"""Read a run's own examples table as input, after the user may have edited it.
+
+Its columns follow from each other: the tokens from the question, the label from the response. An edited column
+wins, and what followed from its old value is cleared, to be computed again.
+"""
 
 import json
 import unicodedata
@@ -42,7 +46,10 @@ EDITABLE: dict[str, Callable[[Any], Any]] = {
 
 
 def checksums(row: Mapping[str, Any]) -> str:
-    """One for each editable column, so that a row shows which of them were changed. No spreadsheet reads a number."""
+    """One for each editable column, so that a row shows which of them were changed.
+
+    The "x" before each keeps a spreadsheet from reading the cell as a number.
+    """
     return "".join(f"x{_checksum(name, row.get(name))}" for name in EDITABLE)
 
 
@@ -50,14 +57,19 @@ def edited_columns(row: Row) -> set[str]:
     """The columns that no longer fit the row's checksums. A column that was dropped is no edit."""
     row = {plain(column): cell for column, cell in row.items()}
     stored = zip(EDITABLE, str(row.get("checksums")).split("x")[1:], strict=False)
-    return {name for name, was in stored if plain(name) in row and was != _checksum(name, row[plain(name)])}
+    edited = set()
+    for name, checksum in stored:
+        if plain(name) in row and checksum != _checksum(name, row[plain(name)]):
+            edited.add(name)
+    return edited
 
 
 def _checksum(name: str, cell: Any) -> str:
     with suppress(DataError):
         cell = EDITABLE[name](cells.unguarded(cells.native(cell)))
     written = json.dumps(cell, ensure_ascii=False, default=str).replace(r"\r\n", r"\n")
-    return f"{zlib.crc32(unicodedata.normalize('NFC', written).encode(errors='replace')):08x}"
+    encoded = unicodedata.normalize("NFC", written).encode(errors="replace")
+    return f"{zlib.crc32(encoded):08x}"
 
 
 def with_edits(questions: list[Question], rows: list[Row]) -> list[Question]:
@@ -67,7 +79,7 @@ def with_edits(questions: list[Question], rows: list[Row]) -> list[Question]:
     for question, row, fits in zip(questions, rows, _answers_fit(questions, rows), strict=True):
         if not question.skipped:
             changed = edited_columns(row)
-            question = _with_words(question, row, changed, fits if "checksums" not in row else True)
+            question = _with_words(question, row, changed, positions_fit=fits or "checksums" in row)
             question = _without_stale(question, row, changed)
         edited.append(question)
     return edited
@@ -76,67 +88,75 @@ def with_edits(questions: list[Question], rows: list[Row]) -> list[Question]:
 def _answers_fit(questions: list[Question], rows: list[Row]) -> list[bool]:
     """For a table with no checksums: whether each answer's positions still fit the token that was probed."""
     probed = [_positions(row, "probeposition") for row in rows]
-    answers = [sorted(question.answer_positions or ()) for question in questions]
+    fits_last = []
+    fits_before = []
+    for question, probe_position in zip(questions, probed, strict=True):
+        positions = question.answer_positions
+        fits_last.append(not positions or {max(positions)} == probe_position)
+        fits_before.append(not positions or {min(positions) - 1} == probe_position)
     # The run probed the answer's last token, the one before the answer, or one that has no tie to the answer.
-    ties = [
-        [not own or {own[end] + step} == at for own, at in zip(answers, probed, strict=True)]
-        for end, step in ((-1, 0), (0, -1))
-    ]
-    tie = max(ties, key=sum)
-    return tie if 2 * sum(tie) >= len(tie) else [True] * len(tie)
+    fits = max(fits_last, fits_before, key=sum)
+    return fits if 2 * sum(fits) >= len(fits) else [True] * len(fits)
 
 
-def _with_words(question: Question, row: Row, changed: set[str], fits: bool) -> Question:
-    """The words win, unless the user has set the positions."""
-    added = cells.text(row.get("answerspan")) if question.answer_span else None
-    words = question.answer_span or cells.text(row.get("answer"))
-    parts = _positions(row, "subjectpositions") | _positions(row, "propertypositions")
-    moved = bool(changed & {"subject_positions", "property_positions"})
-    if moved and "question_positions" not in changed:
-        question = replace(question, question_positions=tuple(sorted(parts)) or None)
-    from_parts = parts and parts == set(question.question_positions or ()) and not moved
-    follows = {
-        "question": from_parts or ("subjectspans" in row and question.subject),
-        "answer": words and (added or (fits and "answer_positions" not in changed)),
-    }
+def _with_words(question: Question, row: Row, changed: set[str], *, positions_fit: bool) -> Question:
+    """Mark the spans whose token positions are to follow from their words: all but those that the user has set."""
+    added_span = cells.text(row.get("answerspan")) if question.answer_span else None
+    answer_words = question.answer_span or cells.text(row.get("answer"))
+    keyword_positions = _positions(row, "subjectpositions") | _positions(row, "propertypositions")
+    keywords_moved = bool(changed & {"subject_positions", "property_positions"})
+    if keywords_moved and "question_positions" not in changed:
+        question = replace(question, question_positions=tuple(sorted(keyword_positions)) or None)
+    is_keywords = keyword_positions and keyword_positions == set(question.question_positions or ())
+    words_win = []
+    if (is_keywords and not keywords_moved) or ("subjectspans" in row and question.subject):
+        words_win.append("question")
+    if answer_words and (added_span or (positions_fit and "answer_positions" not in changed)):
+        words_win.append("answer")
     return replace(
         question,
-        answer_span=words,
-        words_win=tuple(filter(follows.get, follows)),
+        answer_span=answer_words,
+        words_win=tuple(words_win),
         label_by=None if "correct" in changed else cells.text(row.get("labelby")),
-        answer_by=None if added or "answer" in changed else cells.text(row.get("answerby")),
+        answer_by=None if added_span or "answer" in changed else cells.text(row.get("answerby")),
     )
 
 
 def _without_stale(question: Question, row: Row, changed: set[str]) -> Question:
-    stale: set[str] = set()
-    words_win, reason = set(question.words_win), cells.text(row.get("skipped"))
+    """Clear the fields that followed from the old values of the `changed` columns."""
+    reason = cells.text(row.get("skipped"))
     if reason and ("skipped" in changed or reason.startswith(LEFT_OUT)):
         return replace(question, skipped=LEFT_OUT + reason.removeprefix(LEFT_OUT))
+
+    stale: set[str] = set()
+    words_win = set(question.words_win)
     if changed & {"question", "choices", "context", "response"}:
         if question.token_ids and "response" not in changed:
             question = replace(question, response_ids=question.token_ids[question.prompt_length :] or None)
         stale |= {"token_ids", "prompt_length", "question_positions", "answer_positions"}
     if "question" in changed:
-        kept = {"subject", "property"} - changed
-        if not all(
-            word in question.question for name in kept for word in (getattr(question, name) or "").split()
-        ):
-            stale, words_win = stale | kept, words_win - {"question"}
-    if ("response" in changed and "answer" not in changed) or (
-        "answer" in changed and not question.answer_span
-    ):
+        unedited = {"subject", "property"} - changed
+        keywords = [word for name in unedited for word in (getattr(question, name) or "").split()]
+        if not all(word in question.question for word in keywords):
+            stale |= unedited
+            words_win.discard("question")
+
+    answer_outdated = "response" in changed and "answer" not in changed
+    answer_erased = "answer" in changed and not question.answer_span
+    if answer_outdated or answer_erased:
         stale |= {"answer_span", "answer_positions"}
     if "response" in changed and not question.response:  # the model answers anew
-        stale |= {"response", *({"correct"} - changed)}
+        stale.add("response")
+        if "correct" not in changed:
+            stale.add("correct")
     elif "checksums" in row and question.response == "" and reason != NO_ANSWER:  # it never had one
         stale.add("response")
-    regrade = changed & {"question", "choices", "answers", "response", "answer"} or cells.text(
-        row.get("answerspan")
-    )
-    given = question.label_by == "given" or ("checksums" not in row)
-    is_users = "correct" in changed or (given and "response" not in changed)
-    if regrade and not is_users and (question.answers or question.label_by == "grader"):
+
+    graded_edits = changed & {"question", "choices", "answers", "response", "answer"}
+    regrade = graded_edits or cells.text(row.get("answerspan"))
+    label_was_given = question.label_by == "given" or "checksums" not in row
+    label_is_users = "correct" in changed or (label_was_given and "response" not in changed)
+    if regrade and not label_is_users and (question.answers or question.label_by == "grader"):
         stale.add("correct")
     cleared: dict[str, Any] = dict.fromkeys(stale)
     return replace(question, words_win=tuple(sorted(words_win, reverse=True)), **cleared)

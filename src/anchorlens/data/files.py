@@ -1,4 +1,4 @@
-"""A file to a Table. The format is taken from the content, since extensions are often wrong."""
+"""Read a file into a Table. The format is taken from the content, since extensions are often wrong."""
 
 import gzip
 import re
@@ -17,7 +17,7 @@ from anchorlens.data.table import Table
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]])')
 _FORMATS = "Save it as CSV, TSV, JSON, JSON Lines, Parquet or xlsx."
 _NAME_IT = "name the encoding, as in encoding='cp1252'"
-_LIKE_ASCII = ("hz", "utf-7")  # LaTeX and arithmetic can look like these
+_LIKE_ASCII = ("hz", "utf-7")  # never guessed, since LaTeX and arithmetic can look like these encodings
 
 
 def read_file(path: Path, columns: Columns, encoding: str | None = None) -> Table:
@@ -44,7 +44,8 @@ def read_file(path: Path, columns: Columns, encoding: str | None = None) -> Tabl
         table = read_json(text, columns)
     else:
         table = read_delimited(text, columns, usual_separator="," if suffix == ".csv" else "\t")
-    table.notes, table.is_text = table.notes + notes, True
+    table.notes = table.notes + notes
+    table.is_text = True
     return table
 
 
@@ -63,12 +64,14 @@ def _as_text(data: bytes, given: str | None) -> tuple[str, list[str]]:
     if "\x00" in text:
         line = text.count("\n", 0, text.index("\x00")) + 1
         raise DataError(f"line {line} holds a NUL byte, so the file is damaged or is not text.")
-    notes, garbled = [], re.search("Ã[\x80-\xbf]|â€.", text)
+    notes = []
+    garbled = re.search("Ã[\x80-\xbf]|â€.", text)  # UTF-8 that was decoded as cp1252
     if not given and not str(name).lower().startswith(("utf", "ascii")):
         if garbled:
             raise DataError(f"it mixes encodings, as {garbled[0]!r} shows. Save it as UTF-8, or {_NAME_IT}.")
-        word = re.search(r"\w{0,20}[^\x00-\x7f]\w{0,20}", text) or [text[:20]]
-        notes.append(f"The encoding was guessed: {name}. If {word[0]!r} looks wrong, {_NAME_IT}.")
+        non_ascii_word = re.search(r"\w{0,20}[^\x00-\x7f]\w{0,20}", text)
+        sample = non_ascii_word[0] if non_ascii_word else text[:20]
+        notes.append(f"The encoding was guessed: {name}. If {sample!r} looks wrong, {_NAME_IT}.")
     elif garbled:
         notes.append(f"The text holds {garbled[0]!r}, a sign that it was once saved in the wrong encoding.")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
@@ -78,7 +81,8 @@ def _as_text(data: bytes, given: str | None) -> tuple[str, list[str]]:
 
 def _read_bytes(path: Path) -> bytes:
     try:
-        limits.check_size(size := path.stat().st_size, size)
+        size = path.stat().st_size
+        limits.check_size(size, size)
         data = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):
             with gzip.open(path) as stream:
@@ -93,19 +97,21 @@ def _read_parquet(data: bytes) -> Table:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    rows, size = [], 0
+    rows = []
+    size = 0
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
         groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
-        parts = [group.column(at) for group in groups for at in range(group.num_columns)]
+        chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
         limits.check_count(file.metadata.num_rows, "rows")
-        limits.check_size(
-            sum(part.total_uncompressed_size + 8 * part.num_values for part in parts), len(data)
-        )
+        declared_size = sum(chunk.total_uncompressed_size + 8 * chunk.num_values for chunk in chunks)
+        limits.check_size(declared_size, len(data))
         # A text that repeats is stored once, so only reading shows the true size.
         for batch in file.iter_batches(batch_size=8, use_threads=False):
-            rows += (more := batch.to_pylist())
-            limits.check_size(size := size + len(str([[*row.values()] for row in more])), len(data))
+            batch_rows = batch.to_pylist()
+            rows += batch_rows
+            size += len(str([list(row.values()) for row in batch_rows]))
+            limits.check_size(size, len(data))
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"this Parquet file is damaged or cut short ({error}).") from None
     return Table(rows)

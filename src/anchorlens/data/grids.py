@@ -17,7 +17,7 @@ from anchorlens.data.columns import Columns, header_score, missing_column
 from anchorlens.data.limits import MAX_FIELD_SIZE, MAX_HEADER_ROW, TOO_LARGE, check_count, check_size
 from anchorlens.data.table import Table, plain, shown
 
-Grid = list[tuple[int, list[Any]]]  # each row's line number and cells
+NumberedRows = list[tuple[int, list[Any]]]  # each row's line number and cells
 
 _SPARE_COLUMNS = 20  # so that cells beyond the header are noticed
 
@@ -35,30 +35,31 @@ def read_delimited(text: str, columns: Columns, *, usual_separator: str = ",") -
             raise missing_column("question", Table([dict.fromkeys(header)]), columns) from None
 
 
-def _split(lines: list[str], start: int, separator: str) -> Grid:
+def _split(lines: list[str], start: int, separator: str) -> NumberedRows:
     # Spaces round a separator are padding only if the header has them too: a response keeps its own.
     padded = f"{separator} " in lines[start]
     try:
-        grid = _split_quoted(lines, start, separator, padded)
+        rows = _split_quoted(lines, start, separator, padded)
     except DataError:
-        if separator == "\t" and (unquoted := _split_unquoted(lines, start)):
+        unquoted = _split_unquoted(lines, start) if separator == "\t" else None
+        if unquoted:
             return unquoted
         trimmed = [line.rstrip(" ") if line.rstrip(" ").endswith('"') else line for line in lines]
         return _split_quoted(trimmed, start, separator, padded)
     # A stray opening quote can pair with one on a later line, and swallow the rows between them.
-    if separator == "\t" and any("\n" in cell and "\t" in cell for _, cells in grid for cell in cells):
-        return _split_unquoted(lines, start) or grid
-    return grid
+    if separator == "\t" and any("\n" in cell and "\t" in cell for _, cells in rows for cell in cells):
+        return _split_unquoted(lines, start) or rows
+    return rows
 
 
-def _split_unquoted(lines: list[str], start: int) -> Grid | None:
+def _split_unquoted(lines: list[str], start: int) -> NumberedRows | None:
     """Many programs write tab-separated text with no quoting, so a cell may just start with a quote."""
-    grid = [
+    rows = [
         (number, line.split("\t")) for number, line in enumerate(lines[start:], start + 1) if line.strip()
     ]
-    if any(len(cells) != len(grid[0][1]) for _, cells in grid):
+    if any(len(cells) != len(rows[0][1]) for _, cells in rows):
         return None
-    return [(number, [unquote(cell) for cell in cells]) for number, cells in grid]
+    return [(number, [unquote(cell) for cell in cells]) for number, cells in rows]
 
 
 @contextmanager
@@ -73,28 +74,37 @@ def _field_limit() -> Iterator[None]:
 def _find_header_line(
     lines: list[str], columns: Columns, usual_separator: str
 ) -> tuple[int, int, str, list[str]]:
-    """Its score, its place, its separator and its cells. If no line names the question, the first with several."""
+    """The header's score, index, separator and cells.
+
+    If no line names the question column, the header is the first line that has several cells.
+    """
+
+    def rank(candidate: tuple[int, int, str, list[str]]) -> tuple[int, int]:
+        score, _, _, cells = candidate
+        return score, min(len(cells), 2)
+
     candidates = []
-    for index in islice((i for i, line in enumerate(lines) if line.strip()), MAX_HEADER_ROW):
+    filled_lines = (index for index, line in enumerate(lines) if line.strip())
+    for index in islice(filled_lines, MAX_HEADER_ROW):
         for separator in dict.fromkeys(usual_separator + ",\t;|"):
             with suppress(csv.Error):
                 cells = next(csv.reader([lines[index]], delimiter=separator, skipinitialspace=True))
                 candidates.append((header_score(cells, columns), index, separator, cells))
     if not candidates:
         raise DataError(f"{TOO_LARGE}.")
-    return max(candidates, key=lambda found: (found[0], min(len(found[3]), 2)))
+    return max(candidates, key=rank)
 
 
-def _split_quoted(lines: list[str], start: int, separator: str, padded: bool) -> Grid:
+def _split_quoted(lines: list[str], start: int, separator: str, padded: bool) -> NumberedRows:
     body = (line + "\n" for line in lines[start:])
     reader = csv.reader(body, delimiter=separator, skipinitialspace=padded, strict=True)
-    grid: Grid = []
+    rows: NumberedRows = []
     number = start + 1
     try:
         for cells in reader:
             if cells:
-                grid.append((number, cells))
-                check_count(len(grid) - 1, "rows")
+                rows.append((number, cells))
+                check_count(len(rows) - 1, "rows")
             number = start + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
@@ -103,31 +113,31 @@ def _split_quoted(lines: list[str], start: int, separator: str, padded: bool) ->
             f"line {number} has a quote that does not end with its cell: {shown(lines[number - 1])}. "
             "Put the whole cell in quotes, and double the quotes inside it."
         ) from None
-    return grid
+    return rows
 
 
 def _is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-def _name_cells(grid: Grid, unit: str) -> Table:
-    """The grid's first row is the header."""
-    header = ["" if cell is None else str(cell).strip() for cell in grid[0][1]]
+def _name_cells(rows: NumberedRows, unit: str) -> Table:
+    """The first of `rows` is the header. `unit` is what messages call a row: "line" or "row"."""
+    header = ["" if cell is None else str(cell).strip() for cell in rows[0][1]]
     while header and not header[-1]:
         header.pop()
-    check_count(len(header) * len(grid), "cells")
+    check_count(len(header) * len(rows), "cells")
     plain_header = [plain(name[:200]) for name in header]
     repeated = frozenset(name for name, count in Counter(header).items() if count > 1)
     table = Table([], repeated_columns=repeated)
-    left_out, short = [], []
-    for number, cells in grid[1:]:
+    left_out = []
+    short = []
+    for number, cells in rows[1:]:
         if all(map(_is_blank, cells)):
             continue
-        is_comment = len(cells) == 1 < len(header) and str(cells[0]).startswith("#")
-        if is_comment or all(
-            plain(str(cell or "")[:200]) == name
-            for cell, name in zip_longest(cells[: len(header)], plain_header)
-        ):
+        is_comment = len(cells) == 1 and len(header) > 1 and str(cells[0]).startswith("#")
+        under_header = zip_longest(cells[: len(header)], plain_header)
+        repeats_header = all(plain(str(cell or "")[:200]) == name for cell, name in under_header)
+        if is_comment or repeats_header:
             left_out.append(number)
             continue
         if not all(map(_is_blank, cells[len(header) :])):
@@ -148,22 +158,22 @@ def _name_cells(grid: Grid, unit: str) -> Table:
 
 def read_workbook(data: bytes, columns: Columns) -> Table:
     """The sheet whose header names the most known columns; the first, if several do."""
-    sheets = {title: grid for title, grid in _read_sheets(data).items() if grid}
+    sheets = {title: rows for title, rows in _read_sheets(data).items() if rows}
     if not sheets:
         return Table([])
     headers = [
         (header_score(cells, columns), title, index)
-        for title, grid in sheets.items()
-        for index, (_, cells) in enumerate(grid[:MAX_HEADER_ROW])
+        for title, rows in sheets.items()
+        for index, (_, cells) in enumerate(rows[:MAX_HEADER_ROW])
     ]
-    _, title, index = max(headers, key=lambda found: found[0])
+    _, title, index = max(headers, key=lambda header: header[0])
     table = _name_cells(sheets[title][index:], "row")
     if len(sheets) > 1:
         table.notes.append(f"Of the sheets {shown(list(sheets))}, only {shown(title)} was read.")
     return table
 
 
-def _read_sheets(data: bytes) -> dict[str, Grid]:
+def _read_sheets(data: bytes) -> dict[str, NumberedRows]:
     import openpyxl
 
     sheets = {}
@@ -183,20 +193,18 @@ def _read_sheets(data: bytes) -> dict[str, Grid]:
     return sheets
 
 
-def _read_sheet(sheet: Any) -> Grid:
+def _read_sheet(sheet: Any) -> NumberedRows:
     """An empty cell that is only formatted pads its row, perhaps to column 16,384. So the top rows set the width."""
     sheet.reset_dimensions()  # some writers record a wrong size
-    top = sheet.iter_rows(max_row=10 * MAX_HEADER_ROW, values_only=True)
-    width, grid = (
-        _SPARE_COLUMNS
-        + max((at for row in top for at, cell in enumerate(row) if cell is not None), default=0),
-        [],
-    )
+    top_rows = sheet.iter_rows(max_row=10 * MAX_HEADER_ROW, values_only=True)
+    filled_columns = (column for row in top_rows for column, cell in enumerate(row) if cell is not None)
+    width = max(filled_columns, default=0) + _SPARE_COLUMNS
+    rows = []
     for number, row in enumerate(sheet.iter_rows(max_col=width), 1):
         check_count(number * width, "cells")
         if not all(cell.value is None or _is_blank(cell.value) for cell in row):
-            grid.append((number, list(map(_cell_value, row))))
-    return grid
+            rows.append((number, list(map(_cell_value, row))))
+    return rows
 
 
 def _cell_value(cell: Any) -> object:

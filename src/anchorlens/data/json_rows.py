@@ -30,11 +30,13 @@ DECODER = json.JSONDecoder(
 def read_json(text: str, columns: Columns) -> Table:
     values = _values(text)
     table = Table([])
-    if len(values) == 1 and (rows := _unwrap(values[0][1], columns, table)) is not None:
+    rows = _unwrap(values[0][1], columns, table) if len(values) == 1 else None
+    if rows is not None:
         check_count(len(rows), "rows")
         places = [f"row {number}" for number in range(1, len(rows) + 1)]
     else:
-        rows, places = [value for _, value in values], [f"line {line}" for line, _ in values]
+        rows = [value for _, value in values]
+        places = [f"line {line}" for line, _ in values]
     for row, place in zip(rows, places, strict=True):
         if row is None or row == {}:
             continue
@@ -47,9 +49,13 @@ def read_json(text: str, columns: Columns) -> Table:
 
 def _values(text: str) -> list[tuple[int, Any]]:
     """Every top-level value with its line, so that the file's extension need not be right."""
-    values = []
-    line, start, end = 1, 0, 0
-    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+    values: list[tuple[int, Any]] = []
+    line = 1
+    start = end = 0
+    while True:
+        gap = _BETWEEN_VALUES.match(text, end)
+        if gap is None or gap.end() == len(text):
+            return values
         line += text.count("\n", start, gap.end())
         start = gap.end()
         try:
@@ -66,7 +72,6 @@ def _values(text: str) -> list[tuple[int, Any]]:
             raise DataError(f"from line {line}: {error}") from None
         values.append((line, value))
         check_count(len(values), "rows")
-    return values
 
 
 def _unwrap(value: Any, columns: Columns, table: Table) -> list[Any] | None:
@@ -81,16 +86,12 @@ def _unwrap(value: Any, columns: Columns, table: Table) -> list[Any] | None:
         if is_row and all(isinstance(part, dict) for part in parts):  # pandas' default
             labels = dict.fromkeys(label for part in parts for label in part)
             return [{name: part.get(label) for name, part in value.items()} for label in labels]
-        lists = [
-            key
-            for key, part in value.items()
-            if isinstance(part, list) and part and isinstance(part[0], dict)
-        ]
-        lists = [
-            key
-            for key in lists
-            if header_score(value[key][0], columns) or (plain(key) in _WRAPPERS and not is_row)
-        ]
+        lists = []  # the keys that hold a list of rows
+        for key, part in value.items():
+            if not (isinstance(part, list) and part and isinstance(part[0], dict)):
+                continue
+            if header_score(part[0], columns) or (plain(key) in _WRAPPERS and not is_row):
+                lists.append(key)
         if len(lists) == 1:
             table.inside = f"{lists[0]}[]."
             return value[lists[0]]

@@ -28,19 +28,19 @@ _REPAIRS: dict[str, Callable[[Any], Any]] = {
 @dataclass(frozen=True)
 class Layout:
     name: str  # the entry's title, up to a comma
-    has: str = ""  # its columns. A final "." says that there are no others
-    when: str = ""  # a path that finds something in one of the first rows
-    always: str = ""  # the same, in every row
+    has: str = ""  # the columns that a table must have. A final "." says that it may have no others
+    when: str = ""  # a path that must find something in one of the first rows
+    always: str = ""  # a path that must find something in every row
     lift: str = ""  # an object whose fields count as the row's own
     once: str = ""  # the rows repeat for each value of this column, and only the first is read
-    columns: Columns = field(default_factory=dict)  # as the user's, which win
+    columns: Columns = field(default_factory=dict)  # like the user's `columns`, which win over these
     otherwise: Columns = field(default_factory=dict)  # for a field that no column's name gives
     repairs: Mapping[str, str] = field(default_factory=dict)  # one of `_REPAIRS` -> the fields that need it
     note: str = ""
     whole_answers: bool = False  # "|" does not split a gold answer
-    names_set: bool = False
+    names_set: bool = False  # the data set takes the layout's name
     is_guess: bool = False  # anybody's file may have these columns
-    is_examples: bool = False  # a run's own, or the table that `label` made
+    is_examples: bool = False  # a run's own examples table, or the table that `label` made
 
     @property
     def repair_of(self) -> dict[str, Callable[[Any], Any]]:
@@ -53,48 +53,58 @@ LAYOUTS = [Layout(title.partition(",")[0], **entry) for title, entry in _ENTRIES
 
 def recognise(table: Table, columns: Columns) -> tuple[Table, list[Layout]]:
     """The rows, each with its fields at the top, and the layouts that they fit."""
-    table, found = nested_rows(table, str(columns[ROWS])) if columns.get(ROWS) else table, []
+    if columns.get(ROWS):
+        table = nested_rows(table, str(columns[ROWS]))
+    fitting = []
     for layout in LAYOUTS:
         if not _fits(layout, table):
             continue
         if layout.is_examples:
             return table, [layout]
-        found.append(layout)
+        fitting.append(layout)
         if ROWS in layout.columns and ROWS not in columns:
             table = nested_rows(table, str(layout.columns[ROWS]))
         if layout.lift:
             table = replace(table, rows=[_lifted(row, layout.lift) for row in table.rows])
         if layout.once:
             table = _first_kind(table, layout.once)
-    return table, found
+    return table, fitting
 
 
 def about_layouts(layouts: list[Layout]) -> list[str]:
-    names = " with ".join(dict.fromkeys(one.name for one in layouts if not one.is_examples))
-    notes = [names and f"Recognised as {names}.", *(one.note for one in layouts)]
-    return [*filter(None, notes), *[GUESSED_NAME] * any(one.is_guess for one in layouts[:1])]
+    names = " with ".join(dict.fromkeys(layout.name for layout in layouts if not layout.is_examples))
+    notes = [f"Recognised as {names}."] if names else []
+    notes += [layout.note for layout in layouts if layout.note]
+    if layouts and layouts[0].is_guess:
+        notes.append(GUESSED_NAME)
+    return notes
 
 
 def _fits(layout: Layout, table: Table) -> bool:
-    present, wanted = set(map(plain, table.columns)), set(map(plain, layout.has.split())) - {""}
+    present = set(map(plain, table.columns))
+    wanted = set(map(plain, layout.has.split())) - {""}
+    has_columns = present == wanted if layout.has.endswith(".") else present >= wanted
+    if not has_columns:
+        return False
     try:
-        return (
-            (present == wanted if layout.has.endswith(".") else present >= wanted)
-            and (not layout.when or any(follow(layout.when, row) for row in table.rows[:20]))
-            and (not layout.always or all(follow(layout.always, row) for row in table.rows))
-        )
+        if layout.when and not any(follow(layout.when, row) for row in table.rows[:20]):
+            return False
+        return not layout.always or all(follow(layout.always, row) for row in table.rows)
     except DataError:
         return False
 
 
 def _lifted(row: Row, name: str) -> Row:
-    """The row's own fields win, and the object itself stays for the user's paths."""
-    inner, own = follow(name, row), set(map(plain, row))
-    added = inner.items() if isinstance(inner, dict) else ()
-    return row | {key: value for key, value in added if plain(key) not in own}
+    """The row with the fields of its object `name`. Its own fields win, and the object stays for the user's paths."""
+    inner = follow(name, row)
+    if not isinstance(inner, dict):
+        inner = {}
+    taken = set(map(plain, row))
+    return row | {key: value for key, value in inner.items() if plain(key) not in taken}
 
 
 def _first_kind(table: Table, column: str) -> Table:
+    """Only the rows that have the same value in `column` as the first row."""
     first, *others = dict.fromkeys(str(row.get(column)) for row in table.rows)
     if not others:
         return table

@@ -3,7 +3,8 @@
 from anchorlens.core.errors import DataError
 
 MAX_FILE_BYTES = 2**31
-MAX_EXPANSION, FREE_EXPANSION_BYTES = 100, 2**27  # real text packs to no less than a tenth of its size
+MAX_EXPANSION = 100  # real text packs to no less than a tenth of its size
+FREE_EXPANSION_BYTES = 2**27  # any file may unpack to this
 MAX_COUNTS = {"rows": 1_000_000, "lines": 10_000_000, "cells": 50_000_000}
 MAX_FIELD_SIZE = 1_000_000
 MAX_NESTING = 32
@@ -19,13 +20,13 @@ def most_bytes(packed: int) -> int:
 
 
 def check_size(size: int, packed: int) -> None:
-    if size > (limit := most_bytes(packed)):
-        remedy = (
-            "Split the file"
-            if limit == MAX_FILE_BYTES
-            else "If it is not damaged, save it as plain JSON Lines"
-        )
-        raise DataError(f"the content is over the limit of {limit:,} bytes for a file of its size. {remedy}.")
+    limit = most_bytes(packed)
+    if size <= limit:
+        return
+    remedy = (
+        "Split the file" if limit == MAX_FILE_BYTES else "If it is not damaged, save it as plain JSON Lines"
+    )
+    raise DataError(f"the content is over the limit of {limit:,} bytes for a file of its size. {remedy}.")
 
 
 def check_count(count: int, unit: str) -> None:
@@ -38,14 +39,13 @@ def check_field(value: object) -> None:
     size = 0
     pending = [(value, 0)]
     while pending:
-        item, depth = pending.pop()
-        if isinstance(item, str | list | tuple | dict):
-            size += len(item)
+        part, depth = pending.pop()
+        if isinstance(part, str | list | tuple | dict):
+            size += len(part)
             if size > MAX_FIELD_SIZE:
                 raise DataError(f"{TOO_LARGE}.")
-        if isinstance(item, list | tuple | dict):
+        if isinstance(part, list | tuple | dict):
             if depth >= MAX_NESTING:
                 raise DataError(f"{TOO_DEEP}.")
-            pending.extend(
-                (child, depth + 1) for child in (item.values() if isinstance(item, dict) else item)
-            )
+            children = part.values() if isinstance(part, dict) else part
+            pending.extend((child, depth + 1) for child in children)

@@ -1,4 +1,4 @@
-"""One source of any kind to a named set of questions."""
+"""Read one source of any kind into a named set of questions."""
 
 import os
 import re
@@ -29,9 +29,9 @@ class QuestionSet:
     questions: list[Question]
     notes: list[str] = field(default_factory=list)  # what the user should know about how it was read
     repeats_questions: bool = False  # the published set has a row for each source of evidence
-    with_repeats: "QuestionSet | None" = None  # the same set before those were left out
+    with_repeats: "QuestionSet | None" = None  # the same set before its repeated questions were left out
     own: dict[str, Row] = field(default_factory=dict)  # by id, the user's other columns
-    is_examples: bool = False  # of a run, so that most of those columns are ours
+    is_examples: bool = False  # it is a run's examples table, so most columns in `own` were written by us
 
 
 def read_questions(
@@ -46,14 +46,17 @@ def read_questions(
     check_columns(columns)
     key = source.casefold() if isinstance(source, str) else ""
     builtin = [name for name in BUILTIN_SETS if key in {name.casefold(), ALL_BUILTIN}]
-    name, description = None, "the data"
+    name = None  # only a built-in or published set has one yet
+    description = "the data"
     try:
         if builtin:
-            name, description = (ALL_BUILTIN if key == ALL_BUILTIN else builtin[0]), "built-in"
-            table = _table_in_memory([row for one in builtin for row in builtin_rows(one)])
+            name = ALL_BUILTIN if key == ALL_BUILTIN else builtin[0]
+            description = "built-in"
+            table = _table_in_memory([row for set_name in builtin for row in builtin_rows(set_name)])
         elif key in HUB_SETS:
             hub = HUB_SETS[key]
-            name, description = hub.name, " ".join(filter(None, [hub.repository, hub.config, hub.split]))
+            name = hub.name
+            description = " ".join(filter(None, [hub.repository, hub.config, hub.split]))
             table = _table_in_memory(download(hub))
         elif isinstance(source, str | os.PathLike):
             description = os.fspath(source)
@@ -72,24 +75,25 @@ def read_questions(
                 if not theirs or re.split(r"[.\[]", theirs)[0] in table.columns
             }
         table, layouts = recognise(table, columns)
-        questions, own, notes = to_questions(table, layouts, columns, need_answers=need_answers)
+        questions, user_columns, notes = to_questions(table, layouts, columns, need_answers=need_answers)
         _check_usable(questions)
     except DataError as error:
         raise DataError(f"{name or description}: {error}") from error.__cause__
     is_path = isinstance(source, str | os.PathLike)
-    own_name = Path(description.removesuffix(".gz")).stem if is_path else "data"
+    default_name = Path(description.removesuffix(".gz")).stem if is_path else "data"
     published = layouts[0].name if layouts and layouts[0].names_set else None
-    notes = notes if name else about_layouts(layouts) + notes
+    if not name:
+        notes = about_layouts(layouts) + notes
     if published == "HotpotQA" and "context" in table.columns and "context" not in columns:
         notes.append("HotpotQA's context paragraphs are read only with columns={'context': 'context'}.")
     is_examples = any(layout.is_examples for layout in layouts)
     return QuestionSet(
-        name or published or own_name,
-        description,
-        questions,
-        table.notes + notes,
-        published == "TriviaQA",
-        own=own,
+        name=name or published or default_name,
+        source=description,
+        questions=questions,
+        notes=table.notes + notes,
+        repeats_questions=published == "TriviaQA",
+        own=user_columns,
         is_examples=is_examples,
     )
 
@@ -147,7 +151,8 @@ def _table_in_memory(source: Any) -> Table:
     for row, place in zip(rows, places, strict=True):
         if not isinstance(row, Mapping):
             raise DataError(f"{place} must be a dict with 'question' and 'answers', not {shown(row)}.")
-    return Table([{str(key): value for key, value in row.items()} for row in rows], places, [], repeated)
+    rows = [{str(key): value for key, value in row.items()} for row in rows]
+    return Table(rows, places, repeated_columns=repeated)
 
 
 def _check_usable(questions: list[Question]) -> None:

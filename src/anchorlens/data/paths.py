@@ -34,7 +34,8 @@ class _Functions(Functions):
 
     @signature(_ANY)
     def _func_opposite(self, value: Any) -> bool | None:
-        return None if (verdict := self._func_verdict(value)) is None else not verdict
+        verdict = self._func_verdict(value)
+        return None if verdict is None else not verdict
 
     @signature(_ANY)
     def _func_is_query(self, text: Any) -> bool:
@@ -51,11 +52,14 @@ _OPTIONS = jmespath.Options(custom_functions=_Functions())
 
 
 class _Object(dict[str, Any]):
-    is_row = False
+    """A dict in which JMESPath finds a key however it is spelt."""
+
+    is_row = False  # a row's cell may hold a list or an object written as text
 
     def get(self, name: str, default: Any = None) -> Any:
-        key = name if name in self else next((key for key in self if plain(key) == plain(name)), name)
-        value = super().get(key, default)
+        if name not in self:
+            name = next((key for key in self if plain(key) == plain(name)), name)
+        value = super().get(name, default)
         return _open(cells.unpacked(value) if self.is_row else value)
 
 
@@ -81,18 +85,26 @@ def follow(path: str, row: Row) -> Any:
 
 def nested_rows(table: Table, path: str) -> Table:
     """The rows in the lists that a path such as `data[].qas[]` leads through. Each has its parents' fields too."""
-    pairs = list(zip(table.rows, table.places, strict=True))
-    for step in filter(None, (part.strip(". ") for part in path.split("[]"))):
-        pairs, parents = [], pairs
+    rows = table.rows
+    places = table.places
+    steps = [part.strip(". ") for part in path.split("[]")]
+    for step in filter(None, steps):
+        parents = list(zip(rows, places, strict=True))
+        rows = []
+        places = []
         for parent, place in parents:
-            found = follow(step, parent)
-            found = [row for row in (found if isinstance(found, list) else [found]) if isinstance(row, dict)]
+            children = follow(step, parent)
+            if not isinstance(children, list):
+                children = [children]
+            children = [child for child in children if isinstance(child, dict)]
             shared = {key: value for key, value in parent.items() if plain(key) not in ("id", plain(step))}
-            pairs += [(shared | row, f"{place}, item {at}") for at, row in enumerate(found, 1)]
-            limits.check_count(len(pairs), "rows")
-    if not pairs:
+            for number, child in enumerate(children, 1):
+                rows.append(shared | child)
+                places.append(f"{place}, item {number}")
+            limits.check_count(len(rows), "rows")
+    if not rows:
         raise DataError(f"{shown(path)} leads to no rows. The fields are {fields_of(table)}.")
-    return replace(table, rows=[row for row, _ in pairs], places=[at for _, at in pairs], inside=f"{path}.")
+    return replace(table, rows=rows, places=places, inside=f"{path}.")
 
 
 def leaves(value: Any, path: str = "", depth: int = 6) -> Iterator[tuple[str, Any]]:

@@ -28,9 +28,10 @@ class Question:
     prompt_length: int | None = None
     question_positions: tuple[int, ...] | None = None
     answer_positions: tuple[int, ...] | None = None
-    # For a run's own examples: "question" or "answer", if those positions only follow from the words.
+    # These three are set when a run's own examples are read back.
+    # The spans, "question" or "answer", whose positions were computed from their words and not set by the user.
     words_win: tuple[str, ...] = ()
-    # And who gave its label and its answer, if they are not the user's.
+    # Who gave the label and the exact answer in that run. None if the user has changed them since.
     label_by: str | None = None
     answer_by: str | None = None
 

@@ -1,4 +1,4 @@
-"""A Table to Questions. No row is dropped: it is used, or skipped with a reason, or the source is refused."""
+"""Turn a Table into Questions. No row is dropped: it is used, or skipped with a reason, or the source is refused."""
 
 import re
 from collections import ChainMap, Counter, defaultdict
@@ -10,7 +10,7 @@ from typing import Any
 from anchorlens.core.errors import DataError
 from anchorlens.data import cells, checks
 from anchorlens.data.choices import are_choices, labelled, with_choices
-from anchorlens.data.columns import NAMES, Columns, Found, find_columns, missing_column
+from anchorlens.data.columns import NAMES, Columns, FieldColumns, find_columns, missing_column
 from anchorlens.data.edits import with_edits
 from anchorlens.data.layouts import Layout
 from anchorlens.data.limits import check_field
@@ -46,65 +46,84 @@ def to_questions(
     table: Table, layouts: list[Layout], columns: Columns, *, need_answers: bool
 ) -> tuple[list[Question], dict[str, Row], list[str]]:
     """The questions, the user's own columns by id, and notes on how they were read."""
-    paths, otherwise, repairs = (
-        ChainMap(*(getattr(one, part) for one in layouts)) for part in ("columns", "otherwise", "repair_of")
-    )
-    present, is_examples = table.columns, any(layout.is_examples for layout in layouts)
-    found = find_columns(table, columns, paths, otherwise)
-    if "question" not in found:
+    # The first layout to give a field wins.
+    paths = ChainMap(*(dict(layout.columns) for layout in layouts))
+    otherwise = ChainMap(*(dict(layout.otherwise) for layout in layouts))
+    repairs = ChainMap(*(layout.repair_of for layout in layouts))
+    is_examples = any(layout.is_examples for layout in layouts)
+    source_columns = table.columns  # before paths add theirs
+    field_columns = find_columns(table, columns, paths, otherwise)
+    if "question" not in field_columns:
         raise missing_column("question", table, columns)
-    if need_answers and not any(field.startswith(("answers", "aliases", "correct")) for field in found):
+    if need_answers and not any(
+        field.startswith(("answers", "aliases", "correct")) for field in field_columns
+    ):
         raise missing_column("answers", table, columns)
 
-    splits_answers = not any(one.whole_answers or one.names_set or one.is_examples for one in layouts)
-    parsers, notes = dict(_PARSERS), list[str]()
-    if "popularity" in found:
-        parsers["popularity"] = _number_parser(_column(table, found["popularity"]), notes)
-    for field in {"answers", "aliases"} & found.keys() if splits_answers else ():
-        parsers[field] = _answers_parser(_column(table, found[field]), notes)
-    rows = [_parse_row(*pair, found, parsers, repairs) for pair in zip(table.rows, table.places, strict=True)]
-    if "subject" in found and "subject" not in columns and not is_examples and _is_topic(rows):
-        notes.append(
-            f"{shown(found.pop('subject')[0])} is not in the questions, so it is not read as their subject."
-        )
+    notes: list[str] = []
+    parsers = _choose_parsers(table, layouts, field_columns, notes)
+    rows = [
+        _parse_row(row, place, field_columns, parsers, repairs)
+        for row, place in zip(table.rows, table.places, strict=True)
+    ]
+    if "subject" in field_columns and "subject" not in columns and not is_examples and _is_topic(rows):
+        topic_column = field_columns.pop("subject")[0]
+        notes.append(f"{shown(topic_column)} is not in the questions, so it is not read as their subject.")
         rows = [row | {"subject": None} for row in rows]
     choices = [row.pop("choices", {}) for row in rows]
     questions = [_question(row, index) for index, row in enumerate(rows)]
-    is_guess = any(choices) and "choices" not in {**paths, **columns} and not is_examples
-    if is_guess and not are_choices(questions, choices, bare=plain(found["choices"][0]).startswith("ab")):
-        questions, by_id, notes = to_questions(
-            table, layouts, {**columns, "choices": None}, need_answers=need_answers
-        )
-        note = f"The gold answers are not among {shown(found['choices'][0])}, so it is not read as choices."
-        return questions, by_id, [*notes, note]
+
     if any(choices):
-        questions = with_choices(
-            questions, choices, found.get("answers", [""])[0], notes, are_texts=is_examples
-        )
+        choices_column = field_columns["choices"][0]
+        is_guess = "choices" not in paths and "choices" not in columns and not is_examples
+        if is_guess and not are_choices(questions, choices, bare=plain(choices_column).startswith("ab")):
+            without_choices = {**columns, "choices": None}
+            questions, by_id, notes = to_questions(table, layouts, without_choices, need_answers=need_answers)
+            notes.append(
+                f"The gold answers are not among {shown(choices_column)}, so it is not read as choices."
+            )
+            return questions, by_id, notes
+        gold_column = field_columns.get("answers", [""])[0]
+        questions = with_choices(questions, choices, gold_column, notes, are_texts=is_examples)
     else:
-        found.pop("choices", None)
+        field_columns.pop("choices", None)
     questions = [replace(row, skipped=row.skipped or _defect(row, need_answers)) for row in questions]
 
-    unread = unread_columns(present, found, [one.lift for one in layouts])
-    own = own_columns(table, unread)
+    unread = unread_columns(source_columns, field_columns, [layout.lift for layout in layouts])
+    user_columns = own_columns(table, unread)
     if is_examples:
         questions = with_edits(questions, table.rows)
     else:
-        is_users_own = not layouts or (layouts[0].names_set and "response" in found)
-        notes += checks.about_columns(found, unread) if is_users_own else []
-        notes += checks.doubts(questions, own, columns) if need_answers else []
-    # These two are what users split by, under the names that they know.
-    groupings = [
-        name
-        for field in ("relation", "fold_group")
-        for name in found.get(field, ())
-        if plain(name) != plain(field)
-    ]
-    own |= own_columns(table, [name for name in groupings if name in present])
+        is_users_file = not layouts or (layouts[0].names_set and "response" in field_columns)
+        if is_users_file:
+            notes += checks.about_columns(field_columns, unread)
+        if need_answers:
+            notes += checks.doubts(questions, user_columns, columns)
+    # Users split their results by these two fields, so keep them under the file's own names as well.
+    groupings = []
+    for field in ("relation", "fold_group"):
+        groupings += [name for name in field_columns.get(field, ()) if plain(name) != plain(field)]
+    user_columns |= own_columns(table, [name for name in groupings if name in source_columns])
     notes += checks.about_rows(questions, table.places)
-    questions = _with_unique_ids(_with_dataset_in_ids(questions, table, notes), notes)
-    by_id = {row.id: {name: values[at] for name, values in own.items()} for at, row in enumerate(questions)}
+    questions = _with_dataset_in_ids(questions, table, notes)
+    questions = _with_unique_ids(questions, notes)
+    by_id = {}
+    for index, question in enumerate(questions):
+        by_id[question.id] = {name: values[index] for name, values in user_columns.items()}
     return questions, by_id, list(dict.fromkeys(notes))
+
+
+def _choose_parsers(
+    table: Table, layouts: list[Layout], field_columns: FieldColumns, notes: list[str]
+) -> Parsers:
+    """How a number or a list of answers is written can only be told from its whole column."""
+    parsers = dict(_PARSERS)
+    if "popularity" in field_columns:
+        parsers["popularity"] = _number_parser(_column(table, field_columns["popularity"]), notes)
+    if not any(layout.whole_answers or layout.names_set or layout.is_examples for layout in layouts):
+        for field in {"answers", "aliases"} & field_columns.keys():
+            parsers[field] = _answers_parser(_column(table, field_columns[field]), notes)
+    return parsers
 
 
 def _is_topic(rows: list[Row]) -> bool:
@@ -134,11 +153,11 @@ def _number_parser(written: list[str], notes: list[str]) -> Callable[[Any], floa
 
 def _answers_parser(written: list[str], notes: list[str]) -> Callable[[Any], list[str]]:
     plain_cells = [value for value in written if not cells.is_written_list(value)]
-    if example := next((value for value in plain_cells if re.search(r"\w;|^\[.*,", value)), None):
+    if example := _first_match(r"\w;|^\[.*,", plain_cells):
         notes.append(f'{shown(example)} was read as one answer. Write several as ["one", "two"] or one|two.')
-    if example := next((value for value in plain_cells if "|" in value), None):
+    if example := _first_match(r"\|", plain_cells):
         notes.append(f"Answers such as {shown(example)} were split at '|'.")
-    if example := next((value for value in written if re.fullmatch(r"\[-?\d[\d.]*\s*,.*\]", value)), None):
+    if example := _first_match(r"\A\[-?\d[\d.]*\s*,.*\]\Z", written):
         notes.append(f'{shown(example)} was read as several answers. If it is one, write ["{example[:40]}"].')
 
     def parse(value: Any) -> list[str]:
@@ -148,10 +167,17 @@ def _answers_parser(written: list[str], notes: list[str]) -> Callable[[Any], lis
     return parse
 
 
-def _parse_row(row: Row, place: str, found: Found, parsers: Parsers, repairs: Mapping[str, Any]) -> Row:
+def _first_match(pattern: str, texts: list[str]) -> str | None:
+    return next(filter(re.compile(pattern).search, texts), None)
+
+
+def _parse_row(
+    row: Row, place: str, field_columns: FieldColumns, parsers: Parsers, repairs: Mapping[str, Any]
+) -> Row:
     fields: Row = {}
-    for field, spellings in sorted(found.items(), key=lambda pair: pair[0] != "choices"):
-        column = next((name for name in spellings if name in row), None)
+    # The choices come first, since they decide how the answers are read.
+    for field in sorted(field_columns, key=lambda field: field != "choices"):
+        column = next((name for name in field_columns[field] if name in row), None)
         if column is None:
             continue
         try:
@@ -159,10 +185,11 @@ def _parse_row(row: Row, place: str, found: Found, parsers: Parsers, repairs: Ma
             check_field(value)
             if field in repairs:
                 value = repairs[field](value)
-            # A "|" in a choice does not split it.
-            fields[field] = (_PARSERS if fields.get("choices") and field == "answers" else parsers)[
-                field.split()[0]
-            ](value)
+            if field == "answers" and fields.get("choices"):  # a "|" in a choice does not split it
+                fields[field] = cells.answer_list(value)
+            else:
+                parse = parsers[field.split()[0]]
+                fields[field] = parse(value)
         except cells.UnusableCell as reason:
             fields["skipped"] = str(reason)
         except DataError as error:
@@ -173,13 +200,15 @@ def _parse_row(row: Row, place: str, found: Found, parsers: Parsers, repairs: Ma
 
 
 def _question(fields: Row, index: int) -> Question:
-    gold = [field for field in fields if field.startswith("answers")] + ["aliases"]
-    answers = tuple(dict.fromkeys(answer for field in gold for answer in fields.pop(field, ())))
+    gold_fields = [field for field in fields if field.startswith("answers")] + ["aliases"]
+    answers = []
+    for field in gold_fields:
+        answers += fields.pop(field, ())
     fields["id"] = fields.get("id") or str(index)
     fields["question"] = fields.get("question") or ""
     if fields.get("response") == "" and (fields.get("token_ids") or fields.get("response_ids")):
         fields["response"] = None
-    return Question(answers=answers, **fields)
+    return Question(answers=tuple(dict.fromkeys(answers)), **fields)
 
 
 def _defect(question: Question, need_answers: bool) -> str | None:

@@ -5,7 +5,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -38,23 +37,25 @@ def load_sets(
     for given_name, source in _named_sources(data):
         if given_name is not None and not str(given_name).strip():
             raise DataError("A data set's name cannot be empty.")
-        read = read_questions(source, columns=columns, need_answers=need_answers, encoding=encoding)
-        name = read.name if given_name is None else str(given_name)
+        full_set = read_questions(source, columns=columns, need_answers=need_answers, encoding=encoding)
+        name = full_set.name if given_name is None else str(given_name)
         if name in sets:
             raise DataError(
-                f"Two data sets are named {shown(name)}: {sets[name].source} and {read.source}. "
+                f"Two data sets are named {shown(name)}: {sets[name].source} and {full_set.source}. "
                 "Give each its own name: --data NAME=FILE, or data={'NAME': source}."
             )
-        notes = [note for note in read.notes if given_name is None or note != GUESSED_NAME]
-        sets[name] = replace(read, name=name, notes=notes, questions=_sample(read.questions, limit, seed))
-        if read.repeats_questions and len(once := _once_each(read.questions)) < len(read.questions):
-            note = (
-                f"Left out, so that each question weighs once: {len(read.questions) - len(once):,} repeats."
-            )
-            notes = [text for text in notes if not text.startswith("Repeated ids")] + [note]
-            sets[name] = replace(
-                sets[name], notes=notes, questions=_sample(once, limit, seed), with_repeats=sets[name]
-            )
+        notes = [note for note in full_set.notes if given_name is None or note != GUESSED_NAME]
+        sample = replace(full_set, name=name, notes=notes, questions=_sample(full_set.questions, limit, seed))
+        if full_set.repeats_questions:
+            distinct = _once_each(full_set.questions)
+            repeats = len(full_set.questions) - len(distinct)
+            if repeats:
+                notes = [note for note in notes if not note.startswith("Repeated ids")]
+                notes.append(f"Left out, so that each question weighs once: {repeats:,} repeats.")
+                sample = replace(
+                    sample, notes=notes, questions=_sample(distinct, limit, seed), with_repeats=sample
+                )
+        sets[name] = sample
     if not sets:
         raise DataError("The data is empty: there are no rows of questions.")
     return sets
@@ -67,14 +68,16 @@ def _named_sources(data: Any) -> list[tuple[Any, Any]]:
         if "question" in data:
             raise DataError("A dict maps names to data sets. Pass rows as a list of dicts or a DataFrame.")
         pairs = list(data.items())
-    elif isinstance(data, list | tuple) and not any(isinstance(item, Mapping) for item in data):
-        pairs = [item if isinstance(item, tuple) and len(item) == 2 else (None, item) for item in data]
+    elif isinstance(data, list | tuple) and not any(isinstance(entry, Mapping) for entry in data):
+        pairs = [entry if isinstance(entry, tuple) and len(entry) == 2 else (None, entry) for entry in data]
     else:
         pairs = [(None, data)]
     named: list[tuple[Any, Any]] = []
     for name, source in pairs:
-        is_all_builtin = name is None and isinstance(source, str) and source.casefold() == ALL_BUILTIN
-        named += [(None, one) for one in BUILTIN_SETS] if is_all_builtin else [(name, source)]
+        if name is None and isinstance(source, str) and source.casefold() == ALL_BUILTIN:
+            named += [(None, set_name) for set_name in BUILTIN_SETS]
+        else:
+            named.append((name, source))
     return named
 
 
@@ -83,20 +86,20 @@ def _once_each(questions: list[Question]) -> list[Question]:
     alike = defaultdict(list)
     for question in questions:
         alike[replace(question, id="", answers=())].append(question)
-    groups = (sorted(rows, key=lambda row: row.id) for rows in alike.values())
-    return [
-        replace(rows[0], answers=tuple(dict.fromkeys(chain(*(row.answers for row in rows)))))
-        for rows in groups
-    ]
+    distinct = []
+    for rows in alike.values():
+        rows.sort(key=lambda row: row.id)
+        answers = dict.fromkeys(answer for row in rows for answer in row.answers)
+        distinct.append(replace(rows[0], answers=tuple(answers)))
+    return distinct
 
 
 def _sample(questions: list[Question], limit: int | None, seed: int) -> list[Question]:
     """Ranking by a hash ignores the rows' order, and makes a smaller sample a subset of a larger one."""
     if limit is None:
         return questions
-    ids = sorted(
-        (row.id for row in questions), key=lambda id_: hashlib.sha256(f"{seed}:{id_}".encode()).digest()
-    )
+    ids = [question.id for question in questions]
+    ids.sort(key=lambda id_: hashlib.sha256(f"{seed}:{id_}".encode()).digest())
     chosen = set(ids[:limit])
     return [question for question in questions if question.id in chosen]
 
