@@ -25,7 +25,7 @@ _EAST_ASIAN_COPULA = re.compile(r"[は是为為：:]\s*|(?<=\w[은는]) ")
 
 
 class Answer(NamedTuple):
-    """Where the rules put the answer. `open` says that it is in a sentence, where a reader may do better."""
+    """Where the rules put the answer. `open` says that it is inside a sentence, where the reader may do better."""
 
     span: Chars
     statement: Chars
@@ -46,70 +46,90 @@ def is_refusal(response: str, *, question: str = "") -> bool:
 
 def answer_of(reply: Reply) -> Answer | None:
     """The answer in the first statement that has one."""
-    if reply.options and (span := whole_choice(reply.text, after_reasoning(reply.text), reply.options)):
-        return Answer(span, span)
+    if reply.options:
+        span = whole_choice(reply.text, after_reasoning(reply.text), reply.options)
+        if span:
+            return Answer(span, span)
     asked = split_words(reply.question)
-    return next(filter(None, (_answer_in(reply, one, asked) for one in reply.statements)), None)
+    for statement in reply.statements:
+        if answer := _answer_in(reply, statement, asked):
+            return answer
+    return None
 
 
 def _answer_in(reply: Reply, statement: Chars, asked: Sequence[Word]) -> Answer | None:
-    text, every = reply.text, reply.words(statement)
-    words = [word for word in every if word.start not in reply.denied]
+    text = reply.text
+    all_words = reply.words(statement)
+    words = [word for word in all_words if word.start not in reply.denied]
     if not words:
-        span = None if every else _symbols(text, *statement)
+        span = None if all_words else _symbols(text, *statement)
     elif _EAST_ASIAN.search(text, *statement) and _EAST_ASIAN.search(reply.question):
         span = _beside_copula(reply, statement)
-    elif found := chosen_option(reply.options, words, asked):
-        span = characters(text, words[found.start : found.stop])
-    elif found := _new_words(words, asked) or _repeated(words, asked):
-        span = characters(text, words[found.start : found.stop])
-        return Answer(span, statement, _in_sentence(words, found, goes_on=len(reply.statements) > 1))
+    elif choice := chosen_option(reply.options, words, asked):
+        span = characters(text, words[choice.start : choice.stop])
+    elif phrase := _new_words(words, asked) or _repeated(words, asked):
+        span = characters(text, words[phrase.start : phrase.stop])
+        return Answer(span, statement, _in_sentence(words, phrase, goes_on=len(reply.statements) > 1))
+    elif all_words[-1].key in lexicon.COPULAS:
+        span = _symbols(text, all_words[-1].end, statement[1])
     else:
-        span = _symbols(text, every[-1].end, statement[1]) if every[-1].key in lexicon.COPULAS else None
+        span = None
     return span and Answer(span, statement)
 
 
-def _in_sentence(words: Sequence[Word], found: range, *, goes_on: bool) -> bool:
+def _in_sentence(words: Sequence[Word], phrase: range, *, goes_on: bool) -> bool:
     """Whether the reply says more than a bare name, number or noun phrase."""
-    rest = [word for i, word in enumerate(words) if i not in found]
+    rest = [word for i, word in enumerate(words) if i not in phrase]
     if any(word.verb or word.key in lexicon.AUXILIARIES or not is_frame(word) for word in rest):
         return True
-    own = words[found.start : found.stop]
-    plain = [word for word in own if not (word.capital or word.numeric or word.function)]
-    return (
-        len(plain) > 2 or any(word.verb for word in own[1:-1]) or (goes_on and len(own) > 1 and bool(plain))
-    )
+    answer = words[phrase.start : phrase.stop]
+    common_words = [word for word in answer if not (word.capital or word.numeric or word.function)]
+    if len(common_words) > 2 or any(word.verb for word in answer[1:-1]):
+        return True
+    return goes_on and len(answer) > 1 and bool(common_words)
 
 
 def characters(text: str, words: Sequence[Word]) -> Chars:
     """From the first word to the last, with the full stop of "Jr." or "U.S."."""
     last = words[-1]
     dotted = last.key in lexicon.ABBREVIATIONS or (len(last.key) == 1 and last.gap == ".")
-    return words[0].start, last.end + (dotted and text[last.end : last.end + 1] == ".")
+    end = last.end
+    if dotted and text[end : end + 1] == ".":
+        end += 1
+    return words[0].start, end
 
 
 def _beside_copula(reply: Reply, statement: Chars) -> Chars | None:
     """In Chinese, Japanese and Korean: the side of "is" that shares less with the question."""
+
+    def shared_characters(side: Chars) -> int:
+        return sum(
+            character.isalnum() and character in reply.question for character in reply.text[slice(*side)]
+        )
+
     start, end = statement
-    marks = list(_EAST_ASIAN_COPULA.finditer(reply.text, start, end))
-    sides = [(marks[-1].end(), end), (start, marks[0].start())] if marks else [statement]
-    side = min(
-        sides, key=lambda side: sum(c.isalnum() and c in reply.question for c in reply.text[slice(*side)])
-    )
-    words = split_words(reply.text, *side)
-    stop = next((i for i, word in enumerate(words) if i and re.search("[，、,（(]", word.gap)), len(words))
-    return (words[0].start, words[stop - 1].end) if words else None
+    copulas = list(_EAST_ASIAN_COPULA.finditer(reply.text, start, end))
+    sides = [(copulas[-1].end(), end), (start, copulas[0].start())] if copulas else [statement]
+    words = split_words(reply.text, *min(sides, key=shared_characters))
+    if not words:
+        return None
+    stop = 1
+    while stop < len(words) and not re.search("[，、,（(]", words[stop].gap):
+        stop += 1
+    return words[0].start, words[stop - 1].end
 
 
 def _symbols(response: str, start: int, end: int) -> Chars | None:
     """An answer such as "#". Stray quotation marks, dots and markup are none."""
     symbols = response[start:end].strip()
-    at = response.find(symbols, start)
-    return (at, at + len(symbols)) if symbols.replace("**", "").strip(" ._…\"“”'`:,\ufffd") else None
+    if not symbols.replace("**", "").strip(" ._…\"“”'`:,\ufffd"):
+        return None
+    offset = response.find(symbols, start)
+    return offset, offset + len(symbols)
 
 
 def is_frame(word: Word) -> bool:
-    """Whether the word can only lead to an answer."""
+    """Whether the word only frames an answer, as those of "it is probably the" do."""
     return (word.function and word.key != "no") or word.key in lexicon.FILLERS
 
 
@@ -118,13 +138,15 @@ def _new_words(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
     known = {word.stem for word in asked}
     echo = [word.stem in known and not word.function for word in words]
     # A capital makes even a grammatical word an answer ("The Who", "May"), unless it opens the sentence.
-    titled = [w.capital and _is_title_word(words, i, known) for i, w in enumerate(words)]
-    titled[0] &= len(words) == 1 or words[0].key in ("may", "not") or words[1].gap.startswith(".")
-    titled[0] &= words[0].key not in lexicon.FILLERS
+    titled = [word.capital and _is_title_word(words, i, known) for i, word in enumerate(words)]
+    may_open = len(words) == 1 or words[0].key in ("may", "not") or words[1].gap.startswith(".")
+    if not may_open or words[0].key in lexicon.FILLERS:
+        titled[0] = False
     new = [i for i, word in enumerate(words) if not echo[i] and (titled[i] or not is_frame(word))]
-    verb = next((i for i, w in enumerate(words) if w.verb or (w.text in lexicon.AUXILIARIES and i)), None)
+    verbs = (i for i, word in enumerate(words) if word.verb or (i > 0 and word.text in lexicon.AUXILIARIES))
+    verb = next(verbs, None)
     if new and (verb or any(echo[: new[0]]) or words[0].key in lexicon.PRONOUNS):
-        new = [i for i in new if not (words[i].verb and (i + 1 < len(words) or i == new[0] > 1))]
+        new = [i for i in new if not (words[i].verb and (i + 1 < len(words) or (i == new[0] and i > 1)))]
         new = _of_expected_kind(words, asked, new) or new
         if verb and _restates(words, asked, echo, verb):
             new = [i for i in new if i > verb] or new
@@ -152,15 +174,18 @@ def _restates(words: Sequence[Word], asked: Sequence[Word], echo: Sequence[bool]
     """Whether the words before the verb only take up the question, so that the answer comes after it."""
     if any(re.search("[,(]", word.gap) for word in words[1 : verb + 1]) and not any(echo[:3]):
         return False  # "Paris, the capital of France, lies on the Seine"
-    before, after = sum(echo[:verb]), sum(echo[verb + 1 :])
+    echoes_before = sum(echo[:verb])
+    echoes_after = sum(echo[verb + 1 :])
     keys = {word.key for word in asked}
     asks_for_object = bool(keys & {"do", "does", "did", "where", "when"})
-    return before > after or asks_for_object or (before > 0 and words[0].key in lexicon.ARTICLES)
+    opens_with_echo = echoes_before > 0 and words[0].key in lexicon.ARTICLES
+    return echoes_before > echoes_after or asks_for_object or opens_with_echo
 
 
 def _is_title_word(words: Sequence[Word], index: int, known: set[str]) -> bool:
+    """Whether a word owes its capital to a name or a title."""
     key = words[index].key
-    if key == "i":
+    if key == "i":  # as in "Elizabeth I"
         return (
             index > 0
             and words[index].attached
@@ -174,8 +199,10 @@ def _is_title_word(words: Sequence[Word], index: int, known: set[str]) -> bool:
 
 def _of_expected_kind(words: Sequence[Word], asked: Sequence[Word], new: list[int]) -> list[int]:
     """Names for "who" and "where", numbers and months for "when" and "how many"."""
-    at = question_word(asked)
-    keys = set() if at is None else {word.key for word in asked[at : at + 2]}
+    wh_index = question_word(asked)
+    if wh_index is None:
+        return []
+    keys = {word.key for word in asked[wh_index : wh_index + 2]}
     numbers = [i for i in new if words[i].numeric or (words[i].capital and words[i].key in lexicon.MONTHS)]
     if keys & {"when", "many", "year"}:
         return numbers
@@ -189,7 +216,8 @@ def _phrase_end(words: Sequence[Word], first: int, echo: Sequence[bool], titled:
     stop = first + 1
     seen = {words[first].key}
     for i in range(first + 1, len(words)):
-        word, before = words[i], words[i - 1]
+        word = words[i]
+        before = words[i - 1]
         named = word.capital or word.numeric
         if any(mark in word.gap for mark in ";(—") or word.gap in (" - ", " – "):
             break
@@ -225,22 +253,16 @@ def _phrase_end(words: Sequence[Word], first: int, echo: Sequence[bool], titled:
 
 def _repeated(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
     """An answer made only of the question's words: a name from it, but not the question said again."""
-    if (
-        len(words) == 1
-        and words[0].capital
-        and asked
-        and words[0].text in [word.text for word in asked[asked[0].function :]]
-    ):
-        return range(1)
+    if len(words) == 1 and words[0].capital and asked:
+        may_be_names = asked[1:] if asked[0].function else asked
+        if any(word.text == words[0].text for word in may_be_names):
+            return range(1)
     copulas = [i for i, word in enumerate(words) if word.key in lexicon.COPULAS]
     keys = [word.key for word in words]
-    if (
-        copulas
-        and 0 < copulas[0] < len(words) - 2
-        and keys[: copulas[0]] == keys[-copulas[0] :]
-        and words[-1].capital
-    ):
-        return range(copulas[0])  # "Djibouti is the capital of Djibouti"
+    if copulas and 0 < copulas[0] < len(words) - 2:
+        subject_length = copulas[0]
+        if keys[:subject_length] == keys[-subject_length:] and words[-1].capital:
+            return range(subject_length)  # "Djibouti is the capital of Djibouti"
     after = copulas[-1] + 1 if copulas else 0
     content = [i for i in range(after, len(words)) if not is_frame(words[i])]
     if not content or content[-1] != len(words) - 1 or words[0].key in lexicon.QUESTION_WORDS:
@@ -250,10 +272,10 @@ def _repeated(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
     if any(word.verb or (word.key in lexicon.AUXILIARIES and not word.capital) for word in phrase):
         return None
     # "Public sector" puts the question's words together anew; "the director of Alarm" does not.
-    recombined = not any(w.function for w in phrase) and not " ".join(w.key for w in asked).count(
-        " ".join(w.key for w in phrase)
-    )
-    if not recombined and any(w.stem in wanted and (not w.capital or w is words[0]) for w in phrase):
+    in_question = " ".join(word.key for word in phrase) in " ".join(word.key for word in asked)
+    recombined = not in_question and not any(word.function for word in phrase)
+    repeats_property = any(word.stem in wanted and (not word.capital or word is words[0]) for word in phrase)
+    if repeats_property and not recombined:
         return None
     if copulas and not (phrase[0].capital or phrase[0].numeric or re.search('["“]', phrase[0].gap)):
         return None

@@ -57,9 +57,11 @@ def grade(question: str, response: str, answers: str | Iterable[str]) -> Grade:
             raise AnchorlensError(f"{name} must be a string, not {type(value).__name__}.")
     aliases = _check_answers(answers)
     reply = read_reply(question, response)
-    if (answer := answer_of(reply)) is None:
+    answer = answer_of(reply)
+    if answer is None:
         return Grade(False, None, None)
-    return Grade(judge(reply, answer.span, aliases).correct, response[slice(*answer.span)], answer.span)
+    correct = judge(reply, answer.span, aliases).correct
+    return Grade(correct, response[slice(*answer.span)], answer.span)
 
 
 def _check_answers(answers: str | Iterable[str]) -> list[str]:
@@ -85,10 +87,12 @@ class Verdict(NamedTuple):
 def judge(reply: Reply, span: Chars, answers: Sequence[str]) -> Verdict:
     """Grade a reply whose exact answer is at `span`."""
     case = _Case(reply, span, answers)
-    if (chosen := case.chosen_rightly()) is not None:
-        return Verdict(chosen, chosen)
-    if not case.answer:
-        return Verdict(*[reply.text[slice(*span)] in answers] * 2)
+    right = case.chosen_rightly()
+    if right is not None:
+        return Verdict(right, right)
+    if not case.answer:  # it is only symbols, which must match exactly
+        right = reply.text[slice(*span)] in answers
+        return Verdict(right, right)
     places = [place for words in case.asserted for place in case.gold_in(words)]
     at_span = any(start < span[1] and span[0] < end for start, end in places) or case.shortens_gold()
     return Verdict(at_span or bool(places), at_span)
@@ -96,16 +100,22 @@ def judge(reply: Reply, span: Chars, answers: Sequence[str]) -> Verdict:
 
 def judge_alone(reply: Reply, span: Chars, answers: Sequence[str]) -> Verdict:
     """Grade the words that a user has marked as the answer, whatever else the reply says or denies."""
-    holding = tuple(one for one in reply.statements if one[0] <= span[0] and span[1] <= one[1])
+    holding = tuple((start, end) for start, end in reply.statements if start <= span[0] and span[1] <= end)
     right = judge(replace(reply, statements=holding, denied=frozenset()), span, answers).at_span
     return Verdict(right, right)
+
+
+def _yes_or_no(text: str) -> str | None:
+    return lexicon.VERDICTS.get(text.lower().strip(". "))
 
 
 class _Case:
     """One reply beside its gold answers, all as comparison words."""
 
     def __init__(self, reply: Reply, span: Chars, answers: Sequence[str]) -> None:
-        self.reply, self.span, self.answers = reply, span, answers
+        self.reply = reply
+        self.span = span
+        self.answers = answers
         self.asked = split_words(reply.question)
         self.question = comparison_words(self.asked)
         self.known = {word.stem for word in self.question}
@@ -117,34 +127,47 @@ class _Case:
         said = self.reply.text[slice(*self.span)]
         if options := self.reply.options:
             chosen = letter_of(said, options, self.reply.text[self.span[1] :])
-            gold = [options.get(letter_of(one, options) or "") for one in self.answers]
-            return options[chosen] in gold if chosen and any(gold) else None
-        verdicts = [lexicon.VERDICTS.get(one.lower().strip(". ")) for one in (said, *self.answers)]
-        if all(verdicts[1:]) and (verdicts[0] or is_yes_no(self.asked)):
-            return verdicts[0] in verdicts[1:]
-        pair = [
-            {self.asked[i].key for i in one if not self.asked[i].function}
-            for one in find_options(self.asked) or ()
-        ]
-        keys = {word.key for word in split_words(said) if not word.function}
-        # The response, the question and the gold may each name an option more or less fully.
-        if len(chosen_ones := [option for option in pair if keys and keys <= option]) == 1:
-            for alias in self.answers:
-                if [one for one in pair if one <= {word.key for word in split_words(alias)}] == chosen_ones:
-                    return True
-        return None
+            gold_letters = [letter_of(gold, options) for gold in self.answers]
+            gold_texts = [options[letter] for letter in gold_letters if letter]
+            if not chosen or not any(gold_texts):
+                return None
+            return options[chosen] in gold_texts
+        said_yes_no = _yes_or_no(said)
+        gold_yes_no = [_yes_or_no(gold) for gold in self.answers]
+        if all(gold_yes_no) and (said_yes_no or is_yes_no(self.asked)):
+            return said_yes_no in gold_yes_no
+        return True if self._names_gold_option(said) else None
+
+    def _names_gold_option(self, said: str) -> bool:
+        """In "A or B?", the response, the question and the gold may each name an option more or less fully."""
+        options = []
+        for indices in find_options(self.asked) or ():
+            options.append({self.asked[i].key for i in indices if not self.asked[i].function})
+        said_keys = {word.key for word in split_words(said) if not word.function}
+        chosen = [option for option in options if said_keys and said_keys <= option]
+        if len(chosen) != 1:
+            return False
+        for gold in self.answers:
+            gold_keys = {word.key for word in split_words(gold)}
+            if [option for option in options if option <= gold_keys] == chosen:
+                return True
+        return False
 
     @cached_property
     def asserted(self) -> list[list[Word]]:
         """The statements that may hold the gold. None counts after one that commits to an answer."""
         start, end = self.span
-        said = [comparison_words(self.reply.words(one)) for one in self.reply.statements]
-        own = [words for words in said if words and words[0].start < end and start < words[-1].end]
-        if not own:  # a user's span may be anywhere
+        statements = [comparison_words(self.reply.words(statement)) for statement in self.reply.statements]
+        at_span = [words for words in statements if words and words[0].start < end and start < words[-1].end]
+        if not at_span:  # a user's span may be anywhere
             return [self.answer]
-        leads_on = self.reply.text[own[0][-1].end :].lstrip(" *").startswith((":", "?"))
-        commits = self._states_answer(own[0]) or (own[0] is said[0] and self._only_answers(own[0]))
-        return said[: said.index(own[0]) + 1] if commits and not leads_on else said
+        answering = at_span[0]
+        leads_on = self.reply.text[answering[-1].end :].lstrip(" *").startswith((":", "?"))
+        is_first = answering is statements[0]
+        commits = self._states_answer(answering) or (is_first and self._only_answers(answering))
+        if commits and not leads_on:
+            return statements[: statements.index(answering) + 1]
+        return statements
 
     def _only_answers(self, words: Sequence[Word]) -> bool:
         """Whether a statement adds nothing to the question but a name, a number or a few bare words."""
@@ -163,51 +186,52 @@ class _Case:
 
     def gold_in(self, words: Sequence[Word]) -> list[Chars]:
         """Where a statement names a gold answer."""
-        found = []
+        places = []
+        undenied = [word for word in words if word.start not in self.reply.denied]
         for alias in self.aliases:
             in_question = any(matching.mentions(self.question, alias))
             for match in (*matching.mentions(words, alias), *matching.full_names(words, alias)):
-                first, named = words[match.start], words[match.start : match.stop]
-                if first.start in self.reply.denied or matching.is_other_thing(words, match):
+                named = words[match.start : match.stop]
+                if named[0].start in self.reply.denied or matching.is_other_thing(words, match):
                     continue
-                if matching.has_other_qualifier(
-                    self._qualifiers(words, match.start), alias, self.aliases, self.known
-                ):
+                qualifiers = self._qualifiers(words, match.start)
+                if matching.has_other_qualifier(qualifiers, alias, self.aliases, self.known):
                     continue
                 whole = self._is_whole_answer(words, match)
-                if alias.is_code and not self._means_code(first, alias, whole=whole):
+                if alias.is_code and not self._means_code(named[0], alias, whole=whole):
                     continue
                 # A word of the question counts only as the whole answer: a son's name holds his father's surname.
-                if whole or not (
-                    in_question or all(word.stem in self.known for word in matching.content(named))
-                ):
-                    found.append((min(word.start for word in named), max(word.end for word in named)))
-            allowed = [word for word in words if word.start not in self.reply.denied]
-            if matching.describes(allowed, alias, self.known):
+                echoes = in_question or all(word.stem in self.known for word in matching.content(named))
+                if whole or not echoes:
+                    places.append((min(word.start for word in named), max(word.end for word in named)))
+            if matching.describes(undenied, alias, self.known):
                 stems = {word.stem for word in alias.content} - self.known
-                found += [(word.start, word.end) for word in allowed if word.stem in stems]
-        return found
+                places += [(word.start, word.end) for word in undenied if word.stem in stems]
+        return places
 
     def shortens_gold(self) -> bool:
-        at = question_word(self.asked)
-        person = at is not None and self.asked[at].key in ("who", "whom", "whose")
+        """Whether the exact answer is a short form of a gold answer, such as a surname."""
+        wh_index = question_word(self.asked)
+        person = wh_index is not None and self.asked[wh_index].key in ("who", "whom", "whose")
         return any(
             matching.is_short_for(self.answer, alias, self.known, person=person)
             and not any(matching.mentions(self.answer, alias))  # then it was weighed as a mention
             for alias in self.aliases
         )
 
-    def _qualifiers(self, words: Sequence[Word], at: int) -> Sequence[Word]:
-        """The words before `at` that belong to it: those of the exact answer, or of a name."""
-        first = at
-        while (
-            first > max(at - 3, 0) and words[first].gap in (" ", ". ", "-") and not words[first - 1].function
-        ):
-            word = words[first - 1]
-            if not (self.span[0] <= word.start < self.span[1] or (word.capital and first > 1)):
+    def _qualifiers(self, words: Sequence[Word], index: int) -> Sequence[Word]:
+        """The words before `index` that belong to it: those of the exact answer, or of a name."""
+        first = index
+        while first > max(index - 3, 0):
+            before = words[first - 1]
+            if words[first].gap not in (" ", ". ", "-") or before.function:
+                break
+            in_span = self.span[0] <= before.start < self.span[1]
+            in_name = before.capital and first > 1
+            if not (in_span or in_name):
                 break
             first -= 1
-        return words[first:at]
+        return words[first:index]
 
     def _is_whole_answer(self, words: Sequence[Word], match: range) -> bool:
         """Whether the match is the exact answer, or a part of it that commas set off."""
@@ -218,6 +242,7 @@ class _Case:
         return opens and (match.stop > inside[-1] or "," in words[match.stop].gap)
 
     def _means_code(self, word: Word, alias: Alias, *, whole: bool) -> bool:
+        """Whether a word that spells a short alias, such as "IN", is meant as that alias."""
         if len(word.text) > 1 and word.text.isupper():
             return True
         # "NO", listed beside "Norway", is not the reply "No".

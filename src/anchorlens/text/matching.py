@@ -25,7 +25,7 @@ class Alias(NamedTuple):
 
     text: str
     words: tuple[Word, ...]
-    spelling: str
+    spelling: str  # the words' keys, run together
 
     @property
     def content(self) -> list[Word]:
@@ -42,14 +42,17 @@ class Alias(NamedTuple):
 
 def read_aliases(answers: Sequence[str]) -> list[Alias]:
     """Each answer, and also: without a note or the "in" of "in 1969", with "1914–18" in full, and cut at an "or"."""
-    bare = (_NOTE.sub("", text[lead.end() :] if (lead := _LEAD.match(text)) else text) for text in answers)
-    spelt_out = (_YEARS.sub(r"\1\2\1\3", text) for text in answers)
-    either = (part for text in answers if (pair := _EITHER.fullmatch(text)) for part in pair.groups())
-    return [
-        alias
-        for text in dict.fromkeys([*answers, *bare, *spelt_out, *either])
-        if (alias := _alias(text)).words
-    ]
+    texts = list(answers)
+    for answer in answers:
+        lead = _LEAD.match(answer)
+        without_lead = answer[lead.end() :] if lead else answer
+        texts.append(_NOTE.sub("", without_lead))
+    texts += [_YEARS.sub(r"\1\2\1\3", answer) for answer in answers]
+    for answer in answers:
+        if either := _EITHER.fullmatch(answer):
+            texts += either.groups()
+    aliases = [_alias(text) for text in dict.fromkeys(texts)]
+    return [alias for alias in aliases if alias.words]
 
 
 @lru_cache(maxsize=4096)
@@ -70,15 +73,21 @@ def _piece(word: Word) -> str:
 
 def mentions(words: Sequence[Word], alias: Alias) -> Iterator[range]:
     """The runs of whole words that spell the alias, or its plural or singular."""
-    target, last = alias.spelling, alias.words[-1]
+    target = alias.spelling
+    last = alias.words[-1]
     for start, word in enumerate(words):
         if target[0] != word.key[0]:
             continue
         spelt = ""
         for stop in range(start, min(len(words), start + len(target))):
             spelt += _piece(words[stop])
-            common = not (last.capital and words[stop].capital and not last.text.isupper()) or stop > start
-            if spelt == target or (common and _same_but_for_number(spelt, target)) or _runs_on(spelt, alias):
+            # A name of one word has no plural: "Williams" is not "William".
+            is_name = stop == start and last.capital and word.capital and not last.text.isupper()
+            if (
+                spelt == target
+                or (not is_name and _same_but_for_number(spelt, target))
+                or _runs_on(spelt, alias)
+            ):
                 yield range(start, stop + 1)
                 break
             if len(spelt) > len(target):
@@ -87,15 +96,23 @@ def mentions(words: Sequence[Word], alias: Alias) -> Iterator[range]:
 
 def _runs_on(spelt: str, alias: Alias) -> bool:
     """Whether a name of several words has only lost the space after it: "Sonu Nigamfor", "Jon LeBlanc1"."""
-    rest = spelt.removeprefix(alias.spelling) if len(alias.words) > 1 and alias.words[-1].capital else spelt
-    follows = rest in lexicon.FUNCTION_WORDS or rest in lexicon.VERBS or rest in lexicon.FILLERS
-    return rest != spelt and len(alias.words[-1].key) > 3 and ((follows and len(rest) > 2) or rest == "1 ")
+    last = alias.words[-1]
+    if len(alias.words) < 2 or not last.capital or len(last.key) <= 3:
+        return False
+    rest = spelt.removeprefix(alias.spelling)
+    if rest == spelt:
+        return False
+    is_word = rest in lexicon.FUNCTION_WORDS or rest in lexicon.VERBS or rest in lexicon.FILLERS
+    return (is_word and len(rest) > 2) or rest == "1 "
 
 
 def _same_but_for_number(first: str, second: str) -> bool:
     short, long = sorted((first, second), key=len)
-    plurals = (f"{short}s", f"{short}es" * short.endswith(("s", "x", "h", "o")), f"{short[:-1]}ies")
-    return len(short) > 2 and short[-1].isalpha() and long in plurals
+    if len(short) <= 2 or not short[-1].isalpha():
+        return False
+    if short.endswith(("s", "x", "h", "o")) and long == f"{short}es":
+        return True
+    return long in (f"{short}s", f"{short[:-1]}ies")
 
 
 @cache
@@ -105,12 +122,14 @@ def _compounds() -> frozenset[str]:
 
 def is_other_thing(words: Sequence[Word], match: range) -> bool:
     """Whether a neighbouring word makes the mention name something else: South Sudan, table tennis, Mexico City."""
-    first, last = words[match.start], words[match[-1]]
-    if not last.numeric and any(word.key == "per" for word in words[match.stop : match.stop + 1]):
-        return True
-    joined = match.stop < len(words) and words[match.stop].gap in (" ", "-") and len(match) == 1
-    if joined and f"[{last.key}] {words[match.stop].key}" in _compounds():
-        return True
+    first = words[match.start]
+    last = words[match[-1]]
+    if match.stop < len(words):
+        after = words[match.stop]
+        if after.key == "per" and not last.numeric:
+            return True
+        if len(match) == 1 and after.gap in (" ", "-") and f"[{last.key}] {after.key}" in _compounds():
+            return True
     if not match.start or first.gap not in (" ", "-", ""):
         return False
     before = words[match.start - 1]
@@ -139,9 +158,10 @@ def has_other_qualifier(
     if neutral or (alias.words[0].capital and not last.capital):
         return False
     allowed = [word for other in aliases for word in other.words]
-    return not any(
-        word.stem in known or any(same_name(word, one) for one in allowed) for word in content(before)
-    )
+    for word in content(before):
+        if word.stem in known or any(same_name(word, gold_word) for gold_word in allowed):
+            return False
+    return True
 
 
 def same_name(first: Word, second: Word) -> bool:
@@ -152,27 +172,34 @@ def same_name(first: Word, second: Word) -> bool:
 
 def _nearly(first: Word, second: Word) -> bool:
     """Equal, or two spellings of one long name."""
-    if first.stem == second.stem or len(first.key) < 6 or not (first.key + second.key).isalpha():
-        return first.stem == second.stem
+    if first.stem == second.stem:
+        return True
+    if len(first.key) < 6 or not (first.key + second.key).isalpha():
+        return False
     return first.key[0] == second.key[0] and SequenceMatcher(None, first.key, second.key).ratio() > 0.82
 
 
 def full_names(words: Sequence[Word], alias: Alias) -> Iterator[range]:
     """The names that are the alias but for a middle name, a title, an initial or a slip of spelling."""
-    wanted = [word for word in alias.content if word.key not in lexicon.TITLES]
-    if len(wanted) < 2 or not all(word.capital or word.key in lexicon.NAME_LINKS for word in wanted):
+    gold = [word for word in alias.content if word.key not in lexicon.TITLES]
+    if len(gold) < 2 or not all(word.capital or word.key in lexicon.NAME_LINKS for word in gold):
         return
-    for stop, word in enumerate(words):
-        if not (stop and word.capital and _nearly(word, wanted[-1])):
+    for last, surname in enumerate(words):
+        if not (last > 0 and surname.capital and _nearly(surname, gold[-1])):
             continue
-        first = max(name_around(words[max(stop - 4, 0) : stop + 1], min(stop, 4)).start + max(stop - 4, 0), 0)
-        given = [one for one in content(words[first:stop]) if one.key not in lexicon.TITLES]
-        fewer, more = sorted((given, wanted[:-1]), key=len)
-        fits = [[same_name(one, other) or _nearly(one, other) for other in more] for one in fewer]
-        exact = word.key == wanted[-1].key or any(one.key == other.key for one in fewer for other in more)
-        agree = all(map(any, fits)) or _are_initials(fewer, more) or _are_initials(more, fewer)
-        if fewer and agree and exact and more[0].key not in lexicon.NAME_CHANGERS:
-            yield range(first, stop + 1)
+        earliest = max(last - 4, 0)
+        first = earliest + name_around(words[earliest : last + 1], last - earliest).start
+        given_names = [word for word in content(words[first:last]) if word.key not in lexicon.TITLES]
+        fewer, more = sorted((given_names, gold[:-1]), key=len)
+        if not fewer or more[0].key in lexicon.NAME_CHANGERS:
+            continue
+        has_exact_word = surname.key == gold[-1].key or any(
+            name.key == other.key for name in fewer for other in more
+        )
+        matched = [any(same_name(name, other) or _nearly(name, other) for other in more) for name in fewer]
+        agree = all(matched) or _are_initials(fewer, more) or _are_initials(more, fewer)
+        if agree and has_exact_word:
+            yield range(first, last + 1)
 
 
 def _are_initials(short: Sequence[Word], names: Sequence[Word]) -> bool:
@@ -182,16 +209,18 @@ def _are_initials(short: Sequence[Word], names: Sequence[Word]) -> bool:
 
 
 def is_short_for(answer: Sequence[Word], alias: Alias, known: set[str], *, person: bool) -> bool:
-    """Whether the answer is the part of the alias that tells: a surname, a count without its unit, a river's name."""
-    gold, said = alias.content, content(answer)
+    """Whether the answer is the telling part of the alias: a surname, a count without its unit, a river's name."""
+    gold = alias.content
+    said = content(answer)
     if alias.spelling.endswith("ia") and [word.key for word in said] == [f"{alias.spelling}n"]:
         return True  # a nationality, for its country
     shared = {word.stem for word in gold} & {word.stem for word in said}
     # A word may be misspelt or cut short only beside one that is exact.
-    alike = _one_word if shared and min(len(gold), len(said)) > 1 else lambda a, b: a.stem == b.stem
-    kept = [word for word in gold if any(alike(word, one) for one in said)]
+    alike = _one_word if shared and min(len(gold), len(said)) > 1 else _same_stem
+    kept = [word for word in gold if any(alike(word, said_word) for said_word in said)]
     dropped = [word for word in gold if word not in kept and word.stem not in known]
-    extra = [word for word in said if not any(alike(word, one) for one in gold) and word.stem not in known]
+    unmatched = [word for word in said if not any(alike(word, gold_word) for gold_word in gold)]
+    extra = [word for word in unmatched if word.stem not in known]
     says_nothing = all(word.stem in known or (len(word.key) == 1 and not word.numeric) for word in kept)
     if says_nothing or _contradicts(dropped, extra):
         return False
@@ -201,8 +230,9 @@ def is_short_for(answer: Sequence[Word], alias: Alias, known: set[str], *, perso
     telling = [word for word in dropped if word.key not in lexicon.PLACE_KINDS and word not in titles]
     if not telling:
         # "Science" is not "soil science", even where the question names soil.
-        too_wide = len(kept) == 1 and gold[0] not in kept and not (kept[0].capital or kept[0].numeric)
-        return not too_wide and (len(said) == len(kept) or len(kept) > 1 or not any(w.capital for w in extra))
+        if len(kept) == 1 and gold[0] not in kept and not (kept[0].capital or kept[0].numeric):
+            return False
+        return len(said) == len(kept) or len(kept) > 1 or not any(word.capital for word in extra)
     if all(word.numeric or word.key in lexicon.MONTHS for word in gold):  # a date, less exactly
         return gold[-1] in kept and len(gold[-1].key) == 4 and gold[0] not in kept and not extra
     if any(word.numeric for word in telling):
@@ -213,9 +243,12 @@ def is_short_for(answer: Sequence[Word], alias: Alias, known: set[str], *, perso
     if not extra and _is_core(kept, telling, alias, person=person):
         return True
     # Most of a longer alias will do, but "Sri Lankan dollar" is not "Sri Lankan rupee".
-    return (len(kept) > 2 or (len(kept) > 1 and gold[-1] in kept)) and len(kept) >= max(
-        len(telling), len(extra)
-    )
+    keeps_enough = len(kept) > 2 or (len(kept) > 1 and gold[-1] in kept)
+    return keeps_enough and len(kept) >= max(len(telling), len(extra))
+
+
+def _same_stem(first: Word, second: Word) -> bool:
+    return first.stem == second.stem
 
 
 def _contradicts(dropped: Sequence[Word], extra: Sequence[Word]) -> bool:
@@ -236,22 +269,22 @@ def _one_word(first: Word, second: Word, lengths: Sequence[int] = (3,)) -> bool:
 
 def _is_core(kept: Sequence[Word], dropped: Sequence[Word], alias: Alias, *, person: bool) -> bool:
     """Whether `kept` is a surname, what stands before a comma or "and", or the core of a phrase cut from a text."""
-    gold, is_phrase = alias.content, alias.text.partition(" ")[0] in lexicon.FUNCTION_WORDS
+    gold = alias.content
+    is_phrase = alias.text.partition(" ")[0] in lexicon.FUNCTION_WORDS
     after_comma = next((word for word in alias.words[1:] if "," in word.gap), None)
     if after_comma and dropped[0].start >= after_comma.start:
         return True
     following = next((word for word in alias.words if word.start > kept[-1].start), None)
-    if (
-        len(kept) > 1
-        and kept == gold[: len(kept)]
-        and following
-        and following.function
-        and following.key != "s"
-    ):
+    is_opening = len(kept) > 1 and kept == gold[: len(kept)]
+    if is_opening and following and following.function and following.key != "s":
         return len(kept) >= len(dropped)
     if all(word.capital for word in kept) and not any(word.capital for word in dropped):
         return is_phrase or gold[-1] in kept
-    return gold[-1] in kept and (person or gold[0].key in lexicon.TITLES if gold[-1].capital else is_phrase)
+    if gold[-1] not in kept:
+        return False
+    if gold[-1].capital:
+        return person or gold[0].key in lexicon.TITLES
+    return is_phrase
 
 
 def describes(words: Sequence[Word], alias: Alias, known: set[str]) -> bool:
@@ -261,8 +294,11 @@ def describes(words: Sequence[Word], alias: Alias, known: set[str]) -> bool:
     missing = [word for word in gold if word.stem not in stems]
     if any(word.numeric or word.key in lexicon.MONTHS for word in gold) and len(gold) < 4:
         return False
-    plain = sum(not (word.capital or word.numeric) for word in gold)
-    listed = any(word.key == "and" or "," in word.gap for word in alias.words)
-    if len(gold) < 2 or any(word.numeric for word in missing) or not (plain > 1 or listed):
+    if len(gold) < 2 or any(word.numeric for word in missing):
         return False
-    return 3 * len(missing) <= len(gold) * (plain > 1)
+    common_words = sum(not (word.capital or word.numeric) for word in gold)
+    if common_words > 1:
+        return 3 * len(missing) <= len(gold)
+    # A list of names may come in any order, but must be whole.
+    is_list = any(word.key == "and" or "," in word.gap for word in alias.words)
+    return is_list and not missing

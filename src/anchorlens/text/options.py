@@ -29,10 +29,12 @@ def as_shown(question: str, choices: Sequence[str] | None) -> str:
 
 def whole_choice(text: str, start: int, options: dict[str, str]) -> Chars | None:
     """A reply that is one option and no more, even if that reads as a refusal, or as several sentences."""
-    line = text[start:].strip().partition("\n")[0].strip()
-    for said in (text[start:].strip(), line, line.rstrip(".")):
+    reply = text[start:].strip()
+    first_line = reply.partition("\n")[0].strip()
+    for said in (reply, first_line, first_line.rstrip(".")):
         if said and said.casefold() in map(str.casefold, options.values()):
-            return (at := text.index(said, start)), at + len(said.rstrip(".") or said)
+            offset = text.index(said, start)
+            return offset, offset + len(said.rstrip(".") or said)
     return None
 
 
@@ -48,9 +50,9 @@ def letter_of(said: str, options: dict[str, str], after: str = "") -> str | None
         lambda key, text: len(said.split()) >= _CUT_SHORT and normalize(text).startswith(normalize(said)),
     )
     for test in tests:
-        found = [key for key, text in options.items() if test(key, text)]
-        if len({options[key] for key in found}) == 1:
-            return found[0]
+        letters = [key for key, text in options.items() if test(key, text)]
+        if len({options[key] for key in letters}) == 1:
+            return letters[0]
     return None
 
 
@@ -62,21 +64,25 @@ def lettered_options(question: str, choices: Sequence[str] | None = None) -> dic
     for mark in _LETTER.finditer(question):
         if ord(mark[1].lower()) - ord("a") == len(marks):
             marks.append(mark)
+    if len(marks) < 2:
+        return {}
     ends = [mark.start() for mark in marks[1:]] + [len(question)]
-    texts = (
-        question[mark.end() : end].partition("\n")[0].strip() for mark, end in zip(marks, ends, strict=False)
-    )
-    return dict(zip("abcdefghij", texts, strict=False)) if len(marks) > 1 else {}
+    options = {}
+    for mark, end in zip(marks, ends, strict=True):
+        options[mark[1].lower()] = question[mark.end() : end].partition("\n")[0].strip()
+    return options
 
 
 def chosen_option(options: dict[str, str], words: Sequence[Word], asked: Sequence[Word]) -> range | None:
     """The indices of the `words` that make the choice, if the question offers one."""
-    if options:
-        letter, text = _letter(words, options), _option_text(words, options)
-        # In "Vitamin C", the C is no letter.
-        text = text or _opening(words, options)
-        return text if letter and text and len(text) > 1 and letter.start in text else letter or text
-    return _yes_or_no(words, asked) or _one_of_two(words, asked)
+    if not options:
+        return _yes_or_no(words, asked) or _one_of_two(words, asked)
+    letter = _letter(words, options)
+    text = _option_text(words, options) or _truncated_option(words, options)
+    # In "Vitamin C", the C is no letter.
+    if letter and text and len(text) > 1 and letter.start in text:
+        return text
+    return letter or text
 
 
 def _letter(words: Sequence[Word], options: dict[str, str]) -> range | None:
@@ -92,32 +98,42 @@ def _letter(words: Sequence[Word], options: dict[str, str]) -> range | None:
     return None
 
 
-def _is_initial(words: Sequence[Word], at: int) -> bool:
+def _is_initial(words: Sequence[Word], index: int) -> bool:
     """As in "D.C.", "C. S. Lewis" and "John F. Kennedy"."""
-    before, after = words[at - 1] if at else None, words[at + 1] if at + 1 < len(words) else None
-    dotted = after is not None and after.gap.strip() == "." and after.capital
-    if before and len(before.key) == 1 and words[at].gap.strip() == ".":
+    word = words[index]
+    before = words[index - 1] if index > 0 else None
+    after = words[index + 1] if index + 1 < len(words) else None
+    if before and len(before.key) == 1 and word.gap.strip() == ".":
         return True
-    in_name = before and before.capital and words[at].gap == " " and before.key not in _BEFORE_LETTER
-    return bool(dotted and after and (in_name or (len(after.key) == 1 and after.key not in ("a", "i"))))
+    if after is None or after.gap.strip() != "." or not after.capital:
+        return False
+    if before and before.capital and word.gap == " " and before.key not in _BEFORE_LETTER:
+        return True
+    return len(after.key) == 1 and after.key not in ("a", "i")
 
 
 def _option_text(words: Sequence[Word], options: dict[str, str]) -> range | None:
+    """The first option that is written out. Of two that start at the same word, the longer."""
     keys = [word.key for word in words]
-    spelt = sorted(
-        ([word.key for word in split_words(text)] for text in options.values()), key=len, reverse=True
-    )
-    found = (
-        range(i, i + len(own)) for i in range(len(keys)) for own in spelt if keys[i : i + len(own)] == own
-    )
-    return next(filter(None, found), None)
+    spellings = sorted(map(_keys, options.values()), key=len, reverse=True)
+    for start in range(len(keys)):
+        for spelling in spellings:
+            stop = start + len(spelling)
+            if spelling and keys[start:stop] == spelling:
+                return range(start, stop)
+    return None
 
 
-def _opening(words: Sequence[Word], options: dict[str, str]) -> range | None:
+def _keys(text: str) -> list[str]:
+    return [word.key for word in split_words(text)]
+
+
+def _truncated_option(words: Sequence[Word], options: dict[str, str]) -> range | None:
     """A long option that the token limit has cut short."""
     keys = [word.key for word in words]
-    spelt = ([word.key for word in split_words(text)][: len(keys)] for text in options.values())
-    return range(len(keys)) if len(keys) >= _CUT_SHORT and keys in spelt else None
+    if len(keys) >= _CUT_SHORT and any(_keys(text)[: len(keys)] == keys for text in options.values()):
+        return range(len(keys))
+    return None
 
 
 def _yes_or_no(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
@@ -135,12 +151,14 @@ def _one_of_two(words: Sequence[Word], asked: Sequence[Word]) -> range | None:
     options = find_options(asked)
     if not options:
         return None
-    left, right = ({asked[i].key for i in option if not asked[i].function} for option in options)
+    left = {asked[i].key for i in options[0] if not asked[i].function}
+    right = {asked[i].key for i in options[1] if not asked[i].function}
     mentions: list[range] = []
     for i, word in enumerate(words):
         if word.key in left ^ right and not (mentions and i in mentions[-1]):
-            own, stop = left if word.key in left else right, i + 1
-            while stop < len(words) and words[stop].key in own:
+            option = left if word.key in left else right
+            stop = i + 1
+            while stop < len(words) and words[stop].key in option:
                 stop += 1
             name = name_around(words, i) if word.capital else range(i, stop)
             mentions.append(range(name.start, max(name.stop, stop)))

@@ -26,13 +26,17 @@ def whole_words(body: str) -> str:
 
 def matches(text: str, *patterns: str) -> list[Chars]:
     """The places of the first pattern that has any."""
-    found = ([match.span() for match in re.finditer(one, text)] for one in patterns)
-    return next(filter(None, found), [])
+    for regex in patterns:
+        spans = [match.span() for match in re.finditer(regex, text)]
+        if spans:
+            return spans
+    return []
 
 
 def places(text: str, phrase: str) -> list[Chars]:
     """Every place of `phrase`: as whole words, else in any case, else as a bare substring."""
-    if not (body := pattern(phrase)):
+    body = pattern(phrase)
+    if not body:
         return []
     whole = rf"(?<!\w['’]){whole_words(body)}"
     return matches(text, whole, f"(?i){whole}", body, f"(?i){body}")
@@ -40,25 +44,30 @@ def places(text: str, phrase: str) -> list[Chars]:
 
 def locate(text: str, phrase: str, near: Iterable[Chars] = ()) -> Chars | None:
     """The place that touches `near`, or else the last: a template puts its own words before the subject."""
-    found, near = places(text, phrase), list(near)
-    return max(found, key=lambda place: (overlaps(place, near), place), default=None)
+    near = list(near)
+    return max(places(text, phrase), key=lambda place: (overlaps(place, near), place), default=None)
 
 
 def copies(text: str, phrase: str) -> list[Chars]:
     """Every place of the phrase's words. Case counts only for a phrase such as "It", which is also a common word."""
-    wanted, words = split_words(phrase), split_words(text)
-    spelling = "text" if all(word.function or len(word.text) == 1 for word in wanted) else "key"
-    sought, spelt = ([getattr(word, spelling) for word in own] for own in (wanted, words))
-    if not sought:
+    phrase_words = split_words(phrase)
+    if not phrase_words:
         return matches(text, pattern(phrase)) if phrase.strip() else []
+    words = split_words(text)
+    case_counts = all(word.function or len(word.text) == 1 for word in phrase_words)
+    sought = [word.text if case_counts else word.key for word in phrase_words]
+    spelt = [word.text if case_counts else word.key for word in words]
     # The marks round the words, as in "Help!", belong to a copy that has them.
-    marked = matches(text, f"(?i){pattern(phrase)}")
-    found = []
-    for at in range(len(words)):
-        if spelt[at : at + len(sought)] == sought:
-            start, end = words[at].start, words[at + len(sought) - 1].end
-            found.append(next((one for one in marked if one[0] <= start and end <= one[1]), (start, end)))
-    return found
+    with_marks = matches(text, f"(?i){pattern(phrase)}")
+    spans = []
+    for first in range(len(words)):
+        stop = first + len(sought)
+        if spelt[first:stop] == sought:
+            start = words[first].start
+            end = words[stop - 1].end
+            enclosing = (span for span in with_marks if span[0] <= start and end <= span[1])
+            spans.append(next(enclosing, (start, end)))
+    return spans
 
 
 def overlaps(span: Chars, others: Iterable[Chars]) -> bool:

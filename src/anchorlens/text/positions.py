@@ -30,16 +30,18 @@ class Tokens:
 
     def characters(self, positions: Iterable[int], origin: int = 0) -> list[Chars]:
         """What the tokens at `positions` cover, counted from the character `origin`."""
-        known = [self.offsets[at] for at in positions if 0 <= at < len(self.offsets)]
+        known = [self.offsets[position] for position in positions if 0 <= position < len(self.offsets)]
         return [(start - origin, end - origin) for start, end in known]
 
 
 def encode(tokenizer: Any, text: str, *, bos: int | None = None) -> Tokens:
     """Tokenise `text` as it stands, after `bos` if one is given and the text does not open with it."""
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    ids, offsets = list(encoded["input_ids"]), [(start, end) for start, end in encoded["offset_mapping"]]
+    ids = list(encoded["input_ids"])
+    offsets = [(start, end) for start, end in encoded["offset_mapping"]]
     if bos is not None and ids[:1] != [bos]:
-        ids, offsets = [bos, *ids], [(0, 0), *offsets]
+        ids.insert(0, bos)
+        offsets.insert(0, (0, 0))
     return Tokens(text, ids, offsets)
 
 
@@ -49,12 +51,18 @@ def to_text(tokenizer: Any, ids: Sequence[int]) -> str:
 
 def decode(tokenizer: Any, ids: Sequence[int]) -> Tokens:
     """Offsets for ids that must not be tokenised again, since the text may give other ids."""
-    text, offsets, start = to_text(tokenizer, ids), [], 0
+    text = to_text(tokenizer, ids)
+    offsets = []
+    start = 0
     for count in range(1, len(ids) + 1):
         so_far = to_text(tokenizer, ids[:count])
-        settled = len(so_far) if text.startswith(so_far) else len(os.path.commonprefix([so_far, text]))  # noqa: RUF071 - no paths
-        # A token that ends inside a character overlaps that character, as does the next token.
-        offsets.append((min(start, settled), settled + (settled < len(so_far))))
+        if text.startswith(so_far):
+            settled = end = len(so_far)
+        else:
+            # A token that ends inside a character overlaps that character, as does the next token.
+            settled = len(os.path.commonprefix([so_far, text]))  # noqa: RUF071 - no paths
+            end = settled + 1
+        offsets.append((min(start, settled), end))
         start = max(start, settled)
     return Tokens(text, list(ids), offsets)
 
@@ -74,14 +82,17 @@ def find_phrase(text: str, phrase: str, occurrence: int | None = None) -> Chars:
     """Where `phrase` stands in `text`, as whole words if it ever does. Ambiguity is an error."""
     if not isinstance(phrase, str) or not phrase.strip():
         raise AnchorlensError(f"The phrase to find must be some text, not {phrase!r}.")
-    found = matches(text, whole_words(pattern(phrase)), pattern(phrase))
-    if not found:
+    spans = matches(text, whole_words(pattern(phrase)), pattern(phrase))
+    if not spans:
         raise AnchorlensError(f"{phrase!r} is not in the prompt {text!r}.")
-    if (occurrence is None and len(found) > 1) or not -len(found) <= (occurrence or 0) < len(found):
+    count = len(spans)
+    index = occurrence or 0
+    is_ambiguous = occurrence is None and count > 1
+    if is_ambiguous or not -count <= index < count:
         raise AnchorlensError(
-            f"{phrase!r} occurs {len(found)} times in the prompt: set occurrence= from 0 to {len(found) - 1}."
+            f"{phrase!r} occurs {count} times in the prompt: set occurrence= from 0 to {count - 1}."
         )
-    return found[occurrence or 0]
+    return spans[index]
 
 
 class FoundPositions(list[int]):
@@ -122,6 +133,8 @@ def find_positions(
     decoded = decode(model.tokenizer, ids)
     if isinstance(phrase, str) and not matches(decoded.text, pattern(phrase)):
         phrase = as_decoded(model.tokenizer, phrase)
-    found = FoundPositions(decoded.overlapping([find_phrase(decoded.text, cast(str, phrase), occurrence)]))
-    found.leading_pads = len(list(takewhile(lambda token: token == model.tokenizer.pad_token_id, ids)))
-    return found
+    span = find_phrase(decoded.text, cast(str, phrase), occurrence)
+    positions = FoundPositions(decoded.overlapping([span]))
+    pads = takewhile(lambda token: token == model.tokenizer.pad_token_id, ids)
+    positions.leading_pads = len(list(pads))
+    return positions

@@ -52,13 +52,16 @@ class Prompt:
         touching = tokens.overlapping([question] if question else [])
         if not question or not touching:
             return cls(tokens, question, context)
-        before, after = _beyond(tokens, touching[0], question)[0], _beyond(tokens, touching[-1], question)[1]
+        before, _ = _beyond(tokens, touching[0], question)
+        _, after = _beyond(tokens, touching[-1], question)
         return cls(tokens, question, context, _spell(tokenizer, before), _spell(tokenizer, after))
 
     def own_tokens(self, span: Chars | None) -> tuple[int, ...]:
         """The tokens that hold nothing but the span's text. Position 0 is never among them."""
-        touching = self.tokens.overlapping([span]) if span else []
-        return tuple(at for at in touching if span and at > 0 and not any(_beyond(self.tokens, at, span)))
+        if not span:
+            return ()
+        touching = [position for position in self.tokens.overlapping([span]) if position > 0]
+        return tuple(position for position in touching if not any(_beyond(self.tokens, position, span)))
 
 
 def _beyond(tokens: Tokens, position: int, span: Chars) -> tuple[str, str]:
@@ -72,7 +75,8 @@ def _spell(tokenizer: Any, text: str) -> tuple[int, ...]:
     if not text:
         return ()
     lead = "\n" if text[0].isalnum() else "0"
-    return tuple(encode(tokenizer, lead + text).ids[len(encode(tokenizer, lead).ids) :])
+    lead_length = len(encode(tokenizer, lead).ids)
+    return tuple(encode(tokenizer, lead + text).ids[lead_length:])
 
 
 @dataclass(frozen=True)
@@ -92,17 +96,21 @@ def choose_prompt_format(
     tokenizer: Any, settings: Settings, bos: int | None, date: str | None = None
 ) -> PromptFormat:
     """`bos` is the model's own. A chat template whose responses we could not read is refused."""
-    if settings.add_bos and (bos := tokenizer.bos_token_id) is None:
-        raise ModelError("add_bos needs a tokenizer that has a BOS token.")
+    if settings.add_bos:
+        bos = tokenizer.bos_token_id
+        if bos is None:
+            raise ModelError("add_bos needs a tokenizer that has a BOS token.")
     prompter = Prompter(tokenizer, settings, PromptFormat(bos, date, closes_reasoning=True))
-    if marker := (_OTHER_REASONING if settings.thinking else _CHANNELS).search(prompter.chat_template):
+    unreadable = _OTHER_REASONING if settings.thinking else _CHANNELS
+    if marker := unreadable.search(prompter.chat_template):
+        other_remedy = "" if _CHANNELS.search(marker[0]) else ", or leave thinking off"
         raise ModelError(
             f"This chat template marks reasoning with {marker[0]}, and only <think> can be read. "
-            f'Use prompt="short" or "raw"{"" if _CHANNELS.search(marker[0]) else ", or leave thinking off"}.'
+            f'Use prompt="short" or "raw"{other_remedy}.'
         )
-    return replace(
-        prompter.prompt_format, date=date if prompter.writes_date else None, digest=prompter.digest()
-    )
+    if not prompter.writes_date:
+        date = None
+    return replace(prompter.prompt_format, date=date, digest=prompter.digest())
 
 
 class Prompter:
@@ -115,28 +123,33 @@ class Prompter:
             raise ModelError(
                 'This model has no chat template. Use prompt="short", "raw" or your own template.'
             )
-        self.tokenizer, self.settings, self.prompt_format = tokenizer, settings, prompt_format
+        self.tokenizer = tokenizer
+        self.settings = settings
+        self.prompt_format = prompt_format
         self.chat_template: str = tokenizer.get_chat_template() if settings.chat else ""
         self.writes_date = bool(_TODAY.search(self.chat_template))
-        if (
-            prompt_format.date
-        ):  # transformers lets no function into a template, so the date goes into its source
+        if prompt_format.date:
+            # transformers lets no function into a template, so the date goes into its source.
             day = datetime.fromisoformat(prompt_format.date)
             self.chat_template = _TODAY.sub(
                 lambda call: json.dumps(day.strftime(call[2])), self.chat_template
             )
-        self.templates = _TEMPLATES.get(settings.prompt, (settings.prompt, settings.prompt))
-        if allow_idk:
-            short = [template.replace(_SHORT, _IDK_SHORT) for template in _TEMPLATES["short"]]
-            without, with_context = [_IDK + template for template in _BARE] if settings.chat else short
-            self.templates = (without, with_context)
+        if not allow_idk:
+            without, with_context = _TEMPLATES.get(settings.prompt, (settings.prompt, settings.prompt))
+        elif settings.chat:
+            without, with_context = (_IDK + template for template in _BARE)
+        else:
+            without, with_context = (template.replace(_SHORT, _IDK_SHORT) for template in _TEMPLATES["short"])
+        self.templates = (without, with_context)
         if settings.chat:
             self._chat_start = self._as_chat(_PLACEHOLDER).find(_PLACEHOLDER)
 
     def build(
         self, question: str, context: str | None = None, choices: Sequence[str] | None = None
     ) -> Prompt:
-        template, options = self.templates[bool(context)], listed(question, choices or ())
+        without, with_context = self.templates
+        template = with_context if context else without
+        options = listed(question, choices or ())
         if options and "{choices}" not in template:
             template = template.replace("{question}", "{question}\n{choices}")
         if context and "{context}" not in template:
@@ -144,14 +157,16 @@ class Prompter:
         text, spans = _fill(template, {"question": question, "context": context or "", "choices": options})
         shift = 0
         if self.settings.chat:
-            message, text = text, self._as_chat(text)
+            message = text
+            text = self._as_chat(message)
             # Searching from the message's own place passes over a copy of it in the system prompt.
-            at = text.find(message.strip(), max(self._chat_start, 0))
-            if at < 0:
+            message_start = text.find(message.strip(), max(self._chat_start, 0))
+            if message_start < 0:
                 raise ModelError(
                     "The chat template rewrites the message, so the question cannot be found in it."
                 )
-            shift = at - (len(message) - len(message.lstrip()))
+            leading_spaces = len(message) - len(message.lstrip())
+            shift = message_start - leading_spaces
         moved = {name: (start + shift, end + shift) for name, (start, end) in spans.items() if start < end}
         # A chat template writes BOS itself if the model wants one.
         bos = None if self.settings.chat and not self.settings.add_bos else self.prompt_format.bos
@@ -176,8 +191,9 @@ class Prompter:
         except Exception as error:  # templates raise what they like, as Gemma's does for a system message
             raise ModelError(f"The model's chat template refuses this prompt: {error}") from error
         # DeepSeek-R1's template opens the reasoning block whatever it is told.
-        closes = self.prompt_format.closes_reasoning and not self.settings.thinking and opens_reasoning(text)
-        return text + "\n</think>\n\n" * closes
+        if self.prompt_format.closes_reasoning and not self.settings.thinking and opens_reasoning(text):
+            text += "\n</think>\n\n"
+        return text
 
 
 def opens_reasoning(prompt: str) -> bool:
@@ -186,21 +202,29 @@ def opens_reasoning(prompt: str) -> bool:
 
 def _fill(template: str, values: dict[str, str]) -> tuple[str, dict[str, Chars]]:
     # Not str.format: other braces, in the template or in a question, are plain text.
-    text, spans = "", {}
+    text = ""
+    spans = {}
     for index, part in enumerate(_FIELD.split(template)):
-        if index % 2:
+        if index % 2:  # every second part is a field's name
             spans[part] = (len(text), len(text) + len(values[part]))
-        text += values[part] if index % 2 else part
+            text += values[part]
+        else:
+            text += part
     return text, spans
 
 
 def continue_prompt(tokenizer: Any, prompt: Tokens, response: str) -> Tokens:
     """Tokenise a response that came as text, as the model would have written it after `prompt`."""
-    gap = " " if prompt.text[-1:].strip() and response[:1].strip() and not prompt.text.endswith(">") else ""
-    alone, joint = encode(tokenizer, prompt.text), encode(tokenizer, prompt.text + gap + response)
-    if joint.ids[: len(alone.ids)] == alone.ids:
-        skip, shift = len(alone.ids), len(prompt.text) + len(gap)
+    needs_space = prompt.text[-1:].strip() and response[:1].strip() and not prompt.text.endswith(">")
+    gap = " " if needs_space else ""
+    prompt_ids = encode(tokenizer, prompt.text).ids
+    joint = encode(tokenizer, prompt.text + gap + response)
+    if joint.ids[: len(prompt_ids)] == prompt_ids:
+        skip = len(prompt_ids)
+        shift = len(prompt.text) + len(gap)
     else:  # the response's first token merges with the prompt's last
-        joint, skip, shift = encode(tokenizer, gap + response), 0, len(gap)
+        joint = encode(tokenizer, gap + response)
+        skip = 0
+        shift = len(gap)
     offsets = [(max(start - shift, 0), max(end - shift, 0)) for start, end in joint.offsets[skip:]]
     return Tokens(response, joint.ids[skip:], offsets)

@@ -22,6 +22,8 @@ _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9
 
 
 class _Token(Token):
+    """A word as text_to_num wants it."""
+
     def __init__(self, word: Word) -> None:
         self.word = word
 
@@ -39,29 +41,33 @@ def with_numbers(words: Sequence[Word]) -> list[Word]:
     """The words, with each number as one word whose key is its value."""
     joined: list[Word] = []
     for word in _in_digits(words):
-        joined.append(word._replace(key=_written(value)) if (value := _value(word)) is not None else word)
-        while (whole := _ending(joined[-4:])) is not None:
-            count, value = whole
+        value = _value(word)
+        joined.append(word if value is None else word._replace(key=_written(value)))
+        while number := _ending(joined[-4:]):
+            count, value = number
             joined[-count:] = [joined[-count]._replace(end=word.end, key=_written(value))]
     return joined
 
 
 def _in_digits(words: Sequence[Word]) -> Iterator[Word]:
-    spelt = {found.start: found for found in find_numbers([_Token(word) for word in words], "en", 0)}
-    at = 0
-    while at < len(words):
-        word, found = words[at], spelt.get(at)
+    """The words, with "twenty-five" as 25, and "5km" as a number and a unit."""
+    tokens = [_Token(word) for word in words]
+    numbers = {number.start: number for number in find_numbers(tokens, "en", 0)}
+    index = 0
+    while index < len(words):
+        word = words[index]
+        number = numbers.get(index)
         # The library reads neither "5 million" nor "hundreds" as we would.
-        if found and word.key.removesuffix("s") not in _SCALES:
-            yield word._replace(end=words[found.end - 1].end, key=found.text)
-            at = found.end
+        if number and word.key.removesuffix("s") not in _SCALES:
+            yield word._replace(end=words[number.end - 1].end, key=number.text)
+            index = number.end
             continue
         if unit := _WITH_UNIT.fullmatch(word.text):
             cut = word.start + unit.end(1)
             yield word._replace(end=cut, text=unit[1], key=unit[1])
             word = Word(cut, word.end, unit[2], unit[2], "")
         yield word
-        at += 1
+        index += 1
 
 
 def _value(word: Word) -> Fraction | None:
@@ -79,7 +85,9 @@ def _ending(words: Sequence[Word]) -> tuple[int, Fraction] | None:
     last = words[-1]
     if len(words) < 2 or last.gap not in (" ", "-"):
         return None
-    before, first, second = words[-2], _value(words[-2]), _value(last)
+    before = words[-2]
+    first = _value(before)
+    second = _value(last)
     if before.key in ("a", "an") and last.key in _SCALES | _PARTS and last.key != "3rd":
         first = Fraction(1)
     if first is not None and last.key in _SCALES:
@@ -92,7 +100,8 @@ def _ending(words: Sequence[Word]) -> tuple[int, Fraction] | None:
         return 2, -second
     if 0 < second < 1 and "." not in last.text:
         count = 3 if before.key == "and" and len(words) > 2 else 2
-        if (whole := _value(words[-count])) is not None and whole >= 1:
+        whole = _value(words[-count])
+        if whole is not None and whole >= 1:
             return count, whole + second
     return None
 
@@ -100,19 +109,21 @@ def _ending(words: Sequence[Word]) -> tuple[int, Fraction] | None:
 def with_dates(words: Sequence[Word]) -> list[Word]:
     """The words, with each date as its day, its month's name and its year, in that order."""
     ordered = [part for word in words for part in _date_parts(word)]
-    for at, word in enumerate(ordered):
+    for index, word in enumerate(ordered):
         if word.key not in lexicon.MONTHS:
             continue
         month = word._replace(key=lexicon.MONTHS[word.key])
-        before = at - 2 if at > 1 and ordered[at - 1].key == "of" else at - 1
-        following = ordered[at + 1].key if at + 1 < len(ordered) else ""
+        before = index - 2 if index > 1 and ordered[index - 1].key == "of" else index - 1
+        following = ordered[index + 1].key if index + 1 < len(ordered) else ""
         if before >= 0 and (day := _DAY.fullmatch(ordered[before].key)):
-            ordered[at - 1] = ordered[at - 1]._replace(key="")
-            ordered[before], ordered[at] = _as_day(ordered[before], day), month
+            ordered[index - 1] = ordered[index - 1]._replace(key="")  # drops the "of" of "4th of July"
+            ordered[before] = _as_day(ordered[before], day)
+            ordered[index] = month
         elif day := _DAY.fullmatch(following):
-            ordered[at], ordered[at + 1] = _as_day(ordered[at + 1], day), month
+            ordered[index] = _as_day(ordered[index + 1], day)
+            ordered[index + 1] = month
         elif following.isdigit():
-            ordered[at] = month
+            ordered[index] = month
     return [word for word in ordered if word.key]
 
 

@@ -89,7 +89,7 @@ class Reply:
     """A response as an answer to its question. All places are characters of the response."""
 
     question: str
-    text: str  # the response, with some frames overwritten by spaces
+    text: str  # the response, with spaces in place of footnote numbers and joined copulas
     statements: tuple[Chars, ...]  # the sentences that may hold an answer
     denied: frozenset[int]  # where each word starts that is negated, or is a second guess
     refuses: bool  # some sentence declines to answer
@@ -106,25 +106,28 @@ def after_reasoning(response: str) -> int:
 
 def read_reply(question: str, response: str, choices: Sequence[str] | None = None) -> Reply:
     text = response
-    for frame in (_JOINED_COPULA, _FOOTNOTE):
-        text = frame.sub(lambda match: " " * len(match[0]), text)
-    start, asked = after_reasoning(text), split_words(question)
-    end = stop.start() if (stop := _STOP.search(text, start)) else len(text)
+    for noise in (_JOINED_COPULA, _FOOTNOTE):
+        text = noise.sub(lambda match: " " * len(match[0]), text)
+    asked = split_words(question)
+    start = after_reasoning(text)
+    stop = _STOP.search(text, start)
+    end = stop.start() if stop else len(text)
+    statements: list[Chars] = []
     # A part that is marked as the answer stands alone.
-    marked = _marked(text, start, end)
-    statements, refuses = _statements(text, *marked, asked) if marked else ([], False)
-    statements = [one for one in statements if split_words(text, *one)][:1]
+    if marked := _marked(text, start, end):
+        statements, refuses = _statements(text, *marked, asked)
+        statements = [statement for statement in statements if split_words(text, *statement)][:1]
     if not statements:
         statements, refuses = _statements(text, start, end, asked)
-    denied = frozenset(
-        at
-        for one in statements
-        for at in _denied(split_words(text, *one), asked, guesses=one == statements[0])
-    )
-    return Reply(question, text, tuple(statements), denied, refuses, lettered_options(question, choices))
+    denied: set[int] = set()
+    for statement in statements:
+        denied.update(_denied(split_words(text, *statement), asked, guesses=statement == statements[0]))
+    options = lettered_options(question, choices)
+    return Reply(question, text, tuple(statements), frozenset(denied), refuses, options)
 
 
 def _marked(text: str, start: int, end: int) -> Chars | None:
+    """The part that the response marks as its answer: by a wrapper, by "the answer is", or as a conclusion."""
     if wrapped := list(_WRAPPER.finditer(text, start, end)):
         inner = wrapped[-1].span(wrapped[-1].lastindex or 0)
         command = re.compile(r"\\(?:text|math)\w*\{").match(text, *inner)
@@ -138,14 +141,18 @@ def _marked(text: str, start: int, end: int) -> Chars | None:
 
 
 def _sentences(text: str, start: int, end: int) -> Iterator[Chars]:
-    def after_lead(at: int) -> int:
-        return lead.end() if (lead := _LEAD.match(text, at, end)) else at
+    def after_lead(offset: int) -> int:
+        lead = _LEAD.match(text, offset, end)
+        return lead.end() if lead else offset
 
     start = after_lead(start)
     end = min(end, start + _REACH)
     for stop in _SENTENCE_END.finditer(text, start, end):
         if stop.start() >= start and not _abbreviates(text, stop):
-            yield start, stop.start() if text[start : stop.start()].strip() else stop.end()
+            if text[start : stop.start()].strip():
+                yield start, stop.start()
+            else:  # the mark is all there is, as in "!!!"
+                yield start, stop.end()
             start = after_lead(stop.end())
     if start < end:
         yield start, end
@@ -153,41 +160,54 @@ def _sentences(text: str, start: int, end: int) -> Iterator[Chars]:
 
 def _statements(text: str, first: int, last: int, asked: Sequence[Word]) -> tuple[list[Chars], bool]:
     """The sentences that do not decline to answer, and whether any does."""
-    found, refused, apologised = [], False, False
+    statements = []
+    refused = False
+    apologised = False
     for start, end in _sentences(text, first, last):
         sentence = text[start:end]
         if re.match(r"Not (?!only|just)", sentence) and text.startswith((", but", " but"), end):
             continue
-        refusal, apology = _REFUSAL.search(sentence), _APOLOGY.search(sentence)
-        # "I Don't Know How to Love Him" is a title.
-        if refusal and not re.match(r" [A-Z][a-z]+ [A-Z]", sentence[sentence.rfind(" ", 0, refusal.end()) :]):
+        refusal = _REFUSAL.search(sentence)
+        apology = _APOLOGY.search(sentence)
+        if refusal and not _is_title(sentence, refusal):
             comma = max(sentence.rfind(mark, 0, refusal.start()) for mark in ",(")
             if comma > 0 and not (refused or apology or apologised):
-                found.append((start, start + comma))
+                statements.append((start, start + comma))
             if guess := _GUESS.search(sentence, refusal.end()):
-                found.append((start + guess.start(), end))
+                statements.append((start + guess.start(), end))
             refused = True
             continue
         if apology:
-            start, apologised = start + apology.end(), True
+            start += apology.end()
+            apologised = True
         if text[start:end].strip() and (not refused or _answers_after_all(text, (start, end), asked)):
-            found.append((start, end))
-    return found, refused or apologised
+            statements.append((start, end))
+    return statements, refused or apologised
+
+
+def _is_title(sentence: str, refusal: re.Match[str]) -> bool:
+    """Whether the words of a refusal go on in capitals, as in "I Don't Know How to Love Him"."""
+    from_last_word = sentence[sentence.rfind(" ", 0, refusal.end()) :]
+    return bool(re.match(r" [A-Z][a-z]+ [A-Z]", from_last_word))
 
 
 def _answers_after_all(text: str, sentence: Chars, asked: Sequence[Word]) -> bool:
     """After a refusal, most sentences only explain it. A guess, a bare name or the question taken up again do not."""
     if _ADVICE.search(text, *sentence):
         return False
-    words, wanted = split_words(text, *sentence), {word.stem for word in asked if not word.function}
-    content, keys = [word for word in words if not word.function], {word.key for word in words}
+    if _GUESS.search(text, *sentence):
+        return True
+    words = split_words(text, *sentence)
+    content = [word for word in words if not word.function]
     names = [word for word in content if word.capital or word.numeric]
+    if names and names == content:
+        return True
+    wanted = {word.stem for word in asked if not word.function}
     takes_up = 2 * len(wanted & {word.stem for word in content}) >= len(wanted)
-    turns = text[: sentence[0]].rstrip(", ").lower().endswith(("however", "but")) and "i" not in keys
+    follows_but = text[: sentence[0]].rstrip(", ").lower().endswith(("however", "but"))
+    turns = follows_but and not any(word.key == "i" for word in words)
     has_news = any(word.stem not in wanted and word is not words[0] for word in names)
-    return (
-        bool(_GUESS.search(text, *sentence)) or names == content != [] or (takes_up and (has_news or turns))
-    )
+    return takes_up and (has_news or turns)
 
 
 def _abbreviates(text: str, stop: re.Match[str]) -> bool:
@@ -207,6 +227,7 @@ def _abbreviates(text: str, stop: re.Match[str]) -> bool:
 
 
 def _denied(words: Sequence[Word], asked: Sequence[Word], *, guesses: bool) -> Iterator[int]:
+    """Where each word starts that is negated or, with `guesses`, that belongs to a second guess."""
     if is_yes_no(asked):
         return
     known = {word.stem for word in asked}
@@ -224,45 +245,52 @@ def _denied(words: Sequence[Word], asked: Sequence[Word], *, guesses: bool) -> I
 
 
 def _negated(clause: Sequence[Word], known: set[str]) -> Sequence[Word]:
-    keys = ["", *(word.key for word in clause), ""]
-    for at, word in enumerate(clause):
-        pair = f"{keys[at]} {word.key}"
-        negates = (
-            word.key in lexicon.NEGATIONS or word.key == "unlike" or pair in ("rather than", "instead of")
-        )
-        rest = clause[at + 1 :]
-        # "Never Say Never" is a title, and "not guilty" an answer.
-        titled = word.capital and not word.text.isupper() and (at or (word.key == "never" and len(rest) > 1))
-        if (
-            not negates
-            or titled
-            or keys[at + 2] in ("only", "just", "until")
-            or (rest and rest[0].gap == "-")
-        ):
+    """The words that the clause's first negation denies."""
+    for index, word in enumerate(clause):
+        previous_key = clause[index - 1].key if index > 0 else ""
+        contrasts = word.key == "unlike" or f"{previous_key} {word.key}" in ("rather than", "instead of")
+        if word.key not in lexicon.NEGATIONS and not contrasts:
             continue
-        if at == 0 and word.text == "Not" and rest and not any(one.capital or one.numeric for one in rest):
+        rest = clause[index + 1 :]
+        # "Never Say Never" is a title, and "not guilty" an answer.
+        is_capitalised = word.capital and not word.text.isupper()
+        if is_capitalised and (index > 0 or (word.key == "never" and len(rest) > 1)):
+            continue
+        if rest and (rest[0].key in ("only", "just", "until") or rest[0].gap == "-"):
+            continue
+        name_follows = any(later.capital or later.numeric for later in rest)
+        if index == 0 and word.text == "Not" and rest and not name_follows:
             continue
         # In "Sydney is not the capital" it is the name before that is denied.
-        adds = any(not (one.function or one.stem in known or one.key in lexicon.FILLERS) for one in rest)
-        return clause[at:] if adds else clause
+        adds = any(
+            not (later.function or later.stem in known or later.key in lexicon.FILLERS) for later in rest
+        )
+        return clause[index:] if adds else clause
     return ()
 
 
 def _later_guesses(clauses: Sequence[Sequence[Word]], known: set[str]) -> list[Word]:
-    """The items after the first of a list that ends, in the last clause, with "or" or "maybe"."""
+    """The words of all guesses but the first, if the last clause ends a list of them with "or" or "maybe"."""
     *before, last = clauses
-    for at, word in enumerate(last):
-        hedges = at == 0 and word.key in ("maybe", "perhaps", "possibly")
-        if not (word.text == "or" or hedges) or not (at or before) or (at and last[at - 1].stem in known):
+    for index, marker in enumerate(last):
+        hedges = index == 0 and marker.key in ("maybe", "perhaps", "possibly")
+        if marker.text != "or" and not hedges:
             continue
-        aside = "(" in word.gap and not any(one.key in lexicon.FILLERS for one in last)  # "Aether (or ether)"
-        if aside or any(one.key in _NAMES_ONE_THING for one in last):
+        opens_statement = index == 0 and not before
+        follows_echo = index > 0 and last[index - 1].stem in known
+        if opens_statement or follows_echo:
+            continue
+        # "Aether (or ether)" gives two names for one thing.
+        aside = "(" in marker.gap and not any(word.key in lexicon.FILLERS for word in last)
+        if aside or any(word.key in _NAMES_ONE_THING for word in last):
             break
-        later = list(last[at : at + 1 + _LONGEST_GUESS])
-        items = [*before, last[:at]] if at else before
-        for item in reversed(items[1:]):
-            if len(item) > _LONGEST_GUESS or any(one.verb or one.key in lexicon.AUXILIARIES for one in item):
+        later = list(last[index : index + 1 + _LONGEST_GUESS])
+        earlier_guesses = [*before, last[:index]] if index > 0 else before
+        for guess in reversed(earlier_guesses[1:]):
+            if len(guess) > _LONGEST_GUESS or any(
+                word.verb or word.key in lexicon.AUXILIARIES for word in guess
+            ):
                 break
-            later += item
+            later += guess
         return later
     return []

@@ -22,17 +22,24 @@ _TITLE_LINKS = lexicon.ARTICLES | {"with", "for", "in", "on", "at", "to", "and",
 def subject_words(question: str, words: Sequence[Word], free: Sequence[int]) -> list[int]:
     """Among `free`: the likeliest subject, and the next ones for as long as there is room."""
     allowed = set(free)
-    if (options := find_options(words)) and (both := [i for part in options for i in part if i in allowed]):
-        return both
-    cased = any(word.capital for word in words)
-    ranked = [*_quoted(question, words), *(_cased(words, free) if cased else _uncased(words, free))]
-    most = min(_MOST_BLOCKED * len(words), _MOST_WORDS) if cased else _MOST_BLOCKED_UNCASED * len(words)
+    if options := find_options(words):
+        both = [i for option in options for i in option if i in allowed]
+        if both:
+            return both
+    ranked: list[Sequence[int]] = list(_quoted(question, words))
+    if any(word.capital for word in words):
+        ranked += _cased(words, free)
+        most = min(_MOST_BLOCKED * len(words), _MOST_WORDS)
+    else:
+        ranked += _uncased(words, free)
+        most = _MOST_BLOCKED_UNCASED * len(words)
     room = most - (len(words) - len(free))
     chosen: set[int] = set()
     for candidate in ranked:
-        if not chosen or len(chosen | allowed.intersection(candidate)) <= room:
-            chosen |= allowed.intersection(candidate)
-    return sorted(chosen) or [*free[-1:]]
+        with_candidate = chosen | allowed.intersection(candidate)
+        if not chosen or len(with_candidate) <= room:
+            chosen = with_candidate
+    return sorted(chosen) or list(free[-1:])
 
 
 def in_titles(question: str, words: Sequence[Word]) -> set[int]:
@@ -42,13 +49,15 @@ def in_titles(question: str, words: Sequence[Word]) -> set[int]:
 
 
 def _quoted(question: str, words: Sequence[Word]) -> Iterator[list[int]]:
-    at = 0
     # A field quoted in CSV style has one more pair of quotation marks around it all.
-    for match in _QUOTED.finditer(question, int(question.startswith('"') and '""' in question)):
+    start = 1 if question.startswith('"') and '""' in question else 0
+    index = 0
+    for match in _QUOTED.finditer(question, start):
         inside = []
-        while at < len(words) and words[at].start < match.end():
-            inside += [at] * (words[at].start >= match.start())
-            at += 1
+        while index < len(words) and words[index].start < match.end():
+            if words[index].start >= match.start():
+                inside.append(index)
+            index += 1
         if len(inside) <= _LONGEST_TITLE:  # a longer one is a saying
             yield inside
 
@@ -56,11 +65,10 @@ def _quoted(question: str, words: Sequence[Word]) -> Iterator[list[int]]:
 def _names(words: Sequence[Word]) -> list[range]:
     names: list[range] = []
     for i, word in enumerate(words):
-        if (
-            word.capital
-            and not (word.function and (i == 0 or "." in word.gap))
-            and not (names and i in names[-1])
-        ):
+        if not word.capital or (names and i in names[-1]):
+            continue
+        opens_sentence = i == 0 or "." in word.gap
+        if not (word.function and opens_sentence):
             names.append(name_around(words, i))
     return names
 
@@ -70,12 +78,13 @@ def _cased(words: Sequence[Word], free: Sequence[int]) -> list[Sequence[int]]:
     names = _names(words)
     if not names:
         return [_longest_phrase(words, free)]
-    links, ranked = list(_links(words, names)), sorted(names, key=lambda name: -_weight(words, name))
-    best = [
-        *_with_neighbours(words, ranked[0]),
-        *(i for link in links if ranked[0].start in link for i in link),
-    ]
-    return [best, *(name for name in ranked[1:_MOST_NAMES] if _weight(words, name) > 0.5)]
+    ranked = sorted(names, key=lambda name: -_weight(words, name))
+    best = list(_with_neighbours(words, ranked[0]))
+    for link in _links(words, names):
+        if ranked[0].start in link:
+            best += link
+    others = [name for name in ranked[1:_MOST_NAMES] if _weight(words, name) > 0.5]
+    return [best, *others]
 
 
 def _longest_phrase(words: Sequence[Word], free: Sequence[int]) -> list[int]:
@@ -95,7 +104,9 @@ def _weight(words: Sequence[Word], name: range) -> float:
         return 0
     if len(name) == 1 and (name.start == 0 or words[name.start - 1].key in lexicon.QUESTION_WORDS):
         return 0.5
-    return 0.75 if len(name) == 1 and _noun_follows(words, name.stop) else min(len(name), 3)
+    if len(name) == 1 and _noun_follows(words, name.stop):
+        return 0.75
+    return min(len(name), 3)
 
 
 def _noun_follows(words: Sequence[Word], index: int) -> bool:
@@ -104,9 +115,15 @@ def _noun_follows(words: Sequence[Word], index: int) -> bool:
 
 def _with_neighbours(words: Sequence[Word], name: range) -> range:
     """With the year of "the 1966 Cup Final", and the noun of "Norse gods"."""
-    dated = name.start and words[name.start - 1].key.isdigit() and words[name.start].attached
-    describes = len(name) == 1 and name.start and _noun_follows(words, name.stop)
-    return range(name.start - bool(dated), name.stop + bool(describes))
+    if name.start == 0:
+        return name
+    start = name.start
+    stop = name.stop
+    if words[start - 1].key.isdigit() and words[start].attached:
+        start -= 1
+    if len(name) == 1 and _noun_follows(words, stop):
+        stop += 1
+    return range(start, stop)
 
 
 def _links(words: Sequence[Word], names: Sequence[range]) -> Iterator[Sequence[int]]:
@@ -142,7 +159,10 @@ def _uncased(words: Sequence[Word], free: Sequence[int]) -> list[Sequence[int]]:
     for stretch in stretches:
         while stretch and words[stretch[-1]].function and words[stretch[-1]].key not in lexicon.PRONOUNS:
             stretch.pop()
-    found = [stretch[-_LONGEST_TITLE:] for stretch in reversed(stretches) if stretch]
+    ranked: list[Sequence[int]] = [stretch[-_LONGEST_TITLE:] for stretch in reversed(stretches) if stretch]
     # In "when was ... built", what stands before the verb comes first.
-    found.sort(key=lambda stretch: verb is not None and stretch[0] > verb)
-    return [*found, *(range(min(one[0], found[0][0]), max(one[-1], found[0][-1])) for one in found[1:2])]
+    ranked.sort(key=lambda stretch: verb is not None and stretch[0] > verb)
+    if len(ranked) > 1:  # the best two may be one title, so the words between them come last
+        best, second = ranked[:2]
+        ranked.append(range(min(best[0], second[0]), max(best[-1], second[-1])))
+    return ranked

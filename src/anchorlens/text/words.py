@@ -11,7 +11,7 @@ from anchorlens.text import lexicon
 Chars = tuple[int, int]  # a stretch of text, as [start, end)
 
 # `\w` leaves out combining marks, which would cut a decomposed "Dvořák" and most Indic words into pieces.
-_MARKS = "".join(c for c in map(chr, range(0x300, 0x3100)) if unicodedata.category(c)[0] == "M")
+_MARKS = "".join(chr(code) for code in range(0x300, 0x3100) if unicodedata.category(chr(code))[0] == "M")
 # These scripts have no spaces, so each character counts as a word.
 UNSPACED = "\u0e00-\u0eff\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u9fff"
 _RAISED = "⁰¹²³⁴⁵⁶⁷⁸⁹"
@@ -93,7 +93,8 @@ def split_words(text: str, start: int = 0, end: int | None = None) -> list[Word]
     """The words of `text[start:end]`, with offsets into `text`."""
     words = []
     for match in _WORD.finditer(text, start, len(text) if end is None else end):
-        if not (raw := match.group()):
+        raw = match.group()
+        if not raw:
             continue
         plain = raw if raw.isascii() else unicodedata.normalize("NFKD", _POWER.sub("^", raw))
         key = plain.casefold().translate(_FOLD)
