@@ -15,7 +15,7 @@ from statistics import fmean
 
 import anchorlens as al
 from anchorlens.text.phrases import overlaps
-from anchorlens.text.words import split_words
+from anchorlens.text.words import Chars, split_words
 
 GRADED = {"EVOUNA NQ": "evouna_nq", "EVOUNA TriviaQA": "evouna_triviaqa", "NQ301": "nq301"}
 MARKED = {"FreebaseQA": "subjects_freebaseqa", "Mintaka": "subjects_mintaka"}
@@ -37,9 +37,10 @@ def grading(rows: list[dict], reader: str) -> dict[str, float]:
     fields = [{key: row[key] for key in ("question", "answers", "response")} for row in rows]
     table = al.label(fields, reader=reader)
     assert reader == "rules" or table.attrs["reader"]["name"], "The reader could not be loaded."
-    pairs = list(zip(table["correct"].fillna(False), (row["human"] for row in rows), strict=True))
+    human_labels = [row["human"] for row in rows]
+    pairs = list(zip(table["correct"].fillna(False), human_labels, strict=True))
     spans = zip(table["answer_start"].fillna(0), table["answer_end"].fillna(0), strict=True)
-    sentences = [
+    on_gold = [
         overlaps(span, gold_places(row))
         for row, span in zip(rows, spans, strict=True)
         if row["human"] and row.get("system") != "fid" and gold_places(row)  # fid gives short answers
@@ -47,33 +48,38 @@ def grading(rows: list[dict], reader: str) -> dict[str, float]:
     return {
         "agreement": fmean(ours == theirs for ours, theirs in pairs),
         "false accepts": fmean(ours and not theirs for ours, theirs in pairs),
-        "span on gold": fmean(sentences),
+        "span on gold": fmean(on_gold),
         "label and span disagree": table["span_disagrees"].sum() / len(rows),
     }
 
 
+def covers_entity(spans: list[Chars], entities: list[list[Chars]]) -> bool:
+    """Whether the spans touch every word of some entity."""
+    return any(all(overlaps(word, spans) for word in entity) for entity in entities if entity)
+
+
 def subjects(rows: list[dict]) -> dict[str, float]:
     table = al.label([{"question": row["question"]} for row in rows], reader="rules")
-    found: dict[str, list[float]] = {"subject": [], "with the property": [], "words blocked": []}
+    scores: dict[str, list[float]] = {"subject": [], "with the property": [], "words blocked": []}
     for row, subject, asked in zip(rows, table["subject_spans"], table["property_spans"], strict=True):
         words = split_words(row["question"])
         # Some marks take in a "the" or an "'s", which we do not count as part of a name.
-        entities = [
-            [w for w in words if overlaps((w.start, w.end), [span]) and w.key not in ("a", "an", "the", "s")]
-            for span in row["entities"]
-        ]
-        for name, spans in (("subject", subject), ("with the property", subject + asked)):
-            found[name].append(
-                any(all(overlaps((w.start, w.end), spans) for w in one) for one in entities if one)
-            )
-        found["words blocked"].append(fmean(overlaps((w.start, w.end), subject + asked) for w in words))
-    return {name: fmean(values) for name, values in found.items()}
+        name_words = [(word.start, word.end) for word in words if word.key not in ("a", "an", "the", "s")]
+        entities = [[word for word in name_words if overlaps(word, [span])] for span in row["entities"]]
+        blocked = subject + asked
+        scores["subject"].append(covers_entity(subject, entities))
+        scores["with the property"].append(covers_entity(blocked, entities))
+        scores["words blocked"].append(fmean(overlaps((word.start, word.end), blocked) for word in words))
+    return {name: fmean(values) for name, values in scores.items()}
+
+
+def contains_gold(row: dict) -> bool:
+    return any(gold.strip() and gold.lower() in row["response"].lower() for gold in row["answers"])
 
 
 def show(title: str, rows: list[dict], shares: dict[str, float]) -> None:
-    print(
-        f"{title} ({len(rows):,} rows): " + ", ".join(f"{name} {share:.1%}" for name, share in shares.items())
-    )
+    figures = ", ".join(f"{name} {share:.1%}" for name, share in shares.items())
+    print(f"{title} ({len(rows):,} rows): {figures}")
 
 
 def main() -> None:
@@ -85,18 +91,11 @@ def main() -> None:
     for title, name in MARKED.items():
         rows = held_out(folder / f"{name}.jsonl")
         show(title, rows, subjects(rows))
-        show(
-            f"{title}, in lower case",
-            rows,
-            subjects([row | {"question": row["question"].lower()} for row in rows]),
-        )
+        lowered = [row | {"question": row["question"].lower()} for row in rows]
+        show(f"{title}, in lower case", rows, subjects(lowered))
     for title, name in GRADED.items():
         rows = held_out(folder / f"{name}.jsonl")
-        held = [
-            any(gold.strip() and gold.lower() in row["response"].lower() for gold in row["answers"])
-            for row in rows
-        ]
-        agrees = fmean(ours == row["human"] for ours, row in zip(held, rows, strict=True))
+        agrees = fmean(contains_gold(row) == row["human"] for row in rows)
         show(f"{title}, substring", rows, {"agreement": agrees})
         for reader in ("rules", "auto"):
             show(f"{title}, {reader}", rows, grading(rows, reader))

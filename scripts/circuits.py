@@ -10,7 +10,8 @@ from pathlib import Path
 import anchorlens as al
 
 MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
-RUNS, PICTURES = Path("runs/circuits"), Path("docs/assets")
+RUNS = Path("runs/circuits")
+PICTURES = Path("docs/assets")
 
 
 def steepest_step(study: al.Study) -> int:
@@ -22,9 +23,10 @@ def steepest_step(study: al.Study) -> int:
 def print_rows(model: str, circuit: al.Circuit) -> None:
     curves = circuit.curves.set_index(["dataset", "verdict", "heads", "k"]).sort_index()
     for row in circuit.checks[circuit.checks["verdict"] == "right"].itertuples():
-        top, by_chance = (curves.loc[row.dataset, "right", *one] for one in (("top", 3), ("random", 10)))
+        top = curves.loc[row.dataset, "right", "top", 3]
+        by_chance = curves.loc[row.dataset, "right", "random", 10]
         heads = ", ".join(f"{layer}.{head}" for layer, head in circuit.top(3, dataset=row.dataset))
-        shares = [f"{one.share:z.2f} ({one.low:z.2f} to {one.high:z.2f})" for one in (top, by_chance)]
+        shares = [f"{point.share:z.2f} ({point.low:z.2f} to {point.high:z.2f})" for point in (top, by_chance)]
         cells = [
             model,
             circuit.table["read_layer"].iloc[0],
@@ -56,7 +58,8 @@ def trace_facts(file: Path) -> None:
     study = al.run("gpt2-medium", {"Known facts": rows}, out=RUNS / "known", reuse=RUNS / "asked", **options)
     traced = study.causal_trace(site=["resid_post", "mlp_out", "attn_out"], draws=1, limit=50)
     traced.plot().savefig(PICTURES / "causal-trace.png", dpi=110)
-    print(traced.table.loc[traced.table.groupby(["site", "role"])["effect"].idxmax()].to_string())
+    peaks = traced.table.groupby(["site", "role"])["effect"].idxmax()
+    print(traced.table.loc[peaks].to_string())
 
 
 def main() -> None:

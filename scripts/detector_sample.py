@@ -19,12 +19,14 @@ FILES = {
     "HotpotQA": "hotpotqa_dev.jsonl",
     "NQ": "nq_open_dev.jsonl",
 }
-REPORT_SIZE, DEVELOPMENT_SIZE = 1500, 1000
+REPORT_SIZE = 1500
+DEVELOPMENT_SIZE = 1000
 
 
 def development_sample(folder: Path) -> dict[str, list[dict[str, Any]]]:
     files = {name: folder / file for name, file in FILES.items()}
-    report, larger = (load_sets(files, limit=size) for size in (REPORT_SIZE, REPORT_SIZE + DEVELOPMENT_SIZE))
+    report = load_sets(files, limit=REPORT_SIZE)
+    larger = load_sets(files, limit=REPORT_SIZE + DEVELOPMENT_SIZE)
     sample = {}
     for name in files:
         seen = {text for row in report[name].questions for text in (row.question, row.subject) if text}

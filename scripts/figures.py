@@ -48,27 +48,38 @@ def main() -> None:
         "--data", type=Path, help=f"a folder with {', '.join(FILES.values())}; by default the hub"
     )
     options = parser.parse_args()
-    small = options.models == "small"
     data = {name: options.data / file if options.data else name for name, file in FILES.items()}
-    runs = Path("runs/results" if small else "runs/published")
+    if options.models == "small":
+        models = SMALL
+        delta_p_models = accuracy_models = list(SMALL)
+        runs = Path("runs/results")
+        pictures = Path("docs/assets")
+        dpi = 150
+    else:
+        models = PUBLISHED
+        delta_p_models = PUBLISHED_DELTA_P
+        accuracy_models = PUBLISHED_ACCURACY
+        runs = pictures = Path("runs/published")
+        dpi = 300
     finished = []
-    for model, settings in (SMALL if small else PUBLISHED).items():
+    for model, settings in models.items():
         try:
+            # The study gets no name, since that would keep its model in memory.
             print(al.run(model, data, out=runs / Path(model).name, **settings).overview.to_string())
             finished.append(model)
         except (al.AnchorlensError, torch.OutOfMemoryError) as error:
             print(f"Left out {model}: {error}", file=sys.stderr)
         gc.collect()  # free one model's weights before the next loads
         torch.cuda.empty_cache()
-    for name, draw, models in (
-        ("delta_p", al.plot_delta_p, PUBLISHED_DELTA_P),
-        ("accuracy", al.plot_accuracy, PUBLISHED_ACCURACY),
+    for name, draw, wanted in (
+        ("delta_p", al.plot_delta_p, delta_p_models),
+        ("accuracy", al.plot_accuracy, accuracy_models),
     ):
-        if shown := [model for model in (SMALL if small else models) if model in finished]:
-            path = (Path("docs/assets") if small else runs) / f"{name}.png"
-            draw([al.load(runs / Path(model).name) for model in shown]).savefig(
-                path, dpi=150 if small else 300
-            )
+        shown = [model for model in wanted if model in finished]
+        if shown:
+            path = pictures / f"{name}.png"
+            studies = [al.load(runs / Path(model).name) for model in shown]
+            draw(studies).savefig(path, dpi=dpi)
             print(f"Wrote {path}, with {', '.join(shown)}")
     if not finished:
         sys.exit("No model finished, so there is nothing to draw.")

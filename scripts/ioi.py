@@ -19,14 +19,17 @@ from anchorlens import hooks
 
 def matrices(data: dict[str, Any]) -> dict[str, np.ndarray]:
     """By site. Columns are positions for the sites that end in _pre or _out, and heads for the others."""
-    found = data["exact_layer_by_position"] | data["exact_layer_by_head"]
-    return {{"out": "z"}.get(site, site): np.array(matrix) for site, matrix in found.items()}
+    published = data["exact_layer_by_position"] | data["exact_layer_by_head"]
+    our_names = {"out": "z"}
+    return {our_names.get(site, site): np.array(matrix) for site, matrix in published.items()}
 
 
 def patcher(model: Any, data: dict[str, Any], site: str) -> Callable[[int, int], float]:
     """Gives one cell: the share of the logit difference that the patch brings back."""
     clean = model.to_tokens(data["prompts"], prepend_bos=True)
-    corrupted, store = clean[[row ^ 1 for row in range(len(clean))]], {}
+    # The prompts come in pairs, and each is the other's corrupted form.
+    corrupted = clean[[row ^ 1 for row in range(len(clean))]]
+    store = {}
     answers = torch.tensor([[model.to_single_token(word) for word in pair] for pair in data["answers"]])
     last_only = [("unembed.hook_in", lambda final, hook: final[:, -1:])]
 
@@ -35,11 +38,14 @@ def patcher(model: Any, data: dict[str, Any], site: str) -> Callable[[int, int],
         logits = model.run_with_hooks(tokens, fwd_hooks=edits + last_only)[:, -1].cpu().gather(1, answers)
         return float((logits[:, 0] - logits[:, 1]).mean())
 
-    best, worst = difference(clean, hooks.capture(store, site)), difference(corrupted, [])
+    best = difference(clean, hooks.capture(store, site))
+    worst = difference(corrupted, [])
 
     def cell(layer: int, column: int) -> float:
-        positions, heads = ([column], None) if "_" in site else (None, [column])
-        edits = hooks.patch(site, positions, store, layers=layer, heads=heads)
+        if "_" in site:
+            edits = hooks.patch(site, [column], store, layers=layer, heads=None)
+        else:
+            edits = hooks.patch(site, None, store, layers=layer, heads=[column])
         return (difference(corrupted, edits) - worst) / (best - worst)
 
     return cell
@@ -48,10 +54,13 @@ def patcher(model: Any, data: dict[str, Any], site: str) -> Callable[[int, int],
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=Path)
-    data, model = json.loads(parser.parse_args().file.read_text()), al.load_model("gpt2", dtype="float32")
+    data = json.loads(parser.parse_args().file.read_text())
+    model = al.load_model("gpt2", dtype="float32")
     for site, expected in matrices(data).items():
-        cell, cells = patcher(model, data, site), list(np.ndindex(expected.shape))
-        error = max(abs(cell(*at) - expected[at]) for at in tqdm(cells, desc=site, leave=False))
+        cell = patcher(model, data, site)
+        cells = list(np.ndindex(expected.shape))
+        progress = tqdm(cells, desc=site, leave=False)
+        error = max(abs(cell(layer, column) - expected[layer, column]) for layer, column in progress)
         print(f"{site}: {len(cells)} cells, largest error {error:.1e}")
 
 

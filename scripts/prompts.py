@@ -18,10 +18,10 @@ COLUMNS = ["dataset", "used", "accuracy", "probe_auc", "flip_rate", "random_flip
 def later_flips(study: al.Study, condition: str) -> pd.Series:
     """Each example's share of flipped verdicts in the later half of the layers, in percent."""
     effects = study.effects
-    later = effects[
-        (effects["condition"] == condition) & (effects["layer"] >= (effects["layer"].max() + 1) // 2)
-    ]
-    return 100 * ((later["p_clean"] > 0.5) != (later["p_after"] > 0.5)).groupby(later["id"]).mean()
+    middle_layer = (effects["layer"].max() + 1) // 2
+    later = effects[(effects["condition"] == condition) & (effects["layer"] >= middle_layer)]
+    flipped = (later["p_clean"] > 0.5) != (later["p_after"] > 0.5)
+    return 100 * flipped.groupby(later["id"]).mean()
 
 
 def show(title: str, study: al.Study) -> None:

@@ -19,10 +19,10 @@ MODELS = [
 
 def print_rows(model: str, study: al.Study) -> None:
     overview = study.overview.set_index("dataset")
-    for name, own in study.tables["source_means"].groupby("dataset", sort=False):
-        shares = [f"{row.share:z.2f} ({row.low:z.2f} to {row.high:z.2f})" for row in own.itertuples()]
-        about = [f"{own['n'].iloc[0]:,}", f"{overview.loc[name, 'accuracy']:.0f}"]
-        cells = [model, name, *about, *shares, f"{own['knockout_share'].iloc[0]:z.2f}"]
+    for name, means in study.tables["source_means"].groupby("dataset", sort=False):
+        shares = [f"{row.share:z.2f} ({row.low:z.2f} to {row.high:z.2f})" for row in means.itertuples()]
+        about = [f"{means['n'].iloc[0]:,}", f"{overview.loc[name, 'accuracy']:.0f}"]
+        cells = [model, name, *about, *shares, f"{means['knockout_share'].iloc[0]:z.2f}"]
         print("|", " | ".join(cells), "|")
 
 
@@ -30,7 +30,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="a folder with popqa.tsv; by default the hub")
     folder = parser.parse_args().data
-    data = {name: name for name in BUILTIN_SETS} | {"PopQA": folder / "popqa.tsv" if folder else "popqa"}
+    data = {name: name for name in BUILTIN_SETS}
+    data["PopQA"] = folder / "popqa.tsv" if folder else "popqa"
     studies = {}
     for model in MODELS:
         out = Path("runs/sources") / Path(model).name
