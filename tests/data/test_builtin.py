@@ -30,9 +30,9 @@ def contains(text, part):
 
 
 def facts(relation):
-    found = {row["subject"]: row["answers"] for row in ROWS if row["relation"] == relation}
-    assert found
-    return found
+    answers = {row["subject"]: row["answers"] for row in ROWS if row["relation"] == relation}
+    assert answers
+    return answers
 
 
 def disagreeing(relation, agrees):
@@ -171,7 +171,9 @@ def test_countries_of_cities_match_geonames(cities):
 
 def test_states_of_cities_match_geonames(cities):
     def agrees(city, answers):
-        codes = {found["admin1code"] for found in cities[plain(city)] if found["countrycode"] == "US"}
+        codes = {
+            namesake["admin1code"] for namesake in cities[plain(city)] if namesake["countrycode"] == "US"
+        }
         return {GEONAMES.get_us_states()[code]["name"] for code in codes} == set(answers)
 
     assert disagreeing("city_state", agrees) == set()

@@ -30,15 +30,15 @@ def read(*rows, **options):
     ids=str,
 )
 def test_ways_to_write_choices_and_their_gold(row):
-    (found,) = read(row).questions
-    assert (found.choices, found.answers) == (("x", "y"), ("y",))
+    (question,) = read(row).questions
+    assert (question.choices, question.answers) == (("x", "y"), ("y",))
 
 
 def test_the_whole_column_says_whether_a_number_is_an_index():
     numbers, words = ["1", "0", "5"], ["x", "y", "z"]
     by_index = read({"choices": numbers, "answer": 0}, {"choices": words, "answer": 2})
     by_text = read({"choices": numbers, "answer": 0}, {"choices": words, "answer": "z"})
-    assert [[row.answers[0] for row in one.questions] for one in (by_index, by_text)] == [
+    assert [[row.answers[0] for row in question_set.questions] for question_set in (by_index, by_text)] == [
         ["1", "z"],
         ["0", "z"],
     ]
@@ -96,7 +96,7 @@ def test_a_response_is_right_for_its_own_choice_alone(choices, response, chosen)
         for n, gold in enumerate(choices)
     ]
     labels = al.label(rows, reader="rules", progress=False)
-    assert labels["correct"].tolist() == [at == chosen for at in range(len(choices))]
+    assert labels["correct"].tolist() == [index == chosen for index in range(len(choices))]
     assert labels["answer_start"].nunique() == 1
 
 
@@ -111,8 +111,8 @@ def test_a_response_is_right_for_its_own_choice_alone(choices, response, chosen)
     forms=st.tuples(*[st.sampled_from(["index", "letter", "text"])] * 2),
 )
 def test_any_form_of_gold_meets_any_form_of_response(choices, forms):
-    def written(form, at):
-        return {"index": at, "letter": "ABCDEF"[at], "text": choices[at]}[form]
+    def written(form, index):
+        return {"index": index, "letter": "ABCDEF"[index], "text": choices[index]}[form]
 
     pairs = [(gold, said) for gold in range(len(choices)) for said in range(len(choices))]
     rows = [
@@ -164,10 +164,13 @@ def test_among_numbers_a_stray_number_is_no_index():
     ],
 )
 def test_columns_that_only_look_like_choices_change_nothing(row, answers):
-    (found,) = read(row).questions
-    assert (found.choices, found.answers, found.skipped) == (None, answers, None)
+    (question,) = read(row).questions
+    assert (question.choices, question.answers, question.skipped) == (None, answers, None)
 
 
 def test_a_users_grader_sees_the_choices():
-    rows = [{"question": "Which?", "choices": ["|x|", "y"], "answer": "|x|", "response": one} for one in "AB"]
+    rows = [
+        {"question": "Which?", "choices": ["|x|", "y"], "answer": "|x|", "response": letter}
+        for letter in "AB"
+    ]
     assert al.label(rows, grader=al.grade, progress=False)["correct"].tolist() == [True, False]

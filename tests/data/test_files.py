@@ -235,14 +235,14 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, rows, separat
 @settings(derandomize=True, deadline=None, max_examples=300, database=None)
 @given(
     name=st.sampled_from(sorted(FORMS)),
-    at=st.integers(0, 400),
+    offset=st.integers(0, 400),
     cut=st.integers(0, 9),
     junk=st.binary(max_size=3),
 )
-def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, name, at, cut, junk):
+def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, name, offset, cut, junk):
     content = FORMS[name].encode() if isinstance(FORMS[name], str) else FORMS[name]
     path = tmp_path_factory.getbasetemp() / name
-    path.write_bytes(content[:at] + junk + content[at + cut :])
+    path.write_bytes(content[:offset] + junk + content[offset + cut :])
     try:
         assert any(row.skipped is None for row in read_questions(path).questions)
     except DataError as error:

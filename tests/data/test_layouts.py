@@ -23,7 +23,7 @@ def printed(result):
 
 
 def advice(message):
-    return [ast.literal_eval(found) for found in re.findall(r"columns=(\{.*?\})", str(message))]
+    return [ast.literal_eval(mapping) for mapping in re.findall(r"columns=(\{.*?\})", str(message))]
 
 
 @pytest.mark.parametrize("name", READ)
@@ -60,16 +60,18 @@ def test_a_harness_log_is_read_with_the_layout_of_its_documents_and_one_filter()
 @pytest.mark.parametrize("pairs", [False, True], ids=["new", "old"])
 @pytest.mark.parametrize("doc", [{"choices": ["no", "yes"], "answer": 1}, {"label": 1}])
 def test_a_harness_log_of_scored_options(doc, pairs):
-    arguments = {f"gen_args_{at}": {"arg_0": "Q", "arg_1": text} for at, text in enumerate([" no", " yes"])}
+    arguments = {
+        f"gen_args_{index}": {"arg_0": "Q", "arg_1": text} for index, text in enumerate([" no", " yes"])
+    }
     scores = [["-9.5", "False"], ["-10.25", "False"]]
     log = harness(
         {"question": "Is it?"} | doc,
         target="1",
         filtered_resps=scores,
-        resps=[[one] for one in scores],
+        resps=[[score] for score in scores],
         acc=0.0,
     )
-    log["arguments"] = [list(one.values()) for one in arguments.values()] if pairs else arguments
+    log["arguments"] = [list(argument.values()) for argument in arguments.values()] if pairs else arguments
     (row,) = read_questions([log]).questions
     assert (row.choices, row.answers, row.response, row.correct) == (("no", "yes"), ("yes",), " no", False)
 
@@ -124,7 +126,7 @@ def test_an_exact_answer_that_llmsknow_did_not_find_is_not_used():
     }
     spans = [("Ann", 1), ("NO ANSWER", 1), ("An", 0)]
     rows = read_questions([row | {"exact_answer": a, "valid_exact_answer": v} for a, v in spans]).questions
-    assert [(one.question, one.answer_span) for one in rows] == [
+    assert [(question.question, question.answer_span) for question in rows] == [
         ("Who?", "Ann"),
         ("Who?", None),
         ("Who?", None),
@@ -185,7 +187,10 @@ def test_a_column_that_tells_conflicting_rows_apart_is_named():
         read_questions(path)
     shown, hidden = (read_questions(path, columns=columns) for columns in advice(error.value))
     assert shown.questions[1].context.startswith("The judge")
-    assert ["different gold" in " ".join(one.notes) for one in (shown, hidden)] == [False, True]
+    assert ["different gold" in " ".join(question_set.notes) for question_set in (shown, hidden)] == [
+        False,
+        True,
+    ]
 
 
 def test_an_unread_label_is_noticed_and_can_be_read_either_way():

@@ -171,11 +171,11 @@ def test_real_popqa_equals_pandas_reading():
 def test_a_repeated_triviaqa_question_weighs_once_but_in_an_older_folder(hub, tmp_path):
     rows = [TRIVIA | {"question_id": f"t{n}", "question": f"Who is {n}?"} for n in range(30)]
     hub[HUB["TriviaQA"][0]] = rows + rows[:20]
-    found = load_sets("triviaqa", limit=25)["TriviaQA"]
-    assert len({row.question for row in found.questions}) == 25
-    assert found.notes == ["Left out, so that each question weighs once: 20 repeats."]
+    sample = load_sets("triviaqa", limit=25)["TriviaQA"]
+    assert len({row.question for row in sample.questions}) == 25
+    assert sample.notes == ["Left out, so that each question weighs once: 20 repeats."]
     hub[HUB["TriviaQA"][0]] = rows
-    assert {row.id for row in found.questions} == {
+    assert {row.id for row in sample.questions} == {
         row.id for row in load_sets("triviaqa", limit=25)["TriviaQA"].questions
     }
     hub[HUB["TriviaQA"][0]] = rows + rows[:20]

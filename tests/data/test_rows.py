@@ -28,7 +28,7 @@ FULL = {
 }
 
 
-def one(columns=None, **row):
+def read_row(columns=None, **row):
     return read_questions([{"question": "Q", **row}], columns=columns).questions[0]
 
 
@@ -100,16 +100,18 @@ def test_a_datasets_selection_format_and_class_labels():
     ids=str,
 )
 def test_ways_to_write_two_answers(row):
-    assert one(**row).answers == ("a", "b")
+    assert read_row(**row).answers == ("a", "b")
 
 
 def test_columns_maps_and_hides():
-    row = one({"answers": "wahr", "response": "answer", "context": None}, Wahr="A", answer="B", context="C")
+    row = read_row(
+        {"answers": "wahr", "response": "answer", "context": None}, Wahr="A", answer="B", context="C"
+    )
     assert (row.answers, row.response, row.context) == (("A",), "B", None)
     with pytest.raises(DataError, match="'Frage' is no field"):
-        one({"Frage": "question"})
+        read_row({"Frage": "question"})
     with pytest.raises(DataError, match=r"no column 'gold'.*'answer'"):
-        one({"answers": "gold"}, answer="A")
+        read_row({"answers": "gold"}, answer="A")
 
 
 @pytest.mark.parametrize(
@@ -137,11 +139,11 @@ def test_the_decimal_mark_is_chosen_for_the_column(written):
 
 def test_verdicts():
     values = [True, "FALSE", "yes", 0, 1.0, np.False_, "", None]
-    assert [one(answer="A", correct=v).correct for v in values] == [True, False] * 3 + [None] * 2
+    assert [read_row(answer="A", correct=v).correct for v in values] == [True, False] * 3 + [None] * 2
 
 
 def test_answers_are_optional_with_labels_or_a_grader():
-    assert one(correct=False).skipped is None
+    assert read_row(correct=False).skipped is None
     assert read_questions([{"question": "Q"}], need_answers=False).questions == [
         Question(id="0", question="Q")
     ]
@@ -166,7 +168,7 @@ def test_unusable_rows_are_kept_and_counted(row, reason):
 @pytest.mark.parametrize("ids", [[-1], [1.5], [True], "[1 2 ... 9]"])
 def test_bad_token_ids_are_refused(ids):
     with pytest.raises(DataError, match="row 1, column 'response_ids': expected whole numbers"):
-        one(answer="A", response_ids=ids)
+        read_row(answer="A", response_ids=ids)
 
 
 def test_repeated_ids_lose_no_row_and_ignore_order():

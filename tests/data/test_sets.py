@@ -19,10 +19,10 @@ def ids(rows=ROWS, **options):
 @pytest.mark.parametrize("data", [None, "builtin", ["BUILTIN"], [(None, "builtin")]])
 def test_the_default_is_every_builtin_set(data):
     sets = load_sets(data)
-    assert {name: len(one.questions) for name, one in sets.items()} == {
+    assert {name: len(question_set.questions) for name, question_set in sets.items()} == {
         name: len(builtin_rows(name)) for name in BUILTIN_SETS
     }
-    assert not any(row.skipped for one in sets.values() for row in one.questions)
+    assert not any(row.skipped for question_set in sets.values() for row in question_set.questions)
 
 
 def test_names(tmp_path):
@@ -30,7 +30,7 @@ def test_names(tmp_path):
     path.write_text("Frage,answer\nQ,A\n")
     first = BUILTIN_SETS[0]
     sets = load_sets([path, ("Mine", str(path)), first.upper()], columns={"question": "Frage"})
-    assert list(sets) == [one.name for one in sets.values()] == ["quiz", "Mine", first]
+    assert list(sets) == [question_set.name for question_set in sets.values()] == ["quiz", "Mine", first]
     assert list(load_sets({"A": ROWS, "B": first})) == ["A", "B"]
 
 

@@ -18,6 +18,7 @@ CASES, SENTENCES = (
     for name in ("grading.jsonl", "sentences.jsonl")
 )
 DATA = Path(__file__).parents[3] / "shared" / "data"
+BUILTIN_ROWS = {row["id"]: row for name in BUILTIN_SETS for row in builtin_rows(name)}
 PIECES = sorted(
     {piece for case in CASES + SENTENCES for piece in f"{case['question']} {case['response']}".split(" ")}
 )
@@ -41,7 +42,7 @@ def test_sentences(case):
 
 
 @pytest.mark.parametrize(
-    ("row", "right", "wrong"),
+    ("row_id", "right", "wrong"),
     [
         ("sport-roger-federer", "He is famous for playing tennis.", "Table tennis"),
         ("sport-wayne-gretzky", "professional hockey", "field hockey"),
@@ -59,8 +60,8 @@ def test_sentences(case):
         ("painter-the-fighting-temeraire", "Turner", "Tina Turner"),
     ],
 )
-def test_a_near_miss_of_a_built_in_answer_is_wrong(row, right, wrong):
-    (row,) = [one for name in BUILTIN_SETS for one in builtin_rows(name) if one["id"] == row]
+def test_a_near_miss_of_a_built_in_answer_is_wrong(row_id, right, wrong):
+    row = BUILTIN_ROWS[row_id]
     assert [grade(row["question"], text, row["answers"]).correct for text in (right, wrong)] == [True, False]
 
 
@@ -79,8 +80,8 @@ def test_a_number_equals_itself_however_it_is_written_and_no_part_of_it(number, 
 @seeded
 @given(st.dates(date(1000, 1, 1), date(2100, 1, 1)), st.integers(1, 400))
 def test_a_date_equals_itself_however_it_is_written_and_no_other(day, later):
-    def forms(one):
-        return f"{one:%B} {one.day}, {one.year}", f"{one.day} {one:%b} {one.year}", one.isoformat()
+    def forms(when):
+        return f"{when:%B} {when.day}, {when.year}", f"{when.day} {when:%b} {when.year}", when.isoformat()
 
     for gold in forms(day):
         assert all(grade("When was it?", text, gold).correct for text in forms(day))
@@ -268,7 +269,7 @@ def test_real_gold_is_right_and_another_rows_is_wrong(name):
     lines = (DATA / f"{name}.jsonl").read_text("utf-8").split("\n")[:500]
     rows = [(row["question"], row["answer"]) for row in map(json.loads, lines)]
     rows = [(question, gold if isinstance(gold, str) else gold[0]) for question, gold in rows]
-    own = sum(grade(question, gold, gold).correct for question, gold in rows)
+    right = sum(grade(question, gold, gold).correct for question, gold in rows)
     other = sum(grade(question, rows[i - 1][1], gold).correct for i, (question, gold) in enumerate(rows))
-    assert own >= 490
+    assert right >= 490
     assert other <= 5

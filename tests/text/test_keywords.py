@@ -36,8 +36,10 @@ TEXT = st.one_of(st.text(max_size=30), st.lists(st.sampled_from(PIECES), max_siz
 
 
 def texts(question, **given):
-    found = find_keywords(question, **given)
-    return tuple([question[start:end] for start, end in spans] for spans in (found.subject, found.property))
+    keywords = find_keywords(question, **given)
+    return tuple(
+        [question[start:end] for start, end in spans] for spans in (keywords.subject, keywords.property)
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,8 +119,8 @@ def test_rule(question, subject, asked):
 
 
 def test_given_values_are_kept_apart():
-    found = find_keywords("What genre is genre?", subject="genre", property="genre")
-    assert (found.subject, found.property) == (((14, 19),), ((5, 10),))
+    keywords = find_keywords("What genre is genre?", subject="genre", property="genre")
+    assert (keywords.subject, keywords.property) == (((14, 19),), ((5, 10),))
     assert texts("Is Oslo or Bo larger?", subject=["Bo", "Oslo"], property="larger") == (
         ["Oslo", "Bo"],
         ["larger"],
@@ -141,8 +143,8 @@ def test_a_given_value_must_be_in_the_question(name):
 @given(TEXT, st.integers(0, 30), st.integers(0, 8), st.sampled_from(["subject", "property"]))
 @example("00:0", 2, 1, "subject")
 def test_spans_are_disjoint_and_present(question, start, length, name):
-    found = find_keywords(question, **{name: question[start : start + length]})
-    spans = sorted(found.subject + found.property)
+    keywords = find_keywords(question, **{name: question[start : start + length]})
+    spans = sorted(keywords.subject + keywords.property)
     assert all(0 <= start < end <= len(question) for start, end in spans)
     assert all(first[1] <= second[0] for first, second in pairwise(spans))
     assert spans or not split_words(question)
@@ -155,6 +157,7 @@ def test_long_question_is_quick(unit):
     assert time.process_time() - start < 2
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not POPQA.is_file(), reason="needs the full data sets")
 def test_every_popqa_relation_has_one_template_and_one_property():
     seen = set()
@@ -162,13 +165,14 @@ def test_every_popqa_relation_has_one_template_and_one_property():
         for row in csv.DictReader(file, delimiter="\t"):
             if row["subj"]:
                 question = row["question"]
-                found = find_keywords(question, subject=row["subj"])
-                ((start, end),) = found.subject
-                asked = tuple(question[a:b] for a, b in found.property)
+                keywords = find_keywords(question, subject=row["subj"])
+                ((start, end),) = keywords.subject
+                asked = tuple(question[a:b] for a, b in keywords.property)
                 seen.add((row["prop"], question[:start], question[end:], asked))
     assert len(seen) == 16
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not POPQA.is_file(), reason="needs the full data sets")
 @pytest.mark.parametrize(
     ("name", "title"), [("triviaqa", "TriviaQA"), ("hotpotqa_dev", "HotpotQA"), ("nq_open_dev", "NQ")]
@@ -178,10 +182,10 @@ def test_documented_share_of_blocked_words(name, title):
     with POPQA.with_name(f"{name}.jsonl").open(encoding="utf-8") as file:
         for line in file:
             question = json.loads(line)["question"].strip()
-            found, words = find_keywords(question), split_words(question)
-            ours.append(
-                fmean(any(a <= w.start < b for a, b in found.subject + found.property) for w in words)
-            )
+            keywords = find_keywords(question)
+            blocked = keywords.subject + keywords.property
+            words = split_words(question)
+            ours.append(fmean(any(start <= word.start < end for start, end in blocked) for word in words))
             content.append(fmean(not word.function for word in words))
     page = (Path(__file__).parents[2] / "docs" / "grading.md").read_text("utf-8")
     assert f"| {title} | {len(ours):,} | {fmean(ours):.0%} | {fmean(content):.0%} |" in page

@@ -24,7 +24,7 @@ def test_decoded_offsets_equal_the_tokenizers(text):
 def test_the_question_is_found_in_every_prompt(question, style):
     prompt = Prompter(TOKENIZER, al.Settings(prompt=style), PromptFormat(0)).build(question.strip())
     assert prompt.tokens.text[slice(*prompt.question)] == question.strip()
-    covering = [prompt.tokens.ids[at] for at in prompt.tokens.overlapping([prompt.question])]
+    covering = [prompt.tokens.ids[position] for position in prompt.tokens.overlapping([prompt.question])]
     assert question.strip() in to_text(TOKENIZER, covering)
 
 

@@ -33,8 +33,8 @@ def rows_of(eos):
     """Our own hard rows and, if they are at hand, a sample of the published sets."""
     asked = [(question, subject, "Lima") for question, subject in HARD]
     for name in FILES if DATA.exists() else []:
-        [found] = load_sets(DATA / name, limit=ROWS_A_SET).values()
-        asked += [(one.question, one.subject, one.answers[0]) for one in found.questions if not one.skipped]
+        [sample] = load_sets(DATA / name, limit=ROWS_A_SET).values()
+        asked += [(row.question, row.subject, row.answers[0]) for row in sample.questions if not row.skipped]
     draw = random.Random(0)
     return [
         {"question": question, "subject": subject, "correct": False}
@@ -60,7 +60,9 @@ def check(example, donor, tokenizer, template):
     assert not set(example.blocked_positions) & set(example.random_positions)
 
     seen = text(
-        token for at, token in enumerate(ids[: example.prompt_length]) if at not in example.blocked_positions
+        token
+        for position, token in enumerate(ids[: example.prompt_length])
+        if position not in example.blocked_positions
     )
     if example.subject and not example.subject_visible:
         subject = re.escape(unicodedata.normalize("NFC", example.subject))
@@ -80,11 +82,11 @@ def check(example, donor, tokenizer, template):
         assert tokens[-len(response) :] == response
         prompt = text(tokens[: -len(response)])
         assert prompt.startswith(before.rstrip(" ")) and prompt.endswith(after)
-    assert (
-        prompt in (before + after, before.rstrip(" ") + after) or not before
-    )  # with no BOS the first token stays
+    # With no BOS the first token stays.
+    assert prompt in (before + after, before.rstrip(" ") + after) or not before
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("family", vocabularies.FAMILIES)
 def test_invariants(family, tmp_path):
     model = tiny.load(vocabularies.save(tmp_path, family))
@@ -97,7 +99,7 @@ def test_invariants(family, tmp_path):
         ('Say "{question}"\n\n', "last"),
     ]:
         study = al.run(model, rows, prompt=prompt, position=position, progress=False)
-        used = [one for one in from_table(study.examples) if not one.skipped]
+        used = [example for example in from_table(study.examples) if not example.skipped]
         assert len(used) > 0.9 * len(rows)
         template = tokenizer.decode(used[0].token_ids[: used[0].prompt_length]).split(used[0].question)
         for example, donor in zip(used, [used[-1], *used], strict=False):
@@ -113,8 +115,8 @@ def test_invariants(family, tmp_path):
     for written in (composed, unicodedata.normalize("NFD", composed)):
         tokens = model.to_tokens(written)[0].tolist()
         for form in ("NFC", "NFD"):
-            found = al.find_positions(model, tokens, unicodedata.normalize(form, "Dvořák"))
+            positions = al.find_positions(model, tokens, unicodedata.normalize(form, "Dvořák"))
             assert (
-                unicodedata.normalize("NFC", tokenizer.decode([tokens[at] for at in found])).strip()
+                unicodedata.normalize("NFC", tokenizer.decode([tokens[index] for index in positions])).strip()
                 == "Dvořák"
             )
