@@ -10,7 +10,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt32
 
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.visual.html import Html, pack, render, script
@@ -18,6 +18,7 @@ from anchorlens.visual.lettering import shorten
 from anchorlens.visual.tokens import mark_tokens
 
 Pattern = Float[np.ndarray, "head query key"] | Sequence[Sequence[Sequence[float]]]
+BothPasses = Float[np.ndarray, "2 head query key"]
 
 _FEWEST_FOLDED = 4
 
@@ -44,51 +45,67 @@ def attention_view(
     `heads` numbers the first axis of the two arrays, and `chosen` says how they were picked. The knockout acts `where`
     it says, and at this layer in `blocked_heads`. The first `shared` tokens are folded. `first` is their position.
     """
-    shape = (len(heads), len(tokens), len(tokens))
-    passes = [np.asarray(pattern, dtype="<f4") for pattern in (clean, knocked_out)]
+    weights = _checked_weights(clean, knocked_out, shape=(len(heads), len(tokens), len(tokens)))
+    blocked_name = "blocked" if blocks_context else "question"
+    marked_tokens = mark_tokens(tokens, {blocked_name: question_positions, "answer": answer_positions})
+    blocked = sorted(map(int, question_positions))
+    hides_a_blocked_token = any(position < shared for position in blocked)
+    if shared < _FEWEST_FOLDED or hides_a_blocked_token:
+        shared = 0
+
+    place = f"{model}, layer {layer}" if model else f"Layer {layer}"
+    knockout = "Nothing is knocked out here"
+    if blocked:
+        knockout = f"Knocked out: “{_quote(tokens, blocked)}”, {where}"
+    is_head_blocked = [blocked_heads is None or head in blocked_heads for head in heads]
+    body = render(
+        "attention.html",
+        caption=f"{place}. {knockout}. Heads: {chosen}.",
+        layout={"size": len(tokens), "shared": shared, "blocked": blocked, "blockedHeads": is_head_blocked},
+        tokens=marked_tokens,
+        weights=pack(_three_digits(weights).tobytes()),
+        layer=layer,
+        heads=list(heads),
+        shared=shared,
+        first=first,
+    )
+    scripts = (script("unpack.js"), _circuitsvis(), script("attention.js"))
+    return Html(body, f"Attention at layer {layer}", scripts)
+
+
+def _checked_weights(clean: Pattern, knocked_out: Pattern, shape: tuple[int, int, int]) -> BothPasses:
     if 0 in shape:
         raise AnchorlensError("An attention view needs at least one token and one head.")
-    for name, pattern in zip(["clean", "knocked_out"], passes, strict=True):
+    patterns = {"clean": np.asarray(clean, dtype="<f4"), "knocked_out": np.asarray(knocked_out, dtype="<f4")}
+    for name, pattern in patterns.items():
         if pattern.shape != shape:
             raise AnchorlensError(
                 f"{name} must have the shape [head, query, key] = {list(shape)}, not {list(pattern.shape)}."
             )
         if not np.isfinite(pattern).all():
             raise AnchorlensError(f"{name} holds attention weights that are not finite.")
-
-    spans = {"blocked" if blocks_context else "question": question_positions, "answer": answer_positions}
-    marked, blocked = mark_tokens(tokens, spans), sorted(map(int, question_positions))
-    shared = shared if _FEWEST_FOLDED <= shared <= min(blocked, default=shared) else 0
-    words = "".join(tokens[at] if at - 1 in blocked else " … " + tokens[at].lstrip() for at in blocked)
-    hidden = (
-        f"Knocked out: “{shorten(words.strip(' …'), 80)}”, {where}"
-        if blocked
-        else "Nothing is knocked out here"
-    )
-    is_blocked = [blocked_heads is None or head in blocked_heads for head in heads]
-    body = render(
-        "attention.html",
-        caption=f"{model}{', layer' if model else 'Layer'} {layer}. {hidden}. Heads: {chosen}.",
-        layout={"size": len(tokens), "shared": shared, "blocked": blocked, "blockedHeads": is_blocked},
-        tokens=marked,
-        weights=pack(_three_digits(np.stack(passes)).tobytes()),
-        layer=layer,
-        heads=list(heads),
-        shared=shared,
-        first=first,
-    )
-    return Html(
-        body, f"Attention at layer {layer}", (script("unpack.js"), _circuitsvis(), script("attention.js"))
-    )
+    return np.stack(list(patterns.values()))
 
 
-def _three_digits(weights: np.ndarray) -> np.ndarray:
+def _quote(tokens: Sequence[str], positions: Sequence[int]) -> str:
+    """The text of the tokens at these positions, with an ellipsis for each gap."""
+    text = ""
+    for position in positions:
+        if position - 1 in positions:
+            text += tokens[position]
+        else:
+            text += " … " + tokens[position].lstrip()
+    return shorten(text.strip(" …"), 80)
+
+
+def _three_digits(weights: BothPasses) -> UInt32[np.ndarray, "2 head query key"]:
     """Round off float32's 12 lowest bits: it compresses better, and a tiny weight does not become 0."""
     return (weights.view("<u4") + np.uint32(0x800)) & np.uint32(0xFFFFF000)
 
 
 @cache
 def _circuitsvis() -> str:
-    bundle = Path(str(distribution("circuitsvis").locate_file("circuitsvis/dist/cdn/iife.js"))).read_bytes()
+    path = distribution("circuitsvis").locate_file("circuitsvis/dist/cdn/iife.js")
+    bundle = Path(str(path)).read_bytes()
     code = bundle.partition(b"//# sourceMappingURL")[0]  # or the browser's tools would ask for the map
     return f'<script>window.anchorlensCircuitsVis = "{pack(code)}";</script>'

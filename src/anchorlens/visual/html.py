@@ -31,17 +31,17 @@ class Html:
     def save(self, path: str | PathLike[str]) -> Path:
         """Write the view as one page that opens without a network."""
         file = Path(path).expanduser()
+        page = render("page.html", title=self.title, content=Markup(str(self)))
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(
-                render("page.html", title=self.title, content=Markup(str(self))), encoding="utf-8"
-            )
+            file.write_text(page, encoding="utf-8")
         except OSError as error:
             raise FolderError(f"Cannot write {file}: {error.strerror}.") from error
         return file
 
     def __add__(self, other: "Html") -> "Html":
-        return Html(self.body + other.body, self.title, _distinct([*self.scripts, *other.scripts]))
+        distinct_scripts = tuple(dict.fromkeys([*self.scripts, *other.scripts]))
+        return Html(self.body + other.body, self.title, distinct_scripts)
 
     def __str__(self) -> str:
         return render(
@@ -84,10 +84,6 @@ def number(value: Any, digits: int = 0, unit: str = "") -> str:
     if pd.isna(value):
         return "–"
     return f"{value:z,.{digits}f}{unit}".replace("-", "−")
-
-
-def _distinct(items: Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(items))
 
 
 @cache

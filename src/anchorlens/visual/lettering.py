@@ -10,7 +10,8 @@ from matplotlib import font_manager, rcParams
 from matplotlib.textpath import text_to_path
 
 _WHITESPACE = str.maketrans({" ": "␣", "\n": "↵", "\t": "⇥", "\r": "␍"})
-_fallbacks = ["DejaVu Sans"]  # it grows as `plain` meets other scripts
+_NEVER_DRAWN = ("Cc", "Cs", "Co", "Cn")  # Unicode's controls, surrogates, private and unassigned characters
+_fallback_families = ["DejaVu Sans"]  # it grows as `plain` meets other scripts
 
 
 def show_whitespace(token: str) -> str:
@@ -35,7 +36,8 @@ def literal() -> dict[str, Any]:
 def inches(text: str, size: float) -> float:
     """The width of one line of text."""
     font = font_manager.FontProperties(family=_families(), size=size)
-    return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0] / 72
+    points, _, _ = text_to_path.get_text_width_height_descent(text, font, ismath=False)
+    return points / 72
 
 
 def wrap(text: str, width: float, size: float, max_lines: int = 3) -> str:
@@ -52,31 +54,37 @@ def wrap(text: str, width: float, size: float, max_lines: int = 3) -> str:
 
 
 def _families() -> list[str]:
-    return [*rcParams["font.family"], *_fallbacks]
+    return [*rcParams["font.family"], *_fallback_families]
 
 
 def _can_draw(char: str) -> bool:
-    if char == "\n" or (char.isascii() and char.isprintable()) or any(_has(one, char) for one in _families()):
+    if char == "\n" or (char.isascii() and char.isprintable()):
         return True
-    if unicodedata.category(char) in ("Cc", "Cs", "Co", "Cn"):
+    if any(_has_glyph(family, char) for family in _families()):
+        return True
+    if unicodedata.category(char) in _NEVER_DRAWN:
         return False
-    if family := _family_with(char, len(font_manager.fontManager.ttflist)):
-        _fallbacks.append(family)
-    return family is not None
+    family = _family_with(char, len(font_manager.fontManager.ttflist))
+    if family is None:
+        return False
+    _fallback_families.append(family)
+    return True
 
 
 @cache
-def _family_with(char: str, installed: int) -> str | None:
-    """A sans-serif one if possible. `installed` makes it search again once the user has added a font."""
-    regular = {one.name for one in font_manager.fontManager.ttflist if one.weight in (400, "normal")}
-    usable = (
-        name for name in regular if "Last Resort" not in name and "Condensed" not in name
-    )  # boxes; too light
-    names = sorted(usable, key=lambda name: ("Sans" not in name, name))
-    return next((name for name in names if _has(name, char)), None)
+def _family_with(char: str, n_installed: int) -> str | None:
+    """A sans-serif one if possible. `n_installed` makes it search again once the user has added a font."""
+    regular = {font.name for font in font_manager.fontManager.ttflist if font.weight in (400, "normal")}
+    for family in sorted(regular, key=lambda name: ("Sans" not in name, name)):
+        # Last Resort has a box for every character, and a condensed font is too light.
+        if "Last Resort" in family or "Condensed" in family:
+            continue
+        if _has_glyph(family, char):
+            return family
+    return None
 
 
-def _has(family: str, char: str) -> bool:
+def _has_glyph(family: str, char: str) -> bool:
     with suppress(RuntimeError, OSError):  # FreeType cannot scale a bitmap font, such as one of colour emoji
         path = font_manager.findfont(font_manager.FontProperties(family=[family]))
         return bool(font_manager.get_font(path).get_char_index(ord(char)))

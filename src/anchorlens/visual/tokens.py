@@ -11,9 +11,9 @@ SPAN_NAMES = ("question", "context", "blocked", "answer")
 
 def token_view(tokens: Sequence[str], spans: Mapping[str, Sequence[int]]) -> Html:
     """Show each token above its position. `spans` maps each of some `SPAN_NAMES` to positions."""
-    marked = mark_tokens(tokens, spans)
-    names = [name for name in SPAN_NAMES if any(name in marks for _, marks in marked)]
-    return Html(render("tokens.html", tokens=marked, names=names), "Tokens")
+    marked_tokens = mark_tokens(tokens, spans)
+    shown_spans = [name for name in SPAN_NAMES if len(spans.get(name, ()))]
+    return Html(render("tokens.html", tokens=marked_tokens, names=shown_spans), "Tokens")
 
 
 def mark_tokens(tokens: Sequence[str], spans: Mapping[str, Sequence[int]]) -> list[tuple[str, list[str]]]:
@@ -21,7 +21,7 @@ def mark_tokens(tokens: Sequence[str], spans: Mapping[str, Sequence[int]]) -> li
     marks: list[list[str]] = [[] for _ in tokens]
     for name, positions in spans.items():
         check_choice("A span's name", name, SPAN_NAMES)
-        for position in {int(position) for position in positions}:
+        for position in set(map(int, positions)):
             if not 0 <= position < len(tokens):
                 raise AnchorlensError(
                     f"The {name} span has position {position}; positions run from 0 to {len(tokens) - 1}."

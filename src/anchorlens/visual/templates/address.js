@@ -40,7 +40,8 @@ window.anchorlensView = (() => {
   for (const fold of folds) {
     fold.firstElementChild.onclick = (event) => {
       event.preventDefault();
-      change({ open: folds.filter((one) => one.open !== (one === fold)).map((one) => one.id).join() });
+      const willBeOpen = (other) => (other === fold ? !other.open : other.open);
+      change({ open: folds.filter(willBeOpen).map((other) => other.id).join() });
     };
   }
   tell();

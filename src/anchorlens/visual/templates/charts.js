@@ -5,29 +5,41 @@ window.anchorlensCharts = (async () => {
   (0, eval)(await anchorlensUnpack(window.anchorlensPlot).text());
   const sets = [...document.getElementById("shown-set").options].map((option) => option.value).slice(1);
 
+  // With one set chosen, only its panels and series. With too many sets in a panel, a copy of the panel for each.
   function panelsFor(chart, alone) {
-    const only = (panel, set) => ({ ...panel, series: panel.series.filter((one) => one.set === set || !sets.includes(one.set)) });
+    function only(panel, set) {
+      const isShown = (series) => series.set === set || !sets.includes(series.set);
+      return { ...panel, series: panel.series.filter(isShown) };
+    }
     if (alone) return chart.panels.filter((panel) => !panel.set || panel.set === alone).map((panel) => only(panel, alone));
-    const drawn = sets.filter((set) => chart.panels.some((panel) => !panel.set && panel.series.some((one) => one.set === set)));
+    const sharedSeries = chart.panels.filter((panel) => !panel.set).flatMap((panel) => panel.series);
+    const drawn = sets.filter((set) => sharedSeries.some((series) => series.set === set));
     if (drawn.length <= MOST_SETS) return chart.panels;
     const title = (panel, set) => (chart.panels.length > 1 ? `${set}\n${panel.title}` : set);
     return drawn.flatMap((set) => chart.panels.map((panel) => ({ ...only(panel, set), title: title(panel, set) })));
   }
 
+  // A key for each colour, and one for each style of line if they differ.
   function keysOf(panels) {
-    const series = panels.flatMap((panel) => panel.series);
-    const distinct = (key) => [...d3.group(series, key).values()].map(([first]) => first);
-    const styles = distinct((one) => one.label).filter((one) => one.label);
-    const colours = distinct((one) => one.set).filter((one) => one.set);
-    return [
-      ...colours.map((one) => ({ text: one.set, set: sets.includes(one.set) && one.set, colour: one.colour, width: 6 })),
-      ...(new Set(styles.map((one) => one.dash)).size > 1 ? styles : []).map((one) => ({
-        text: one.label,
-        colour: one.set ? "currentColor" : one.colour,
-        dash: one.dash,
-        width: 2,
-      })),
-    ];
+    const allSeries = panels.flatMap((panel) => panel.series);
+    function firstOfEach(field) {
+      const named = allSeries.filter((series) => series[field]);
+      return [...d3.group(named, (series) => series[field]).values()].map(([first]) => first);
+    }
+    const colourKeys = firstOfEach("set").map((series) => ({
+      text: series.set,
+      set: sets.includes(series.set) && series.set,
+      colour: series.colour,
+      width: 6,
+    }));
+    const styleKeys = firstOfEach("label").map((series) => ({
+      text: series.label,
+      colour: series.set ? "currentColor" : series.colour,
+      dash: series.dash,
+      width: 2,
+    }));
+    const stylesDiffer = new Set(styleKeys.map((key) => key.dash)).size > 1;
+    return stylesDiffer ? [...colourKeys, ...styleKeys] : colourKeys;
   }
 
   const sample = (parent, key) =>
@@ -94,7 +106,10 @@ window.anchorlensCharts = (async () => {
     let x = 10;
     for (const key of keys) {
       const needed = 48 + 7.2 * key.text.length;
-      if (x > 10 && x + needed > total) [x, y] = [10, y + 20];
+      if (x > 10 && x + needed > total) {
+        x = 10;
+        y += 20;
+      }
       const entry = svg.append("g").attr("transform", `translate(${x},${y + 8})`);
       sample(entry, key);
       entry.append("text").attr("x", 32).attr("y", 10).text(key.text);
@@ -107,14 +122,25 @@ window.anchorlensCharts = (async () => {
   // Keeps a figure up to date with the chosen set and the page's width. `chart` is its data.
   function attach(figure, chart, title) {
     const holder = figure.querySelector(".al-figure");
-    let [drawn, drawnFor, isNear] = [null, "", false];
+    let drawn = null;
+    let drawnFor = "";
+    let isNear = false;
     function update() {
       const wanted = JSON.stringify([anchorlensView.set, holder.clientWidth]);
-      if (wanted !== drawnFor) [drawn, drawnFor] = [draw(holder, chart, anchorlensView.set), wanted];
+      if (wanted !== drawnFor) {
+        drawn = draw(holder, chart, anchorlensView.set);
+        drawnFor = wanted;
+      }
       return drawn;
     }
-    const refresh = () => (isNear || drawn) && holder.isConnected && update();
-    new IntersectionObserver((seen) => ((isNear = seen.at(-1).isIntersecting), refresh()), { rootMargin: "400px" }).observe(holder);
+    function refresh() {
+      if ((isNear || drawn) && holder.isConnected) update();
+    }
+    function noteNearness(entries) {
+      isNear = entries.at(-1).isIntersecting;
+      refresh();
+    }
+    new IntersectionObserver(noteNearness, { rootMargin: "400px" }).observe(holder);
     anchorlensView.watch(refresh);
     addEventListener("resize", refresh);
     addEventListener("beforeprint", update);

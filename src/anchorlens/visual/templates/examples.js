@@ -1,7 +1,11 @@
 // The table of examples. Only one page of rows is in the document at a time, and text goes in as text.
 (async () => {
   const PAGE = 25;
+  // The packed numbers, as example_table.py writes them.
   const MISSING = 255;
+  const PATHWAY = 0;
+  const P_CLEAN = 1;
+  const P_KNOCKOUT = 2;
   const field = (name) => document.getElementById(`examples-${name}`);
   const table = field("table");
   const rows = await anchorlensUnpack(table.dataset.rows).json();
@@ -10,7 +14,10 @@
   const defaults = { search: "", grade: "", pathway: "", layer: table.dataset.layer };
   const headers = [...table.querySelectorAll("th[data-name]")];
   const order = new Intl.Collator("en", { numeric: true });
-  let [matches, view, shown, tokens] = [[], {}, "", null];
+  let matches = []; // the rows that pass the filters, in their order
+  let view = {};
+  let shown = ""; // the view that the table shows now, as text
+  let tokens = null; // unpacked when the first example is opened
 
   rows.forEach((row, index) => {
     row.index = index;
@@ -20,15 +27,16 @@
 
   function number(kind, row, layer = field("layer").selectedIndex) {
     const value = layers.length ? numbers[(kind * layers.length + layer) * rows.length + row.index] : MISSING;
-    return value === MISSING ? null : kind ? value / 100 : value;
+    if (value === MISSING) return null;
+    return kind === PATHWAY ? value : value / 100;
   }
 
   const columns = {
     ...Object.fromEntries(["dataset", "id", "question", "response", "answer", "gold"].map((name) => [name, (row) => row[name] ?? ""])),
     grade: (row) => (row.correct === null ? "" : row.correct ? "right" : "wrong"),
-    pathway: (row) => ["A", "Q"][number(0, row)] ?? "",
-    p_clean: (row) => number(1, row),
-    p_knockout: (row) => number(2, row),
+    pathway: (row) => ["A", "Q"][number(PATHWAY, row)] ?? "",
+    p_clean: (row) => number(P_CLEAN, row),
+    p_knockout: (row) => number(P_KNOCKOUT, row),
     notes: (row) => [row.skipped && `Skipped: ${row.skipped}`, row.truncated && "Cut off"].filter(Boolean).join("\n"),
   };
 
@@ -39,7 +47,8 @@
     matches = rows.filter(
       (row) => (!set || row.dataset === set) && fits("grade", row) && fits("pathway", row) && words.every((word) => row.text.includes(word)),
     );
-    const [name, sign] = view.sort?.startsWith("-") ? [view.sort.slice(1), -1] : [view.sort, 1];
+    const sign = view.sort?.startsWith("-") ? -1 : 1;
+    const name = view.sort?.replace(/^-/, "");
     for (const header of headers) header.ariaSort = header.dataset.name === name ? (sign > 0 ? "ascending" : "descending") : null;
     if (!Object.hasOwn(columns, name ?? "")) return;
     const isEmpty = (value) => value === null || value === "";
@@ -64,14 +73,23 @@
   function scoresOf(row) {
     const none = layers.map(() => null);
     const series = (kind, label, colour, dash) => ({
-      ...{ set: "", label, colour, dash, steps: layers.map(Number), low: none, high: none, n: none },
+      set: "",
+      label,
+      colour,
+      dash,
+      steps: layers.map(Number),
       value: layers.map((_, layer) => number(kind, row, layer)),
+      low: none,
+      high: none,
+      n: none,
     });
     const panel = {
       title: "The probe's P(right) by layer. Its verdict flips where the lines lie on opposite sides of 0.5",
       x: { label: "Layer", limits: [-0.3, layers.length - 0.7] },
       y: { label: "P(right)", limits: [-0.03, 1.03] },
-      ...{ levels: [0.5], rows: [], series: [series(1, "Clean", "#0072b2", "6 3"), series(2, "Knocked out", "#d55e00", null)] },
+      levels: [0.5],
+      rows: [],
+      series: [series(P_CLEAN, "Clean", "#0072b2", "6 3"), series(P_KNOCKOUT, "Knocked out", "#d55e00", null)],
     };
     return { heading: "", notes: [], columns: 1, panels: [panel] };
   }
@@ -86,7 +104,7 @@
     tokens ??= await anchorlensUnpack(table.dataset.tokens).json();
     if (tokens.rows) drawTokens(cell.querySelector(".al-tokens"), row);
     const figure = cell.querySelector("figure");
-    if (number(1, row, 0) === null) figure.remove();
+    if (number(P_CLEAN, row, 0) === null) figure.remove();
     else (await anchorlensCharts).attach(figure, scoresOf(row), `example ${row.key}`)();
   }
 
@@ -94,18 +112,22 @@
     const opened = matches.findIndex((row) => row.key === view.example);
     const last = Math.max(Math.ceil(matches.length / PAGE), 1);
     const page = Math.min(Math.max(parseInt(view.page) || Math.floor(opened / PAGE) + 1, 1), last);
-    const [first, focused] = [(page - 1) * PAGE, document.activeElement.dataset?.key];
+    const first = (page - 1) * PAGE;
+    const focused = document.activeElement.dataset?.key;
     table.tBodies[0].replaceChildren();
     for (const row of matches.slice(first, first + PAGE)) {
       const line = table.tBodies[0].insertRow();
       for (const { dataset } of headers) {
-        const [cell, value] = [line.insertCell(), columns[dataset.name](row)];
+        const cell = line.insertCell();
+        const value = columns[dataset.name](row);
         const target = dataset.name === "question" ? cell.appendChild(document.createElement("button")) : cell;
         cell.dataset.name = dataset.name;
         target.textContent = typeof value === "number" ? value.toFixed(2) : value;
       }
-      const [button, isOpen] = [line.querySelector("button"), row.key === view.example];
-      Object.assign(button, { ariaExpanded: isOpen }).dataset.key = row.key;
+      const button = line.querySelector("button");
+      const isOpen = row.key === view.example;
+      button.ariaExpanded = isOpen;
+      button.dataset.key = row.key;
       line.onclick = () => anchorlensView.change({ example: isOpen ? "" : row.key, page: page > 1 && page });
       if (focused === row.key) button.focus({ preventScroll: true });
       if (isOpen) open(Object.assign(table.tBodies[0].insertRow(), { className: "al-detail" }), row);

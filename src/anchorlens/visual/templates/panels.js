@@ -12,17 +12,17 @@ window.anchorlensPanel = (() => {
         row.map((value, x) => ({ x, y, value, column: panel.x.names?.[x] ?? x, row: panel.y.names?.[y] ?? y })),
       );
     }
-    return panel.series.map((one) =>
-      one.steps.map((step, at) => {
-        const [value, low, high, n] = [one.value, one.low, one.high, one.n].map((values) => values[at]);
+    return panel.series.map((series) =>
+      series.steps.map((step, at) => {
+        const [value, low, high, n] = [series.value, series.low, series.high, series.n].map((values) => values[at]);
         const row = panel.rows[Math.round(step)];
-        return { one, value, low, high, n, ...(row ? { x: value, y: step, row } : { x: step, y: value }) };
+        return { series, value, low, high, n, ...(row ? { x: value, y: step, row } : { x: step, y: value }) };
       }),
     );
   }
 
   function describe(panel, point) {
-    const name = point.one && [point.one.label, point.one.set].filter(Boolean).join(", ");
+    const name = point.series && [point.series.label, point.series.set].filter(Boolean).join(", ");
     const place = panel.cells
       ? `${panel.y.label} ${point.row}, ${panel.x.label.toLowerCase()} ${point.column}`
       : (point.row ?? `${panel.x.label} ${number(point.x).replace(/\.0$/, "")}`);
@@ -127,7 +127,7 @@ window.anchorlensPanel = (() => {
       const from = current ?? known[0][0];
       const at = known.findIndex((track) => track.includes(from));
       const track = known[(at + move[0] + known.length) % known.length];
-      const beside = d3.least(track, (point) => (point.one && point.row ? Math.abs(point.y - from.y) : Math.abs(point.x - from.x)));
+      const beside = d3.least(track, (point) => (point.series && point.row ? Math.abs(point.y - from.y) : Math.abs(point.x - from.x)));
       show(track[track.indexOf(beside) + move[1]] ?? beside);
     };
   }
@@ -146,10 +146,13 @@ window.anchorlensPanel = (() => {
   function records(panel) {
     return tracksOf(panel).flat().map((point) => ({
       panel: panel.title.replaceAll("\n", ", "),
-      set: point.one?.set ?? panel.set,
-      line: point.row ?? point.one.label,
+      set: point.series?.set ?? panel.set,
+      line: point.row ?? point.series.label,
       step: point.column ?? (point.row ? null : point.x),
-      ...{ value: point.value, low: point.low, high: point.high, n: point.n },
+      value: point.value,
+      low: point.low,
+      high: point.high,
+      n: point.n,
     }));
   }
 
