@@ -20,8 +20,8 @@ MAIN = {"condition": "knockout", "grouped_by": "knockout", "verdict": "all"}
 
 
 def line(axes, label):
-    (found,) = [candidate for candidate in axes.lines if candidate.get_label() == label]
-    return found
+    (labelled,) = [candidate for candidate in axes.lines if candidate.get_label() == label]
+    return labelled
 
 
 def rows(table, **where):
@@ -127,13 +127,14 @@ def test_users_text_is_not_maths_in_any_format_and_settings_stay(kind, mark):
     before = dict(dict.items(matplotlib.rcParams))
     figure = figure_of(delta_p_chart([("$x^$ 東京 \U0010fffd", make_curves(["$\\bad{$", "_hidden"]))]))
     image = io.BytesIO()
-    figure.savefig(image, format=kind)
+    figure.savefig(image, format=kind, dpi=30)
     assert mark in image.getvalue()
     assert "Q-Anchored ($\\bad{$)" in legend(figure)
     assert figure.axes[0].get_title().endswith("\\U0010fffd")
     assert dict(dict.items(matplotlib.rcParams)) == before
 
 
+@pytest.mark.full
 def test_a_figure_shows_in_a_notebook_without_pyplot_or_torch():
     code = """
 import sys, pandas

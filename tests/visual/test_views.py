@@ -27,6 +27,7 @@ def view_of(sample, **changes):
     return attention_view(**({name: getattr(sample, name) for name in names} | changes))
 
 
+@pytest.mark.full
 def test_tokens_are_shown_as_typed_with_positions_and_spans(tmp_path, open_page):
     view = token_view([" a\n", *HOSTILE], {"question": [1, 2], "context": [], "answer": np.array([4])})
     page = open_page(view.save(tmp_path / "new" / "tokens.html"))
@@ -36,6 +37,7 @@ def test_tokens_are_shown_as_typed_with_positions_and_spans(tmp_path, open_page)
     assert page.locator(".al-key").all_inner_texts() == ["question", "answer"]
 
 
+@pytest.mark.full
 def test_three_views_share_one_script_and_draw_offline(tmp_path, open_page, wait_until_drawn):
     path = (view_of(SAMPLE) + view_of(SAMPLE) + view_of(SAMPLE)).save(tmp_path / "views.html")
     assert path.read_text(encoding="utf-8").count("window.anchorlensCircuitsVis = ") == 1
@@ -44,6 +46,7 @@ def test_three_views_share_one_script_and_draw_offline(tmp_path, open_page, wait
     assert page.locator(".al-queries").last.locator("bdi").all_inner_texts()[2:-2] == HOSTILE
 
 
+@pytest.mark.full
 def test_blocked_cells_line_up_with_their_labels_for_each_head(tmp_path, open_page, wait_until_drawn):
     knocked_out = np.array(SAMPLE.knocked_out)
     knocked_out[1, 9, 4] = 0
@@ -100,6 +103,7 @@ def test_a_bad_span_name_or_path_is_named(tmp_path):
         token_view(["a"], {}).save(tmp_path)
 
 
+@pytest.mark.full
 def test_the_shared_prompt_is_one_cell_and_blocked_cells_are_hatched(tmp_path, open_page, wait_until_drawn):
     view = view_of(SAMPLE, question_positions=[6, 7], shared=5, first=10, blocked_heads=[0, 3], model="m<b>")
     page = open_page(view.save(tmp_path / "view.html"))

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from playwright.sync_api import expect
 from visual.synthetic import HOSTILE, make_results
 
@@ -16,14 +17,15 @@ from anchorlens.report.page import render_report
 RESULTS = make_results(extras=True)
 
 
+def render(results, **options):
+    recipes = [recipe for recipe in RECIPES.values() if recipe.has_run(results)]
+    exhibits = [Exhibit(recipe.title, recipe.caption, recipe.chart(results)) for recipe in recipes]
+    return render_report(results, experiments=exhibits, **options)
+
+
 def save(results, folder, **options):
     path = folder / "report.html"
-    done = [
-        Exhibit(one.title, one.caption, one.chart(results))
-        for one in RECIPES.values()
-        if one.has_run(results)
-    ]
-    path.write_text(render_report(results, experiments=done, **options), encoding="utf-8")
+    path.write_text(render(results, **options), encoding="utf-8")
     return path
 
 
@@ -38,6 +40,14 @@ def report(tmp_path_factory):
     return save(RESULTS, tmp_path_factory.mktemp("report"), warnings=["Mind <b>this</b>."])
 
 
+def test_the_report_has_every_chart_and_makes_no_matplotlib_figure(monkeypatch):
+    monkeypatch.setattr(Figure, "__init__", lambda *_, **__: pytest.fail("A figure was made."))
+    page = render(RESULTS, warnings=["Mind <b>this</b>."])
+    assert page.count("<figure data-chart=") == 16
+    assert "Mind &lt;b&gt;this&lt;/b&gt;." in page
+
+
+@pytest.mark.full
 def test_the_report_opens_offline_with_every_part_drawn(report, open_page, wait_until_drawn):
     page = open_page(report)
     assert page.locator("h2").all_inner_texts() == page.locator("nav a").all_inner_texts()
@@ -60,6 +70,7 @@ def test_the_report_opens_offline_with_every_part_drawn(report, open_page, wait_
     assert page.locator(".al-queries").last.locator("bdi").all_inner_texts()[2:-2] == HOSTILE
 
 
+@pytest.mark.full
 def test_the_table_filters_by_set_pathway_and_layer_and_searches(report, open_page):
     page = open_page(report)
     assert table_rows(page)[0][-1] == "Skipped: no answer <i>"
@@ -90,6 +101,7 @@ def test_the_table_filters_by_set_pathway_and_layer_and_searches(report, open_pa
     assert page.inner_text("#examples-count") == "No example matches"
 
 
+@pytest.mark.full
 def test_a_run_with_no_probe_says_why_and_keeps_its_examples(tmp_path, open_page):
     results = make_results(["NQ"], rows=5)
     results.record["datasets"]["NQ"].update(no_probe="Only 2 answers are right.", noise_floor=None)
@@ -106,13 +118,14 @@ def test_a_run_with_no_probe_says_why_and_keeps_its_examples(tmp_path, open_page
     assert "nan" not in page.inner_text("body").lower()
 
 
+@pytest.mark.full
 def test_15000_examples_and_80_layers_fit_in_10_mb_with_every_row():
     results = make_results(["a", "b", "c", "d"], rows=3750, layers=80)
     rng = np.random.default_rng(0)
     for column in ["question", "response"]:  # random text compresses worse than any real question
         results.examples[column] = [rng.bytes(100).hex() for _ in range(15_000)]
     tokens = rng.integers(50_000, size=(15_000, 25)).tolist()
-    results.examples["token_ids"] = [[1] * 40 + own for own in tokens]
+    results.examples["token_ids"] = [[1] * 40 + example_tokens for example_tokens in tokens]
     results.examples["question_start"] = 40
     results.extras["tokens"] = pd.DataFrame(
         {"token": range(20_000), "text": [rng.bytes(3).hex() for _ in range(20_000)]}
@@ -147,6 +160,7 @@ def test_the_summary_escapes_text_and_keeps_a_claim_on_one_row():
     assert "<script" not in summary
 
 
+@pytest.mark.full
 def test_more_than_six_sets_get_a_panel_each(tmp_path, open_page):
     page = open_page(save(make_results(list("abcdefg"), rows=5), tmp_path))
     page.click("nav a[href='#figures']")

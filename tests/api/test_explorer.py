@@ -30,18 +30,18 @@ def by_hand(study, model, ids, edits=()):
     store = {}
     with torch.no_grad():
         model.run_with_hooks(torch.tensor([ids]), fwd_hooks=[*edits, *al.hooks.capture(store)])
-    probes = [study.probe(layer) for layer in store]
-    return [
-        float(torch.sigmoid(store[k][0, -1].cpu() @ one.direction + one.bias)) for k, one in enumerate(probes)
-    ]
+    scores = []
+    for layer, activations in store.items():
+        probe = study.probe(layer)
+        scores.append(float(torch.sigmoid(activations[0, -1].cpu() @ probe.direction + probe.bias)))
+    return scores
 
 
 def test_an_example_typed_again_gets_its_held_out_scores(study):
     row = study.examples.iloc[7]
     typed = study.trace(question=row["question"], answer=row["response"])
-    np.testing.assert_allclose(
-        *(one.scores[["p_clean", "p_after"]] for one in (typed, study.trace(row["id"]))), atol=1e-4
-    )
+    columns = ["p_clean", "p_after"]
+    np.testing.assert_allclose(typed.scores[columns], study.trace(row["id"]).scores[columns], atol=1e-4)
     assert "never saw" in typed.plot_scores().axes[0].get_title()
 
 
@@ -126,7 +126,7 @@ def lab(tmp_path):
             server.terminate()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_widget_in_jupyterlab(study, folder_of, lab, browser, tmp_path, wait_until_drawn):
     code = f"import sys; sys.path.insert(0, {str(Path(tiny.__file__).parent)!r}); import tiny, anchorlens as al\n"
     code += f"al.run({str(folder_of('llama3'))!r}, tiny.answered(), progress=False, sources=False).explore()"
@@ -150,3 +150,13 @@ def test_the_widget_in_jupyterlab(study, folder_of, lab, browser, tmp_path, wait
     expect(page.locator(".al-caption")).to_contain_text("“What … capital", timeout=60_000)
     wait_until_drawn(page, 1)
     page.close()
+
+
+@pytest.mark.full
+def test_a_saved_attention_view_works_in_a_browser(model_of, tmp_path, open_page, wait_until_drawn):
+    trace = al.trace(model_of(), "Peru </script><!--<s>a<b&amp;$x^$ is", subject="Peru", answer="Lima")
+    page = open_page(
+        (trace.show_tokens() + trace.attention(layer=1) + trace.attention(head=2)).save(tmp_path / "a.html")
+    )
+    wait_until_drawn(page, 2)
+    assert "<s>" in page.inner_text("body")

@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 
 import anchorlens as al
 
+pytestmark = pytest.mark.full
+
 HOSTILE = "</script><!--<s>a<b&amp;$x^$"
 
 
@@ -17,9 +19,9 @@ HOSTILE = "</script><!--<s>a<b&amp;$x^$"
 def study(model_of, tmp_path_factory):
     rows = [row | {"question": f"={row['question']} {HOSTILE}"} for row in tiny.answered()]
     data = {HOSTILE: rows, "Plain": tiny.answered(120)[60:]}
-    found = al.run(model_of(), data, out=tmp_path_factory.mktemp("run"), progress=False)
-    found.heads(limit=12, top=2, datasets="Plain")
-    return found
+    study = al.run(model_of(), data, out=tmp_path_factory.mktemp("run"), progress=False)
+    study.heads(limit=12, top=2, datasets="Plain")
+    return study
 
 
 @pytest.fixture(params=[1280, 375], ids=["desktop", "phone"])
@@ -142,12 +144,3 @@ def test_every_figure_and_table_saves(study, page):
         picture = ElementTree.parse(saved(page, figure.locator(".al-save-svg"))).getroot()
         assert figure.locator("h4").first.inner_text().split()[0] in "".join(picture.itertext())
         assert len(picture.findall("{*}svg")) == figure.locator(".al-panel > svg").count()
-
-
-def test_a_saved_attention_view_works_in_a_browser(model_of, tmp_path, open_page, wait_until_drawn):
-    trace = al.trace(model_of(), f"Peru {HOSTILE} is", subject="Peru", answer="Lima")
-    page = open_page(
-        (trace.show_tokens() + trace.attention(layer=1) + trace.attention(head=2)).save(tmp_path / "a.html")
-    )
-    wait_until_drawn(page, 2)
-    assert "<s>" in page.inner_text("body")

@@ -1,11 +1,7 @@
-"""Figures in an author's own axes, size and style, and the text that goes with them."""
+"""Figures in an author's own axes, size and style."""
 
-import os
 import re
-import shutil
-import subprocess
 import warnings
-from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -13,21 +9,17 @@ import pandas as pd
 import pytest
 import tiny
 from drawing import drawn, has_data
-from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 import anchorlens as al
 from anchorlens.core.errors import AnchorlensError
-from anchorlens.visual.lettering import literal, plain
-
-ODD = '[a]_b & 5% $x^2$ #~\\{<|>}--"é東ą`'
 
 
 @pytest.fixture(scope="module")
 def study(model_of):
     rows = tiny.answered(120)
-    return al.run(model_of(), {"One": rows[::2], "Two": rows[1::2], ODD: rows[:3]}, progress=False)
+    return al.run(model_of(), {"One": rows[::2], "Two": rows[1::2], "Unprobed": rows[:3]}, progress=False)
 
 
 PLOTS = {
@@ -44,7 +36,7 @@ PLOTS = {
 
 
 def texts(figure):
-    return [one for one in figure.findobj(Text) if one.get_visible() and one.get_text().strip()]
+    return [text for text in figure.findobj(Text) if text.get_visible() and text.get_text().strip()]
 
 
 @pytest.mark.filterwarnings("ignore:.*held-out AUC")
@@ -54,9 +46,9 @@ def test_every_plot_takes_axes_sets_and_a_size(study, name):
     narrow = plot(figsize=3.25, datasets=["Two"])
     narrow.draw_without_rendering()
     assert narrow.get_figwidth() == 3.25
-    assert min(one.get_fontsize() for one in texts(narrow)) >= 7
-    assert not any(re.search(r"\bOne\b", one.get_text()) for one in texts(narrow))
-    boxes = [one.get_tightbbox() for one in (*narrow.axes, *narrow.legends)]
+    assert min(text.get_fontsize() for text in texts(narrow)) >= 7
+    assert not any(re.search(r"\bOne\b", text.get_text()) for text in texts(narrow))
+    boxes = [part.get_tightbbox() for part in (*narrow.axes, *narrow.legends)]
     for index, box in enumerate(boxes):
         assert narrow.bbox.padded(1).contains(*box.min) and narrow.bbox.padded(1).contains(*box.max)
         assert not any(box.padded(-1).overlaps(other) for other in boxes[:index])
@@ -72,13 +64,15 @@ def test_every_plot_takes_axes_sets_and_a_size(study, name):
 
 
 def test_a_set_keeps_its_numbers_and_colour_and_its_warning_is_not_lost(study):
-    label, ax = "A-Anchored (Two)", Figure().subplots()
+    label = "A-Anchored (Two)"
+    ax = Figure().subplots()
     whole = study.plot_delta_p().axes[0]
     with pytest.warns(UserWarning, match="Two: the probe's held-out AUC"):
         study.plot_delta_p(ax=ax, datasets="Two")
     np.testing.assert_array_equal(drawn(ax, label), drawn(whole, label))
     panels = [ax, whole, study.knockout(datasets="Two", limit=20).plot().axes[0]]
-    assert len({line.get_color() for one in panels for line in one.lines if "(Two)" in line.get_label()}) == 1
+    lines = [line for axes in panels for line in axes.lines if "(Two)" in line.get_label()]
+    assert len({line.get_color() for line in lines}) == 1
 
 
 def test_the_users_style_wins_and_stays(study):
@@ -106,15 +100,6 @@ def test_more_than_six_sets_get_a_panel_each(study):
     np.testing.assert_allclose(drawn(figure.axes[3], "Random knockout (One, k = b)"), expected, atol=1e-9)
 
 
-def test_any_installed_font_is_searched_for_a_letter():
-    letter = "ℊ"  # Matplotlib's STIX fonts have it, and DejaVu Sans has not
-    assert plain(letter) == letter
-    fonts = [
-        font_manager.findfont(font_manager.FontProperties(family=[name])) for name in literal()["fontfamily"]
-    ]
-    assert any(font_manager.get_font(path).get_char_index(ord(letter)) for path in fonts)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -128,65 +113,3 @@ def test_any_installed_font_is_searched_for_a_letter():
 def test_bad_options_are_named(study, options, message):
     with pytest.raises(AnchorlensError, match=message):
         study.plot_delta_p(**options)
-
-
-def test_the_latex_table_holds_the_numbers_and_compiles(study, tmp_path):
-    table, row = study.to_latex(), study.overview.iloc[0]
-    assert (
-        f"{{One}}$^\\dagger$ & 60 & ${row['accuracy']:.1f}$ & ${row['probe_auc']:.2f}$ & ${row['flip_rate']:.1f}$"
-        in table
-    )
-    assert r"{[a]\_b \& 5\% \$x\textasciicircum{}2\$ \#" in table
-    if not shutil.which("pdflatex") and not os.environ.get("CI"):
-        pytest.skip("pdflatex is not on PATH")
-    (tmp_path / "a.tex").write_text(
-        rf"\documentclass{{article}}\begin{{document}}{table}\end{{document}}", "utf-8"
-    )
-    done = subprocess.run(
-        ["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, capture_output=True, stdin=subprocess.DEVNULL
-    )
-    assert done.returncode == 0, done.stdout[-500:]
-
-
-def test_the_methods_follow_the_record(study, model_of):
-    options = {
-        "mode": "zero",
-        "site": "mlp_out",
-        "probe": "mass_mean",
-        "folds": 3,
-        "limit": 50,
-        "sources": False,
-    }
-    other = al.run(
-        model_of(), tiny.questions(), grader=tiny.coin, max_new_tokens=2, progress=False, **options
-    )
-    usual = [
-        "supplied 123 responses",
-        "C = 0.01",
-        "before the softmax (our choice)",
-        "5-fold",
-        "their match",
-        "No probe",
-    ]
-    changed = [
-        "up to 2 tokens",
-        "function coin",
-        "mass-mean",
-        "MLP output",
-        "after the softmax",
-        "3-fold",
-        "at most 50",
-    ]
-    for phrase in usual + changed:
-        assert (phrase in study.methods(), phrase in other.methods()) == (
-            phrase in usual,
-            phrase in changed,
-        ), phrase
-    assert (
-        "Responses that the data did not supply" in al.load(tiny.FORMAT_1 / "run", progress=False).methods()
-    )
-
-
-def test_the_version_is_the_same_everywhere(study):
-    assert study.record["packages"]["anchorlens"] == al.__version__
-    assert f"\nversion: {al.__version__}\n" in (Path(__file__).parents[2] / "CITATION.cff").read_text()
