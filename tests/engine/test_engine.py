@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 
 import pytest
 import reference
@@ -47,28 +48,41 @@ def sequences(seed, count=12):
     ]
 
 
+@pytest.fixture(scope="module")
+def plain_of(folder_of):
+    return cache(lambda family: tiny.plain(folder_of(family)))
+
+
+@pytest.fixture(scope="module")
+def plain_reading(plain_of):
+    """Every layer at the last position, in plain transformers. Each class of model is compared with the same."""
+
+    @cache
+    def reading(family, row, blocked, mode):
+        edit = reference.knocking_out(blocked, range(3), mode)
+        return reference.forward(plain_of(family), row, edit=edit)[1][:, -1]
+
+    return reading
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize(("mode", "budget"), [("mask", 1024), ("mask", 7), ("zero", 1024)])
-def test_readings(model_of, folder_of, kind, family, mode, budget):
-    engine, source = (
-        Engine(adapt(model_of(family, kind)), mode=mode, batch_tokens=budget),
-        tiny.plain(folder_of(family)),
-    )
+def test_readings(model_of, plain_reading, kind, family, mode, budget):
+    engine = Engine(adapt(model_of(family, kind)), mode=mode, batch_tokens=budget)
     rng = random.Random(0)
     asked = [(row, rng.sample(range(1, len(row)), rng.randint(0, 2))) for row in sequences(budget)]
-    readings = [blocking(row, blocked, mode) for row, blocked in asked]
-    read(engine, [Pass(one.tokens) for one in readings[::2]])  # a partly filled cache
-    found = torch.cat([read(engine, part) for part in (readings[:8], readings[8:])])
-    for activations, (row, blocked) in zip(found, asked, strict=True):
-        expected = reference.forward(source, row, edit=reference.knocking_out(blocked, range(3), mode))[1][
-            :, -1
-        ]
+    passes = [blocking(row, blocked, mode) for row, blocked in asked]
+    read(engine, [Pass(pass_.tokens) for pass_ in passes[::2]])  # a partly filled cache
+    readings = torch.cat([read(engine, part) for part in (passes[:8], passes[8:])])
+    for activations, (row, blocked) in zip(readings, asked, strict=True):
+        expected = plain_reading(family, tuple(row), tuple(blocked), mode)
         torch.testing.assert_close(activations, expected, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_generation_and_scoring(model_of, folder_of, kind, family):
-    engine, source = Engine(adapt(model_of(family, kind)), batch_tokens=40), tiny.plain(folder_of(family))
+def test_generation_and_scoring(model_of, plain_of, kind, family):
+    engine = Engine(adapt(model_of(family, kind)), batch_tokens=40)
+    source = plain_of(family)
     prompts = sequences(1, count=4)
     responses = engine.generate(prompts, StopRule(engine.adapter, 5, one_line=False))
     assert [response.ids for response in responses] == [
@@ -116,26 +130,31 @@ def test_a_new_field_of_an_edit_is_not_taken_for_a_total_knockout():
     assert Pass((0, 1, 2), Weaker((1,), "mask")).hidden is None
 
 
+@pytest.fixture(scope="module")
+def unbroken(model_of):
+    return al.run(model_of(), tiny.answered(), sources=False, progress=False)
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"), [(KeyError("rope"), "KeyError: 'rope'"), (None, "other results")]
 )
-def test_a_shortcut_that_fails_is_recorded_with_its_reason(model_of, monkeypatch, fault, reason):
-    expected, run = al.run(model_of(), tiny.answered(), progress=False), Tree.run
+def test_a_shortcut_that_fails_is_recorded_with_its_reason(model_of, unbroken, monkeypatch, fault, reason):
+    run = Tree.run
 
     def broken(self, passes, readout):
         if fault:
             raise fault
-        return [2 * found for found in run(self, passes, readout)]
+        return [2 * reading for reading in run(self, passes, readout)]
 
     monkeypatch.setattr(Tree, "run", broken)
-    study = al.run(model_of(), tiny.answered(), progress=False)
-    assert expected.record["routes"]["knockout"] == [
+    study = al.run(model_of(), tiny.answered(), sources=False, progress=False)
+    assert unbroken.record["routes"]["knockout"] == [
         {"route": "prefix tree", "sequences": 60, "declined": {}}
     ]
     (taken,) = study.record["routes"]["knockout"]
     assert taken["route"] == "shared prefix"
     assert reason in taken["declined"]["prefix tree"]
-    assert study.effects["p_after"].tolist() == pytest.approx(expected.effects["p_after"].tolist(), abs=1e-4)
+    assert study.effects["p_after"].tolist() == pytest.approx(unbroken.effects["p_after"].tolist(), abs=1e-4)
 
 
 def test_a_second_stop_id_ends_the_answer(tmp_path, plain, kind):

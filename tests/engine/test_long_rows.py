@@ -24,12 +24,26 @@ from anchorlens.models.loading import adapt
 
 @pytest.fixture(scope="module")
 def long_model(tmp_path_factory):
+    """`long_model(kind, family)` is that model, and the same in plain transformers."""
+
+    @functools.cache
+    def save(family):
+        folder = tiny.save(tmp_path_factory.mktemp("long"), family, max_position_embeddings=4096)
+        return folder, tiny.plain(folder)
+
     @functools.cache
     def load(kind, family="llama3"):
-        folder = tiny.save(tmp_path_factory.mktemp("long"), family, max_position_embeddings=4096)
-        return tiny.load(folder, kind), tiny.plain(folder)
+        folder, source = save(family)
+        return tiny.load(folder, kind), source
 
     return load
+
+
+@functools.cache
+def plain_reading(source, row, keys=(), mode="mask"):
+    """Every layer at the last position, in plain transformers."""
+    edit = reference.knocking_out(keys, range(3), mode) if keys else None
+    return reference.forward(source, row, edit=edit)[1][:, -1]
 
 
 @pytest.fixture
@@ -93,8 +107,8 @@ def test_long_and_short_rows_together_equal_plain_transformers(long_model, kind,
         for found, row, keys in zip(
             engine.run(passes, Activations("resid_post")), rows, blocked, strict=True
         ):
-            expected = reference.forward(source, row, edit=reference.knocking_out(keys, range(3), mode))[1]
-            torch.testing.assert_close(found[:, 0], expected[:, -1], atol=5e-4, rtol=1e-4)
+            expected = plain_reading(source, row, keys, mode)
+            torch.testing.assert_close(found[:, 0], expected, atol=5e-4, rtol=1e-4)
         assert [name for name, _ in engine.choices] == [route]
 
 
@@ -112,7 +126,7 @@ def test_attention_scores_grow_with_the_length_and_not_its_square(long_model, ki
     with Watch():
         (found,) = engine.run([Pass(row)], Activations("resid_post"), without=without)
     assert 0 < max(sizes) <= 256 * 1024 < len(row) ** 2 / 16
-    torch.testing.assert_close(found[:, 0], reference.forward(source, row)[1][:, -1], atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(found[:, 0], plain_reading(source, row), atol=1e-3, rtol=1e-3)
 
 
 def test_one_long_row_does_not_widen_its_neighbours():
@@ -148,7 +162,7 @@ def test_a_full_tree_starts_afresh(long_model):
 
 def test_a_study_computes_each_passage_once_in_shards_that_fit(long_model, kind, fed, monkeypatch, tmp_path):
     model, rows = long_model(kind)[0], with_passages(40, 150)
-    options = {"progress": False, "sources": False}
+    options = {"progress": False, "sources": False, "folds": 3}
     whole = al.run(model, rows, **options)
     monkeypatch.setattr(engines, "capacity", lambda *_: 3000)
     monkeypatch.setattr("anchorlens.pipeline.sets._attention", lambda *_: [])

@@ -1,5 +1,7 @@
 """The hooks under the ways in which TransformerLens can be called: texts in a batch, early stops, cut caches."""
 
+from functools import cache
+
 import pytest
 import tiny
 import torch
@@ -22,18 +24,24 @@ def generated(model, prompts, edits, **options):
         return model.generate(prompts, return_type="tokens", **GREEDY, **options)[:, -5:].tolist()
 
 
+@cache
+def generated_alone(model, edit):
+    """Each prompt's tokens under the edit, in a batch of its own."""
+    tokens = [
+        generated(model, prompt, edit(al.find_positions(model, prompt, subject)))[0]
+        for prompt, subject in zip(PROMPTS, SUBJECTS, strict=True)
+    ]
+    assert tokens != generated(model, PROMPTS, [])
+    return tokens
+
+
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 @pytest.mark.parametrize("counted_on", ["text", "right", "left"])
 @pytest.mark.parametrize("use_cache", [True, False])
 def test_a_row_of_a_batch_generates_what_it_does_alone(model, edit, counted_on, use_cache):
-    alone = [
-        generated(model, prompt, edit(al.find_positions(model, prompt, subject)))[0]
-        for prompt, subject in zip(PROMPTS, SUBJECTS, strict=True)
-    ]
     given = PROMPTS if counted_on == "text" else model.to_tokens(PROMPTS, padding_side=counted_on)
     edits = edit(al.find_positions(model, given, SUBJECTS))
-    assert generated(model, PROMPTS, edits, use_past_kv_cache=use_cache) == alone
-    assert alone != generated(model, PROMPTS, [])
+    assert generated(model, PROMPTS, edits, use_past_kv_cache=use_cache) == generated_alone(model, edit)
 
 
 def test_positions_of_unknown_padding_are_refused_when_generate_pads(model):

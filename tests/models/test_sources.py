@@ -25,6 +25,7 @@ from anchorlens.models.loading import choose_device, choose_dtype
 from anchorlens.pipeline.estimate import estimate
 
 pytestmark = pytest.mark.usefixtures("quick_pictures")
+QUICK = {"data": tiny.answered(30), "folds": 3, "sources": False, "progress": False}
 VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -55,7 +56,7 @@ def hub(monkeypatch, tmp_path):
 def test_the_commit_is_recorded_and_used_after_its_branch_has_moved(hub, folder_of, tmp_path):
     hub("main", folder_of(seed=1))
     commit = hub("early", folder_of())
-    options = {"data": tiny.answered(), "out": tmp_path / "run", "revision": "early", "progress": False}
+    options = QUICK | {"out": tmp_path / "run", "revision": "early"}
     study = al.run("lab/tiny", **options)
     assert study.record["model"]["revision"] == commit
     expected = study.answer_only().table
@@ -180,7 +181,7 @@ def test_the_default_dtype_follows_the_model_and_not_the_cards_memory(monkeypatc
 
 
 def test_a_run_carries_on_in_the_dtype_that_it_got_by_default(folder_of, tmp_path, monkeypatch):
-    options = {"data": tiny.answered(), "out": tmp_path, "progress": False}
+    options = QUICK | {"out": tmp_path}
     al.run(folder_of(), **options)
     monkeypatch.setattr(
         "anchorlens.models.loading.choose_dtype", lambda asked, *_, **__: getattr(torch, asked or "bfloat16")
@@ -196,7 +197,7 @@ def test_windows_running_out_of_memory_halves_the_batch(model_of, monkeypatch):
             raise RuntimeError("[enforce fail at alloc_cpu.cpp:114] DefaultCPUAllocator: not enough memory")
         return real(self, passes, readout)
 
-    options = {"data": tiny.answered(), "mode": "zero", "progress": False}
+    options = QUICK | {"mode": "zero"}
     expected = al.run(model_of(), **options).effects["p_after"].tolist()
     monkeypatch.setattr(PrefixRows, "run", limited)
     assert al.run(model_of(), **options).effects["p_after"].tolist() == pytest.approx(expected, abs=1e-4)

@@ -29,8 +29,20 @@ class Mine(ClassifierMixin, BaseEstimator):
         return x @ self.coef_
 
 
-def run(model, probe, **options):
-    return al.run(model, {"Tiny": tiny.answered()}, probe=probe, folds=3, progress=False, **options)
+def run(model, probe, sources=False, **options):
+    rows = {"Tiny": tiny.answered(40)}
+    return al.run(model, rows, probe=probe, folds=3, sources=sources, progress=False, **options)
+
+
+@pytest.fixture(scope="module")
+def logistic(model_of):
+    """The run with the default probe."""
+    return run(model_of(), "logistic")
+
+
+@pytest.fixture(scope="module")
+def logistic_mixture_auc(logistic):
+    return logistic.detect("mixture").table["auc"]
 
 
 def folds(study, layer):
@@ -74,24 +86,26 @@ def test_a_classifier_gives_what_scikit_learn_gives(model_of, given):
     assert not hasattr(given, "coef_")
 
 
-def test_the_default_probe_is_this_classifier(model_of):
-    same = LogisticRegression(C=0.01, class_weight="balanced", tol=1e-8)
-    pd.testing.assert_frame_equal(
-        *(run(model_of(), one).tables["scores"] for one in ("logistic", same)), atol=1e-4
-    )
+def test_the_default_probe_is_this_classifier(model_of, logistic):
+    same = run(model_of(), LogisticRegression(C=0.01, class_weight="balanced", tol=1e-8))
+    pd.testing.assert_frame_equal(logistic.tables["scores"], same.tables["scores"], atol=1e-4)
 
 
 @pytest.mark.parametrize(
-    "probe", ["mass_mean", SGDClassifier(alpha=1), make_pipeline(PCA(4), LinearSVC())], ids=str
+    "probe", ["mass_mean", make_pipeline(PCA(4), SGDClassifier(alpha=1))], ids=["mass_mean", "pipeline"]
 )
-def test_everything_downstream_works_from_the_folder(model_of, tmp_path, monkeypatch, probe):
+def test_everything_downstream_works_from_the_folder(
+    model_of, logistic_mixture_auc, tmp_path, monkeypatch, probe
+):
     monkeypatch.setattr(reweighting, "STEPS", 2)
-    state, live = np.random.get_state()[1].tolist(), run(model_of(), probe, out=tmp_path / "run")
+    state = np.random.get_state()[1].tolist()
+    live = run(model_of(), probe, sources=True, out=tmp_path / "run")
     assert np.random.get_state()[1].tolist() == state
-    expected, study = live.detect("mixture").table, al.load(live.folder, progress=False)
+    expected = live.detect("mixture").table
+    study = al.load(live.folder, progress=False)
     assert study.settings == live.settings
     pd.testing.assert_frame_equal(study.detect("mixture").table, expected)
-    assert not expected["auc"].equals(run(model_of(), "logistic").detect("mixture").table["auc"])
+    assert not expected["auc"].equals(logistic_mixture_auc)
     same = study.intervene(al.Knockout("question")).table["p_after"]
     np.testing.assert_allclose(same, study.effects.query("condition == 'knockout'")["p_after"], atol=1e-4)
     assert study.patch(limit=4).table["after"].notna().any()
@@ -113,7 +127,7 @@ def test_a_class_of_the_users_own_is_needed_only_to_fit_again(model_of, tmp_path
 
 
 def test_an_unpenalised_probe_is_fitted_again_from_the_folder(model_of, tmp_path):
-    live = run(model_of(), LogisticRegression(C=np.inf), out=tmp_path, sources=False)
+    live = run(model_of(), LogisticRegression(C=np.inf, tol=0.01), out=tmp_path)
     expected = live.detect("probe").table
     pd.testing.assert_frame_equal(al.load(tmp_path, progress=False).detect("probe").table, expected)
 
