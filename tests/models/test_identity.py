@@ -83,7 +83,9 @@ def test_a_hook_never_meets_the_results_of_the_model_without_it(editable, tmp_pa
     )
 
 
-@pytest.mark.parametrize(("kind", "how"), [(tiny.KINDS[-1], "late"), ("bridge", "one token")])
+@pytest.mark.parametrize(
+    ("kind", "how"), [(tiny.KINDS[-1], "late"), pytest.param("bridge", "one token", marks=pytest.mark.full)]
+)
 def test_a_run_under_a_hook_takes_that_hook_again_and_no_other(editable, tmp_path, how):
     def hooked(strength):
         editable.reset_hooks()

@@ -92,7 +92,9 @@ def test_the_default_probe_is_this_classifier(model_of, logistic):
 
 
 @pytest.mark.parametrize(
-    "probe", ["mass_mean", make_pipeline(PCA(4), SGDClassifier(alpha=1))], ids=["mass_mean", "pipeline"]
+    "probe",
+    ["mass_mean", pytest.param(make_pipeline(PCA(4), SGDClassifier(alpha=1)), marks=pytest.mark.full)],
+    ids=["mass_mean", "pipeline"],
 )
 def test_everything_downstream_works_from_the_folder(
     model_of, logistic_mixture_auc, tmp_path, monkeypatch, probe
