@@ -1,5 +1,7 @@
+import copy
 import gc
 from functools import cache
+from pathlib import Path
 
 import pytest
 import tiny
@@ -10,7 +12,8 @@ import anchorlens as al
 torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run side by side
 gc.set_threshold(50_000)
 
-CLOSE_TO_TRANSFORMER_LENS = {"hooks", "models", "engine"}
+# Folders and files whose code, or whose stored models, meet TransformerLens directly.
+CLOSE_TO_TRANSFORMER_LENS = {"hooks", "models", "engine", "stored", "test_positions.py"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -21,7 +24,8 @@ def pytest_collection_modifyitems(items):
     """
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if parameters.get("kind") == "hooked" or item.path.parent.name in CLOSE_TO_TRANSFORMER_LENS:
+        is_close = CLOSE_TO_TRANSFORMER_LENS & {item.path.parent.name, item.path.name}
+        if is_close or parameters.get("kind") == "hooked":
             item.add_marker("tl3")
 
 
@@ -43,7 +47,12 @@ def folder_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model_of(folder_of):
     """`model_of(family, kind)` is a tiny model that tests share, and must leave as it is."""
-    return cache(lambda family="llama3", kind="bridge": tiny.load(folder_of(family), kind))
+
+    @cache
+    def load(family, kind):
+        return tiny.load(folder_of(family), kind)
+
+    return lambda family="llama3", kind="bridge": load(family, kind)
 
 
 @pytest.fixture(params=tiny.KINDS)
@@ -63,17 +72,67 @@ def plain(folder_of):
     return tiny.plain(folder_of("llama3"))
 
 
+@pytest.fixture(scope="session")
+def study_of(model_of):
+    """`study_of(family, kind, **settings)` is a run on 60 answered questions, with no folder and no sources.
+
+    Each run is made once. A test may add experiments to its copy, but all copies share the cache of passes.
+    """
+
+    @cache
+    def run(family, kind, **settings):
+        return al.run(model_of(family, kind), {"Tiny": tiny.answered()}, progress=False, **settings)
+
+    def study(family="llama3", kind="bridge", *, sources=False, **settings):
+        return copy.copy(run(family, kind, sources=sources, **settings))
+
+    return study
+
+
 @pytest.fixture
-def study(model):
+def study(study_of, kind):
     """A run of the tiny Llama on 60 answered questions, with no folder."""
-    return al.run(model, {"Tiny": tiny.answered()}, progress=False)
+    return study_of("llama3", kind, sources=True)
+
+
+@pytest.fixture(scope="session")
+def saved_run(model_of, tmp_path_factory):
+    """`saved_run(data, **options)` is the folder of a new run, for a module's fixture. Its tests copy it."""
+
+    def run(data, *, small_shards=False, **options):
+        folder = tmp_path_factory.mktemp("run")
+        with pytest.MonkeyPatch.context() as patches:
+            use_placeholder_pictures(patches)
+            if small_shards:
+                use_small_shards(patches)
+            al.run(model_of(), data, out=folder, **{"progress": False} | options)
+        return folder
+
+    return run
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    """Shards of 20 examples, so that a tiny run has several."""
+    use_small_shards(monkeypatch)
 
 
 @pytest.fixture
 def quick_pictures(monkeypatch):
     """Drawing takes most of a tiny run's time, so tests of other things write placeholders."""
+    use_placeholder_pictures(monkeypatch)
+
+
+def use_small_shards(monkeypatch):
+    monkeypatch.setattr("anchorlens.pipeline.runner.SHARD_SIZE", 20)
+
+
+def use_placeholder_pictures(monkeypatch):
+    def savefig(figure, file, **_):
+        if hasattr(file, "write"):
+            file.write(b"picture")
+        else:
+            Path(file).write_bytes(b"picture")
+
     monkeypatch.setattr("anchorlens.report.publishing.render_report", lambda *_, **__: "report")
-    monkeypatch.setattr(
-        "anchorlens.visual.layout.Picture.savefig",
-        lambda self, file, **_: (file.write if hasattr(file, "write") else file.write_bytes)(b"picture"),
-    )
+    monkeypatch.setattr("anchorlens.visual.layout.Picture.savefig", savefig)

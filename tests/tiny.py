@@ -2,6 +2,7 @@
 
 import itertools
 import zlib
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -25,8 +26,8 @@ CHAT = (
 )
 
 
-def tokenizer(chat_template="{{ bos_token }}" + CHAT):
-    """Byte-level, with pad = EOS = BOS."""
+@cache
+def _trained_vocabulary():
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     texts = [f"Q: {row['question']}\nA: {row['answers'][0]}" for row in builtin_rows("Countries")]
@@ -40,6 +41,12 @@ def tokenizer(chat_template="{{ bos_token }}" + CHAT):
         show_progress=False,
     )
     core.train_from_iterator(texts, trainer)
+    return core.to_str()
+
+
+def tokenizer(chat_template="{{ bos_token }}" + CHAT):
+    """Byte-level, with pad = EOS = BOS."""
+    core = Tokenizer.from_str(_trained_vocabulary())
     special = dict.fromkeys(("bos_token", "eos_token", "pad_token"), "<s>")
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat_template, **special)
 

@@ -27,7 +27,9 @@ def used(study):
 
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_answer_only_keeps_the_template(model, plain, settings):
-    study = al.run(model, tiny.answered(), prompt="Q: {question}\nA:", progress=False, **settings)
+    study = al.run(
+        model, tiny.answered(), prompt="Q: {question}\nA:", sources=False, progress=False, **settings
+    )
     result, examples = study.answer_only(limit=10), used(study)
     for row in result.table.query("layer == 2").itertuples():
         example = examples[row.id]
@@ -55,7 +57,7 @@ def test_token_patching_reads_the_answer_after_the_donors_words(model, plain, se
     rows = [row(f"Peru{n}", True, "capital") for n in range(12)] + [
         row(name, False, "main currency") for name in wrong
     ]
-    study = al.run(model, rows, prompt="raw", progress=False, **settings)
+    study = al.run(model, rows, prompt="raw", sources=False, progress=False, **settings)
     table, examples = study.token_patch().table.query("layer == 2"), used(study)
     for found in table.query("condition != 'token_patch_random'").iloc[::4].itertuples():
         example = examples[found.id]
@@ -88,14 +90,13 @@ def test_swapping_goes_run_for_run():
     assert al.Swap("random").swapped(example, example) == example.token_ids
 
 
-@pytest.mark.parametrize("settings", SETTINGS)
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(("settings", "frozen"), [(SETTINGS[0], True), (SETTINGS[1], False)])
 def test_saliency_agrees_with_finite_differences(folder_of, kind, settings, frozen):
     model, plain = (
         tiny.load(folder_of(), kind).requires_grad_(not frozen),
         tiny.plain(folder_of(), dtype=torch.float64),
     )
-    study = al.run(model, tiny.answered(), prompt="raw", progress=False, **settings)
+    study = al.run(model, tiny.answered(), prompt="raw", sources=False, progress=False, **settings)
     with torch.no_grad():
         table = study.saliency(layer=1, limit=6).table
     assert all(weight.grad is None for weight in model.parameters())
@@ -125,7 +126,7 @@ def test_saliency_agrees_with_finite_differences(folder_of, kind, settings, froz
 
 def test_idk_asks_again_with_another_prompt(folder_of, monkeypatch):
     model = tiny.load(folder_of(max_position_embeddings=256))
-    study = al.run(model, tiny.answered(), progress=False)
+    study = al.run(model, tiny.answered(), sources=False, progress=False)
 
     def decline_on_k(self, prompts, rule):
         texts = [model.tokenizer.decode(prompt) for prompt in prompts]

@@ -100,7 +100,7 @@ def test_donors_depend_on_no_label_and_not_on_the_order_of_the_rows(study):
 
 @pytest.mark.usefixtures("quick_pictures")
 def test_sources_can_be_skipped_and_added_later_in_either_way(folder_of, tmp_path):
-    options = {"model": folder_of(), "data": {"Tiny": learnable()}, "progress": False}
+    options = {"model": folder_of(), "data": {"Tiny": learnable(60)}, "progress": False}
     whole = al.run(**options)
     without = al.run(**options, sources=False, out=tmp_path / "a")
     assert "sources" not in without.tables and not (tmp_path / "a/sources.png").exists()
@@ -201,7 +201,7 @@ def test_rows_that_share_a_fold_group_stay_in_one_fold(model_of, tmp_path, throu
 
 def test_the_figure_draws_each_share_in_its_panel_and_a_row_for_each_model(model_of):
     first, second = (
-        al.run(model_of(family), {"Tiny": learnable()}, progress=False) for family in ("llama3", "gpt2")
+        al.run(model_of(family), {"Tiny": learnable(80)}, progress=False) for family in ("llama3", "gpt2")
     )
     figure = al.plot_sources({"One": first, "Two": second})
     assert [axes.get_title() for axes in figure.axes[::4]] == [

@@ -112,6 +112,7 @@ def test_tables_that_do_not_match_are_refused(planted):
             analyse(*mismatched)
 
 
+@pytest.mark.full
 def test_needs_no_torch():
     code = "import sys, anchorlens.analysis.summary; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

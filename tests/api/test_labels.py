@@ -59,6 +59,7 @@ def test_a_saved_table_goes_into_a_run_with_its_edits(model_of, tmp_path, ending
     assert examples["subject"][:2].equals(table["subject"][:2])
 
 
+@pytest.mark.full
 def test_the_command_needs_no_torch_for_the_rules(tmp_path):
     pd.DataFrame(ROWS).to_csv(tmp_path / "rows.csv", index=False)
     code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); import anchorlens.__main__"

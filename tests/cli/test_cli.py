@@ -17,7 +17,7 @@ from anchorlens.cli.options import default_folder
 def cli(monkeypatch, capsys, tmp_path):
     """`cli(*arguments)` gives the exit status, the output and the errors."""
     monkeypatch.chdir(tmp_path)
-    pd.DataFrame(tiny.answered()).drop(columns="answers").to_csv("rows.csv", index=False)
+    pd.DataFrame(tiny.answered(40)).drop(columns="answers").to_csv("rows.csv", index=False)
 
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["anchorlens", *map(str, arguments)])
@@ -28,6 +28,7 @@ def cli(monkeypatch, capsys, tmp_path):
     return call
 
 
+@pytest.mark.full
 def test_help_and_inspect_import_no_torch(tmp_path):
     (tmp_path / "q.csv").write_text("Query;Gold\nWho?;1984\n")
     code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); import anchorlens.__main__"
@@ -42,6 +43,7 @@ def test_help_and_inspect_import_no_torch(tmp_path):
     assert json.loads(lines[0]) == {"id": "0", "question": "Who?", "answers": ["1984"]}
 
 
+@pytest.mark.full
 def test_output_survives_an_ascii_terminal(tmp_path):
     (tmp_path / "q.csv").write_text("question,answers\nWho?,Zoë\n", encoding="utf-8")
     command, env = [sys.executable, "-m", "anchorlens"], os.environ | {"PYTHONIOENCODING": "ascii"}
@@ -146,7 +148,7 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(cli, tmp_path):
     )
     assert status == 0
     assert "141.1 GB" in output
-    assert f"{5 * 60 * 80 * 8192 * 2 / 1e6:.0f} MB" in output
+    assert f"{5 * 40 * 80 * 8192 * 2 / 1e6:.0f} MB" in output
     assert not (tmp_path / "runs").exists()
 
 

@@ -20,7 +20,9 @@ def few_steps(monkeypatch):
 
 
 def examples_of(model, rows=None, **settings):
-    study = al.run(model, {"Tiny": rows or tiny.answered(40)}, folds=3, progress=False, **settings)
+    study = al.run(
+        model, {"Tiny": rows or tiny.answered(40)}, folds=3, sources=False, progress=False, **settings
+    )
     return study._examples(study._runner, "Tiny")
 
 
@@ -149,7 +151,7 @@ def test_p_true_equals_plain_transformers(model, plain, prompt):
 def test_p_true_skips_and_counts_prompts_that_no_longer_fit(model_of):
     rows = tiny.answered(40)
     rows[0] = rows[0] | {"question": "What is the" + " capital" * 110 + " of France?", "subject": "France"}
-    study = al.run(model_of(), {"Tiny": rows}, prompt="raw", folds=3, progress=False)
+    study = al.run(model_of(), {"Tiny": rows}, prompt="raw", folds=3, sources=False, progress=False)
     table, detections = study.detect("p_true").table, study.tables["detections"]
     assert table.set_index("detector")["n"].to_dict() == {"p_true": 39, "probe": 40}
     assert detections["score"].isna().sum() == 1

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -31,8 +32,14 @@ def quick(monkeypatch, quick_pictures):
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory, model_of):
-    return al.run(model_of(), SETS, folds=3, out=tmp_path_factory.mktemp("run"), progress=False).folder
+def finished(saved_run):
+    return saved_run(SETS, folds=3, sources=False)
+
+
+@pytest.fixture(scope="module")
+def run_of(model_of):
+    """`run_of(kind)` is a run of both sets, with no folder."""
+    return cache(lambda kind: al.run(model_of("llama3", kind), SETS, folds=3, sources=False, progress=False))
 
 
 @pytest.fixture
@@ -98,7 +105,7 @@ def test_bad_choices_are_refused_before_any_work(opened, model_of, monkeypatch):
         detect(opened, None, "Third")
     with pytest.raises(AnchorlensError, match="at least one"):
         detect(opened, None, [])
-    early = al.run(model_of(), SETS["First"], position="before_answer", progress=False)
+    early = al.run(model_of(), SETS["First"], position="before_answer", sources=False, progress=False)
     with pytest.raises(AnchorlensError, match="reads the token before"):
         early.detector("reweighting")
 
@@ -106,8 +113,8 @@ def test_bad_choices_are_refused_before_any_work(opened, model_of, monkeypatch):
 @pytest.mark.parametrize(
     "name", ["min_probability", "p_true", "mixture_random_gate", "reweighting", "combined"]
 )
-def test_a_saved_detector_scores_text_as_the_run_would(model, tmp_path, name):
-    opened = al.run(model, SETS, folds=3, progress=False)
+def test_a_saved_detector_scores_text_as_the_run_would(run_of, kind, model, tmp_path, name):
+    opened = run_of(kind)
     detector = opened.detector(name, datasets="First")
     loaded = load_detector(detector.save(tmp_path), model=model)
     bare = [{key: row[key] for key in row.keys() - {"answers", "correct"}} for row in SETS["Second"]]
@@ -151,7 +158,9 @@ def test_the_run_s_extractor_is_asked_for(model_of):
         return question.rstrip("?").split()[-1], None
 
     rows = [{key: row[key] for key in ("question", "response", "correct")} for row in ROWS[:50]]
-    detector = al.run(model_of(), rows, folds=3, extractor=last_word, progress=False).detector()
+    detector = al.run(
+        model_of(), rows, folds=3, extractor=last_word, sources=False, progress=False
+    ).detector()
     with pytest.raises(AnchorlensError, match=r"last_word: pass it as extractor="):
         detector.score(rows)
     assert detector.score(rows[:3], extractor=last_word, progress=False)["p_right"].notna().all()

@@ -2,7 +2,9 @@
 
 import re
 import shlex
+import shutil
 import sys
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,29 +31,53 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), flags=re.M | re.S)
 
 
+def depth_for(page):
+    """Enough layers for those that the page names."""
+    named = re.findall(r"layers?=(\d+)", "".join(blocks(page, "python")))
+    return 1 + max([12, *map(int, named)])
+
+
+@pytest.fixture(scope="module")
+def model_with(folder_of):
+    return cache(lambda depth: tiny.load(folder_of(num_hidden_layers=depth, max_position_embeddings=256)))
+
+
 @pytest.fixture
-def scaled_down(monkeypatch, folder_of, tmp_path):
-    folder = folder_of(num_hidden_layers=21, max_position_embeddings=256)
-    model, load_sets = tiny.load(folder), entry.load_sets
+def scaled_down(page, model_with, monkeypatch, tmp_path, quick_pictures):
+    model = model_with(depth_for(page))
+    load_sets = entry.load_sets
     monkeypatch.setattr(loading, "load_config", lambda *_, **__: model.original_model.config)
     monkeypatch.setattr(TransformerBridge, "boot_transformers", lambda *_, **__: model)
     monkeypatch.setattr(
-        entry, "load_sets", lambda data, **options: load_sets(data, **options | {"limit": 60})
+        entry, "load_sets", lambda data, **options: load_sets(data, **options | {"limit": 40})
     )
+    monkeypatch.setattr(al, "run", partial(al.run, max_new_tokens=3))
     # A random model is never right. Only our own grader is replaced, so that a page's own one really runs.
     monkeypatch.setattr(judging, "judge", lambda reply, *_: Verdict(*[tiny.coin(reply.question)] * 2))
-    monkeypatch.setattr("anchorlens.report.publishing.render_report", lambda *_, **__: "report")
     monkeypatch.chdir(tmp_path)
     return model
 
 
+@pytest.fixture(scope="module")
+def open_demo(tmp_path_factory):
+    """`open_demo(depth)` puts a finished run in runs/demo. Each is made once."""
+
+    @cache
+    def finished(depth):
+        folder = tmp_path_factory.mktemp(f"demo-{depth}")
+        return al.run(data="Countries", out=folder, progress=False).folder
+
+    return lambda depth: al.load(shutil.copytree(finished(depth), "runs/demo"), progress=False)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
-def test_python_blocks_run(page, scaled_down):
+def test_python_blocks_run(page, scaled_down, open_demo):
     names = {"al": al, "model": scaled_down, "data": "Countries"}
-    if "runs/demo" in page.read_text(encoding="utf-8"):
-        names["study"] = al.run(data="Countries", out="runs/demo", max_new_tokens=3, progress=False)
+    if "runs/demo" in "".join(blocks(page, "python")):
+        names["study"] = open_demo(depth_for(page))
     for code in blocks(page, "python"):
         exec(compile(code, page.name, "exec"), names)
 
@@ -83,7 +109,7 @@ def test_the_manuals_claim_is_one_entry(model_of, monkeypatch):
     monkeypatch.setattr(
         "anchorlens.report.publishing.CLAIMS", [*claims.CLAIMS, eval(code, vars(claims).copy())]
     )
-    study = al.run(model_of(), tiny.answered(150), penalty=1, progress=False)
+    study = al.run(model_of(), tiny.answered(150), penalty=1, sources=False, progress=False)
     rows = study.effects.query("condition == 'knockout' and layer >= 1").merge(study.examples, on="id")
     sides = (
         rows.groupby(["layer", rows["p_clean"] > 0.5, "pathway"])["mean_logprob"]
@@ -96,13 +122,13 @@ def test_the_manuals_claim_is_one_entry(model_of, monkeypatch):
     assert "surer of Q-anchored" in study._repr_html_()
 
 
-def test_the_manuals_detector_is_one_file(model_of, monkeypatch, tmp_path):
+def test_the_manuals_detector_is_one_file(model_of, study_of, monkeypatch, tmp_path):
     (code,) = blocks(ROOT / "docs/extending.md", 'python title="methods/drift.py"')
     (tmp_path / "drift.py").write_text(code)
     monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
     monkeypatch.setitem(registry.METHODS, "drift", registry.find_methods()["drift"])
     del sys.modules[f"{methods.__name__}.drift"]
-    study = al.run(model_of(), tiny.answered(), progress=False)
+    study = study_of()
     assert study.detect("drift").table["detector"].tolist() == ["probe", "drift"]
     detector = al.load_detector(study.detector("drift").save(tmp_path / "saved"), model=model_of())
     drift = (study.activations(2, condition="knockout") - study.activations(2)).norm(dim=1)

@@ -2,10 +2,20 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import tiny
 from nbclient import NotebookClient
 
-NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+FOLDER = Path(__file__).parents[2] / "notebooks"
+NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def execute(notebook, folder):
+    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": folder}}).execute()
+
+
+def has_picture(cell):
+    return any("image/png" in output.get("data", {}) for output in cell.get("outputs", []))
 
 
 @pytest.mark.full
@@ -16,10 +26,21 @@ def test_notebook_runs(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     first = next(cell for cell in notebook.cells if cell.cell_type == "code")
     first.source += '\nSETS, LIMIT, SAMPLE, SUMS = ["Places"], 70, 6, 140'
-    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
-    assert any(
-        "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
-    )
+    execute(notebook, tmp_path)
+    assert any(has_picture(cell) for cell in notebook.cells)
+
+
+@pytest.mark.tl3
+@pytest.mark.full
+@pytest.mark.real
+@pytest.mark.skipif(not tiny.HAS_HOOKED, reason="needs TransformerLens 3.9")
+def test_the_notebook_on_hooks_runs_as_far_as_its_hooked_transformer(tmp_path):
+    notebook = nbformat.read(FOLDER / "6-your-hooks-and-data.ipynb", as_version=4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    last = next(index for index, cell in enumerate(cells) if "import HookedTransformer" in cell.source)
+    notebook.cells = cells[: last + 1]
+    execute(notebook, tmp_path)
+    assert has_picture(notebook.cells[-1])
 
 
 @each_notebook

@@ -147,8 +147,8 @@ def test_failed_checks_are_put_in_words():
         assert words in warning
 
 
-def test_mistakes_name_the_valid_values(model_of):
-    study = run(model_of())
+def test_mistakes_name_the_valid_values(study_of):
+    study = study_of()
     circuit = study.heads(limit=8, top=1)
     for attempt, message in [
         (lambda: study.heads(span="context"), "applies to no example"),

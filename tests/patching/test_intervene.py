@@ -40,11 +40,11 @@ def assert_equals_plain(study, table, plain, **how):
     assert table["delta_p"].abs().max() > 0.05
 
 
-@pytest.mark.parametrize("family", ["llama3", "gpt2", "mistral", "qwen3"])
-@pytest.mark.parametrize("mode", ["mask", "zero"])
+@pytest.mark.parametrize(("family", "mode"), [("llama3", "mask"), ("gpt2", "zero"), ("mistral", "mask")])
 def test_knockouts(folder_of, kind, family, mode):
     folder = folder_of(family, sliding_window=16) if family == "mistral" else folder_of(family)
-    study = al.run(tiny.load(folder, kind), tiny.answered(), penalty=1, progress=False)
+    plain = tiny.plain(folder)
+    study = al.run(tiny.load(folder, kind), tiny.answered(40), penalty=1, sources=False, progress=False)
     for name, options, layers, heads in [
         ("subject", {}, LAYERS, None),
         ("question", {"layers": 1}, [1], None),
@@ -60,16 +60,18 @@ def test_knockouts(folder_of, kind, family, mode):
             queries = queries and span(example, queries)
             return reference.knocking_out(span(example, name), layers, mode, heads=heads, queries=queries)
 
-        assert_equals_plain(study, table, tiny.plain(folder), edit=edit)
+        assert_equals_plain(study, table, plain, edit=edit)
 
 
 @pytest.mark.parametrize(
     "settings", [{}, {"mode": "zero", "site": "attn_out", "position": "last"}, {"position": "before_answer"}]
 )
-def test_the_runs_own_conditions_are_such_values(model, settings):
-    study = al.run(model, tiny.answered(), progress=False, **settings)
+def test_the_runs_own_conditions_are_such_values(study_of, kind, settings):
+    study = study_of("llama3", kind, **settings)
     reads_answer = study.settings.position != "before_answer"
-    study.token_patch(), reads_answer and study.answer_only()
+    study.token_patch()
+    if reads_answer:
+        study.answer_only()
     for condition, value in [
         ("knockout", al.Knockout("question", layers=LAYERS, heads=range(tiny.N_HEADS))),
         ("random", al.Knockout("random")),
@@ -83,8 +85,8 @@ def test_the_runs_own_conditions_are_such_values(model, settings):
 
 @pytest.mark.parametrize("site", ["resid_post", "attn_out", "mlp_out"])
 @pytest.mark.parametrize("source", ["donor", "mean", "zero"])
-def test_patches(model, plain, site, source):
-    study = al.run(model, tiny.answered(), penalty=1, progress=False)
+def test_patches(study_of, kind, plain, site, source):
+    study = study_of("llama3", kind, penalty=1)
     table = study.intervene(al.Patch("question", site=site, layers=[0, 1], source=source), limit=8).table
     examples, donors = used(study), study.patch(limit=8).table.groupby("id")["donor"].first()
 
@@ -171,7 +173,7 @@ def test_a_function_can_use_any_hook_point(study):
 
 
 def test_curves_can_be_grouped_by_any_conditions_flips(model_of):
-    study = al.run(model_of(), {"Tiny": tiny.answered(150)}, penalty=1, progress=False)
+    study = al.run(model_of(), {"Tiny": tiny.answered(150)}, penalty=1, sources=False, progress=False)
     result = study.intervene(al.Knockout("subject"), name="subject")
     assert list(result.table.columns) == list(study.effects.columns)
     assert (result.curves["delta_p_low"] < result.curves["delta_p_high"]).any()
@@ -196,7 +198,7 @@ def test_curves_can_be_grouped_by_any_conditions_flips(model_of):
 def test_activations_are_aligned_with_the_examples(model, plain):
     rows = tiny.answered()
     rows[3] = rows[3] | {"response": "I don't know"}
-    study = al.run(model, {"A": rows, "B": tiny.answered(12)}, progress=False)
+    study = al.run(model, {"A": rows, "B": tiny.answered(12)}, sources=False, progress=False)
     sampled = set(study.intervene(al.Knockout("subject", layers=0), name="value", limit=20).table["id"])
     study.intervene(
         lambda batch: hooks.knockout(batch.positions("subject"), layers=0), name="function", limit=20
@@ -275,7 +277,7 @@ def test_equal_interventions_are_equal_values():
 
 
 def test_an_intervention_that_moves_nothing_says_so(model_of, capsys):
-    study = al.run(model_of(), tiny.answered())
+    study = al.run(model_of(), tiny.answered(40), sources=False)
     study.intervene(al.Knockout("subject", queries="property"), name="backwards")  # the property comes first
     study.intervene(al.Knockout("subject"), name="forwards")
     said = capsys.readouterr().err

@@ -9,23 +9,27 @@ import tiny
 import anchorlens as al
 from anchorlens import hooks
 from anchorlens.engine.engine import Engine
-from anchorlens.pipeline import runner
 
 ROWS = tiny.answered(100)
 pytestmark = pytest.mark.usefixtures("quick_pictures")
 
 
+@pytest.fixture(scope="module")
+def finished(saved_run):
+    return saved_run({"A": ROWS[:50], "B": ROWS[50:]}, small_shards=True, sources=False)
+
+
 @pytest.fixture
-def opened(model_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "SHARD_SIZE", 20)
-    return al.run(model_of(), {"A": ROWS[:50], "B": ROWS[50:]}, out=tmp_path / "run", progress=False)
+def opened(finished, model_of, tmp_path):
+    return al.load(shutil.copytree(finished, tmp_path / "run"), model=model_of(), progress=False)
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_no_two_values_share_a_cache_entry(opened):
+def test_no_two_values_share_a_cache_entry(study_of):
+    study = study_of()
     values = [
         *(al.Knockout(span) for span in ("subject", "question")),
         *(al.Knockout(layers=layers) for layers in (0, 1, [0, 1])),
@@ -36,13 +40,13 @@ def test_no_two_values_share_a_cache_entry(opened):
         al.Patch(layers=1, source="zero"),
         al.Patch(layers=0, source="zero", site="mlp_out"),
     ]
-    found = [opened.intervene(value, name="x", datasets="A", limit=6).table["p_after"] for value in values]
+    found = [study.intervene(value, name="x", limit=6).table["p_after"] for value in values]
     assert len({tuple(p.round(6)) for p in found}) == len(values)
 
 
 @pytest.mark.parametrize("value", [al.Knockout(heads=[(0, 1)]), al.Patch(layers=0, source="mean"), al.Swap()])
 def test_a_stopped_intervention_carries_on_and_a_finished_one_needs_no_model(
-    opened, tmp_path, monkeypatch, value
+    opened, model_of, tmp_path, monkeypatch, value
 ):
     copy, calls, run = shutil.copytree(opened.folder, tmp_path / "copy"), [], Engine.run
 
@@ -54,7 +58,7 @@ def test_a_stopped_intervention_carries_on_and_a_finished_one_needs_no_model(
 
     monkeypatch.setattr(Engine, "run", counted)
     stop = None
-    expected = al.load(copy, progress=False).intervene(value, name="x")
+    expected = al.load(copy, model=model_of(), progress=False).intervene(value, name="x")
     whole = stop = len(calls)
     calls.clear()
     with pytest.raises(KeyboardInterrupt):
@@ -123,11 +127,11 @@ def test_a_function_that_raises_leaves_the_folder_and_the_model_as_they_were(ope
 
 def test_it_outlives_other_additions_and_reaches_the_report_as_text(model_of, tmp_path, monkeypatch):
     rows = [*ROWS[:5], *(row | {"context": "Lima is in Peru."} for row in ROWS[5:50])]
-    opened = al.run(model_of(), {"A": rows}, out=tmp_path / "run", progress=False)
+    opened = al.run(model_of(), {"A": rows}, out=tmp_path / "run", sources=False, progress=False)
     opened.intervene(al.Patch("context", layers=0), name="=<b>$x^$", datasets="A")
     curves = opened.curves.query("condition == '=<b>$x^$'").reset_index(drop=True)
     opened.answer_only(limit=10)
-    study = al.run(model_of(), {"C": ROWS[:40]}, out=opened.folder, progress=False)
+    study = al.run(model_of(), {"C": ROWS[:40]}, out=opened.folder, sources=False, progress=False)
     pd.testing.assert_frame_equal(
         study.curves.query("condition == '=<b>$x^$'").reset_index(drop=True), curves
     )

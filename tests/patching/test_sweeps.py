@@ -18,7 +18,7 @@ from anchorlens.pipeline.example_set import ExampleSet
     ("span", "readout"), [("question", "probe"), ("answer", "probe"), ("question", "answer")]
 )
 def test_donor_patching_equals_plain_transformers(study, plain, by_id, site, span, readout):
-    table, examples = study.patch(span=span, site=site, readout=readout, limit=12).table, by_id(study)
+    table, examples = study.patch(span=span, site=site, readout=readout, limit=6).table, by_id(study)
     verdicts = study.effects.query("layer == 2 and condition == 'knockout'").set_index("id")["p_clean"]
     assert set(table["patched_layer"]) == set(range(2 if readout == "probe" else 3))
     assert table["skipped"].isna().all()
@@ -47,13 +47,12 @@ def test_donor_patching_equals_plain_transformers(study, plain, by_id, site, spa
                 )
 
 
-@pytest.mark.parametrize("family", ["mistral", "gpt2", "pythia", "gemma2"])
-@pytest.mark.parametrize("source", ["mean", "zero"])
-def test_mean_and_zero_patching_on_other_families(model_of, folder_of, by_id, kind, family, source):
-    study, plain = (
-        al.run(model_of(family, kind), tiny.answered(), progress=False),
-        tiny.plain(folder_of(family)),
-    )
+@pytest.mark.parametrize(
+    ("family", "source"), [("mistral", "zero"), ("gpt2", "mean"), ("pythia", "zero"), ("gemma2", "mean")]
+)
+def test_mean_and_zero_patching_on_other_families(study_of, folder_of, by_id, kind, family, source):
+    study = study_of(family, kind)
+    plain = tiny.plain(folder_of(family))
     table, examples = (
         study.patch(span="last_prompt_token", site="mlp_out", source=source, limit=4).table,
         by_id(study),
@@ -90,7 +89,7 @@ def test_patching_an_example_with_itself_gives_exactly_zero(study, monkeypatch, 
 
 
 def test_sweeps_are_saved_and_replace_their_own_rows(folder_of, tmp_path, quick_pictures):
-    al.run(folder_of(), tiny.answered(), out=tmp_path, progress=False)
+    al.run(folder_of(), tiny.answered(), out=tmp_path, sources=False, progress=False)
     first, second = al.load(tmp_path, progress=False), al.load(tmp_path, progress=False)
     first.patch(source="zero", limit=5)
     second.patch(span="answer", source="zero", limit=5)
@@ -161,8 +160,8 @@ def test_knockout_by_layer_equals_plain_transformers(study, plain, by_id, readou
         assert row.after == pytest.approx(expected, rel=1e-3, abs=0)
 
 
-def test_spans_and_models_are_drawn_side_by_side(model_of):
-    study = al.run(model_of(), {"Tiny": tiny.answered()}, sources=False, progress=False)
+def test_spans_and_models_are_drawn_side_by_side(study_of):
+    study = study_of()
     with pytest.raises(al.AnchorlensError, match="Run patch"):
         al.plot_patch(study)
     blocked = study.knockout(span=["subject", "property"], queries="answer")

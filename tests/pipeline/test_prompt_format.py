@@ -14,8 +14,12 @@ ALWAYS_THINKS = tiny.CHAT.split("{% if not")[0] + "{{ '<think>\\n' }}"
 pytestmark = pytest.mark.usefixtures("quick_pictures")
 
 
-def run(model, **options):
-    return al.run(model, {"Tiny": tiny.answered()}, **{"prompt": "chat", "progress": False} | options)
+def run(model, count=40, **options):
+    return al.run(
+        model,
+        {"Tiny": tiny.answered(count)},
+        **{"prompt": "chat", "sources": False, "progress": False} | options,
+    )
 
 
 def prompt_of(study, model):
@@ -42,6 +46,7 @@ def set_day(monkeypatch):
     return set_to
 
 
+@pytest.mark.tl3
 @pytest.mark.parametrize("has_own", [False, True])
 def test_a_tokenizers_own_bos_is_kept_on_an_architecture_with_none(tmp_path, has_own):
     words = tiny.tokenizer()
@@ -51,7 +56,7 @@ def test_a_tokenizers_own_bos_is_kept_on_an_architecture_with_none(tmp_path, has
         )
     model = tiny.load(tiny.save(tmp_path, "qwen3", words=words))
     assert not model.cfg.default_prepend_bos
-    study = run(model, prompt="short")
+    study = run(model, count=1, prompt="short")
     assert prompt_of(study, model).startswith("<s>") == has_own
     assert study.record["model"]["framing"]["bos"] == (0 if has_own else None)
     assert (al.trace(model, "The capital of Peru is", answer="Lima").token_ids[0] == 0) == has_own
@@ -65,7 +70,7 @@ def test_the_runs_date_is_used_on_later_days(folder_of, tmp_path, set_day):
     set_day(2)
     assert run(model, out=tmp_path / "a", grader=tiny.coin).effects.equals(first.effects)
     assert "01 Mar 2025" in prompt_of(run(model, reuse=tmp_path / "a", penalty=1), model)
-    assert "02 Mar 2025" in prompt_of(run(model), model)
+    assert "02 Mar 2025" in prompt_of(run(model, count=1), model)
     example = first.examples.iloc[0]
     table = (
         al.load(tmp_path / "a", model=model)
@@ -96,10 +101,10 @@ def test_a_changed_chat_template_is_refused(folder_of, tmp_path):
 
 def test_a_template_that_always_opens_its_reasoning_has_it_closed(folder_of):
     model = tiny.load(folder_of(chat_template=ALWAYS_THINKS))
-    study = run(model)
+    study = run(model, count=60)
     assert prompt_of(study, model).endswith("<think>\n\n</think>\n\n")
     assert study.overview.loc[0, "used"] > 50
-    assert prompt_of(run(model, thinking=True), model).endswith("<think>\n")
+    assert prompt_of(run(model, count=1, thinking=True), model).endswith("<think>\n")
 
 
 def test_a_model_that_reasons_unasked_is_warned_of(model_of):

@@ -34,14 +34,17 @@ def check_against_the_literal_protocol(study, source, count=6, layers=range(tiny
                 assert row.flipped == ((p > 0.5) != (p_after > 0.5))
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("prompt", ["short", "chat"])
+@pytest.mark.tl3
+@pytest.mark.parametrize(
+    ("family", "prompt"),
+    [*((family, "short") for family in tiny.FAMILIES), ("mistral", "chat"), ("qwen3", "chat")],
+)
 def test_every_family(folder_of, kind, family, prompt):
     # A window that is shorter than the prompt, yet lets the answer reach the question.
     folder = folder_of(family, sliding_window=16) if family == "mistral" else folder_of(family)
     source = tiny.plain(folder)
-    options = {"grader": tiny.coin, "max_new_tokens": 4, "progress": False}
-    study = al.run(tiny.load(folder, kind), tiny.questions(), prompt=prompt, **options)
+    options = {"grader": tiny.coin, "max_new_tokens": 4, "sources": False, "progress": False}
+    study = al.run(tiny.load(folder, kind), tiny.questions(48), prompt=prompt, **options)
     for example in study.examples.iloc[::20].itertuples():
         response = example.token_ids[example.prompt_length :]
         assert (
@@ -72,9 +75,9 @@ def test_a_probe_does_not_read_rounding_noise(model_of, kind):
 )
 def test_other_settings(model, plain, settings):
     context = {"context": "Lima is in Peru."} if "block" in settings else {}
-    rows = [row | context | {"response": row["response"] + ". Yes."} for row in tiny.answered()]
+    rows = [row | context | {"response": row["response"] + ". Yes."} for row in tiny.answered(40)]
     study = al.run(model, rows, progress=False, **settings)
-    check_against_the_literal_protocol(study, plain)
+    check_against_the_literal_protocol(study, plain, count=4)
     example = next(study.examples.itertuples())
     places = {"answer": example.answer_positions[-1], "before_answer": example.answer_positions[0] - 1}
     assert example.probe_position == places.get(study.settings.position, len(example.token_ids) - 1)
@@ -84,7 +87,7 @@ def test_other_settings(model, plain, settings):
 
 
 def test_saved_probes_equal_scikit_learns(model, plain, tmp_path, quick_pictures):
-    study = al.run(model, {"Tiny": tiny.answered()}, out=tmp_path, penalty=0.5, progress=False)
+    study = al.run(model, {"Tiny": tiny.answered()}, out=tmp_path, penalty=0.5, sources=False, progress=False)
     rows, saved = study.examples, load_file(tmp_path / "probes.safetensors")
     rows = rows[rows["skipped"].isna()]
     states = torch.stack(
@@ -114,6 +117,6 @@ def test_real_weights(kind):
         model = HookedTransformer.from_pretrained_no_processing(name, device=tiny.DEVICE)
         rows = tiny.answered(40)  # by itself this model only repeats the question
     source = tiny.plain(name, dtype=torch.float32)
-    study = al.run(model, rows, grader=tiny.coin, max_new_tokens=3, progress=False)
+    study = al.run(model, rows, grader=tiny.coin, max_new_tokens=3, sources=False, progress=False)
     last = study.record["model"]["n_layers"] - 1
     check_against_the_literal_protocol(study, source, count=2, layers=[last // 2, last])

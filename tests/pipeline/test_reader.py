@@ -123,8 +123,10 @@ def test_a_named_reader_must_load(tmp_path):
 
 
 def test_a_saved_detector_reads_as_its_run_did(model_of, tmp_path):
-    rows = tiny.sentences()
-    study = al.run(model_of(), rows, reader=tiny.save_reader(tmp_path / "reader"), progress=False)
+    rows = tiny.sentences(40)
+    study = al.run(
+        model_of(), rows, reader=tiny.save_reader(tmp_path / "reader"), sources=False, progress=False
+    )
     study.detector("probe").save(tmp_path / "detector")
     scored = al.load_detector(tmp_path / "detector", model=model_of()).score(rows, progress=False)
     assert scored["answer"].equals(study.examples["answer"])

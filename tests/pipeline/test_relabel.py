@@ -9,7 +9,7 @@ import anchorlens as al
 from anchorlens.engine.engine import Engine
 
 pytestmark = pytest.mark.usefixtures("quick_pictures")
-ROWS = tiny.sentences()
+ROWS = tiny.sentences(40)
 RIGHT, WRONG = (
     next(at for at, row in enumerate(ROWS) if tiny.coin(row["question"]) is side) for side in (True, False)
 )
@@ -68,14 +68,14 @@ def assert_same(found, expected):
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
 def test_an_edit_gives_what_a_run_on_the_edited_input_gives(model_of, first, tmp_path, at, edit, as_input):
-    expected = run(model_of(), changed(at, **edit | (as_input or {})))
+    expected = run(model_of(), changed(at, **edit | (as_input or {})), sources=False)
     assert not expected.examples.drop(columns="checksums").equals(first.examples.drop(columns="checksums"))
     assert_same(first.relabel([{"id": ROWS[at]["id"], **edit}]), expected)
     table = first.examples
     ((column, value),) = edit.items()
     table.at[at, column] = value
     table.to_csv(tmp_path / "edited.csv", index=False)
-    assert_same(run(model_of(), tmp_path / "edited.csv"), expected)
+    assert_same(run(model_of(), tmp_path / "edited.csv", sources=False), expected)
 
 
 def test_a_label_needs_no_model_and_a_subject_only_its_own_row(model_of, tmp_path, passes, monkeypatch):
@@ -161,5 +161,5 @@ def test_other_sets_stay_as_they_are_and_a_grader_is_asked_for(model_of):
     new = old.relabel([fix | {"dataset": "B"}], grader=lambda *_: False)
     assert new.effects.query("dataset == 'A'").equals(old.effects.query("dataset == 'A'"))
     assert (new.examples["correct"] != old.examples["correct"]).to_numpy().nonzero()[0].tolist() == [
-        60 + RIGHT
+        len(ROWS) + RIGHT
     ]

@@ -102,7 +102,7 @@ def test_rows_win_over_functions_and_functions_over_rules(model):
 
 
 def test_a_runs_own_examples_give_the_same_run(model, study):
-    again = al.run(model, {"Tiny": study.examples}, progress=False)
+    again = al.run(model, {"Tiny": study.examples}, sources=False, progress=False)
     np.testing.assert_allclose(again.effects["p_after"], study.effects["p_after"], atol=1e-4)
 
 
@@ -131,7 +131,7 @@ def test_rows_join_by_id_and_duplicates_share_a_fold(model):
     rows = tiny.answered()
     rows += [row | {"id": row["id"] + "-copy", "subject": None} for row in rows[:8]]
     shuffled = random.Random(0).sample(rows, len(rows))
-    first, second = (al.run(model, data, progress=False) for data in (rows, shuffled))
+    first, second = (al.run(model, data, sources=False, progress=False) for data in (rows, shuffled))
     keys = ["id", "condition", "layer"]
     pd.testing.assert_frame_equal(
         *(one.effects.sort_values(keys, ignore_index=True) for one in (first, second)), atol=5e-3
@@ -180,7 +180,7 @@ def test_the_users_hooks_act_on_whole_rows_and_survive_an_interrupt(folder_of, k
     ) == before
     assert sum(len(point.fwd_hooks) for point in set(model.hook_dict.values())) == 1
     calls.append(0)
-    study = al.run(model, tiny.answered(), progress=False)
+    study = al.run(model, tiny.answered(40), progress=False)
     example = next(study.examples.itertuples())
     states = reference.forward(plain, example.token_ids, patch=(1, "resid_post", [2], torch.ones(32)))[1]
     expected = reference.probe(study, example, 2, states[2, example.probe_position])

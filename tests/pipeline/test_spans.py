@@ -113,7 +113,7 @@ def test_a_subject_at_position_zero_is_counted_and_add_bos_moves_it(model_of):
 
 
 def test_knockout_is_compared_with_random_on_spans_of_one_size(model):
-    study = al.run(model, tiny.answered(120), progress=False)
+    study = al.run(model, tiny.answered(120), sources=False, progress=False)
     examples = study.examples.set_index("id")
     fair = examples["random_positions"].map(len) == examples["blocked_positions"].map(len)
     assert 10 < fair.sum() < len(fair)
@@ -148,9 +148,9 @@ def test_blocking_the_context_has_no_control_and_true_labels(
         assert not re.search(r"(?i)question knockout|question&#39;s key words", page)
 
 
-def test_answer_only_needs_the_answer_in_its_input(model):
+def test_answer_only_needs_the_answer_in_its_input(study_of):
     with pytest.raises(al.AnchorlensError, match="reads the token before"):
-        al.run(model, tiny.answered(), position="before_answer", progress=False).answer_only()
+        study_of(position="before_answer").answer_only()
 
 
 def test_answer_only_removes_the_given_positions_if_they_are_all_it_knows(model):
@@ -165,13 +165,12 @@ def test_answer_only_removes_the_given_positions_if_they_are_all_it_knows(model)
     assert kept == tuple(token for token in range(300, 312) if token - 300 not in (2, 3, 7))
 
 
-@pytest.mark.parametrize(
-    "ending", ["<|end|>", "<s><s>", "<|end|>\nQ: Who?", "</s>", " <|im_end|>\n", "\n\n", "<|user|>"]
-)
-def test_the_probe_never_reads_an_end_token(model, ending):
-    clean, _ = first(model, {}, position="last")
-    example, _ = first(model, {"response": "Paris" + ending}, position="last")
-    assert example.probed_tokens() == clean.probed_tokens()
+def test_the_probe_never_reads_an_end_token(model):
+    endings = ["<|end|>", "<s><s>", "<|end|>\nQ: Who?", "</s>", " <|im_end|>\n", "\n\n", "<|user|>"]
+    rows = [FRANCE | {"response": "Paris" + ending} for ending in ["", *endings]]
+    clean, *examples = from_table(al.run(model, rows, position="last", progress=False).examples)
+    for ending, example in zip(endings, examples, strict=True):
+        assert example.probed_tokens() == clean.probed_tokens(), ending
 
 
 def test_a_trailing_space_goes_to_the_answer_or_is_warned_of(model):

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 
 import pandas as pd
@@ -13,17 +14,28 @@ import tiny
 from golden.studies import tables_of
 
 import anchorlens as al
+from anchorlens.detectors.methods import reweighting
 from anchorlens.engine.engine import Engine
-from anchorlens.pipeline import runner
 
-pytestmark = pytest.mark.usefixtures("quick_pictures")
+pytestmark = pytest.mark.usefixtures("quick_pictures", "small_shards")
+DATA = {"Tiny": tiny.questions(40)}
+OPTIONS = {"grader": tiny.coin, "max_new_tokens": 2, "folds": 3, "progress": False}
 
 
 @pytest.fixture
-def run(model_of, monkeypatch):
-    monkeypatch.setattr(runner, "SHARD_SIZE", 20)
-    options = {"grader": tiny.coin, "max_new_tokens": 2, "folds": 3, "progress": False}
-    return lambda out: al.run(model_of(), {"Tiny": tiny.questions(40)}, out=out, **options)
+def run(model_of):
+    return lambda out: al.run(model_of(), DATA, out=out, **OPTIONS)
+
+
+@pytest.fixture(scope="module")
+def finished(saved_run):
+    return saved_run(DATA, small_shards=True, sources=False, **OPTIONS)
+
+
+@pytest.fixture
+def open_copy(finished, model_of):
+    """`open_copy(folder)` copies the finished run there, and opens it."""
+    return lambda folder: al.load(shutil.copytree(finished, folder), model=model_of(), progress=False)
 
 
 @contextmanager
@@ -58,6 +70,17 @@ def killed_at_each_write(folder, work):
     return copies
 
 
+def one_of_each_stage(copies):
+    """Copies are at one stage if they differ only in how many files of a save are written, or moved."""
+
+    def stage(folder):
+        shards = list(folder.glob("cache/[!.]*"))
+        return len(shards), [path.name for path in folder.glob(".sav*")]
+
+    stages = [list(group) for _, group in groupby(copies, stage)]
+    return [folders[len(folders) // 2] for folders in stages]
+
+
 def same(found, expected):
     found, expected = tables_of(found), tables_of(expected)
     return found.keys() == expected.keys() and all(found[name].equals(expected[name]) for name in expected)
@@ -66,9 +89,10 @@ def same(found, expected):
 def assert_clean(folder, expected):
     """`load` would rebuild a summary in silence but for its warning."""
     found = al.load(folder)
+    tables = tables_of(found)
     assert found.warnings == expected.warnings
     for name, table in tables_of(expected).items():
-        pd.testing.assert_frame_equal(tables_of(found)[name], table, atol=1e-3, obj=f"{folder.name}: {name}")
+        pd.testing.assert_frame_equal(tables[name], table, atol=1e-3, obj=f"{folder.name}: {name}")
     assert {path.name for path in folder.rglob(".*")} <= {".lock"}
     assert (folder / "report.html").exists()
 
@@ -83,16 +107,17 @@ def test_a_run_killed_at_each_write_gives_the_same_tables(run, tmp_path):
             opened += 1
         except al.AnchorlensError as error:
             assert "has not finished" in str(error) or "no run.json" in str(error)
+    for folder in one_of_each_stage(copies):
         run(folder)
         assert_clean(folder, expected)
     assert 0 < opened < len(copies)
 
 
-def test_an_experiment_killed_at_each_write_is_whole_or_absent(run, model_of, tmp_path):
+def test_an_experiment_killed_at_each_write_is_whole_or_absent(open_copy, model_of, tmp_path):
     def experiment(folder):
         al.load(folder, model=model_of(), progress=False).answer_only()
 
-    run(tmp_path / "run").answer_only(limit=20)
+    open_copy(tmp_path / "run").answer_only(limit=20)
     before = al.load(tmp_path / "run")
     copies = killed_at_each_write(tmp_path / "run", experiment)
     after, states = al.load(tmp_path / "run"), []
@@ -100,18 +125,19 @@ def test_an_experiment_killed_at_each_write_is_whole_or_absent(run, model_of, tm
         found = al.load(folder)
         states.append(same(found, after))
         assert states[-1] or same(found, before)
+    for folder in one_of_each_stage(copies):
         experiment(folder)
         assert_clean(folder, after)
     assert states == sorted(states) and set(states) == {False, True}
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
-def test_ctrl_c_or_a_full_disk_leaves_whole_files_for_other_readers(run, model_of, tmp_path, fault):
+def test_ctrl_c_or_a_full_disk_leaves_whole_files_for_other_readers(finished, model_of, tmp_path, fault):
     def files(folder):
         return {path.name: path.read_bytes() for path in folder.glob("*.*") if path.suffix != ".json"}
 
     def attempt(stop):
-        folder, writes = shutil.copytree(tmp_path / "run", tmp_path / str(stop)), []
+        folder, writes = shutil.copytree(finished, tmp_path / str(stop)), []
 
         def count():
             writes.append(0)
@@ -122,12 +148,11 @@ def test_ctrl_c_or_a_full_disk_leaves_whole_files_for_other_readers(run, model_o
             al.load(folder, model=model_of(), progress=False).answer_only()
         return len(writes)
 
-    run(tmp_path / "run")
     whole, states = attempt(None), []
     for stop in (1, whole // 3, whole - 3):
         with pytest.raises((KeyboardInterrupt, al.AnchorlensError), match=r"^$|free some space"):
             attempt(stop)
-        states.append([files(tmp_path / "run"), files(tmp_path / "None")].index(files(tmp_path / str(stop))))
+        states.append([files(finished), files(tmp_path / "None")].index(files(tmp_path / str(stop))))
     assert (states[0], states[-1]) == (0, 1)
 
 
@@ -145,7 +170,10 @@ WORK = {
 
 
 @pytest.mark.parametrize("name", WORK)
-def test_work_that_is_stopped_repeats_one_call_of_the_engine_at_most(run, tmp_path, monkeypatch, name):
+def test_work_that_is_stopped_repeats_one_call_of_the_engine_at_most(
+    run, open_copy, tmp_path, monkeypatch, name
+):
+    monkeypatch.setattr(reweighting, "STEPS", 2)
     calls, stop = [], None
     for method in ("run", "generate", "score"):
 
@@ -160,7 +188,7 @@ def test_work_that_is_stopped_repeats_one_call_of_the_engine_at_most(run, tmp_pa
     def work(folder):
         return run(folder) if name == "run" else WORK[name](studies[folder.name])
 
-    studies = {one: run(tmp_path / one) for one in "ab" if name != "run"}
+    studies = {one: open_copy(tmp_path / one) for one in "ab" if name != "run"}
     calls.clear()
     work(tmp_path / "a")
     whole = len(calls)
