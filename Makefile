@@ -14,9 +14,10 @@ demo: .venv/package
 	$(BIN)/anchorlens run
 
 # Each file stays on one worker, so that its fixtures are built once.
-test: .venv/installed .venv/vocabularies
+test: .venv/test-tools
 	$(call PYTEST,.venv) --dist loadfile -m "not full"
 
+# What is marked full, then the tests for TransformerLens 3.9.
 test-full: test-slow test-hooked
 
 test-slow: .venv/installed .venv/vocabularies
@@ -73,10 +74,15 @@ published: .venv/installed
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e .
 	touch $@
 
+.venv/test-tools: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[test]"
+	touch $@ .venv/package
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
-	touch $@ .venv/package
+	touch $@ .venv/test-tools .venv/package
 
 .venv/vocabularies: tests/vocabularies.txt | .venv/installed
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ -r $<

@@ -38,6 +38,7 @@ def test_only_the_planted_source_can_tell_the_label(seed):
         assert set(Counter(assign_groups(*fields)).values()) == {4}
 
 
+@pytest.mark.full
 def test_a_model_that_knows_too_little_is_refused_and_leaves_no_folder(folder_of, tmp_path):
     with pytest.raises(al.AnchorlensError, match="pairs of facts, and calibration needs 15"):
         al.calibrate(folder_of(), out=tmp_path / "run", max_new_tokens=1, progress=False)

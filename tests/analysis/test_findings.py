@@ -62,12 +62,14 @@ def share_supported(kind, driver):
     return share
 
 
+@pytest.mark.full
 def test_shuffled_labels_support_nothing():
     share = share_supported("shuffled", lambda rows: rows["layer"] < 0)
     assert set(share.index) == set(CLAIMS)
     assert share.mean() < 0.05 and share.max() < 0.25
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["verdict", "wrong_verdict"])
 def test_a_pathway_that_restates_the_verdict_fails_the_controlled_claims(kind):
     share = share_supported(kind, lambda rows: (rows["p_clean"] > 0.5) == (kind == "verdict"))

@@ -43,8 +43,8 @@ def gap(rows, column):
     ("family", "settings"),
     [
         ("llama3", {}),
-        ("gpt2", {"prompt": "raw", "site": "mlp_out"}),
-        ("mistral", {"prompt": "chat", "position": "last"}),
+        pytest.param("gpt2", {"prompt": "raw", "site": "mlp_out"}, marks=pytest.mark.full),
+        pytest.param("mistral", {"prompt": "chat", "position": "last"}, marks=pytest.mark.full),
     ],
 )
 def test_the_shares_equal_those_of_plain_transformers(model_of, folder_of, kind, family, settings):
@@ -98,6 +98,7 @@ def test_donors_depend_on_no_label_and_not_on_the_order_of_the_rows(study):
     assert [first(one).id for one in examples] == [second(one).id for one in reversed(changed)]
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("quick_pictures")
 def test_sources_can_be_skipped_and_added_later_in_either_way(folder_of, tmp_path):
     options = {"model": folder_of(), "data": {"Tiny": learnable(60)}, "progress": False}
@@ -183,6 +184,7 @@ def test_a_probe_before_the_answer_gives_the_answer_no_share_and_says_so(model_o
     assert "the probe cannot see the answer" in study.summary()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("through", ["rows", "csv", "label", "examples"])
 def test_rows_that_share_a_fold_group_stay_in_one_fold(model_of, tmp_path, through):
     data = rows = [
@@ -199,6 +201,7 @@ def test_rows_that_share_a_fold_group_stay_in_one_fold(model_of, tmp_path, throu
     assert examples.loc[45:, "group"].nunique() == 15
 
 
+@pytest.mark.full
 def test_the_figure_draws_each_share_in_its_panel_and_a_row_for_each_model(model_of):
     first, second = (
         al.run(model_of(family), {"Tiny": learnable(80)}, progress=False) for family in ("llama3", "gpt2")

@@ -76,6 +76,7 @@ FIGURES = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", FIGURES)
 def test_every_figure_can_be_split(study, name):
     figure = FIGURES[name](study, "kind")

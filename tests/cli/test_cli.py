@@ -52,6 +52,7 @@ def test_output_survives_an_ascii_terminal(tmp_path):
     assert b"inspect" in subprocess.check_output([*command, "--help"], env=env)
 
 
+@pytest.mark.full
 def test_layers_and_heads_are_saved_drawn_and_reported(cli, model_of, tmp_path, monkeypatch):
     with monkeypatch.context() as quick:
         quick.setattr("anchorlens.report.publishing.render_report", lambda *_, **__: "report")
@@ -75,6 +76,7 @@ def test_layers_and_heads_are_saved_drawn_and_reported(cli, model_of, tmp_path, 
         assert title in page
 
 
+@pytest.mark.full
 def test_a_run_and_everything_added_to_it(cli, folder_of, tmp_path):
     status, output, errors = cli(
         "run", "--model", folder_of(max_position_embeddings=256), "--data", "[b]Mine=rows.csv"
@@ -182,6 +184,7 @@ def test_too_few_right_answers_are_explained_and_kept(cli, folder_of):
     assert len(al.load("few").examples) == 12
 
 
+@pytest.mark.full
 def test_intervene_covers_the_three_values(cli, folder_of, quick_pictures):
     assert (
         cli("run", "--model", folder_of(), "--data", "rows.csv", "--out", "run", "--probe", "LinearSVC(C=1)")[

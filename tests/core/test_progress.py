@@ -29,6 +29,7 @@ def test_a_cached_shard_does_not_count_towards_the_rate():
         assert "20/20" in str(bar)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("rows", [tiny.questions(), tiny.answered()])
 def test_bars_move_within_a_shard(model, monkeypatch, rows):
     seen, update = {}, tqdm.update

@@ -65,6 +65,7 @@ def test_the_batched_pass_equals_one_whole_example_at_a_time(model_of, kind, fam
             torch.testing.assert_close(found[index, example], store[top][0, -1].cpu(), atol=2e-4, rtol=2e-4)
 
 
+@pytest.mark.full
 def test_a_user_s_own_hook_gets_whole_rows(model):
     def steer(residual, hook):
         return residual + (torch.arange(residual.shape[1], device=tiny.DEVICE) == 2)[:, None]
@@ -89,6 +90,7 @@ def test_the_gradient_agrees_with_finite_differences(model):
     assert (losses[0] - losses[1]) / 0.02 == pytest.approx(gradient.abs().sum().item(), rel=0.02)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("gradients_on", [True, False])
 def test_training_keeps_its_bounds_and_leaves_the_model_alone(model, monkeypatch, gradients_on):
     monkeypatch.setattr(reweighting, "LEARNING_RATE", 2.0)
@@ -105,6 +107,7 @@ def test_training_keeps_its_bounds_and_leaves_the_model_alone(model, monkeypatch
     np.testing.assert_allclose(predict("reweighting", weights, examples)[test], held_out[test], atol=1e-4)
 
 
+@pytest.mark.full
 def test_a_fold_s_labels_do_not_affect_its_reweighting(model_of):
     examples = examples_of(model_of(), tiny.answered(60))
     held_out = (examples.rows["fold"] == 0).to_numpy(bool)
@@ -114,6 +117,7 @@ def test_a_fold_s_labels_do_not_affect_its_reweighting(model_of):
     assert np.abs(before - after)[~held_out].max() > 0.01
 
 
+@pytest.mark.full
 def test_both_are_at_chance_on_meaningless_labels(model_of):
     rows = [
         {"question": f"What is the capital of {a} {b}?", "response": f"{b}", "correct": tiny.coin(f"{a} {b}")}

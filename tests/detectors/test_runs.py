@@ -52,6 +52,7 @@ def saved(opened, tmp_path):
     return opened.detector("mixture").save(tmp_path / "detector")
 
 
+@pytest.mark.full
 def test_all_detectors_reach_the_folder_and_the_report(opened, monkeypatch):
     monkeypatch.undo()  # the real report
     monkeypatch.setattr(reweighting, "STEPS", 2)
@@ -91,6 +92,7 @@ def test_a_stop_keeps_what_was_finished(opened, monkeypatch):
     assert list(al.load(opened.folder).tables["detectors"]["detector"]) == ["p_true", "probe"]
 
 
+@pytest.mark.full
 def test_reweighting_carries_on_from_the_cache(opened):
     first = detect(opened, "reweighting", "First")[1]
     unloadable = al.load(opened.folder, model=object(), progress=False)

@@ -14,8 +14,8 @@ from anchorlens.patching.causal import CausalTrace, token_roles
     ("family", "site", "window", "readout"),
     [
         ("llama3", "resid_post", 1, "probe"),
-        ("gpt2", "mlp_out", 2, "answer"),
-        ("pythia", "attn_out", 2, "answer"),
+        pytest.param("gpt2", "mlp_out", 2, "answer", marks=pytest.mark.full),
+        pytest.param("pythia", "attn_out", 2, "answer", marks=pytest.mark.full),
     ],
 )
 def test_a_trace_equals_plain_transformers(model_of, folder_of, by_id, kind, family, site, window, readout):

@@ -43,7 +43,11 @@ def effect(study, plain, examples, readout, heads, mode="mask"):
 
 @pytest.mark.parametrize(
     ("family", "readout", "mode"),
-    [("llama3", "probe", "mask"), ("gpt2", "answer", "mask"), ("gemma2", "answer", "zero")],
+    [
+        ("llama3", "probe", "mask"),
+        pytest.param("gpt2", "answer", "mask", marks=pytest.mark.full),
+        pytest.param("gemma2", "answer", "zero", marks=pytest.mark.full),
+    ],
 )
 def test_exact_effects_equal_plain_transformers(model_of, folder_of, by_id, kind, family, readout, mode):
     study = run(model_of(family, kind), 60 if readout == "probe" else 6, mode=mode)
@@ -92,6 +96,7 @@ def planted(tmp_path_factory):
     return folder
 
 
+@pytest.mark.full
 def test_a_planted_head_is_found_drawn_and_passed_on(planted, by_id):
     model, plain = tiny.load(planted), tiny.plain(planted)
     rows = tiny.answered()

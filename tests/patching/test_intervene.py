@@ -40,7 +40,14 @@ def assert_equals_plain(study, table, plain, **how):
     assert table["delta_p"].abs().max() > 0.05
 
 
-@pytest.mark.parametrize(("family", "mode"), [("llama3", "mask"), ("gpt2", "zero"), ("mistral", "mask")])
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        ("llama3", "mask"),
+        pytest.param("gpt2", "zero", marks=pytest.mark.full),
+        pytest.param("mistral", "mask", marks=pytest.mark.full),
+    ],
+)
 def test_knockouts(folder_of, kind, family, mode):
     folder = folder_of(family, sliding_window=16) if family == "mistral" else folder_of(family)
     plain = tiny.plain(folder)
@@ -63,6 +70,7 @@ def test_knockouts(folder_of, kind, family, mode):
         assert_equals_plain(study, table, plain, edit=edit)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "settings", [{}, {"mode": "zero", "site": "attn_out", "position": "last"}, {"position": "before_answer"}]
 )
@@ -172,6 +180,7 @@ def test_a_function_can_use_any_hook_point(study):
     )
 
 
+@pytest.mark.full
 def test_curves_can_be_grouped_by_any_conditions_flips(model_of):
     study = al.run(model_of(), {"Tiny": tiny.answered(150)}, penalty=1, sources=False, progress=False)
     result = study.intervene(al.Knockout("subject"), name="subject")

@@ -44,6 +44,7 @@ def test_no_two_values_share_a_cache_entry(study_of):
     assert len({tuple(p.round(6)) for p in found}) == len(values)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("value", [al.Knockout(heads=[(0, 1)]), al.Patch(layers=0, source="mean"), al.Swap()])
 def test_a_stopped_intervention_carries_on_and_a_finished_one_needs_no_model(
     opened, model_of, tmp_path, monkeypatch, value
@@ -125,6 +126,7 @@ def test_a_function_that_raises_leaves_the_folder_and_the_model_as_they_were(ope
     assert not any(point.fwd_hooks for point in model_of().hook_dict.values())
 
 
+@pytest.mark.full
 def test_it_outlives_other_additions_and_reaches_the_report_as_text(model_of, tmp_path, monkeypatch):
     rows = [*ROWS[:5], *(row | {"context": "Lima is in Peru."} for row in ROWS[5:50])]
     opened = al.run(model_of(), {"A": rows}, out=tmp_path / "run", sources=False, progress=False)

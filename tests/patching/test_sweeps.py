@@ -47,6 +47,7 @@ def test_donor_patching_equals_plain_transformers(study, plain, by_id, site, spa
                 )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "source"), [("mistral", "zero"), ("gpt2", "mean"), ("pythia", "zero"), ("gemma2", "mean")]
 )
@@ -88,6 +89,7 @@ def test_patching_an_example_with_itself_gives_exactly_zero(study, monkeypatch, 
         assert table["after"].tolist() == pytest.approx(table["before"].tolist(), rel=1e-4, abs=0)
 
 
+@pytest.mark.full
 def test_sweeps_are_saved_and_replace_their_own_rows(folder_of, tmp_path, quick_pictures):
     al.run(folder_of(), tiny.answered(), out=tmp_path, sources=False, progress=False)
     first, second = al.load(tmp_path, progress=False), al.load(tmp_path, progress=False)

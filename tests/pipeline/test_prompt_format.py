@@ -62,6 +62,7 @@ def test_a_tokenizers_own_bos_is_kept_on_an_architecture_with_none(tmp_path, has
     assert (al.trace(model, "The capital of Peru is", answer="Lima").token_ids[0] == 0) == has_own
 
 
+@pytest.mark.full
 def test_the_runs_date_is_used_on_later_days(folder_of, tmp_path, set_day):
     model = tiny.load(folder_of(chat_template=DATED))
     set_day(1)

@@ -34,6 +34,7 @@ def check_against_the_literal_protocol(study, source, count=6, layers=range(tiny
                 assert row.flipped == ((p > 0.5) != (p_after > 0.5))
 
 
+@pytest.mark.full
 @pytest.mark.tl3
 @pytest.mark.parametrize(
     ("family", "prompt"),

@@ -55,6 +55,7 @@ def assert_same(found, expected):
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("at", "edit", "as_input"),
     [

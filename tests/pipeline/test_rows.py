@@ -154,6 +154,7 @@ def test_half_precision_shows_its_noise_floor(folder_of, kind):
     assert any("rounding in bfloat16 alone flips" in warning for warning in study.warnings)
 
 
+@pytest.mark.full
 def test_the_users_hooks_act_on_whole_rows_and_survive_an_interrupt(folder_of, kind, plain):
     model, calls = tiny.load(folder_of("llama3"), kind).train(), []
 

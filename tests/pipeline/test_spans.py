@@ -127,6 +127,7 @@ def test_knockout_is_compared_with_random_on_spans_of_one_size(model):
     assert f"same size in {fair.sum()} of 120 examples" in finding["statement"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("block", "label"), [("context", "Context knockout"), ("both", "Question and context knockout")]
 )
@@ -201,6 +202,7 @@ def test_an_edit_of_a_runs_own_examples_wins(model, tmp_path):
         assert again[5].question_positions == tuple(table.at[5, "question_positions"])
 
 
+@pytest.mark.full
 def test_a_probe_near_chance_is_warned_of_wherever_it_is_drawn(model):
     sure = [row | {"response": "Yes" if row["correct"] else "Zed"} for row in tiny.answered()]
     study = al.run(model, {"Coin": tiny.answered(), "Sure": sure}, progress=False)

@@ -79,6 +79,7 @@ def contrast_within_verdict(w):
 STATISTICS = [mean, skewed_mean, rate, rare_rate, paired_rates, auc, auc_within_strata, auc_gain]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("statistic", [*STATISTICS, contrast_within_verdict])
 @pytest.mark.parametrize(("n_groups", "most"), [(12, 100), (30, 100), (120, 98)])
 def test_coverage(statistic, n_groups, most):

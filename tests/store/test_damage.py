@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -25,6 +26,15 @@ ADDED = {
     "tables/heads.parquet",
     "detections.parquet",
     "tables/transfer.parquet",
+}
+# Every file is deleted in turn. These are also damaged within, which one checksum for all files notices.
+ONE_OF_EACH_SORT = {
+    *ESSENTIAL,
+    "run.json",
+    "attention.json",
+    "curves.csv",
+    "idk.parquet",
+    "tables/auc.parquet",
 }
 pytestmark = pytest.mark.usefixtures("quick_pictures")
 
@@ -58,6 +68,7 @@ def assert_tables(found, expected, but=()):
             pd.testing.assert_frame_equal(found[name], expected[name], check_dtype=False, obj=name)
 
 
+@pytest.mark.full
 def test_damage_to_each_file_in_turn(folder, model_of):
     study = al.load(folder, model=model_of(), progress=False)
     for add in (study.saliency, study.idk, study.patch, lambda: study.detect("mixture")):
@@ -73,7 +84,8 @@ def test_damage_to_each_file_in_turn(folder, model_of):
     ):
         path = folder / name
         whole = path.read_bytes()
-        for damage in (zero_some, type(path).unlink):
+        damages = [Path.unlink, zero_some] if name in ONE_OF_EACH_SORT else [Path.unlink]
+        for damage in damages:
             damage(path)
             if name in ESSENTIAL:
                 with pytest.raises(al.AnchorlensError, match=f"{name} is missing or damaged"):

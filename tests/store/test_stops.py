@@ -92,11 +92,13 @@ def assert_clean(folder, expected):
     tables = tables_of(found)
     assert found.warnings == expected.warnings
     for name, table in tables_of(expected).items():
-        pd.testing.assert_frame_equal(tables[name], table, atol=1e-3, obj=f"{folder.name}: {name}")
+        if not tables[name].equals(table):  # much quicker, where it is true
+            pd.testing.assert_frame_equal(tables[name], table, atol=1e-3, obj=f"{folder.name}: {name}")
     assert {path.name for path in folder.rglob(".*")} <= {".lock"}
     assert (folder / "report.html").exists()
 
 
+@pytest.mark.full
 def test_a_run_killed_at_each_write_gives_the_same_tables(run, tmp_path):
     copies = killed_at_each_write(tmp_path / "run", run)
     expected, opened = al.load(tmp_path / "run"), 0
@@ -131,6 +133,7 @@ def test_an_experiment_killed_at_each_write_is_whole_or_absent(open_copy, model_
     assert states == sorted(states) and set(states) == {False, True}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
 def test_ctrl_c_or_a_full_disk_leaves_whole_files_for_other_readers(finished, model_of, tmp_path, fault):
     def files(folder):
@@ -169,7 +172,10 @@ WORK = {
 }
 
 
-@pytest.mark.parametrize("name", WORK)
+@pytest.mark.parametrize(
+    "name",
+    [name if name in ("run", "patch") else pytest.param(name, marks=pytest.mark.full) for name in WORK],
+)
 def test_work_that_is_stopped_repeats_one_call_of_the_engine_at_most(
     run, open_copy, tmp_path, monkeypatch, name
 ):
