@@ -28,7 +28,7 @@ def assert_close(found, expected, name, *, tolerance=PROBABILITY, outliers=0.0):
 
 
 @pytest.mark.tl3
-@pytest.mark.parametrize("run", ["tiny", "variants"])
+@pytest.mark.parametrize("run", ["tiny", pytest.param("variants", marks=pytest.mark.full)])
 def test_a_tiny_run_with_every_experiment_and_detector(run):
     """As a HookedTransformer where there is one, and otherwise as a bridge."""
     found, expected = getattr(studies, run)(tiny.load(studies.MODEL, tiny.KINDS[-1])), recorded(run)
