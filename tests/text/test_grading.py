@@ -77,6 +77,21 @@ def test_a_number_equals_itself_however_it_is_written_and_no_part_of_it(number, 
     assert not any(grade(question, text, gold).correct for text in others)
 
 
+@pytest.mark.parametrize(
+    ("response", "gold", "correct"),
+    [
+        ("July 1, 2000", "May 1, 2000", False),
+        ("1 July 2000", "1 may 2000", False),
+        ("May 2000", "1 May 2000", True),
+        ("May", "Theresa May", True),
+        ("Theresa", "Theresa May", False),
+        ("It may be 2000", "2000", True),
+    ],
+)
+def test_may_counts_as_a_month_or_a_name(response, gold, correct):
+    assert grade("Who or when was it?", response, [gold]).correct == correct
+
+
 @seeded
 @given(st.dates(date(1000, 1, 1), date(2100, 1, 1)), st.integers(1, 400))
 def test_a_date_equals_itself_however_it_is_written_and_no_other(day, later):

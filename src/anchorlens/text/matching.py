@@ -62,7 +62,13 @@ def _alias(text: str) -> Alias:
 
 
 def content(words: Sequence[Word]) -> list[Word]:
-    return [word for word in words if not word.function]
+    """All but the grammatical words. "May" is a name, and so is "may" among numbers: the month."""
+    has_number = any(word.numeric for word in words)
+
+    def is_name(word: Word) -> bool:
+        return word.key == "may" and (word.capital or has_number)
+
+    return [word for word in words if not word.function or is_name(word)]
 
 
 def _piece(word: Word) -> str:
