@@ -26,10 +26,10 @@ def timed_search(model, name: str, exact: bool) -> tuple[al.Study, al.Circuit, C
     seconds = Counter()
     compute = ExampleSet.compute
 
-    def timed(self, step, *rest):
+    def timed(self, task, *rest, **options):
         start = time.perf_counter()
-        result = compute(self, step, *rest)
-        seconds[step] += (time.perf_counter() - start) / LIMIT
+        result = compute(self, task, *rest, **options)
+        seconds[task.kind] += (time.perf_counter() - start) / LIMIT
         return result
 
     with patch.object(ExampleSet, "compute", timed):

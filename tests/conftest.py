@@ -124,7 +124,7 @@ def quick_pictures(monkeypatch):
 
 
 def use_small_shards(monkeypatch):
-    monkeypatch.setattr("anchorlens.pipeline.runner.SHARD_SIZE", 20)
+    monkeypatch.setattr("anchorlens.pipeline.shards.SHARD_SIZE", 20)
 
 
 def use_placeholder_pictures(monkeypatch):

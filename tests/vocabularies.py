@@ -1,6 +1,6 @@
 """Tokenizers with the real vocabularies of Llama 3, Qwen and Mistral, converted from their makers' packages.
 
-`make test` unpacks those packages beside the environment: only their files are read.
+`make test-full` unpacks those packages beside the environment: only their files are read.
 The chat templates are ours, with each family's turn markers.
 """
 
@@ -31,7 +31,7 @@ MISTRAL_CHAT = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }}[/IN
 
 def _shipped(name):
     path = Path(sys.prefix, "vocabularies", name)
-    return path if path.exists() else pytest.skip("`make test` fetches the vocabularies")
+    return path if path.exists() else pytest.skip("`make test-full` fetches the vocabularies")
 
 
 class _Converter(TikTokenConverter):

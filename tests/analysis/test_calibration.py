@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 import anchorlens as al
+from anchorlens.analysis.calibration import pair_up, planted_sets
 from anchorlens.core.seeding import generator
 from anchorlens.data import load_sets
-from anchorlens.pipeline.planted import pair_up, planted_sets
 from anchorlens.probes import assign_groups
 
 
@@ -54,7 +54,7 @@ def test_too_small_a_limit_is_refused_before_the_model_loads():
 @pytest.mark.real
 @pytest.mark.usefixtures("quick_pictures")
 def test_the_default_model_gives_each_planted_source_its_signal(tmp_path, monkeypatch):
-    monkeypatch.setattr("anchorlens.api.calibration.load_sets", lambda _: load_sets("Places"))
+    monkeypatch.setattr("anchorlens.analysis.calibration.load_sets", lambda _: load_sets("Places"))
     table = al.calibrate(out=tmp_path, limit=176, device="cpu", progress=False).table.set_index("planted")
     assert all(0.85 <= table.loc[source, source] <= 1.15 for source in ("match", "answer", "question"))
     assert table["recovered"].all()

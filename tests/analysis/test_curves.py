@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 from anchorlens.analysis.summary import analyse
-from anchorlens.analysis.sweeps import PATCHES
 from anchorlens.core.errors import AnchorlensError
+from anchorlens.patching.anchored_patching import PatchSweep
 from anchorlens.stats import tables
 from anchorlens.stats.pathways import delta_p, effects_table
 
@@ -73,13 +73,15 @@ def test_patch_curves_equal_a_plain_groupby():
         )
     ]
     patches = pd.DataFrame([*rows, shared | {"id": "x", "readout": "probe", "skipped": "no donor"}])
-    curves = PATCHES.curves(patches)
+    curves = PatchSweep.mean_curves(patches)
     keys = ["readout", "pathway", "patched_layer"]
     both = pd.concat([patches, patches.assign(pathway="all")])
     expected = both.groupby(keys)["delta"].agg(["size", "mean"])
     np.testing.assert_allclose(curves.sort_values(keys)[["n", "delta"]], expected)
     assert curves["read_layer"].isna().tolist() == (curves["readout"] == "answer").tolist()
     assert ((curves["delta_low"] < curves["delta"]) & (curves["delta"] < curves["delta_high"])).all()
-    pd.testing.assert_frame_equal(PATCHES.curves(patches.tail(1)), tables.empty(tables.PATCH_CURVE_COLUMNS))
+    pd.testing.assert_frame_equal(
+        PatchSweep.mean_curves(patches.tail(1)), tables.empty(PatchSweep.curve_columns)
+    )
     with pytest.raises(AnchorlensError, match="repeat"):
-        PATCHES.curves(pd.concat([patches, patches]))
+        PatchSweep.mean_curves(pd.concat([patches, patches]))

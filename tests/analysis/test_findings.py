@@ -8,8 +8,7 @@ import pytest
 from analysis.simulation import simulate
 from scipy import stats
 
-from anchorlens.analysis.summary import analyse
-from anchorlens.report.publishing import all_claims
+from anchorlens.analysis.summary import all_claims, analyse
 
 CLAIMS = [claim.name for claim in all_claims()]
 RUNS = int(os.environ.get("NULL_RUNS", "15"))

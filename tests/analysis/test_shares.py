@@ -13,11 +13,10 @@ from anchorlens import Settings, probes
 from anchorlens.analysis.sources import source_tables
 from anchorlens.core.example import Example
 from anchorlens.pipeline.donors import source_donors
-from anchorlens.report.caveats import below_chance
+from anchorlens.pipeline.probe_warnings import below_chance
 from anchorlens.stats.intervals import Bootstrap
 
 NULL_RUNS = int(os.environ.get("NULL_RUNS", 20))
-DRAWS = 20  # independent sets of logits on the same examples, which pass as layers
 
 
 def tables(correct, group, relation, clean, knockout, answer, question):
@@ -54,10 +53,10 @@ def world(rng, n_groups, rate, truth):
     relation, n = group % 3, len(group)
 
     def noise():
-        return (rng.normal(size=(n_groups, DRAWS))[group] + rng.normal(size=(n, DRAWS))) / np.sqrt(2)
+        return (rng.normal(size=n_groups)[group] + rng.normal(size=n)) / np.sqrt(2)
 
-    correct = noise()[:, 0] + 0.4 * (relation - 1) < np.quantile(rng.normal(size=9999), rate)
-    f, g, h = ((2 * share * correct + relation)[:, None] + 0.6 * noise() for share in truth)
+    correct = noise() + 0.4 * (relation - 1) < np.quantile(rng.normal(size=9999), rate)
+    f, g, h = (2 * share * correct + 0.6 * noise() + relation for share in truth)
     rows = [
         Example(id=str(at), question="", group=str(own), fold=int(own % 5), relation=str(own % 3))
         for at, own in enumerate(group)
@@ -65,23 +64,18 @@ def world(rng, n_groups, rate, truth):
     draw = source_donors(rows, int(rng.integers(1e9)))
     donor = np.array([int(draw(row).id) for row in rows])
     crossed = [f + g[donor] + 0.6 * noise(), f[donor] + g + 0.6 * noise()]
-    logits = [f + g + h, f + 0.6 * noise(), *crossed]
-    return tables(correct, group.astype(str), relation.astype(str), *logits)["sources"]
+    logits = [z[:, None] for z in (f + g + h, f + 0.6 * noise(), *crossed)]
+    return tables(correct, group.astype(str), relation.astype(str), *logits)["sources"].set_index("source")
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(("n_groups", "rate"), [(120, 0.5), (300, 0.1)])
 def test_the_intervals_hold_the_truth_about_95_times_in_100(n_groups, rate):
     rng, truth = np.random.default_rng(0), np.array([0.3, 0.1, 0.6])
-    n_worlds = int(os.environ.get("SHARE_RUNS", 1000)) // DRAWS
-    found = pd.concat([world(rng, n_groups, rate, truth) for _ in range(n_worlds)])
-    by_source = [found[found["source"] == source] for source in ("answer", "question", "match")]
-
-    def ends(end):
-        return np.column_stack([*(rows[end] for rows in by_source), by_source[0][f"knockout_{end}"]])
-
-    low = ends("low")
-    high = ends("high")
+    found = [world(rng, n_groups, rate, truth) for _ in range(int(os.environ.get("SHARE_RUNS", 400)))]
+    low, high = (
+        np.array([[*one[end], one[f"knockout_{end}"].iloc[0]] for one in found]) for end in ("low", "high")
+    )
     coverage = 100 * ((low <= [*truth, 0.7]) & (high >= [*truth, 0.7])).mean(axis=0)
     print(f"\n{n_groups} groups, {rate:.0%} right: answer, question, match, knockout: {coverage.round(1)}")
     assert ((coverage >= 92) & (coverage <= 98)).all()

@@ -62,7 +62,7 @@ def _planted(n=600, *, seed=0, meaningless=False, width=WIDTH, name="Planted"):
     )
     activations = {"clean": torch.tensor(clean).float(), "knockout": torch.tensor(knockout).float()}
     model = SimpleNamespace(record={"n_layers": 2}, device="cpu")
-    return Planted(name, rows, [], Runner(Settings(), model, None, Progress(False)), activations=activations)
+    return Planted(name, rows, [], Runner(Settings(), model, Progress(False)), activations=activations)
 
 
 @pytest.fixture(scope="session")

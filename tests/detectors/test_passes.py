@@ -23,7 +23,7 @@ def examples_of(model, rows=None, **settings):
     study = al.run(
         model, {"Tiny": rows or tiny.answered(40)}, folds=3, sources=False, progress=False, **settings
     )
-    return study._examples(study._runner, "Tiny")
+    return study._state.examples(study._state.runner, "Tiny")
 
 
 @pytest.mark.parametrize("site", ["resid_post", "attn_out"])
@@ -80,7 +80,7 @@ def test_a_user_s_own_hook_gets_whole_rows(model):
 def test_the_gradient_agrees_with_finite_differences(model):
     examples = examples_of(model)
     learner, rows = reweighting.Learner(Comparison(examples).training), range(12)
-    plain, gradient = learner.plains[0], learner.gradients(examples.runner.engine, rows)[0]
+    plain, gradient = learner.plains[0], learner.gradients(rows)[0]
     lines, losses = learner.weights[0][plain.split.scorer], []
     for step in (0.01, -0.01):
         found = reweighting.reweighted(examples, [(step * gradient.sign(), plain.p_q)])[0]

@@ -123,7 +123,7 @@ def test_a_saved_detector_scores_text_as_the_run_would(run_of, kind, model, tmp_
     scored = loaded.score(bare, progress=False)
     assert loaded.name == name
     assert list(scored["question"]) == [row["question"] for row in bare]
-    expected = predict(name, detector._weights, opened._examples(opened._runner, "Second"))
+    expected = predict(name, detector._weights, opened._state.examples(opened._state.runner, "Second"))
     np.testing.assert_allclose(scored["p_right"], expected, atol=1e-3)
     assert expected.std() > 1e-4
     assert list(scored["pathway"] == "Q") == list(scored["p_q_anchored"] > 0.5)

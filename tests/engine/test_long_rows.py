@@ -165,7 +165,7 @@ def test_a_study_computes_each_passage_once_in_shards_that_fit(long_model, kind,
     options = {"progress": False, "sources": False, "folds": 3}
     whole = al.run(model, rows, **options)
     monkeypatch.setattr(engines, "capacity", lambda *_: 3000)
-    monkeypatch.setattr("anchorlens.pipeline.sets._attention", lambda *_: [])
+    monkeypatch.setattr("anchorlens.patching.anchored_knockout._attention_views", lambda *_: [])
     fed.clear()
     study = al.run(model, rows, out=tmp_path / "run", **options)
     tokens = study.examples["token_ids"].map(len).sum()

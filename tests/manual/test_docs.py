@@ -21,7 +21,7 @@ from anchorlens.cli import app
 from anchorlens.detectors import methods, registry
 from anchorlens.models import loading
 from anchorlens.pipeline import judging
-from anchorlens.text.grading import Verdict
+from anchorlens.text.grading import Correctness
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,7 +53,7 @@ def scaled_down(page, model_with, monkeypatch, tmp_path, quick_pictures):
     )
     monkeypatch.setattr(al, "run", partial(al.run, max_new_tokens=3))
     # A random model is never right. Only our own grader is replaced, so that a page's own one really runs.
-    monkeypatch.setattr(judging, "judge", lambda reply, *_: Verdict(*[tiny.coin(reply.question)] * 2))
+    monkeypatch.setattr(judging, "judge", lambda reply, *_: Correctness(*[tiny.coin(reply.question)] * 2))
     monkeypatch.chdir(tmp_path)
     return model
 
@@ -107,7 +107,7 @@ def test_the_manuals_grader_and_extractor_decide_the_labels_and_spans(model_of):
 def test_the_manuals_claim_is_one_entry(model_of, monkeypatch):
     (code,) = blocks(ROOT / "docs/extending.md", 'python title="An entry of CLAIMS"')
     monkeypatch.setattr(
-        "anchorlens.report.publishing.CLAIMS", [*claims.CLAIMS, eval(code, vars(claims).copy())]
+        "anchorlens.analysis.summary.CLAIMS", [*claims.CLAIMS, eval(code, vars(claims).copy())]
     )
     study = al.run(model_of(), tiny.answered(150), penalty=1, sources=False, progress=False)
     rows = study.effects.query("condition == 'knockout' and layer >= 1").merge(study.examples, on="id")

@@ -6,8 +6,7 @@ import reference
 import tiny
 
 import anchorlens as al
-from anchorlens.analysis.causal import ROLES
-from anchorlens.patching.causal import CausalTrace, token_roles
+from anchorlens.patching.causal_trace import ROLES, CausalTrace, token_roles
 
 
 @pytest.mark.parametrize(
@@ -26,7 +25,7 @@ def test_a_trace_equals_plain_transformers(model_of, folder_of, by_id, kind, fam
     )
     options = {"site": site, "window": window, "noise": 3.0, "draws": 2, "readout": readout, "read_layer": 2}
     result, scores = study.causal_trace(**options, limit=3), study.tables["causal_scores"]
-    examples = study._examples(study._runner, scores["dataset"][0])
+    examples = study._state.examples(study._state.runner, scores["dataset"][0])
     draw = CausalTrace(**options).prepare(examples)
     drawn = {one.id: draw(one)[1] for one in examples.examples}
 

@@ -7,7 +7,7 @@ import torch
 from drawing import drawn
 
 import anchorlens as al
-from anchorlens.analysis.heads import about_heads
+from anchorlens.patching.heads import about_heads
 
 PLANTED = (1, 2)
 
@@ -63,7 +63,7 @@ def test_exact_effects_equal_plain_transformers(model_of, folder_of, by_id, kind
 
 
 def test_effects_equal_an_integral_by_finite_differences(model, plain, by_id, monkeypatch):
-    monkeypatch.setattr("anchorlens.patching.heads._FEWEST_STEPS", 16)
+    monkeypatch.setattr("anchorlens.patching.head_search._FEWEST_STEPS", 16)
     study = run(model, 1)
     (example,) = by_id(study).values()
     masked = reference.knocking_out(example.blocked_positions, range(3))

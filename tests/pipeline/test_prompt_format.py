@@ -40,7 +40,7 @@ def as_released(folder):
 def set_day(monkeypatch):
     def set_to(day):
         clock = type("Clock", (datetime,), {"now": classmethod(lambda _: datetime(2025, 3, day))})
-        for module in ("anchorlens.pipeline.opening", "transformers.utils.chat_template_utils"):
+        for module in ("anchorlens.pipeline.starting", "transformers.utils.chat_template_utils"):
             monkeypatch.setattr(f"{module}.datetime", clock)
 
     return set_to

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 import anchorlens as al
-from anchorlens.pipeline import sets
+from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.reader_model import Reader, _best_span
 
 pytestmark = pytest.mark.usefixtures("quick_pictures")
@@ -89,7 +89,7 @@ def test_a_stopped_run_keeps_its_reader(model_of, default_reader, tmp_path, monk
     tiny.save_reader(default_reader)
     data = {"A": tiny.sentences(4)}
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
-        patched.setattr(sets.ExampleSet, "store", lambda *_: 1 / 0)
+        patched.setattr(ExampleSet, "activations", lambda *_: 1 / 0)
         al.run(model_of(), data, out=tmp_path / "run", progress=False)
     shutil.rmtree(default_reader)
     study = al.run(model_of(), data, out=tmp_path / "run", progress=False)

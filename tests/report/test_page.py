@@ -7,25 +7,17 @@ from matplotlib.figure import Figure
 from playwright.sync_api import expect
 from visual.synthetic import HOSTILE, make_results
 
-from anchorlens.analysis.findings import Claim
-from anchorlens.experiments import RECIPES
 from anchorlens.report.example_table import pack_examples
-from anchorlens.report.gallery import Exhibit
 from anchorlens.report.notebook import study_summary
 from anchorlens.report.page import render_report
+from anchorlens.stats.claims import Claim
 
 RESULTS = make_results(extras=True)
 
 
-def render(results, **options):
-    recipes = [recipe for recipe in RECIPES.values() if recipe.has_run(results)]
-    exhibits = [Exhibit(recipe.title, recipe.caption, recipe.chart(results)) for recipe in recipes]
-    return render_report(results, experiments=exhibits, **options)
-
-
 def save(results, folder, **options):
     path = folder / "report.html"
-    path.write_text(render(results, **options), encoding="utf-8")
+    path.write_text(render_report(results, **options), encoding="utf-8")
     return path
 
 
@@ -42,7 +34,7 @@ def report(tmp_path_factory):
 
 def test_the_report_has_every_chart_and_makes_no_matplotlib_figure(monkeypatch):
     monkeypatch.setattr(Figure, "__init__", lambda *_, **__: pytest.fail("A figure was made."))
-    page = render(RESULTS, warnings=["Mind <b>this</b>."])
+    page = render_report(RESULTS, warnings=["Mind <b>this</b>."])
     assert page.count("<figure data-chart=") == 16
     assert "Mind &lt;b&gt;this&lt;/b&gt;." in page
 

@@ -188,9 +188,9 @@ def test_ranks_that_disagree_or_share_no_folder_stop_before_any_work(
 SCRIPT = """
 import os, signal, sys
 from anchorlens.cli import main
-from anchorlens.pipeline import runner
+from anchorlens.pipeline import shards
 
-runner.SHARD_SIZE, writes = 20, []
+shards.SHARD_SIZE, writes = 20, []
 
 def fsync(descriptor):
     writes.append(os.environ.get("RANK"))

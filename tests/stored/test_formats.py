@@ -65,16 +65,6 @@ def test_a_setting_that_format_1_lacks_means_its_default(tmp_path):
 
 
 @pytest.mark.usefixtures("quick_pictures")
-@pytest.mark.parametrize("mode", ["mask", "zero"])
-def test_the_cache_of_format_1_is_still_found(tmp_path, mode):
-    """The names are those that the release gave to this run's shards."""
-    al.run(str(FORMAT_1 / "model"), tiny.answered(12), mode=mode, out=tmp_path, progress=False)
-    assert {path.stem for path in tmp_path.glob("cache/*")} == set(
-        json.loads((FORMAT_1.parent / "shard-names.json").read_text())[mode]
-    )
-
-
-@pytest.mark.usefixtures("quick_pictures")
 def test_a_finished_folder_accepts_its_command_although_our_rules_have_changed(tmp_path, monkeypatch):
     rows = [row | {"question": f"{row['subject']}: {row['question']}"} for row in tiny.answered()]
     rows = [{key: value for key, value in row.items() if key not in ("correct", "subject")} for row in rows]

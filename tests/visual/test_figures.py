@@ -9,9 +9,11 @@ import pytest
 from drawing import figure_of
 from visual.synthetic import EXTRA_CONDITIONS, HOSTILE, SETS, make_controls, make_curves, make_extras, product
 
+from anchorlens.analysis import answer_only, control_charts, idk, saliency, token_patch
+from anchorlens.analysis.curves import accuracy_chart, delta_p_chart
 from anchorlens.core.errors import AnchorlensError
-from anchorlens.visual import controls, detectors, experiments, single
-from anchorlens.visual.curves import accuracy_chart, delta_p_chart
+from anchorlens.detectors import compare
+from anchorlens.patching import prompt_charts
 
 CURVES = make_curves(conditions=EXTRA_CONDITIONS)
 CONTROLS = make_controls()
@@ -78,7 +80,7 @@ def test_missing_estimates_and_missing_rows_are_gaps_and_a_lone_point_is_marked(
 
 def test_a_tiny_group_has_no_flip_rate():
     curves = CURVES.assign(delta_p=CURVES["delta_p"].mask(CURVES["layer"] == 3))
-    drawn = line(figure_of(experiments.token_patch_chart(curves)).axes[0], "Q-Anchored (NQ)")
+    drawn = line(figure_of(token_patch.token_patch_chart(curves)).axes[0], "Q-Anchored (NQ)")
     assert np.flatnonzero(np.isnan(drawn.get_ydata())).tolist() == [3]
 
 
@@ -137,11 +139,10 @@ def test_users_text_is_not_maths_in_any_format_and_settings_stay(kind, mark):
 @pytest.mark.full
 def test_a_figure_shows_in_a_notebook_without_pyplot_or_torch():
     code = """
-import sys, pandas
+import sys
 from IPython.core.formatters import DisplayFormatter
-from anchorlens.report import page as report
-from anchorlens.visual import canvas, curves, drawing
-chart = curves.delta_p_chart([("model", pandas.DataFrame())])
+from anchorlens.visual import attention, building, canvas, drawing, web
+chart = building.empty_chart("model", "No probe")
 shown, _ = DisplayFormatter().format(drawing.draw(chart, canvas.Canvas()))
 assert sorted(shown) == ["image/png", "text/plain"], shown
 print(sorted({"matplotlib.pyplot", "torch", "circuitsvis"} & set(sys.modules)))
@@ -152,7 +153,7 @@ print(sorted({"matplotlib.pyplot", "torch", "circuitsvis"} & set(sys.modules)))
 # The function, its table, and one line of it: the panel, the label, the column and which rows.
 LINES = [
     (
-        controls.flip_rates_chart,
+        control_charts.flip_rates_chart,
         CURVES,
         0,
         "Random knockout",
@@ -160,16 +161,16 @@ LINES = [
         MAIN | {"condition": "random", "pathway": "all"},
     ),
     (
-        controls.by_verdict_chart,
+        control_charts.by_verdict_chart,
         CURVES,
         5,
         "A-Anchored",
         "accuracy",
         MAIN | {"verdict": "wrong", "pathway": "A"},
     ),
-    (controls.auc_chart, CONTROLS["auc"], 0, "Shuffled labels", "auc", {"predictor": "shuffled"}),
+    (control_charts.auc_chart, CONTROLS["auc"], 0, "Shuffled labels", "auc", {"predictor": "shuffled"}),
     (
-        controls.agreement_chart,
+        control_charts.agreement_chart,
         CONTROLS["agreement"],
         1,
         "With the next layer",
@@ -177,7 +178,7 @@ LINES = [
         {"compared_with": "next_layer"},
     ),
     (
-        controls.knowledge_chart,
+        control_charts.knowledge_chart,
         CONTROLS["knowledge"],
         1,
         "Q-Anchored",
@@ -185,7 +186,7 @@ LINES = [
         {"measure": "log10_popularity", "pathway": "Q"},
     ),
     (
-        controls.self_awareness_chart,
+        control_charts.self_awareness_chart,
         CONTROLS["self_awareness"],
         0,
         "Pathway probe",
@@ -193,7 +194,7 @@ LINES = [
         {"predictor": "pathway_probe"},
     ),
     (
-        experiments.token_patch_chart,
+        token_patch.token_patch_chart,
         CURVES,
         3,
         "Q-Anchored",
@@ -201,7 +202,7 @@ LINES = [
         MAIN | {"condition": "token_patch_random", "pathway": "Q"},
     ),
     (
-        experiments.answer_only_chart,
+        answer_only.answer_only_chart,
         CURVES,
         1,
         "A-Anchored",
@@ -209,7 +210,7 @@ LINES = [
         MAIN | {"condition": "answer_only", "pathway": "A"},
     ),
     (
-        experiments.idk_chart,
+        idk.idk_chart,
         CONTROLS["knowledge"],
         0,
         "A-Anchored",
@@ -230,23 +231,23 @@ def test_each_figure_draws_its_own_rows_and_says_why_when_it_has_none(case):
 def test_saliency_counts_every_example_of_the_layer():
     table = rows(EXTRAS["saliency"], dataset="NQ").copy()
     table.loc[table["id"] == "0", "saliency"] = 0
-    (axes,) = figure_of(experiments.saliency_chart(table, layer=0)).axes
+    (axes,) = figure_of(saliency.saliency_chart(table, layer=0)).axes
     counts = {patch.get_label(): patch.get_data().values.sum() for patch in axes.patches}
     expected = rows(table, layer=0).query("saliency > 0")["pathway"].value_counts()
     assert (counts["Q-Anchored"], counts["A-Anchored"]) == (expected["Q"], expected["A"])
     assert "1 at 0" in axes.get_xlabel()
     with pytest.raises(AnchorlensError, match="one of 0, 11"):
-        experiments.saliency_chart(table, layer=4)
+        saliency.saliency_chart(table, layer=4)
 
 
 def test_detector_points_and_transfer_cells_sit_at_their_labels():
-    _, gain = figure_of(detectors.detectors_chart(EXTRAS["detectors"])).axes
+    _, gain = figure_of(compare.detectors_chart(EXTRAS["detectors"])).axes
     x, y = line(gain, "NQ").get_data()
     labels = [gain.figure.axes[0].get_yticklabels()[round(row)].get_text() for row in y]
     expected = rows(EXTRAS["detectors"], dataset="NQ").set_index("detector")["gain"]
     assert dict(zip(labels, x, strict=True)) == expected.to_dict()
 
-    matrix = figure_of(detectors.transfer_chart(EXTRAS["transfer"])).axes[1].images[0].get_array()
+    matrix = figure_of(compare.transfer_chart(EXTRAS["transfer"])).axes[1].images[0].get_array()
     cell = rows(EXTRAS["transfer"], detector="mixture", trained_on=SETS[0], tested_on=SETS[3])
     assert matrix[0, 3] == cell["auc"].item()
 
@@ -255,7 +256,7 @@ def test_patch_map_shows_the_change_and_the_tokens_as_typed():
     table = product(layer=[0, 4], position=range(3, 3 + len(HOSTILE)))
     table = table.assign(token=HOSTILE * 2, before=0.5, after=0.5)
     table.loc[(table["layer"] == 4) & (table["position"] == 5), "after"] = 0.25
-    figure = figure_of(single.patch_map_chart(table.iloc[1:], title="$x^$"))
+    figure = figure_of(prompt_charts.patch_map_chart(table.iloc[1:], title="$x^$"))
     figure.draw_without_rendering()
     image = figure.axes[0].images[0]
     assert (image.get_array()[1, 2], image.get_clim()) == (-25, (-25, 25))
@@ -266,22 +267,24 @@ def test_patch_map_shows_the_change_and_the_tokens_as_typed():
 
 def test_one_prompts_curves_and_head_map():
     windows = pd.DataFrame({"layer": [2, 1], "first_layer": [1, 0], "last_layer": [3, 2], "before": 0.6})
-    (axes,) = figure_of(single.knockout_windows_chart(windows.assign(after=[0.1, 0.4]))).axes
+    (axes,) = figure_of(prompt_charts.knockout_windows_chart(windows.assign(after=[0.1, 0.4]))).axes
     assert line(axes, "Knocked out").get_xydata().tolist() == [[1, 0.4], [2, 0.1]]
     assert "3 layers" in axes.get_title()
 
     scores = pd.DataFrame({"layer": [0, 1], "p_clean": 0.9, "p_after": [0.8, 0.2], "pathway": ["A", "Q"]})
-    assert [patch.get_x() for patch in figure_of(single.probe_scores_chart(scores)).axes[0].patches] == [0.5]
+    assert [
+        patch.get_x() for patch in figure_of(prompt_charts.probe_scores_chart(scores)).axes[0].patches
+    ] == [0.5]
 
     weights = np.arange(6).reshape(3, 2) / 10
     np.testing.assert_array_equal(
-        figure_of(single.head_map_chart(weights)).axes[0].images[0].get_array(), weights
+        figure_of(prompt_charts.head_map_chart(weights)).axes[0].images[0].get_array(), weights
     )
     with pytest.raises(AnchorlensError, match=r"\[layer, head\]"):
-        single.head_map_chart(weights[0])
+        prompt_charts.head_map_chart(weights[0])
 
 
-@pytest.mark.parametrize("build", [experiments.token_patch_chart, experiments.answer_only_chart])
+@pytest.mark.parametrize("build", [token_patch.token_patch_chart, answer_only.answer_only_chart])
 def test_an_experiment_s_legend_has_only_the_sets_that_it_ran_on(build):
     name = CURVES["dataset"].iloc[0]
     figure = figure_of(build(CURVES[(CURVES["dataset"] == name) | (CURVES["condition"] == "knockout")]))

@@ -1,1 +1,1 @@
-"""Tables in, tables out: pathways, curves, intervals, controls and findings. Needs no model and no torch."""
+"""The analyses that read a run: its curves, controls and claims, the sources, and the paper's other experiments."""

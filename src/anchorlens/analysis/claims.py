@@ -3,7 +3,8 @@
 import numpy as np
 
 from anchorlens.analysis.controls import Controls
-from anchorlens.analysis.findings import SAME_VERDICT, Claim, Effect, later_points, more_flips, q_less_a
+from anchorlens.analysis.findings import SAME_VERDICT, later_points, more_flips, q_less_a
+from anchorlens.stats.claims import Claim, Effect
 from anchorlens.stats.estimates import Estimate
 
 
@@ -24,7 +25,7 @@ def _over_closest_baseline(controls: Controls) -> Effect:
     return min(judged, key=lambda gain: gain.interval.low[0], default=gains["length"]._replace(remark=""))
 
 
-CLAIMS = [
+CLAIMS: list[Claim[Controls]] = [
     Claim(
         "probe_reads_correctness",
         "The probe tells right answers from wrong ones.",

@@ -1,49 +1,19 @@
-"""What a claim is, the rule by which it is judged, and the measures that several claims share.
+"""Judging the claims, and the measures that several share. Every effect is a mean over the later half of the layers."""
 
-Every effect is a mean over the later half of the layers, and is signed so that the claim predicts a
-positive value. A claim is supported when its whole 95% interval is above 0.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from anchorlens.analysis.controls import Controls
-from anchorlens.stats.estimates import Estimate, Interval
+from anchorlens.stats.claims import Claim, Effect
+from anchorlens.stats.estimates import Estimate
 from anchorlens.stats.grid import same_size
 
-MIN_GROUPS_TO_JUDGE = 10
 SAME_VERDICT = "among examples with the same first verdict"
 
 
-class Effect(NamedTuple):
-    interval: Interval
-    groups: float  # the effective number on the comparison's smaller side
-    remark: str = ""
-
-    @property
-    def status(self) -> str:
-        if self.groups < MIN_GROUPS_TO_JUDGE - 1e-9 or np.isnan(self.interval.low[0]):
-            return "too few examples"
-        return "supported" if self.interval.low[0] > 0 else "not supported"
-
-
-class Claim(NamedTuple):
-    """`measure` gives None where a set's tables cannot address the claim.
-
-    `premise` names an earlier claim that must hold too, and `control_of` the claim that this one puts to a harder test.
-    """
-
-    name: str
-    statement: str
-    unit: str
-    measure: Callable[[Controls], Effect | None]
-    premise: str | None = None
-    control_of: str | None = None
-
-
-def judge(controls: Controls, claims: Sequence[Claim]) -> Iterator[dict[str, Any]]:
+def judge(controls: Controls, claims: Sequence[Claim[Controls]]) -> Iterator[dict[str, Any]]:
     """One row for each claim that the set's tables can address."""
     status: dict[str, str] = {}
     for name, statement, unit, measure, premise, _ in claims:

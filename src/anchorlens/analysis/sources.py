@@ -8,62 +8,259 @@ relations. A source's share is the part of that gap which is left when a donor s
     match    = 1 − answer − question
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from anchorlens.core.errors import Skip
+from anchorlens.core.example import Example
+from anchorlens.core.remembering import remembered
+from anchorlens.core.results import Results, Runs, Tables, titled_notes
+from anchorlens.engine.passes import Pass
+from anchorlens.pipeline.analysis import Analysis
+from anchorlens.pipeline.donors import source_donors
+from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.probe_warnings import probe_notes
+from anchorlens.pipeline.runner import Computed
+from anchorlens.pipeline.shards import Shards
+from anchorlens.pipeline.tasks import ReadActivations
+from anchorlens.stats.baselines import WORD
 from anchorlens.stats.estimates import Estimate, quotient
 from anchorlens.stats.grid import Grid
-from anchorlens.stats.tables import SOURCE_COLUMNS, build
+from anchorlens.stats.tables import build, empty, of_type, usable
+from anchorlens.visual.building import line_panel, sets_in, split_legend
+from anchorlens.visual.chart import Arrangement, Axis, Chart, Style
 
 SOURCES = ("answer", "question", "match")
 LOGITS = ("z_clean", "z_knockout", "z_own_answer", "z_own_question")
-# The names of the tables: the logits by example, then the shares by layer and over the later layers.
-SCORES, BY_LAYER, LATER = "source_scores", "sources", "source_means"
-DERIVED = (BY_LAYER, LATER)
+SCORES = "source_scores"  # the table of logits by example
+BY_LAYER = "sources"  # that of the shares by layer
+LATER = "source_means"  # that of the shares over the later layers
 
-_POOLED_COLUMNS = {name: kind for name, kind in SOURCE_COLUMNS.items() if name != "layer"}
+_MANY = 10  # the percentage of a set above which a warning speaks up
+_ESTIMATE_COLUMNS = of_type(
+    float, "share low high knockout_share knockout_low knockout_high gap gap_low gap_high"
+)
+_BY_LAYER_COLUMNS = {"dataset": str, "layer": "int64", "source": str} | _ESTIMATE_COLUMNS | {"n": "int64"}
+_LATER_COLUMNS = {"dataset": str, "source": str} | _ESTIMATE_COLUMNS | {"n": "int64"}
+
+_SOURCE_TITLES = {
+    "answer": "The answer alone",
+    "question": "The question alone",
+    "match": "Their match",
+    "knockout": "Removed by knockout",
+}
+_NO_SIGNAL = "No layer has a signal that is clear enough to divide."
+_NOT_MEASURED = "This run has no sources."
 
 
-def source_tables(
-    examples: pd.DataFrame, scores: pd.DataFrame, pooled: range | None = None
-) -> dict[str, pd.DataFrame]:
+@dataclass(frozen=True, kw_only=True)
+class Sources(Analysis):
+    name = "sources"
+    order = 10
+    section = "main"
+    tables = {SCORES: ("dataset",)}
+    summaries = (BY_LAYER, LATER)
+    result = BY_LAYER
+    reuses_rows = True
+    gets_probe_warnings = False  # `side_by_side` adds them, for each run
+    title = "Where the signal comes from"
+    caption = (
+        "Our measure, not the paper's. The signal is how much higher the probe scores right answers than wrong "
+        "ones. The answer's share is what is left of it after another example's question, and the question's "
+        "is what is left with another example's answer. The rest needs both: it is their match. Knockout "
+        "should remove about the question's share plus the match's."
+    )
+
+    def stored(self, results: Results, examples: ExampleSet) -> Tables | None:
+        if SCORES not in results.extras:
+            return None
+        scores = results.extras[SCORES]
+        rows = scores[(scores["dataset"] == examples.name) & scores["id"].isin(examples.rows["id"])]
+        return {SCORES: rows} if len(rows) == len(examples.rows) * examples.n_layers else None
+
+    def precompute(self, examples: ExampleSet, share: slice) -> None:
+        with examples.runner.progress.timed(self.name):
+            mixes = mix_with_donors(examples)
+            _read_activations(examples, mixes.passes, mixes.shards[share])
+
+    def run(self, examples: ExampleSet) -> Tables:
+        """One row per example and layer, with the probe's four logits. A skipped example has none."""
+        with examples.runner.progress.timed(self.name):
+            mixes = mix_with_donors(examples)
+            mixed = _read_activations(examples, mixes.passes, mixes.shards)
+            examples.say_skipped(self.name, mixes.skipped)
+            logits = _logits(examples, sorted(mixes.donors), mixed)
+        by_example = examples.rows[["dataset", "id"]].assign(
+            donor=pd.Series(mixes.donors, dtype="string"), skipped=pd.Series(mixes.skipped, dtype="string")
+        )
+        table = by_example.loc[by_example.index.repeat(examples.n_layers)].reset_index(drop=True)
+        table["layer"] = np.tile(np.arange(examples.n_layers), len(by_example))
+        for name, values in zip(LOGITS, logits, strict=True):
+            table[name] = values.ravel()
+        return {SCORES: table}
+
+    @classmethod
+    def summarise(cls, results: Results) -> Tables:
+        return source_tables(results.examples, results.extras[SCORES])
+
+    @classmethod
+    def warnings(cls, results: Results) -> Iterator[str]:
+        yield from about_answer_shares(results).values()
+        n_used = results.overview.set_index("dataset")["used"]
+        scores = results.extras[SCORES]
+        for name, rows in scores[scores["layer"] == 0].groupby("dataset", sort=False):
+            n_measured = len(usable(rows))
+            if 100 * (n_used[name] - n_measured) > _MANY * n_used[name]:
+                causes = [f"{n:,} skipped: {reason}" for reason, n in rows["skipped"].value_counts().items()]
+                if len(rows) < n_used[name]:
+                    causes.append(f"a sample of {len(rows):,}")
+                yield f"{name}: the sources rest on {n_measured:,} of {n_used[name]:,} examples ({'; '.join(causes)})."
+
+    @classmethod
+    def chart(cls, results: Results) -> Chart:
+        return cls.side_by_side([(results.model_name, results)])
+
+    @classmethod
+    def side_by_side(cls, runs: Runs) -> Chart:
+        models = []
+        notes = []
+        for title, results in runs:
+            table = results.extras.get(BY_LAYER, empty(_BY_LAYER_COLUMNS))
+            shown = sets_in(table)
+            restating = [text for name, text in about_answer_shares(results).items() if name in shown]
+            notes += titled_notes(runs, title, [*probe_notes(results, shown), *restating])
+            models.append((title, table))
+        sets = [name for _, results in runs for name in results.probed()]
+        return sources_chart(models, sets).with_notes(notes)
+
+
+# The passes
+
+
+class Mixes(NamedTuple):
+    """By row of the set. Pass 2·row has the row's own answer, and pass 2·row + 1 its own question."""
+
+    donors: dict[int, str]
+    skipped: dict[int, str]
+    passes: dict[int, Pass]
+    shards: Shards
+
+
+def mixed_pass(asks: Example, answers: Example) -> Pass:
+    """One example's whole prompt, with any context, and the other's response up to its probed token."""
+    return Pass(asks.token_ids[: asks.prompt_length] + answers.probed_tokens()[answers.prompt_length :])
+
+
+def mix_with_donors(examples: ExampleSet) -> Mixes:
+    """Donors come from the whole set, so that an example's result does not depend on the sample."""
+    whole = examples.whole
+    donor_for = source_donors(whole.examples, examples.settings.seed)
+    n_ctx = examples.model.get("n_ctx") or examples.runner.engine.adapter.n_ctx
+
+    def mix(example: Example) -> tuple[Example, Pass, Pass]:
+        donor = donor_for(example)
+        own_answer = mixed_pass(donor, example)
+        own_question = mixed_pass(example, donor)
+        if max(len(own_answer.tokens), len(own_question.tokens)) > n_ctx:
+            raise Skip("with the donor's tokens it would not fit the model's context")
+        return donor, own_answer, own_question
+
+    mixed, skipped = examples.prepare(mix)
+    passes = {}
+    numbers_by_prompt = defaultdict(list)
+    for row, (donor, own_answer, own_question) in mixed.items():
+        passes[2 * row] = own_answer
+        passes[2 * row + 1] = own_question
+        numbers_by_prompt[donor.id].append(2 * row)
+        numbers_by_prompt[examples.examples[row].id].append(2 * row + 1)
+    # Passes go with the shard of their prompt, which is then computed once. The last shard's may still be there.
+    shards = []
+    for rows in reversed(whole.shards):
+        shard = []
+        for row in rows:
+            shard += sorted(
+                numbers_by_prompt[whole.examples[row].id], key=lambda number: passes[number].tokens
+            )
+        shards.append(shard)
+    donors = {row: donor.id for row, (donor, _, _) in mixed.items()}
+    return Mixes(donors, skipped, passes, shards)
+
+
+def _read_activations(examples: ExampleSet, passes: dict[int, Pass], shards: Shards) -> Computed:
+    task = ReadActivations(examples.settings.site)
+    return examples.runner.compute(
+        task, passes, shards, step="sources", label=f"{examples.name}: sources", delay=1
+    )
+
+
+def _logits(examples: ExampleSet, rows: list[int], mixed: Computed) -> Float[np.ndarray, "4 example layer"]:
+    """In the order of `LOGITS`, and NaN outside the `rows`."""
+    assert examples.probes is not None
+    logits = np.full((len(LOGITS), len(examples.rows), examples.n_layers), np.nan)
+    if not rows:
+        return logits
+    whole = examples.whole
+    fold = examples.rows["fold"].to_numpy(int)[rows]
+    rows_in_whole = pd.Index(whole.rows["id"]).get_indexer(examples.rows["id"][rows])
+    for layer in range(examples.n_layers):
+        clean = whole.read("clean", layer)[rows_in_whole]
+        knockout = whole.read("knockout", layer)[rows_in_whole]
+        mixes = mixed.layer(layer)
+        for index, activations in enumerate([clean, knockout, mixes[0::2], mixes[1::2]]):
+            logits[index, rows, layer] = examples.probes.logit(layer, fold, activations)
+    return logits
+
+
+# The shares
+
+
+def source_tables(examples: pd.DataFrame, scores: pd.DataFrame, pooled: range | None = None) -> Tables:
     """The shares by layer, and those of the mean logit over the `pooled` layers: by default the later half."""
-    by_layer: list[dict[str, Any]] = []
-    means: list[dict[str, Any]] = []
+    by_layer = []
+    means = []
     for name in examples["dataset"].unique():
-        if len(own := scores[scores["dataset"] == name]):
-            layers = np.sort(own["layer"].unique())
-            for shares in _set_shares(examples[examples["dataset"] == name], own, pooled):
-                fixed = {"dataset": name, "source": shares.pop("source")}
-                by_layer.append(fixed | {"layer": layers} | {key: one[:-1] for key, one in shares.items()})
-                means.append(fixed | {key: one[-1:] for key, one in shares.items()})
-    return {BY_LAYER: build(by_layer, SOURCE_COLUMNS), LATER: build(means, _POOLED_COLUMNS)}
+        set_scores = scores[scores["dataset"] == name]
+        if set_scores.empty:
+            continue
+        layers = np.sort(set_scores["layer"].unique())
+        for source, columns in _set_shares(examples[examples["dataset"] == name], set_scores, pooled).items():
+            key = {"dataset": name, "source": source}
+            by_layer.append(
+                key | {"layer": layers} | {column: values[:-1] for column, values in columns.items()}
+            )
+            means.append(key | {column: values[-1:] for column, values in columns.items()})
+    return {BY_LAYER: build(by_layer, _BY_LAYER_COLUMNS), LATER: build(means, _LATER_COLUMNS)}
 
 
 def _set_shares(
     examples: pd.DataFrame, scores: pd.DataFrame, pooled: range | None
-) -> Iterator[dict[str, Any]]:
+) -> dict[str, dict[str, Any]]:
     """For each source, its columns: an entry per layer, then one for the pooled layers."""
-    n_layers, measured = scores["layer"].nunique(), scores[scores["skipped"].isna()]
+    measured = usable(scores)
     if measured.empty:
-        absent = dict.fromkeys(list(SOURCE_COLUMNS)[3:], np.full(n_layers + 1, np.nan))
-        yield from (absent | {"source": source, "n": np.zeros(n_layers + 1, int)} for source in SOURCES)
-        return
+        n_entries = scores["layer"].nunique() + 1
+        absent = dict.fromkeys(_ESTIMATE_COLUMNS, np.full(n_entries, np.nan)) | {
+            "n": np.zeros(n_entries, int)
+        }
+        return dict.fromkeys(SOURCES, absent)
     grid = Grid(scores["dataset"].iloc[0], examples[examples["id"].isin(measured["id"])], scores["layer"])
-    logits, layers = grid.spread(measured, LOGITS).values(), pooled or grid.later
-    yield from _shares(grid, [np.column_stack([z, z[:, layers].mean(axis=1)]) for z in logits])
+    layers = pooled or grid.later
+    logits = grid.spread(measured, LOGITS).values()
+    return _shares(grid, [np.column_stack([z, z[:, layers].mean(axis=1)]) for z in logits])
 
 
-def _shares(grid: Grid, logits: list[Float[np.ndarray, "example column"]]) -> Iterator[dict[str, Any]]:
+def _shares(grid: Grid, logits: list[Float[np.ndarray, "example column"]]) -> dict[str, dict[str, Any]]:
     """`logits` are in the order of `LOGITS`. Rows with no relation count as one relation."""
-    width, relation = logits[0].shape[1], grid.examples["relation"].fillna("")
-    gaps = grid.bootstrap.gap(np.hstack(logits), grid.correct, relation)
+    width = logits[0].shape[1]
+    gaps = grid.bootstrap.gap(np.hstack(logits), grid.correct, grid.examples["relation"].fillna(""))
     clean, knockout, answer, question = (
-        gaps.take(slice(at, at + width)) for at in range(0, 4 * width, width)
+        gaps.take(slice(start, start + width)) for start in range(0, 4 * width, width)
     )
     tested = clean.against_chance()
     gap = tested.interval()
@@ -71,10 +268,96 @@ def _shares(grid: Grid, logits: list[Float[np.ndarray, "example column"]]) -> It
     has_share = (gap.low > 0) & tested.any_above_zero()
 
     def share(part: Estimate, *names: str) -> dict[str, np.ndarray]:
-        found = quotient(part, clean)
-        return {name: np.where(has_share, one, np.nan) for name, one in zip(names, found[:3], strict=True)}
+        value, low, high, _ = quotient(part, clean)
+        return {
+            name: np.where(has_share, values, np.nan)
+            for name, values in zip(names, (value, low, high), strict=True)
+        }
 
     beside = share(clean - knockout, "knockout_share", "knockout_low", "knockout_high")
     beside |= {"gap": gap.value, "gap_low": gap.low, "gap_high": gap.high, "n": gap.n}
-    for source, part in zip(SOURCES, (answer, question, clean - answer - question), strict=True):
-        yield {"source": source} | share(part, "share", "low", "high") | beside
+    parts = {"answer": answer, "question": question, "match": clean - answer - question}
+    return {source: share(part, "share", "low", "high") | beside for source, part in parts.items()}
+
+
+@remembered
+def about_answer_shares(results: Results) -> dict[str, str]:
+    """A sentence for each set in which the answer's share of the signal does not mean what it says."""
+    if LATER not in results.extras:
+        return {}
+    warnings = {}
+    for name in sets_in(results.extras[LATER]):
+        rows = usable(results.examples, name).filter(["question", "response", "answer", "restated_positions"])
+        n_restating = sum(map(_restates, rows.to_dict("records")))
+        if 100 * n_restating > _MANY * len(rows):
+            warnings[name] = (
+                f"{name}: {n_restating:,} of {len(rows):,} responses repeat words of the question before the probed "
+                "token. They carry the question along, so the answer's share of the signal includes their match."
+            )
+        elif results.record["settings"]["position"] == "before_answer":
+            warnings[name] = (
+                f"{name}: the probe reads the token before the answer, so the answer can have no share."
+            )
+    return warnings
+
+
+def _restates(row: dict[Any, Any]) -> bool:
+    """The subject, or any word of the question but a short English one, outside the exact answer."""
+    lead_in = row["response"].partition(row["answer"])[0] if row["answer"] else ""
+    shared = set(WORD.findall(lead_in.casefold())) & set(WORD.findall(row["question"].casefold()))
+    has_subject = isinstance(row.get("restated_positions"), list) and row["restated_positions"]
+    return bool(has_subject) or any(len(word) > 3 or not word.isascii() for word in shared)
+
+
+# The chart
+
+
+def sources_chart(models: Sequence[tuple[str, pd.DataFrame]], sets: Sequence[str]) -> Chart:
+    """`models` holds a title and a table of sources for each model. `sets` fixes the colours, as in other charts."""
+    is_one_model = len(models) == 1
+    tables = [(model, _with_knockout(table)) for model, table in models]
+    y = _share_axis([table for _, table in tables])
+
+    panels = []
+    for model, table in tables:
+        for source, source_title in _SOURCE_TITLES.items():
+            panel = line_panel(
+                source_title if is_one_model else f"{model}\n{source_title}",
+                table,
+                "share",
+                y=y,
+                by="source",
+                styles={source: Style(source_title)},
+                band=("low", "high"),
+                why_empty=_NOT_MEASURED if table.empty else _NO_SIGNAL,
+            )
+            panels.append(panel if panel.is_empty else replace(panel, levels=[0, 1]))
+
+    if is_one_model:
+        arrangement = Arrangement(max_columns=2, panel_size=(2.35, 1.25), share_y=True, bottom_margin=0.5)
+    else:
+        arrangement = Arrangement(max_columns=4, panel_size=(2.5, 1.6), share_y=True, bottom_margin=0.5)
+    shown_sets = {dataset for _, table in tables for dataset in sets_in(table)}
+    return Chart(
+        panels,
+        heading=models[0][0] if is_one_model else "",
+        legend=split_legend([dataset for dataset in dict.fromkeys(sets) if dataset in shown_sets]),
+        arrangement=arrangement,
+        sets=sets,
+    )
+
+
+def _with_knockout(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with what knockout removes as a fourth source."""
+    names = {"knockout_share": "share", "knockout_low": "low", "knockout_high": "high"}
+    by_layer = table.drop_duplicates(["dataset", "layer"])
+    removed = by_layer[["dataset", "layer", *names]].rename(columns=names)
+    return pd.concat([table, removed.assign(source="knockout")], ignore_index=True)
+
+
+def _share_axis(tables: Sequence[pd.DataFrame]) -> Axis:
+    """Every share is in view. A band can be many times as wide where the signal is faint, and may leave the frame."""
+    shares = [0.0, 1.0]
+    for table in tables:
+        shares += table["share"].dropna().tolist()
+    return Axis("Share of signal", limits=(min(shares) - 0.15, max(shares) + 0.15))

@@ -9,6 +9,7 @@ from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.example import OUR_COLUMNS
 from anchorlens.core.results import By, Results
 from anchorlens.stats.baselines import GIVEN, free_baselines
+from anchorlens.stats.tables import usable
 
 MOST_VALUES = 24
 _SPLITTING = ("relation", "correct", "truncated", "label_by")  # ours that are worth naming in a message
@@ -76,7 +77,7 @@ def _with_baselines(results: Results) -> pd.DataFrame:
     """Like the probes, the baselines are trained on the whole set. Within one group they would be weaker."""
     examples, scores = results.examples, []
     for name in results.probed():
-        used = examples[(examples["dataset"] == name) & examples["skipped"].isna()]
+        used = usable(examples, name)
         scores.append(pd.DataFrame(free_baselines(used), index=used.index).add_prefix(GIVEN))
     return examples.join(pd.concat(scores)) if scores else examples
 

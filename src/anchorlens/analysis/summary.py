@@ -1,7 +1,8 @@
-"""All the tables that follow from a run's examples, effects and probe scores."""
+"""All the tables that follow from a run's examples, effects and probe scores, and from its analyses' rows."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,16 @@ import pandas as pd
 
 from anchorlens.analysis.claims import CLAIMS
 from anchorlens.analysis.controls import Controls
-from anchorlens.analysis.curves import effect_curves
-from anchorlens.analysis.findings import Claim, judge
+from anchorlens.analysis.findings import judge
+from anchorlens.core.results import Results
+from anchorlens.pipeline.analysis import registered
 from anchorlens.stats import tables
+from anchorlens.stats.claims import Claim
+from anchorlens.stats.curves import effect_curves
 from anchorlens.stats.grid import Grid, numbers
 
 
-class Analysis(NamedTuple):
+class Summaries(NamedTuple):
     """A set with no probe has a row in `overview` and in no other table."""
 
     curves: pd.DataFrame
@@ -24,15 +28,38 @@ class Analysis(NamedTuple):
     overview: pd.DataFrame
 
 
+def summarise(results: Results) -> Results:
+    """The results, with any table that follows from the others and is lacking."""
+    for analysis in registered():
+        has_rows = analysis.first_table() in results.extras
+        if has_rows and not results.extras.keys() >= set(analysis.summaries):
+            results = replace(results, extras=results.extras | analysis.summarise(results))
+    if results.has_summaries:
+        return results
+    summaries = analyse(
+        results.examples,
+        results.effects,
+        results.scores,
+        extras=results.extras,
+        claims=all_claims(),
+        self_grouped=results.interventions,
+    )
+    return replace(results, **summaries._asdict())
+
+
+def all_claims() -> list[Claim[Controls]]:
+    return [*CLAIMS, *(claim for analysis in registered() for claim in analysis.claims)]
+
+
 def analyse(
     examples: pd.DataFrame,
     effects: pd.DataFrame,
     scores: pd.DataFrame,
     *,
     extras: Mapping[str, pd.DataFrame] | None = None,
-    claims: Sequence[Claim] = CLAIMS,
+    claims: Sequence[Claim[Controls]] = CLAIMS,
     self_grouped: Collection[str] = (),
-) -> Analysis:
+) -> Summaries:
     """Curves, controls, findings and an overview for each data set, in order of first appearance.
 
     Curves are grouped by the knockout's flips. Those of "random" and of `self_grouped` are also grouped by their own.
@@ -40,56 +67,41 @@ def analyse(
     curves: list[dict[str, Any]] = []
     findings: list[dict[str, Any]] = []
     control_rows: dict[str, list[dict[str, Any]]] = {name: [] for name in tables.CONTROL_COLUMNS}
-    overview = []
+    overviews = []
     for dataset in examples["dataset"].unique():
         rows = examples[examples["dataset"] == dataset]
-        used = rows[rows["skipped"].isna()]
-        overview.append(_describe(dataset, rows, used))
-        own_effects, own_scores = _rows_of(effects, dataset), _rows_of(scores, dataset)
-        if own_effects is None:
+        used = tables.usable(rows)
+        overview = _describe(dataset, rows, used)
+        overviews.append(overview)
+        set_effects = _rows_of(effects, dataset)
+        if set_effects is None:
             continue
-        grid = Grid(dataset, used, own_effects["layer"])
-        by_condition = grid.by_condition(own_effects)
+        grid = Grid(dataset, used, set_effects["layer"])
+        by_condition = grid.by_condition(set_effects)
         for condition in by_condition:
             groupings = ["knockout", condition] if condition in ("random", *self_grouped) else ["knockout"]
             curves.extend(effect_curves(grid, by_condition, condition, groupings))
         for column, condition in (("flip_rate", "knockout"), ("random_flip_rate", "random")):
             if condition in by_condition:
-                overview[-1][column] = _percent(by_condition[condition]["flipped"][:, grid.later])
-        if own_scores is None:
+                overview[column] = _percent(by_condition[condition]["flipped"][:, grid.later])
+        set_scores = _rows_of(scores, dataset)
+        if set_scores is None:
             continue
-        own_extras = {name: _rows_of(table, dataset) for name, table in (extras or {}).items()}
-        controls = Controls(
-            grid, own_scores, by_condition, {name: own for name, own in own_extras.items() if own is not None}
-        )
-        overview[-1]["probe_auc"] = controls.auc_overall["probe_best_layer"].value[0]
+        set_extras = {name: _rows_of(table, dataset) for name, table in (extras or {}).items()}
+        present_extras = {name: table for name, table in set_extras.items() if table is not None}
+        controls = Controls(grid, set_scores, by_condition, present_extras)
+        overview["probe_auc"] = controls.auc_overall["probe_best_layer"].value[0]
         for name, blocks in controls.tables().items():
             control_rows[name].extend(blocks)
         findings.extend(judge(controls, claims))
-    return Analysis(
+    return Summaries(
         curves=tables.build(curves, tables.CURVE_COLUMNS),
         controls={
             name: tables.build(rows, tables.CONTROL_COLUMNS[name]) for name, rows in control_rows.items()
         },
         findings=tables.build(findings, tables.FINDING_COLUMNS),
-        overview=tables.build(overview, tables.OVERVIEW_COLUMNS),
+        overview=tables.build(overviews, tables.OVERVIEW_COLUMNS),
     )
-
-
-def regrouped(examples: pd.DataFrame, effects: pd.DataFrame, condition: str, grouped_by: str) -> pd.DataFrame:
-    """One condition's curves, grouped by the flips under another, for each set that has both."""
-    curves: list[dict[str, Any]] = []
-    for dataset, own in effects[effects["condition"].isin([condition, grouped_by])].groupby(
-        "dataset", sort=False
-    ):
-        if {condition, grouped_by} == set(own["condition"].unique()):
-            grid = Grid(
-                str(dataset),
-                examples[(examples["dataset"] == dataset) & examples["skipped"].isna()],
-                own["layer"],
-            )
-            curves.extend(effect_curves(grid, grid.by_condition(own), condition, [grouped_by]))
-    return tables.build(curves, tables.CURVE_COLUMNS)
 
 
 def _rows_of(table: pd.DataFrame, dataset: str) -> pd.DataFrame | None:

@@ -2,28 +2,34 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from anchorlens.analysis.sweeps import PATCHES
-from anchorlens.api.plotting import plot_curves, plot_runs, plot_sweep
+from anchorlens.analysis.curves import accuracy_chart, chart_of_runs, delta_p_chart
+from anchorlens.analysis.sources import Sources
+from anchorlens.analysis.summary import summarise
+from anchorlens.api.plotting import PlotOptions, plot_runs
+from anchorlens.api.run_state import RunState
+from anchorlens.api.stages import run_stages
 from anchorlens.api.study import Study
 from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.progress import Progress
-from anchorlens.core.results import By, Experiment, Names, Results, Size
+from anchorlens.core.results import By, Experiment, Names, Results, Runs, Size
 from anchorlens.core.settings import MODEL_OPTIONS, Settings, Verdict
 from anchorlens.data import load_sets
 from anchorlens.models.user_hooks import editing_hooks
+from anchorlens.patching.anchored_patching import PatchSweep
 from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.recorded_model import RecordedModel, check_options
-from anchorlens.pipeline.run import run_study, start_job
-from anchorlens.pipeline.runner import Runner, recorded_shard_sizes
-from anchorlens.report import publishing, runs
-from anchorlens.store.cache import Cache
+from anchorlens.pipeline.run import Run
+from anchorlens.pipeline.runner import Runner
+from anchorlens.pipeline.shards import recorded_shard_sizes
+from anchorlens.report.warnings import all_warnings
+from anchorlens.store.cache import open_cache
 from anchorlens.store.contents import damage_notes
 from anchorlens.store.folder import RunFolder
-from anchorlens.visual import curves
 
 Folder = str | os.PathLike[str]
 Studies = Study | Sequence[Study] | Mapping[str, Study]
@@ -81,19 +87,18 @@ def run(
         encoding=encoding,
         need_answers=grader is None,
     )
-    folder, earlier = (None if path is None else RunFolder(path) for path in (out, reuse))
+    folder = None if out is None else RunFolder(out)
     labeller = Labeller(settings, grader, extractor)
-    job = start_job(model, settings, folder, progress, batch_tokens=batch_tokens, **loading)
-    said = [f"{name}: {note}" for name, one in sets.items() for note in one.notes]
-    for note in said:  # now, while stopping costs nothing
+    stages = run_stages(sources=sources)
+    job = Run(model, labeller, stages, folder, progress, batch_tokens=batch_tokens, **loading)
+    early_notes = [f"{name}: {note}" for name, question_set in sets.items() for note in question_set.notes]
+    for note in early_notes:  # now, while stopping costs nothing
         job.progress.say(f"Note: {note}")
-    results, runner = run_study(
-        job, sets, labeller, publishing.publish, folder=folder, reuse=earlier, with_sources=sources
-    )
-    for warning in publishing.warnings(results):
-        if warning not in said:
-            runner.progress.say(f"Note: {warning}")
-    return Study(results, folder, runner)
+    results, runner = job.carry_out(sets, None if reuse is None else RunFolder(reuse))
+    for warning in all_warnings(results):
+        if warning not in early_notes:
+            job.progress.say(f"Note: {warning}")
+    return Study(RunState(results, folder, runner))
 
 
 def load(folder: Folder, *, model: Any = None, progress: bool = True, **options: Any) -> Study:
@@ -106,16 +111,17 @@ def load(folder: Folder, *, model: Any = None, progress: bool = True, **options:
         **options: `batch_tokens`, and any keyword of [`load_model`][anchorlens.load_model].
     """
     check_options("load", options)
-    place, shown = RunFolder(folder), Progress(progress)
-    results = publishing.summarise(place.read())
+    run_folder = RunFolder(folder)
+    reporter = Progress(progress)
+    results = summarise(run_folder.read())
     for note in damage_notes(results):
-        shown.say(f"Note: {note}")
-    settings, about = Settings(**results.record["settings"]), results.record["model"]
-    cache = Cache(None if editing_hooks(about) else place.cache, shown)
-    recorded = RecordedModel(model, settings.mode, shown, about, **options)
-    return Study(
-        results, place, Runner(settings, recorded, cache, shown, recorded_shard_sizes(results.record))
-    )
+        reporter.say(f"Note: {note}")
+    record = results.record
+    settings = Settings(**record["settings"])
+    cache = open_cache(None if editing_hooks(record["model"]) else run_folder, record, reporter)
+    recorded_model = RecordedModel(model, settings.mode, reporter, record["model"], **options)
+    runner = Runner(settings, recorded_model, reporter, cache, recorded_shard_sizes(record))
+    return Study(RunState(results, run_folder, runner))
 
 
 def plot_delta_p(
@@ -130,17 +136,8 @@ def plot_delta_p(
     figsize: Size = None,
 ) -> Figure:
     """ΔP against layer, one panel per study. A dict's keys are the titles. The options are `Study.plot_delta_p`'s."""
-    return plot_curves(
-        curves.delta_p_chart,
-        _panels(studies),
-        by,
-        datasets,
-        ax,
-        figsize,
-        condition=condition,
-        grouped_by=grouped_by,
-        verdict=verdict,
-    )
+    chart = partial(chart_of_runs, delta_p_chart, condition=condition, grouped_by=grouped_by, verdict=verdict)
+    return plot_runs(chart, _runs_of(studies), PlotOptions(by, datasets, ax, figsize))
 
 
 def plot_accuracy(
@@ -154,23 +151,15 @@ def plot_accuracy(
     figsize: Size = None,
 ) -> Figure:
     """Answer accuracy against layer, one panel per study. A dict's keys are the titles."""
-    return plot_curves(
-        curves.accuracy_chart,
-        _panels(studies),
-        by,
-        datasets,
-        ax,
-        figsize,
-        grouped_by=grouped_by,
-        verdict=verdict,
-    )
+    chart = partial(chart_of_runs, accuracy_chart, grouped_by=grouped_by, verdict=verdict)
+    return plot_runs(chart, _runs_of(studies), PlotOptions(by, datasets, ax, figsize))
 
 
 def plot_sources(
     studies: Studies, *, by: By | None = None, datasets: Names = None, ax: Any = None, figsize: Size = None
 ) -> Figure:
     """The sources of the probe's signal against layer, one row of panels per study. See `Study.sources`."""
-    return plot_runs(runs.source_panels, _panels(studies), by, datasets, ax, figsize)
+    return plot_runs(Sources.side_by_side, _runs_of(studies), PlotOptions(by, datasets, ax, figsize))
 
 
 def plot_patch(
@@ -186,28 +175,37 @@ def plot_patch(
     It takes results of `Study.patch`, or studies, which show all their sweeps. A dict's keys are the titles.
     `by="pathway"` gives the Q-anchored and the A-anchored examples a panel each.
     """
-    panels = _titled(experiments, (Study, Experiment), "results of study.patch, or studies")
-    for title, results in panels:
-        if PATCHES.table not in results.extras:
+    runs = _titled(experiments, (Study, Experiment), "results of study.patch, or studies")
+    for title, results in runs:
+        if not PatchSweep.has_run(results):
             raise AnchorlensError(f"{title} holds no patching sweep. Run patch on its study first.")
-    return plot_sweep(PATCHES, panels, by, datasets, ax, figsize)
+    options = PlotOptions(by, datasets, ax, figsize)
+    if options.extra_split(PatchSweep):
+        return plot_runs(partial(PatchSweep.side_by_side, by_pathway=True), runs, options._replace(by=None))
+    return plot_runs(PatchSweep.side_by_side, runs, options)
 
 
-def _panels(studies: Studies) -> list[tuple[str, Results]]:
+def _runs_of(studies: Studies) -> Runs:
     return _titled(studies, (Study,), "studies, from run or load")
 
 
-def _titled(given: Any, kinds: tuple[Any, ...], wanted: str) -> list[tuple[str, Results]]:
-    listed = list(
-        given.values() if isinstance(given, Mapping) else given if isinstance(given, Iterable) else [given]
-    )
-    if not listed or not all(isinstance(one, kinds) and one._results for one in listed):
+def _titled(given: Any, kinds: tuple[Any, ...], wanted: str) -> Runs:
+    """The results of one study or experiment, or of a list or dict of them, each with a title of its own."""
+    if isinstance(given, Mapping):
+        holders = list(given.values())
+    else:
+        holders = list(given) if isinstance(given, Iterable) else [given]
+    all_results = [_results_of(holder) for holder in holders if isinstance(holder, kinds)]
+    with_results = [results for results in all_results if results is not None]
+    if not holders or len(with_results) < len(holders):
         raise AnchorlensError(f"Pass one or more {wanted}.")
-    titles = list(given) if isinstance(given, Mapping) else [runs.title(one._results) for one in listed]
+    titles = list(given) if isinstance(given, Mapping) else [results.model_name for results in with_results]
     if len(set(titles)) < len(titles):  # several runs of one model
-        folders = [getattr(one, "folder", None) for one in listed]
-        titles = [
-            f"{title} ({folder.name if folder else index + 1})"
-            for index, (title, folder) in enumerate(zip(titles, folders, strict=True))
-        ]
-    return [(str(title), one._results) for title, one in zip(titles, listed, strict=True)]
+        for index, holder in enumerate(holders):
+            folder = getattr(holder, "folder", None)
+            titles[index] += f" ({folder.name if folder else index + 1})"
+    return list(zip(map(str, titles), with_results, strict=True))
+
+
+def _results_of(holder: Study | Experiment) -> Results | None:
+    return holder._state.results if isinstance(holder, Study) else holder._results

@@ -11,22 +11,37 @@ from typing import Any
 import ipywidgets as widgets
 
 from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.results import Results
 from anchorlens.data import Question
 from anchorlens.engine.passes import Block
 from anchorlens.patching.prompt import attention_of
-from anchorlens.pipeline.example_set import choose_layer
+from anchorlens.patching.prompt_charts import probe_scores_chart
+from anchorlens.pipeline.probe_warnings import about_probes
+from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.typed import Typed, Typist
-from anchorlens.report.caveats import about_probes
+from anchorlens.stats.layers import choose_layer
 from anchorlens.stats.pathways import says_right
 from anchorlens.text.positions import token_labels
 from anchorlens.visual.canvas import Canvas
 from anchorlens.visual.drawing import draw
 from anchorlens.visual.lettering import show_whitespace
-from anchorlens.visual.single import probe_scores_chart
 
 _WRAPPED = {"flex_flow": "row wrap", "align_items": "center"}
 _LABEL = {"description_width": "7.5em"}
 _STYLE = "<style>.al-pick.mod-active { background: #e69f00 !important; color: black !important; }</style>"
+
+
+def explore(
+    results: Results, runner: Runner, question: str | None, answer: str | None, dataset: str | None
+) -> Any:
+    """The widget, which opens with the given text or with a right answer of the study."""
+    typist = Typist(results, runner, dataset)
+    known = typist.known
+    if question is None:
+        first = known.sort_values("correct", ascending=False, kind="stable").fillna({"context": ""}).iloc[0]
+        return Explorer(typist, first["question"], answer or first["response"].strip(), first["context"]).box
+    contexts = known.loc[known["question"] == question, "context"].dropna()
+    return Explorer(typist, question, answer or "", next(iter(contexts), "")).box
 
 
 class Explorer:

@@ -65,9 +65,9 @@ def label(
         raise AnchorlensError("label needs questions: a file, a DataFrame or a list of dicts.")
     settings, shown = Settings(reader=reader), Progress(progress)
     sets = load_sets(data, columns=columns, encoding=encoding, need_answers=False)
-    reading = AnswerReader(settings, shown)
-    reading.settle(row for asked in sets.values() for row in asked.questions if row.response)
-    judge, spans = Judge(reading, grader), QuestionSpans(settings, extractor)
+    answer_reader = AnswerReader(settings, shown)
+    answer_reader.settle(row for asked in sets.values() for row in asked.questions if row.response)
+    judge, spans = Judge(answer_reader, grader), QuestionSpans(settings, extractor)
     rows = []
     for name, asked in sets.items():
         with shown.bar(f"{name}: labels", len(asked.questions), "row", delay=1) as bar:
@@ -77,7 +77,7 @@ def label(
     # Through objects, or pandas would turn whole numbers with gaps into floats.
     table = pd.DataFrame(rows, columns=list(_COLUMNS), dtype=object).astype(_COLUMNS)
     table = with_own_columns(table, sets, _COLUMNS)
-    warnings = about_reader(reading.choice)
+    warnings = about_reader(answer_reader.choice)
     for name, own in table.groupby("dataset", sort=False):
         warnings += [f"{name}: {note}" for note in sets[name].notes]
         warnings += [
@@ -87,7 +87,7 @@ def label(
         warnings += [*about_disagreements(name, own), *about_grades(name, own)]
     for warning in warnings:
         shown.say(f"Note: {warning}")
-    table.attrs = {"reader": reading.choice, "warnings": warnings}
+    table.attrs = {"reader": answer_reader.choice, "warnings": warnings}
     return table
 
 

@@ -1,93 +1,83 @@
 """What every public plot shares: which sets it shows, how they are split, and where it is drawn."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from anchorlens.analysis import subsets
-from anchorlens.analysis.sweeps import Sweep
+from anchorlens.analysis.summary import summarise
 from anchorlens.core.errors import AnchorlensError
-from anchorlens.core.results import By, Experiment, Names, Results, Size, listed_names
-from anchorlens.report import runs
-from anchorlens.report.publishing import summarise
+from anchorlens.core.results import By, Experiment, Names, Results, Runs, Size, listed_names
+from anchorlens.pipeline.analysis import Analysis
+from anchorlens.pipeline.probe_warnings import probe_notes
 from anchorlens.visual.canvas import users_canvas
 from anchorlens.visual.chart import Chart
-from anchorlens.visual.drawing import draw as draw_chart
-
-Panels = Sequence[tuple[str, Results]]
-Draw = Callable[[Results], Chart]
+from anchorlens.visual.drawing import draw
 
 
-def plot_runs(
-    draw: Callable[[Panels], Chart],
-    panels: Panels,
-    by: By | None = None,
-    datasets: Names = None,
-    ax: Any = None,
-    figsize: Size = None,
-) -> Figure:
-    """`panels` holds a title and the results of each run. Each needs at least one of the chosen sets."""
-    canvas = users_canvas(ax, figsize)  # a mistake shows before any work
-    names = listed_names(datasets)
-    known = [name for _, one in panels for name in one.record["datasets"]]
-    shown, sets = [], list[str]()
-    for heading, results in panels:
-        own = [name for name in names if name in results.record["datasets"] or name not in known]
-        chosen = results.datasets(own or datasets, probed=False)
-        results = results if by is None else subsets.split(results, by)
+class PlotOptions(NamedTuple):
+    """The options of every plot. `Study.plot_delta_p` describes them."""
+
+    by: By | None = None
+    datasets: Names = None
+    ax: Any = None
+    figsize: Size = None
+
+    def extra_split(self, analysis: type[Analysis]) -> str | None:
+        """`by`, if it is no column of the examples but a split that the analysis draws itself."""
+        return self.by if isinstance(self.by, str) and self.by in analysis.extra_splits else None
+
+
+def plot_runs(chart_of: Callable[[Runs], Chart], runs: Runs, options: PlotOptions) -> Figure:
+    """Each run needs at least one of the chosen sets."""
+    canvas = users_canvas(options.ax, options.figsize)  # a mistake shows before any work
+    known = {name for _, results in runs for name in results.record["datasets"]}
+    shown = []
+    sets: list[str] = []
+    for title, results in runs:
+        # Another run's set is no mistake here. One that no run has is, and `datasets` raises for it.
+        elsewhere = known - results.record["datasets"].keys()
+        asked = [name for name in listed_names(options.datasets) if name not in elsewhere]
+        chosen = results.datasets(asked or options.datasets, probed=False)
+        if options.by is not None:
+            results = subsets.split(results, options.by)
         sets += results.record["datasets"]
-        if datasets is not None:
-            results = subsets.only(
-                results, [one for one in results.record["datasets"] if results.origin(one) in chosen]
-            )
-        shown.append((heading, results if by is None else summarise(results)))
-    return draw_chart(draw(shown), replace(canvas, sets=tuple(dict.fromkeys(sets))))
+        if options.datasets is not None:
+            results = subsets.only(results, results.parts_of(chosen))
+        if options.by is not None:
+            results = summarise(results)
+        shown.append((title, results))
+    return draw(chart_of(shown), replace(canvas, sets=tuple(dict.fromkeys(sets))))
 
 
-def plot_run(draw: Draw, results: Results, *options: Any, **keywords: Any) -> Figure:
-    """The same for a figure of one run."""
-    return plot_runs(lambda shown: draw(shown[0][1]), [("", results)], *options, **keywords)
+def plot_run(chart_of: Callable[[Results], Chart], results: Results, options: PlotOptions) -> Figure:
+    return plot_runs(lambda runs: chart_of(runs[0][1]), [("", results)], options)
 
 
-def plot_curves(plot: Callable[..., Chart], panels: Panels, *options: Any, **groups: Any) -> Figure:
-    """ΔP or accuracy. `groups` say which curves are drawn."""
-    return plot_runs(partial(runs.plot_panels, plot, **groups), panels, *options)
-
-
-def plot_sweep(sweep: Sweep, panels: Panels, by: By | None = None, *options: Any, **keywords: Any) -> Figure:
-    """A sweep can also be split by "pathway", which is no column of the examples."""
-    by_pathway = isinstance(by, str) and by == "pathway"
-
-    def draw(shown: Panels) -> Chart:
-        tables = [(heading, one, one.extras[sweep.table]) for heading, one in shown]
-        return runs.sweep_panels(sweep, tables, by_pathway=by_pathway)
-
-    return plot_runs(draw, panels, None if by_pathway else by, *options, **keywords)
-
-
-def plot_prompt(
-    draw: Callable[[], Chart],
-    by: By | None = None,
-    datasets: Names = None,
-    ax: Any = None,
-    figsize: Size = None,
+def plot_analysis(
+    analysis: type[Analysis], results: Results, ran_on: Collection[str], **keywords: Any
 ) -> Figure:
-    if by is not None or datasets is not None:
+    """The figure of one call, which `ran_on` these sets."""
+    options = PlotOptions(**keywords)
+    extra_split = options.extra_split(analysis)
+
+    def chart_of(shown: Results) -> Chart:
+        chart = analysis.split_chart(shown, extra_split) if extra_split else analysis.chart(shown)
+        if analysis.gets_probe_warnings:
+            return chart.with_notes(probe_notes(shown, shown.parts_of(ran_on)))
+        return chart
+
+    return plot_run(chart_of, results, options._replace(by=None) if extra_split else options)
+
+
+def plot_prompt(chart: Chart, options: PlotOptions) -> Figure:
+    if options.by is not None or options.datasets is not None:
         raise AnchorlensError("This figure shows one prompt, so it takes no by or datasets.")
-    return draw_chart(draw(), users_canvas(ax, figsize))
+    return draw(chart, users_canvas(options.ax, options.figsize))
 
 
-def of_prompt(table: pd.DataFrame, draw: Callable[[], Chart]) -> Experiment:
-    return Experiment(table, partial(plot_prompt, draw))
-
-
-def with_probe_warnings(draw: Draw, table: pd.DataFrame) -> Draw:
-    """The figure, with the warnings on the probes of the table's sets."""
-    names = set(table["dataset"])
-    return lambda shown: runs.with_warnings(
-        draw(shown), shown, [one for one in shown.probed() if shown.origin(one) in names]
-    )
+def of_prompt(table: pd.DataFrame, chart_of: Callable[[], Chart]) -> Experiment:
+    return Experiment(table, lambda **options: plot_prompt(chart_of(), PlotOptions(**options)))

@@ -2,9 +2,8 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -15,45 +14,46 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from anchorlens.analysis import causal
-from anchorlens.analysis.heads import HEADS
-from anchorlens.analysis.sources import BY_LAYER, SCORES, source_tables
-from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES, Sweep
-from anchorlens.api import plotting
-from anchorlens.api.plotting import Draw, with_probe_warnings
+from anchorlens.analysis.answer_only import AnswerOnly
+from anchorlens.analysis.control_charts import CONTROL_NAMES, control_chart
+from anchorlens.analysis.curves import accuracy_chart, chart_of_runs, delta_p_chart
+from anchorlens.analysis.idk import Idk
+from anchorlens.analysis.saliency import Saliency
+from anchorlens.analysis.sources import Sources
+from anchorlens.analysis.summary import all_claims
+from anchorlens.analysis.token_patch import TokenPatch
+from anchorlens.api.plotting import PlotOptions, plot_run, plot_runs
+from anchorlens.api.run_state import RunState
+from anchorlens.api.stages import run_stages
 from anchorlens.api.tracing import Trace, trace_example, trace_text
-from anchorlens.core.errors import AnchorlensError, FolderError, check_choice
-from anchorlens.core.progress import Progress
-from anchorlens.core.results import TOKENS, By, Experiment, Names, Results, Size
-from anchorlens.core.settings import Reads, Settings, Site, Source, Span, Verdict, check_integer
+from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.core.results import TOKENS, By, Experiment, Names, Runs, Size
+from anchorlens.core.settings import Reads, Settings, Site, Source, Span, Verdict, check_integer, several
 from anchorlens.data import Question
-from anchorlens.detectors import compare
+from anchorlens.detectors.compare import Detect, transfer_chart
 from anchorlens.detectors.fitted import Detector, fit_detector
 from anchorlens.detectors.registry import METHODS, check_method
-from anchorlens.experiments import RECIPES, intervene
-from anchorlens.experiments.function import Batch
 from anchorlens.hooks.wiring import Hooks
-from anchorlens.patching.causal import NOISE, CausalTrace
+from anchorlens.patching.anchored_patching import PatchSweep
+from anchorlens.patching.causal_trace import CausalTrace
 from anchorlens.patching.circuit import Circuit
-from anchorlens.patching.heads import HeadSearch
-from anchorlens.patching.layers import KnockoutSweep, PatchSweep
-from anchorlens.patching.plan import Plan, Tables, several
-from anchorlens.pipeline import sources
+from anchorlens.patching.heads import Heads
+from anchorlens.patching.intervene import Intervene, activations
+from anchorlens.patching.knockout_sweep import KnockoutSweep
+from anchorlens.patching.user_function import Batch
 from anchorlens.pipeline.corrections import read_corrections
-from anchorlens.pipeline.example_set import ExampleSet, choose_layer
 from anchorlens.pipeline.interventions import Intervention, Spans
 from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.relabel import relabel
-from anchorlens.pipeline.runner import Runner
-from anchorlens.pipeline.typed import Typist
 from anchorlens.probes import Probes
-from anchorlens.report import paper, publishing, runs
+from anchorlens.report import paper
+from anchorlens.report.notebook import study_summary
+from anchorlens.report.publishing import REPORT, report_file
 from anchorlens.report.verdict import in_words
+from anchorlens.report.warnings import all_warnings
+from anchorlens.stats.layers import choose_layer
 from anchorlens.store.files import write_file
 from anchorlens.store.folder import RunFolder
-from anchorlens.visual import curves, experiments
-from anchorlens.visual.chart import Chart
-from anchorlens.visual.detectors import detectors_chart
 
 
 class Probe(NamedTuple):
@@ -71,38 +71,38 @@ class Study:
     again replaces its earlier rows, and one that was stopped carries on from the cache.
     """
 
-    def __init__(self, results: Results, folder: RunFolder | None, runner: Runner) -> None:
-        self._results, self._folder, self._runner = results, folder, runner
+    def __init__(self, state: RunState) -> None:
+        self._state = state
 
     @property
     def examples(self) -> pd.DataFrame:
         """One row per input row: the response, its label, its spans, or why it was skipped."""
-        return self._results.examples.copy()
+        return self._state.results.examples.copy()
 
     @property
     def effects(self) -> pd.DataFrame:
         """One row per example, layer and condition: the probe before and after, ΔP and the pathway."""
-        return self._results.effects.copy()
+        return self._state.results.effects.copy()
 
     @property
     def curves(self) -> pd.DataFrame:
         """Mean ΔP, flip rate and accuracy by layer and pathway, with 95% intervals."""
-        return self._results.curves.copy()
+        return self._state.results.curves.copy()
 
     @property
     def overview(self) -> pd.DataFrame:
         """One row per data set: counts, accuracy, probe AUC and flip rates."""
-        return self._results.overview.copy()
+        return self._state.results.overview.copy()
 
     @property
     def findings(self) -> pd.DataFrame:
         """Each of the paper's claims, with its status, effect and interval."""
-        return self._results.findings.copy()
+        return self._state.results.findings.copy()
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
         """The other tables by name: the controls, the probes' scores, and what experiments have added."""
-        results = self._results
+        results = self._state.results
         return {
             name: table.copy()
             for name, table in (results.controls | {"scores": results.scores} | results.extras).items()
@@ -112,34 +112,34 @@ class Study:
     @property
     def settings(self) -> Settings:
         """The settings of the run."""
-        return self._runner.settings
+        return self._state.runner.settings
 
     @property
     def record(self) -> dict[str, Any]:
         """The contents of run.json."""
-        return dict(copy.deepcopy(self._results.record))
+        return dict(copy.deepcopy(self._state.results.record))
 
     @property
     def warnings(self) -> list[str]:
         """What to know before trusting the numbers, such as why a set has no probe."""
-        return publishing.warnings(self._results)
+        return all_warnings(self._state.results)
 
     @property
     def folder(self) -> Path | None:
         """The run folder, if there is one."""
-        return self._folder.path if self._folder else None
+        return self._state.folder.path if self._state.folder else None
 
     def summary(self) -> str:
         """What the run found, and whether "two pathways" holds on it: three or four sentences, by fixed rules."""
-        return in_words(self._results)
+        return in_words(self._state.results)
 
     def methods(self) -> str:
         """A paragraph for a paper's methods, from the run's own record. It marks which choices are ours."""
-        return paper.methods(self._results)
+        return paper.methods(self._state.results)
 
     def to_latex(self) -> str:
         """The main numbers of each data set, as a LaTeX table that needs no package."""
-        return paper.latex_table(self._results)
+        return paper.latex_table(self._state.results)
 
     def sources(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """How much of the probe's signal comes from the answer alone, the question alone, and their match.
@@ -156,19 +156,7 @@ class Study:
                 `low` and `high`. It can lie outside 0 to 1, and is NaN where the probe has no clear signal.
                 Beside it are `knockout_share` (what knockout removes), `gap` (the signal, in logits) and `n`.
         """
-
-        def samples(runner: Runner) -> list[ExampleSet]:
-            return [self._examples(runner, name).sample(limit) for name in self._results.datasets(datasets)]
-
-        if any(sources.stored_rows(self._results, one) is None for one in samples(self._runner)):
-            with self._editing() as runner:
-                self._commit(sources.complete(self._results, samples(runner)), runner)
-        results = self._results
-        scores = pd.concat([sources.stored_rows(results, one) for one in samples(self._runner)])
-        tables = {SCORES: scores} | source_tables(results.examples, scores)
-        return self._experiment(
-            tables[BY_LAYER], lambda shown: runs.source_panels([(runs.title(shown), shown)]), tables
-        )
+        return self._state.add(Sources(), datasets=datasets, limit=limit)
 
     def plot_delta_p(
         self,
@@ -194,18 +182,10 @@ class Study:
             figsize: `(width, height)` in inches, or a width alone. With this or `ax`, a warning that would stand
                 under the figure is a Python warning instead.
         """
-        panels = [(runs.title(self._results), self._results)]
-        return plotting.plot_curves(
-            curves.delta_p_chart,
-            panels,
-            by,
-            datasets,
-            ax,
-            figsize,
-            condition=condition,
-            grouped_by=grouped_by,
-            verdict=verdict,
+        chart = partial(
+            chart_of_runs, delta_p_chart, condition=condition, grouped_by=grouped_by, verdict=verdict
         )
+        return plot_runs(chart, self._as_runs(), PlotOptions(by, datasets, ax, figsize))
 
     def plot_accuracy(
         self,
@@ -218,10 +198,8 @@ class Study:
         figsize: Size = None,
     ) -> Figure:
         """The accuracy of each pathway's original answers against layer. The options are those of `plot_delta_p`."""
-        panels = [(runs.title(self._results), self._results)]
-        return plotting.plot_curves(
-            curves.accuracy_chart, panels, by, datasets, ax, figsize, grouped_by=grouped_by, verdict=verdict
-        )
+        chart = partial(chart_of_runs, accuracy_chart, grouped_by=grouped_by, verdict=verdict)
+        return plot_runs(chart, self._as_runs(), PlotOptions(by, datasets, ax, figsize))
 
     def plot_control(
         self, name: str, *, by: By | None = None, datasets: Names = None, ax: Any = None, figsize: Size = None
@@ -230,23 +208,23 @@ class Study:
 
         After `detect` there is also "transfer", which cannot be split. The options are those of `plot_delta_p`.
         """
-        results = self._results
-        check_choice(
-            "name",
-            name,
-            ["flip_rates", "by_verdict", *results.controls, *results.extras.keys() & {"transfer"}],
-        )
-        if name == "transfer" and by is not None:
+        results = self._state.results
+        options = PlotOptions(by, datasets, ax, figsize)
+        check_choice("name", name, [*CONTROL_NAMES, *results.extras.keys() & {"transfer"}])
+        if name != "transfer":
+            return plot_run(partial(control_chart, name), results, options)
+        if by is not None:
             raise AnchorlensError("Transfer is measured between whole sets, so it takes no by.")
-        return plotting.plot_run(partial(runs.control_panels, name), results, by, datasets, ax, figsize)
+        return plot_run(lambda shown: transfer_chart(shown.extras["transfer"]), results, options)
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the report as one HTML file, by default into the run folder, and return its path."""
         if path is None:
             if self.folder is None:
                 raise AnchorlensError("This study has no folder: give the report a path.")
-            path = self.folder / "report.html"
-        write_file(Path(path), publishing.report_page(self._results))
+            self._state.check_folder()
+            path = self.folder / REPORT
+        write_file(Path(path), report_file(self._state.results))
         return Path(path)
 
     def probe(self, layer: int, *, dataset: str | None = None, fold: int | None = None) -> Probe:
@@ -258,7 +236,7 @@ class Study:
             fold: The probe that never saw this fold, and gave its examples' `p_clean`. By default the mean of all
                 folds' probes, which suits new text but has seen every example of the study.
         """
-        probes = Probes.stored(self._results.probes, self._one_set(dataset, probed=True))
+        probes = Probes.stored(self._state.results.probes, self._one_set(dataset, probed=True))
         weight, bias = (part[:, self._layer("layer", layer)] for part in probes)
         if fold is None:
             return Probe(weight.mean(0), float(bias.mean()))
@@ -277,8 +255,8 @@ class Study:
             dataset: Needed if the study has several sets.
             condition: "clean", or any condition of `effects`.
         """
-        examples = self._examples(self._runner.fresh(), self._one_set(dataset, probed=False))
-        return intervene.activations(self._results, examples, condition, self._layer("layer", layer))
+        examples = self._state.examples(self._state.reading_runner(), self._one_set(dataset, probed=False))
+        return activations(self._state.results, examples, condition, self._layer("layer", layer))
 
     def trace(
         self,
@@ -309,22 +287,23 @@ class Study:
             context: A passage to show. A question of the study gets that of its first row, unless this is "".
             choices: The options to show. By default those of that row.
         """
+        if isinstance(choices, str):
+            raise AnchorlensError("choices must be a list of texts.")
         text: dict[str, Any] = {
             "response": answer,
             "subject": subject,
             "property": property,
             "context": context,
+            "choices": None if choices is None else tuple(map(str, choices)),
         }
-        if isinstance(choices, str):
-            raise AnchorlensError("choices must be a list of texts.")
-        text["choices"] = None if choices is None else tuple(map(str, choices))
+        state = self._state
         if id is None and question is not None:
             return trace_text(
-                self._results, self._runner, Question(id="", question=question, **text), dataset
+                state.results, state.runner, Question(id="", question=question, **text), dataset
             )
-        if id is None or question is not None or any(one is not None for one in text.values()):
+        if id is None or question is not None or any(part is not None for part in text.values()):
             raise AnchorlensError("Give either the id of an example, or your own question= and answer=.")
-        return trace_example(self._results, self._runner, str(id), dataset)
+        return trace_example(state.results, state.runner, str(id), dataset)
 
     def explore(
         self, *, question: str | None = None, answer: str | None = None, dataset: str | None = None
@@ -336,25 +315,9 @@ class Study:
             answer: Its answer. By default the model's own.
             dataset: The set whose probes are used, as for `trace`.
         """
-        from anchorlens.api.explorer import Explorer
+        from anchorlens.api.explorer import explore  # ipywidgets is slow to import
 
-        typist, context = Typist(self._results, self._runner, dataset), ""
-        if question is None:
-            first = (
-                typist.known.sort_values("correct", ascending=False, kind="stable")
-                .fillna({"context": ""})
-                .iloc[0]
-            )
-            question, answer, context = (
-                first["question"],
-                answer or first["response"].strip(),
-                first["context"],
-            )
-        else:
-            context = next(
-                iter(typist.known.loc[typist.known["question"] == question, "context"].dropna()), ""
-            )
-        return Explorer(typist, question, answer or "", context).box
+        return explore(self._state.results, self._state.runner, question, answer, dataset)
 
     def relabel(
         self,
@@ -381,16 +344,14 @@ class Study:
             grader: The run's `grader`, if it had one and a row must be graded again.
             extractor: The run's `extractor`, if it had one and a subject must be found again.
         """
-        corrections, runner = (
-            read_corrections(edited_rows, self._results.examples, encoding),
-            self._runner.fresh(),
-        )
-        runner.progress.say(
-            f"The corrections change {len(corrections):,} of {len(self._results.examples):,} rows."
-        )
-        folder, labeller = None if out is None else RunFolder(out), Labeller(self.settings, grader, extractor)
-        results, runner = relabel(self._results, corrections, runner, labeller, publishing.publish, folder)
-        return Study(results, folder, runner)
+        old = self._state.results
+        corrections = read_corrections(edited_rows, old.examples, encoding)
+        runner = self._state.reading_runner()
+        runner.progress.say(f"The corrections change {len(corrections):,} of {len(old.examples):,} rows.")
+        folder = None if out is None else RunFolder(out)
+        labeller = Labeller(self.settings, grader, extractor)
+        results, runner = relabel(old, corrections, runner, labeller, run_stages(), folder)
+        return Study(RunState(results, folder, runner))
 
     def intervene(
         self,
@@ -413,20 +374,8 @@ class Study:
             datasets: The sets to run it on.
             limit: The most examples per set.
         """
-        value = intervene.as_intervention(intervention)
-        name = intervene.check_name(value.label if name is None else name, self.settings)
-        limit = None if limit is None else check_integer("limit", limit, 1)
-        with self._editing() as runner:
-            sets = [self._examples(runner, one).sample(limit) for one in self._results.datasets(datasets)]
-            try:
-                results, table = intervene.run(self._results, sets, name, value, limit)
-                self._commit(results.without_summaries(), runner)
-            finally:
-                intervene.forget_functions(
-                    self._folder.read_record() if self._folder else self._results.record, runner.cache
-                )
-        return self._effects(
-            table, lambda shown: experiments.intervention_chart(shown.curves, name, value.label)
+        return self._state.add(
+            Intervene.of(intervention, name, self.settings), datasets=datasets, limit=limit
         )
 
     def patch(
@@ -455,13 +404,12 @@ class Study:
             datasets: The sets to patch.
             limit: The most examples per set.
         """
-        plan = partial(
-            PatchSweep, source=source, readout=readout, read_layer=self._layer("read_layer", read_layer)
-        )
-        plans = [
-            plan(span=one, site=place) for one, place in product(several("span", span), several("site", site))
+        layer = self._layer("read_layer", read_layer)
+        sweeps = [
+            PatchSweep(span=each_span, site=each_site, source=source, readout=readout, read_layer=layer)
+            for each_span, each_site in product(several("span", span), several("site", site))
         ]
-        return self._sweep(PATCHES, self._carry_out(plans, datasets, limit))
+        return self._state.add(*sweeps, datasets=datasets, limit=limit)
 
     def knockout(
         self,
@@ -489,12 +437,12 @@ class Study:
             datasets: The sets to run it on.
             limit: The most examples per set.
         """
-        plan = partial(
-            KnockoutSweep, window=window, readout=readout, read_layer=self._layer("read_layer", read_layer)
-        )
-        pairs = product(several("span", span), several("queries", queries))
-        plans = [plan(span=one, queries=looking) for one, looking in pairs]
-        return self._sweep(KNOCKOUTS, self._carry_out(plans, datasets, limit))
+        layer = self._layer("read_layer", read_layer)
+        sweeps = [
+            KnockoutSweep(span=hidden, queries=looking, window=window, readout=readout, read_layer=layer)
+            for hidden, looking in product(several("span", span), several("queries", queries))
+        ]
+        return self._state.add(*sweeps, datasets=datasets, limit=limit)
 
     def heads(
         self,
@@ -525,27 +473,10 @@ class Study:
             limit: The most examples per set.
         """
         layer = self._layer("read_layer", read_layer)
-        plan = HeadSearch(span=span, queries=queries, readout=readout, read_layer=layer, top=top, exact=exact)
-        tables = self._carry_out([plan], datasets, limit)
-        results = replace(self._results, extras=tables)
-
-        def draw(shown: Results) -> Chart:
-            return runs.head_panels(shown, shown.extras if HEADS in shown.extras else search_again(shown))
-
-        def search_again(groups: Results) -> Tables:
-            """A head's effect is kept only as a mean, so each group of a split figure needs a search of its own."""
-            parts = groups.examples.assign(
-                part=groups.examples["dataset"], dataset=groups.examples["dataset"].map(groups.origin)
-            )
-            with self._editing() as runner:
-                sets = [
-                    self._examples(runner, name).sample(limit) for name in tables[HEADS]["dataset"].unique()
-                ]
-                return _stacked([plan.run(part) for one in sets for part in one.parts(parts)])
-
-        circuit = Circuit(tables, partial(plotting.plot_run, draw, results), results, self._runner.model)
+        search = Heads(span=span, queries=queries, readout=readout, read_layer=layer, top=top, exact=exact)
+        circuit = Circuit(self._state.add(search, datasets=datasets, limit=limit), self._state.runner.model)
         for warning in circuit.warnings:
-            self._runner.progress.say(f"Note: {warning}")
+            self._state.runner.progress.say(f"Note: {warning}")
         return circuit
 
     def causal_trace(
@@ -553,7 +484,7 @@ class Study:
         *,
         site: Site | Sequence[Site] = "resid_post",
         window: int | None = None,
-        noise: float = NOISE,
+        noise: float = 3.0,
         draws: int = 3,
         readout: Reads = "answer",
         read_layer: int | None = None,
@@ -582,36 +513,37 @@ class Study:
                 `corrupted` are the mean probabilities of all examples, in percent.
         """
         layer = self._layer("read_layer", read_layer)
-        plan = partial(
-            CausalTrace, window=window, noise=noise, draws=draws, readout=readout, read_layer=layer
-        )
-        tables = self._carry_out([plan(site=one) for one in several("site", site)], datasets, limit)
-        table = causal.causal_means(tables[causal.SCORES])
-        return self._experiment(
-            table,
-            lambda shown: runs.causal_panels(shown, shown.extras[causal.MEANS]),
-            tables | {causal.MEANS: table},
-        )
+        traces = [
+            CausalTrace(
+                site=each_site, window=window, noise=noise, draws=draws, readout=readout, read_layer=layer
+            )
+            for each_site in several("site", site)
+        ]
+        return self._state.add(*traces, datasets=datasets, limit=limit)
 
     def token_patch(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Give right answers the subject, the property, both, or random tokens of a wrong answer's question."""
-        return self._effects(*self._follow("token_patch", datasets, limit))
+        return self._state.add(TokenPatch(), datasets=datasets, limit=limit)
 
     def answer_only(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Drop the question, keep the template and the answer, and read the probes again."""
-        return self._effects(*self._follow("answer_only", datasets, limit))
+        return self._state.add(AnswerOnly(), datasets=datasets, limit=limit)
 
     def saliency(
         self, *, layer: int | None = None, datasets: Names = None, limit: int | None = None
     ) -> Experiment:
-        """How much the probe at `layer` (by default two thirds up) depends on attention from answer to question."""
-        table, draw = self._follow("saliency", datasets, limit, layer=self._layer("layer", layer))
-        return self._experiment(table, with_probe_warnings(draw, table), {"saliency": table})
+        """Measure how much the probe depends on attention from the answer to the question.
+
+        Args:
+            layer: The probe's layer. By default two thirds of the way up.
+            datasets: The sets to measure.
+            limit: The most examples per set.
+        """
+        return self._state.add(Saliency(layer=self._layer("layer", layer)), datasets=datasets, limit=limit)
 
     def idk(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Ask again with a prompt that allows "I don't know", and compare its rate between the pathways."""
-        table, draw = self._follow("idk", datasets, limit)
-        return self._experiment(table, with_probe_warnings(draw, table))
+        return self._state.add(Idk(), datasets=datasets, limit=limit)
 
     def detect(self, detectors: Names = None, *, datasets: Names = None) -> Experiment:
         """Fit hallucination detectors, and compare each with the plain probe on held-out folds.
@@ -623,112 +555,41 @@ class Study:
             detectors: One name or several. By default all, of which "p_true" and "reweighting" run the model.
             datasets: The sets to compare them on.
         """
-        names = compare.choose(detectors, self.settings, self._runner.progress)
-        with self._editing() as runner:
-            chosen, new = self._results.datasets(datasets), replace(self._results, extras={})
-            sets = {name: self._examples(runner, name) for name in self._results.datasets()}
-            pooled = compare.pool(self._examples(runner, *(name for name in sets if name in chosen)))
-            for name in chosen:
-                others = [sets[one] for one in sets if one != name]
-                for tables in compare.compare(sets[name], names, others, pooled):
-                    new = compare.added(new, tables)
-                    self._commit(compare.added(self._results, tables), runner, draw=False)
-            self._commit(self._results, runner)
-        return self._experiment(
-            new.extras["detectors"], lambda shown: detectors_chart(shown.extras["detectors"]), new.extras
+        return self._state.add(
+            Detect.of(detectors, self.settings, self._state.runner.progress), datasets=datasets
         )
 
     def detector(self, name: str = "combined", *, datasets: Names = None) -> Detector:
         """Train one detector on all usable examples of the chosen sets, to score new answers."""
         check_method(name, self.settings)
+        state = self._state
         # Its passes are kept in the folder's cache, which has one writer.
-        with self._editing() if METHODS[name].runs_model else nullcontext(self._runner.fresh()) as runner:
-            return fit_detector(
-                name, self._examples(runner, *self._results.datasets(datasets)), self._results.record
-            )
+        with state.editing() if METHODS[name].runs_model else nullcontext(state.reading_runner()) as runner:
+            examples = state.examples(runner, *state.results.datasets(datasets))
+            return fit_detector(name, examples, state.results.record)
+
+    def __copy__(self) -> "Study":
+        """What is added to the copy is not added to this study."""
+        return Study(copy.copy(self._state))
 
     def __repr__(self) -> str:
-        record = self._results.record
+        record = self._state.results.record
         sizes = ", ".join(f"{name} ({entry['rows']:,})" for name, entry in record["datasets"].items())
         return f"<Study of {record['model']['name']} on {sizes}>"
 
     def _repr_html_(self) -> str:
-        return publishing.notebook_summary(self._results)
+        return study_summary(self._state.results, warnings=self.warnings, claims=all_claims())
 
     def _layer(self, name: str, value: int | None) -> int:
-        return choose_layer(name, value, self._results.record["model"]["n_layers"])
+        return choose_layer(name, value, self._state.results.record["model"]["n_layers"])
 
     def _one_set(self, dataset: str | None, *, probed: bool) -> str:
-        first, *others = self._results.datasets(dataset, probed=probed)
+        first, *others = self._state.results.datasets(dataset, probed=probed)
         if others:
             raise AnchorlensError(
                 f"The study has several data sets: set dataset to one of {', '.join([first, *others])}."
             )
         return first
 
-    def _examples(self, runner: Runner, *names: str) -> ExampleSet:
-        return ExampleSet.from_results(self._results, names, runner)
-
-    def _carry_out(self, plans: Sequence[Plan], datasets: Names, limit: int | None) -> Tables:
-        """Run each plan on each set, and save it as soon as it is done. Returns the new rows."""
-        plans, done = list(dict.fromkeys(plans)), list[Tables]()
-        with self._editing() as runner:
-            names = self._results.datasets(datasets, probed=plans[0].readout == "probe")
-            sets = [self._examples(runner, name).sample(limit) for name in names]
-            for plan in plans:
-                plan.check(sets)
-            for plan, examples in product(plans, sets):
-                done.append(plan.run(examples))
-                self._commit(publishing.with_tables(self._results, done[-1], plan.keys), runner, draw=False)
-            self._commit(self._results, runner)
-        return _stacked(done)
-
-    def _sweep(self, sweep: Sweep, tables: Tables) -> Experiment:
-        results = replace(self._results, extras=tables)
-        draw = partial(plotting.plot_sweep, sweep, [(runs.title(results), results)])
-        table = tables[sweep.table]
-        return Experiment(table, draw, curves=sweep.paired_curves(table), results=results)
-
-    def _follow(
-        self, name: str, datasets: Names, limit: int | None, **options: int
-    ) -> tuple[pd.DataFrame, Draw]:
-        """Run one of the paper's experiments and keep its rows. Returns them, and a way to draw them."""
-        recipe = RECIPES[name]
-        with self._editing() as runner:
-            sets = [self._examples(runner, one).sample(limit) for one in self._results.datasets(datasets)]
-            table = pd.concat([recipe.run(examples, **options) for examples in sets], ignore_index=True)
-            self._commit(
-                self._results.with_rows(recipe.table, table, recipe.keys).without_summaries(), runner
-            )
-        return table, recipe.chart
-
-    def _effects(self, table: pd.DataFrame, draw: Draw) -> Experiment:
-        own_curves = self.curves.merge(table[["dataset", "condition"]].drop_duplicates())
-        return self._experiment(table, with_probe_warnings(draw, table), curves=own_curves)
-
-    def _experiment(
-        self, table: pd.DataFrame, draw: Draw, own: Tables | None = None, curves: pd.DataFrame | None = None
-    ) -> Experiment:
-        """`own` are the tables to draw from, if the study's may hold the rows of other calls too."""
-        results = self._results if own is None else replace(self._results, extras=own)
-        return Experiment(table, partial(plotting.plot_run, draw, results), curves=curves)
-
-    @contextmanager
-    def _editing(self) -> Iterator[Runner]:
-        """Hold the folder, and start from what is in it now, so that nobody's additions are lost."""
-        with self._folder.locked() if self._folder else nullcontext():
-            if self._folder:
-                found, own = self._folder.read(), self._results.record
-                if (found.record["settings"], found.record["model"]) != (own["settings"], own["model"]):
-                    raise FolderError(f"{self._folder.path} now holds another run.")
-                self._results = publishing.summarise(found)
-            yield self._runner.fresh()
-
-    def _commit(self, results: Results, runner: Runner, *, draw: bool = True) -> None:
-        self._results = publishing.publish(
-            runner.with_routes(results), self._folder, Progress(False), draw=draw
-        )
-
-
-def _stacked(parts: Sequence[Tables]) -> Tables:
-    return {name: pd.concat([one[name] for one in parts], ignore_index=True) for name in parts[0]}
+    def _as_runs(self) -> Runs:
+        return [(self._state.results.model_name, self._state.results)]

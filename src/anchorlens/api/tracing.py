@@ -11,32 +11,31 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from anchorlens.api.plotting import of_prompt, plot_prompt
+from anchorlens.api.plotting import PlotOptions, of_prompt, plot_prompt
 from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.example import Example, from_table
 from anchorlens.core.progress import Progress
 from anchorlens.core.results import Experiment, Names, Results, Size
-from anchorlens.core.settings import HOOK_SITES, MODES, HookSite, Mode, Settings, Span, check_integer
+from anchorlens.core.settings import HOOK_SITES, MODES, HookSite, Mode, Settings, Span, check_integer, several
 from anchorlens.data import Question
 from anchorlens.engine.decoding import StopRule
 from anchorlens.engine.passes import Block, Pass
 from anchorlens.engine.readouts import Attention
+from anchorlens.patching import prompt_charts
 from anchorlens.patching.measure import Measure
 from anchorlens.patching.patch_map import PatchMap, choose_reading
-from anchorlens.patching.plan import several
 from anchorlens.patching.prompt import attention_of, head_effects, knockout_windows
-from anchorlens.pipeline.example_set import choose_layer
+from anchorlens.pipeline.probe_warnings import about_probes
 from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.typed import SCORE_COLUMNS, Typist
 from anchorlens.probes import Probes
-from anchorlens.report.caveats import about_probes
+from anchorlens.stats.layers import choose_layer
 from anchorlens.text.answers import find_answer
 from anchorlens.text.keywords import find_keywords
 from anchorlens.text.phrases import copies
 from anchorlens.text.positions import decode, find_phrase, to_text, token_labels
 from anchorlens.text.prompts import Prompter, choose_prompt_format, continue_prompt
-from anchorlens.visual import single
 from anchorlens.visual.html import Html
 from anchorlens.visual.tokens import token_view
 
@@ -222,7 +221,7 @@ class Trace:
     def knockout(self, *, window: int = 5) -> Experiment:
         """The answer's probability with the question knocked out in `window` layers round each layer."""
         table = knockout_windows(self._model.engine(), self._example, check_integer("window", window, 1))
-        return of_prompt(table, lambda: single.knockout_windows_chart(table))
+        return of_prompt(table, lambda: prompt_charts.knockout_windows_chart(table))
 
     def patch(
         self,
@@ -271,7 +270,9 @@ class Trace:
         title = f"{site} from “{donor}”" if donor else f"{site} set to zero"
         if restore:
             title = f"{site} restored " + (f"in “{donor}”" if donor else "after noise on the subject")
-        return of_prompt(table, lambda: single.patch_map_chart(table, title=title, reading=reading.name))
+        return of_prompt(
+            table, lambda: prompt_charts.patch_map_chart(table, title=title, reading=reading.name)
+        )
 
     def attention(self, layer: int | None = None, *, head: int | Sequence[int] | None = None) -> Html:
         """One layer's attention, clean beside knocked out. `.save(path)` writes it as a page that works offline.
@@ -314,7 +315,7 @@ class Trace:
             table, notes = head_effects(engine, self._example, measure, Progress(progress)), self._warnings
             return of_prompt(
                 table,
-                lambda: single.head_effects_chart(table, read_layer).with_notes(
+                lambda: prompt_charts.head_effects_chart(table, read_layer).with_notes(
                     notes * (read_layer is not None)
                 ),
             )
@@ -328,7 +329,7 @@ class Trace:
             .rename("attention")
             .reset_index()
         )
-        return of_prompt(table, lambda: single.head_map_chart(flow))
+        return of_prompt(table, lambda: prompt_charts.head_map_chart(flow))
 
     def plot_scores(self, *, datasets: Names = None, ax: Any = None, figsize: Size = None) -> Figure:
         """The probe's P(right) by layer, clean and knocked out. Only a trace from `Study.trace` has a probe."""
@@ -338,11 +339,8 @@ class Trace:
             raise AnchorlensError(
                 f"These scores are from the probes of {self._example.dataset}. Give study.trace the dataset."
             )
-        return plot_prompt(
-            lambda: single.probe_scores_chart(scores, self._about).with_notes(self._warnings),
-            ax=ax,
-            figsize=figsize,
-        )
+        chart = prompt_charts.probe_scores_chart(scores, self._about).with_notes(self._warnings)
+        return plot_prompt(chart, PlotOptions(ax=ax, figsize=figsize))
 
     def _prompt_positions(self, given: Any) -> list[int]:
         length = self._example.prompt_length

@@ -2,10 +2,11 @@
 
 import io
 import sys
+from collections.abc import Callable
 
 from typer import Typer
 
-from anchorlens.cli import addons, circuits, commands
+from anchorlens.cli import addons, circuits, commands, generated
 from anchorlens.core.errors import IN_SHELL, AnchorlensError, worded
 
 app = Typer(
@@ -15,7 +16,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
+_WRITTEN: tuple[Callable[..., None], ...] = (
     commands.run,
     commands.calibrate,
     commands.inspect,
@@ -25,13 +26,12 @@ for command in (
     commands.report,
     addons.sources,
     addons.intervene,
-    circuits.patch,
     circuits.knockout,
     circuits.heads,
-    circuits.causal_trace,
-    addons.experiment,
     addons.detect,
-):
+    addons.experiment,
+)
+for command in (*_WRITTEN, *generated.analysis_commands(but=[written.__name__ for written in _WRITTEN])):
     app.command()(command)
 
 

@@ -11,6 +11,7 @@ from anchorlens.cli import options as flags
 from anchorlens.cli import printing
 from anchorlens.cli.on_a_run import on_a_run, save_plot
 from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.stats.layers import later_half
 
 _EXPERIMENTS = ("token-patch", "answer-only", "saliency", "idk")
 
@@ -80,7 +81,7 @@ def intervene(
             f"--{kind.__name__.lower()} takes --{', --'.join(known)}, and not --{wrong[0]}."
         )
     result = study.intervene(kind(kinds[kind], **given), name=name, datasets=dataset, limit=limit)
-    later = result.table[result.table["layer"] >= study.record["model"]["n_layers"] // 2]
+    later = result.table[result.table["layer"] >= later_half(study.record["model"]["n_layers"]).start]
     means = {"n": ("id", "nunique"), "flips": ("flipped", "mean"), "delta_p": ("delta_p", "mean")}
     printing.print_table(
         later.groupby("dataset", sort=False).agg(**means).reset_index(), printing.INTERVENTION
@@ -103,7 +104,7 @@ def experiment(
     ] = None,
 ) -> None:
     """Add the paper's other experiments to a run."""
-    from anchorlens.experiments import RECIPES
+    from anchorlens.pipeline.analysis import registered_as
 
     for name in names:
         check_choice("NAME", name, _EXPERIMENTS)
@@ -111,8 +112,9 @@ def experiment(
     for method in methods:
         extra = {"layer": layer} if method == "saliency" else {}
         save_plot(getattr(study, method)(datasets=dataset, limit=limit, **extra), folder / f"{method}.png")
-    claims = [claim.name for method in methods for claim in RECIPES[method].claims]
-    printing.print_table(study.findings[study.findings["claim"].isin(claims)], printing.FINDINGS)
+    printing.print_claims(
+        study.findings, [claim for method in methods for claim in registered_as(method).claims]
+    )
     printing.print_files(folder, "report.html")
 
 

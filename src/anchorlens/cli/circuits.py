@@ -1,4 +1,4 @@
-"""The commands that look at layers, heads and tokens."""
+"""The commands that hide a span, in which + joins several spans."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,33 +12,8 @@ from anchorlens.cli.on_a_run import check_by, on_a_run, save_plot
 Spans = Annotated[
     list[str] | None, Option(help=f"{flags.SPANS}. By default question. Repeat to compare several.")
 ]
-Sites = Annotated[
-    list[str] | None, Option(help="resid_post (the default), attn_out or mlp_out. Repeat for several.")
-]
 Readout = Annotated[str, Option(help="probe, or answer for the probability of the model's answer.")]
 ReadLayer = Annotated[int | None, Option(help="The probe's layer. By default two thirds up.")]
-
-
-@on_a_run
-def patch(
-    study: Any,
-    folder: Path,
-    span: Spans = None,
-    site: Sites = None,
-    source: Annotated[str, Option(help="donor, mean or zero.")] = "donor",
-    readout: Readout = "probe",
-    read_layer: ReadLayer = None,
-    dataset: flags.Datasets = None,
-    limit: flags.Limit = None,
-    output: flags.Picture = None,
-    by: flags.By = None,
-) -> None:
-    """Add an activation patching sweep to a run."""
-    check_by(study, by)
-    sweeps = {"span": span or "question", "site": site or "resid_post", "source": source, "readout": readout}
-    result = study.patch(**sweeps, read_layer=read_layer, datasets=dataset, limit=limit)
-    printing.print_files(folder, "patches.parquet", "report.html")
-    save_plot(result, folder / "patch.png", output, by=by)
 
 
 @on_a_run
@@ -58,7 +33,7 @@ def knockout(
     by: flags.By = None,
 ) -> None:
     """Add a knockout in each layer, or window of layers, to a run. Join spans with + to block them as one."""
-    check_by(study, by)
+    check_by(study, by, ["pathway"])
     sweeps = {
         "span": list(map(_joined, span or ["question"])),
         "queries": list(map(_joined, queries or ["all"])),
@@ -100,32 +75,6 @@ def heads(
     )
     printing.print_files(folder, "tables/heads.parquet", "report.html")
     save_plot(circuit, folder / "heads.png", output)
-
-
-@on_a_run
-def causal_trace(
-    study: Any,
-    folder: Path,
-    site: Sites = None,
-    window: Annotated[
-        int | None,
-        Option(help="Layers restored at once. By default 1 for resid_post, and else a fifth of them."),
-    ] = None,
-    noise: Annotated[float, Option(help="In standard deviations of the embeddings.")] = 3.0,
-    draws: Annotated[int, Option(help="Draws of noise for each example.")] = 3,
-    readout: Readout = "answer",
-    read_layer: ReadLayer = None,
-    dataset: flags.Datasets = None,
-    limit: flags.Limit = None,
-    output: flags.Picture = None,
-) -> None:
-    """Add noise to the subject, and find the layers and tokens that bring the answer back."""
-    tracing = {"site": site or "resid_post", "window": window, "noise": noise, "draws": draws}
-    result = study.causal_trace(
-        **tracing, readout=readout, read_layer=read_layer, datasets=dataset, limit=limit
-    )
-    printing.print_files(folder, "tables/causal_trace.parquet", "report.html")
-    save_plot(result, folder / "causal_trace.png", output)
 
 
 def _joined(spans: str) -> list[str] | None:

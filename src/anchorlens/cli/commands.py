@@ -96,7 +96,7 @@ def run(
         **asdict(settings),
         **loading,
     )
-    if not study._runner.progress.enabled:  # another rank does the talking
+    if not study._state.runner.progress.enabled:  # another rank does the talking
         return
     printing.print_paragraph(study.summary())
     printing.print_table(study.overview, printing.OVERVIEW)

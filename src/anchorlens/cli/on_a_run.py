@@ -1,7 +1,7 @@
 """What the commands that add to a finished run share."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from anchorlens.cli import printing
 
 def _open(
     folder: flags.Folder,
+    *,
     model: flags.RunModel = None,
     device: flags.Device = None,
     device_map: flags.DeviceMap = None,
@@ -25,15 +26,16 @@ def _open(
 
 def on_a_run(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the flags of `_open`, and calls it with the study and its folder."""
-    folder, *shared = inspect.signature(_open).parameters.values()
+    folder, *loading_flags = inspect.signature(_open).parameters.values()
 
     @wraps(command)
     def wrapped(**given: Any) -> None:
         flags.check_picture(given.get("output"))
-        command(_open(given["folder"], **{flag.name: given.pop(flag.name) for flag in shared}), **given)
+        loading = {flag.name: given.pop(flag.name) for flag in loading_flags}
+        command(_open(given["folder"], **loading), **given)
 
-    own = list(inspect.signature(command).parameters.values())[2:]
-    wrapped.__signature__ = inspect.Signature([folder, *own, *shared])  # type: ignore[attr-defined]
+    _, _, *command_flags = inspect.signature(command).parameters.values()  # after the study and the folder
+    wrapped.__signature__ = inspect.Signature([folder, *command_flags, *loading_flags])  # type: ignore[attr-defined]
     return wrapped
 
 
@@ -43,9 +45,9 @@ def save_plot(result: Any, *paths: Path | None, **options: Any) -> None:
         printing.save_figure(figure, path)
 
 
-def check_by(study: Any, by: str | None) -> None:
+def check_by(study: Any, by: str | None, extra_splits: Sequence[str] = ()) -> None:
     """Before the work, and not once it is done."""
     from anchorlens.analysis.subsets import group_names
 
-    if by not in (None, "pathway"):
-        group_names(study.examples, str(by))
+    if by is not None and by not in extra_splits:
+        group_names(study.examples, by)

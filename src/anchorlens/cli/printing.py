@@ -1,7 +1,7 @@
 """What the commands print: short tables, and where their files are."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +82,11 @@ def print_table(frame: Any, columns: Mapping[str, tuple[str, str]]) -> None:
         cells = zip(columns.values(), row, missing, strict=True)
         table.add_row(*(Text("–" if absent else form.format(value)) for (_, form), value, absent in cells))
     Console().print(table)
+
+
+def print_claims(findings: Any, claims: Sequence[Any]) -> None:
+    if claims:
+        print_table(findings[findings["claim"].isin([claim.name for claim in claims])], FINDINGS)
 
 
 def print_paragraph(text: str) -> None:

@@ -1,7 +1,8 @@
 """What a run knows, as a record and plain tables: what the store saves and the report draws."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import Any, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
@@ -12,6 +13,7 @@ from anchorlens.core.errors import AnchorlensError, check_choice
 
 TOKENS = "tokens"  # the extra table that holds the text of each token id
 
+Tables = dict[str, pd.DataFrame]
 Names = str | Sequence[str] | None
 By: TypeAlias = str | pd.Series  # a column of the examples, or values with their index
 Size = float | tuple[float, float | None] | None  # inches: a width, or a width and a height
@@ -63,8 +65,8 @@ class Results:
     scores: pd.DataFrame
     probes: dict[str, np.ndarray] = field(default_factory=dict)
     attention: list[AttentionSample] = field(default_factory=list)
-    # The sources and the experiments. store/contents.py lists them.
-    extras: dict[str, pd.DataFrame] = field(default_factory=dict)
+    # The analyses' tables, and the tokens' texts.
+    extras: Tables = field(default_factory=dict)
     # These follow from the tables above.
     curves: pd.DataFrame = field(default_factory=pd.DataFrame)
     overview: pd.DataFrame = field(default_factory=pd.DataFrame)
@@ -76,6 +78,11 @@ class Results:
     def interventions(self) -> dict[str, dict[str, Any]]:
         """The record of each condition that the user has added."""
         return self.record.get("interventions", {})
+
+    @property
+    def model_name(self) -> str:
+        """Without its owner or folder, as in a figure's title."""
+        return PurePath(self.record["model"]["name"]).name
 
     @property
     def block(self) -> str:
@@ -95,13 +102,19 @@ class Results:
             raise AnchorlensError(f"{lacking[0]} has no probe: {records[lacking[0]]['no_probe']}")
         return [name for name in dict.fromkeys(names) if name not in lacking]
 
-    def origin(self, name: str) -> str:
-        """The set that a group of a split figure comes from. Any other set is its own."""
-        return self.record["datasets"][name].get("part_of", name)
+    def parts_of(self, datasets: Collection[str]) -> list[str]:
+        """These sets, or in a split figure the groups that come from them."""
+        return [
+            name for name, entry in self.record["datasets"].items() if entry.get("part_of", name) in datasets
+        ]
 
     def probed(self) -> list[str]:
         """The sets that have a probe, which may be none."""
         return [name for name, about in self.record["datasets"].items() if not about["no_probe"]]
+
+    @property
+    def has_summaries(self) -> bool:
+        return not self.overview.empty
 
     def without_summaries(self) -> "Results":
         """Marks the tables that follow from the others as out of date."""
@@ -115,6 +128,14 @@ class Results:
             rows = pd.concat([old[(found["_merge"] == "left_only").to_numpy()], rows], ignore_index=True)
         changed: Any = {"effects": rows} if table == "effects" else {"extras": self.extras | {table: rows}}
         return replace(self, **changed)
+
+
+Runs = Sequence[tuple[str, Results]]  # each run of a figure, with its title
+
+
+def titled_notes(runs: Runs, title: str, notes: Iterable[str]) -> list[str]:
+    """One run's notes, which say whose they are if the figure has several runs."""
+    return [f"{title}, {note}" if len(runs) > 1 else note for note in notes]
 
 
 class Experiment:

@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Literal, get_args
@@ -55,6 +56,14 @@ def check_integer(name: str, value: Any, low: int, high: int | None = None) -> i
         valid = f"of at least {low}" if high is None else f"from {low} to {high}"
         raise AnchorlensError(f"{name} must be a whole number {valid}, not {value!r}.")
     return int(value)
+
+
+def several(name: str, given: Any) -> list[Any]:
+    """The values of an option that takes one value or a list."""
+    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not values:
+        raise AnchorlensError(f"{name} must hold at least one value.")
+    return values
 
 
 class Classifier(str):

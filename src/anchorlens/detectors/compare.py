@@ -1,43 +1,127 @@
-"""Comparing detectors on held-out folds, and across its data sets."""
+"""Comparing detectors on held-out folds, and across a run's data sets."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from anchorlens.core.progress import Progress
-from anchorlens.core.results import Names, Results
+from anchorlens.core.results import Names, Results, Tables, listed_names
 from anchorlens.core.settings import Settings
-from anchorlens.detectors.metrics import REFERENCE, detector_table
+from anchorlens.detectors.metrics import REFERENCE, detector_table, table_from_detections
 from anchorlens.detectors.platt import Scores, Weights
 from anchorlens.detectors.registry import METHODS, check_method, obstacle, predict, train
 from anchorlens.detectors.training import Training, whole_split
+from anchorlens.pipeline.analysis import Analysis, Draft, Exhibit
 from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.probe_warnings import probe_notes
 from anchorlens.probes import assign_groups
 from anchorlens.probes.crossfit import Mask
 from anchorlens.stats.intervals import auc_within
 from anchorlens.stats.tables import build
-
-Tables = dict[str, pd.DataFrame]
+from anchorlens.visual.building import empty_chart, floats, point_panel, sets_in, split_legend
+from anchorlens.visual.chart import Arrangement, Axis, Chart, HeatMap, Ticks
+from anchorlens.visual.lettering import shorten
 
 _TRANSFER_COLUMNS = {"detector": str, "trained_on": str, "tested_on": str, "auc": float}
-# What a new result replaces in each table.
-_KEYS = {
-    "detectors": ["dataset", "detector"],
-    "detections": ["dataset", "detector"],
-    "transfer": ["detector", "trained_on"],
-}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detect(Analysis):
+    name = "detect"
+    order = 50
+    tables = {
+        "detections": ("dataset", "detector"),
+        "detectors": ("dataset", "detector"),
+        "transfer": ("detector", "trained_on"),
+    }
+    summaries = ("detectors",)  # added with each set's scores, and made from those again if it is lost
+    result = "detectors"
+    gets_probe_warnings = False  # its own figure shows how good each probe is
+    title = "Hallucination detectors"
+    caption = (
+        "Held-out AUC on the same folds. A detector beats the plain probe only where the interval of "
+        "its gain lies wholly above 0."
+    )
+
+    detectors: tuple[str, ...]
+
+    @classmethod
+    def of(cls, names: Names, settings: Settings, progress: Progress) -> "Detect":
+        """With the named detectors and the reference, or by default with all that the run allows."""
+        if names is None:
+            reasons = {name: obstacle(name, settings) for name in METHODS}
+            for reason in filter(None, reasons.values()):
+                progress.say(f"Skipped: {reason}")
+            return cls(detectors=tuple(name for name, reason in reasons.items() if not reason))
+        asked = listed_names(names)
+        for name in asked:
+            check_method(name, settings)
+        return cls(detectors=tuple(name for name in METHODS if name in asked or name == REFERENCE))
+
+    def add_to(self, draft: Draft, sets: Sequence[ExampleSet]) -> Tables:
+        """The sets are not independent: "combined" learns from all that are chosen, and transfer tests on all."""
+        every_set = {name: draft.examples(name) for name in draft.results.probed()}
+        chosen = [examples.name for examples in sets]
+        pooled = pool(draft.examples(*(name for name in every_set if name in chosen)))
+        new = replace(draft.results, extras={})
+        for name in chosen:
+            others = [examples for examples in every_set.values() if examples.name != name]
+            for tables in compare(every_set[name], self.detectors, others, pooled):
+                new = self.merged(new, tables)
+                draft.update(self.merged(draft.results, tables))
+        return new.extras
+
+    def merged(self, results: Results, tables: Tables) -> Results:
+        """The rows come in one order, however many calls made them."""
+
+        def rank(column: pd.Series) -> pd.Series:
+            order = METHODS if column.name == "detector" else results.record["datasets"]
+            return column.map({value: index for index, value in enumerate(order)})
+
+        results = super().merged(results, tables)
+        extras = dict(results.extras)
+        for name in tables:
+            keys = [column for column in (*self.tables[name], "tested_on") if column in extras[name]]
+            extras[name] = extras[name].sort_values(keys, key=rank, ignore_index=True)
+        return replace(results, extras=extras)
+
+    @classmethod
+    def summarise(cls, results: Results) -> Tables:
+        return {"detectors": table_from_detections(results.extras["detections"], results.examples)}
+
+    @classmethod
+    def has_run(cls, results: Results) -> bool:
+        return not results.extras.keys().isdisjoint(cls.tables)
+
+    @classmethod
+    def chart(cls, results: Results) -> Chart:
+        return detectors_chart(results.extras["detectors"])
+
+    @classmethod
+    def exhibits(cls, results: Results) -> Iterator[Exhibit]:
+        notes = probe_notes(results)
+        if "detectors" in results.extras:
+            yield Exhibit(cls.title, cls.caption, cls.chart(results).with_notes(notes))
+        if "transfer" in results.extras:
+            yield Exhibit(
+                "Transfer between sets",
+                "AUC of a detector trained on one set and tested on another, where 0.5 is chance.",
+                transfer_chart(results.extras["transfer"]).with_notes(notes),
+            )
 
 
 def compare(
-    examples: ExampleSet, names: list[str], others: list[ExampleSet], pooled: "Comparison | None" = None
+    examples: ExampleSet, names: Sequence[str], others: list[ExampleSet], pooled: "Comparison | None" = None
 ) -> Iterator[Tables]:
     """One set's new rows, as they are finished: first those of the detectors that need no model."""
     comparison = Comparison(examples, pooled)
     free = [name for name in names if not METHODS[name].runs_model]
     yield comparison.tables(free) | {"transfer": comparison.transfer(free, others)}
-    yield from (comparison.tables([name]) for name in names if name not in free)
+    for name in names:
+        if name not in free:
+            yield comparison.tables([name])
 
 
 def pool(examples: ExampleSet) -> "Comparison | None":
@@ -107,19 +191,6 @@ class Comparison:
         return build(blocks, _TRANSFER_COLUMNS)
 
 
-def choose(names: Names, settings: Settings, progress: Progress) -> list[str]:
-    """The named detectors and the reference, or by default all that the run allows."""
-    if names is None:
-        reasons = {name: obstacle(name, settings) for name in METHODS}
-        for reason in filter(None, reasons.values()):
-            progress.say(f"Skipped: {reason}")
-        return [name for name, reason in reasons.items() if not reason]
-    asked = [names] if isinstance(names, str) else list(names)
-    for name in asked:
-        check_method(name, settings)
-    return [name for name in METHODS if name in asked or name == REFERENCE]
-
-
 def _unseen(train: pd.DataFrame, test: pd.DataFrame) -> Mask:
     both = pd.concat([train, test])
     groups = assign_groups(both["question"], both["subject"])
@@ -127,17 +198,44 @@ def _unseen(train: pd.DataFrame, test: pd.DataFrame) -> Mask:
     return np.array([group not in seen for group in groups[len(train) :]])
 
 
-def added(results: Results, tables: Tables) -> Results:
-    """The results with new rows, in one order however many calls made them."""
+def detectors_chart(table: pd.DataFrame) -> Chart:
+    """Each detector's AUC, and its paired gain over the plain probe, with 95% intervals."""
+    if table.empty:
+        return empty_chart("Detectors", "No detector could be fitted.")
+    sets = sets_in(table)
+    rows = {detector: shorten(detector, 40) for detector in table["detector"].unique()}
+    auc = point_panel(
+        "Telling right from wrong", table, "auc", x=Axis("AUC"), by="detector", rows=rows, levels=[0.5]
+    )
+    gain = point_panel(
+        "Gain over the plain probe", table, "gain", x=Axis("AUC points"), by="detector", rows=rows, levels=[0]
+    )
+    row_height = max(0.26, 0.085 * len(sets))
+    panel_height = max(1.4, len(rows) * row_height)
+    arrangement = Arrangement(panel_size=(3.4, panel_height), share_y=True, side_margin=0.25)
+    return Chart([auc, gain], legend=split_legend(sets), arrangement=arrangement)
 
-    def rank(column: pd.Series) -> pd.Series:
-        order = METHODS if column.name == "detector" else results.record["datasets"]
-        return column.map({value: index for index, value in enumerate(order)})
 
-    for name, table in tables.items():
-        merged = results.with_rows(name, table, _KEYS[name]).extras[name]
-        merged = merged.sort_values(
-            _KEYS[name] + ["tested_on"] * (name == "transfer"), key=rank, ignore_index=True
+def transfer_chart(transfer: pd.DataFrame) -> Chart:
+    """AUC when a detector is trained on one set and tested on another, with one panel per detector."""
+    if transfer.empty:
+        return empty_chart("Transfer between sets", "Transfer needs at least two sets with a probe.")
+    sets = list(dict.fromkeys([*transfer["trained_on"], *transfer["tested_on"]]))
+    labels = [shorten(dataset, 24) for dataset in sets]
+    panels = []
+    for detector in transfer["detector"].unique():
+        rows = transfer[transfer["detector"] == detector]
+        auc = rows.pivot(index="trained_on", columns="tested_on", values="auc").reindex(sets, columns=sets)
+        panel = HeatMap(
+            f"{detector}: AUC",
+            x=Axis("Tested on", ticks=Ticks(labels, rotation=45, make_room=True)),
+            y=Axis("Trained on", ticks=Ticks(labels, make_room=True)),
+            values=floats(auc),
+            value_label="AUC",
+            value_limits=(0, 1),
+            first_row_on_top=True,
+            write_values=True,
         )
-        results = replace(results, extras=results.extras | {name: merged})
-    return results
+        panels.append(panel)
+    side = max(2.0, 0.5 * len(sets))
+    return Chart(panels, arrangement=Arrangement(panel_size=(side, side), share_y=True, side_margin=0.5))

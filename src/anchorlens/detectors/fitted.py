@@ -27,7 +27,6 @@ from anchorlens.pipeline.reader import AnswerReader, about_reader, recorded_read
 from anchorlens.pipeline.recorded_model import RecordedModel, check_options
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
-from anchorlens.store.cache import Cache
 
 Folder = str | os.PathLike[str]
 _MODEL_FIELDS = {"name", "source", "revision", "dtype", "n_layers", "d_model", "weights", "signature"}
@@ -98,12 +97,13 @@ class Detector:
             Progress(progress),
         )
         chosen = self._model if model is None else _model(self._record, model)
-        runner, tables = Runner(self._settings, chosen, Cache(None, shown), shown), []
-        reading = AnswerReader(self._settings, shown, recorded_reader(self._record))
-        reading.settle(row for asked in sets.values() for row in asked.questions)
-        for note in about_reader(reading.choice):
+        runner = Runner(self._settings, chosen, shown)
+        tables = []
+        reader = AnswerReader(self._settings, shown, self._record)
+        reader.settle(row for asked in sets.values() for row in asked.questions)
+        for note in about_reader(reader.choice):
             shown.say(f"Note: {note}")
-        responder = Responder(runner, Labeller(self._settings, extractor=extractor, reading=reading))
+        responder = Responder(runner, Labeller(self._settings, extractor=extractor, reader=reader))
         for name, asked in sets.items():
             rows = runner.map(
                 f"{name}: scoring",

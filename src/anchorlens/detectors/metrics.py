@@ -8,7 +8,7 @@ from anchorlens.detectors.registry import METHODS
 from anchorlens.probes.crossfit import Mask
 from anchorlens.stats.baselines import relations
 from anchorlens.stats.intervals import Bootstrap, auc_within
-from anchorlens.stats.tables import build
+from anchorlens.stats.tables import build, to_wide, usable
 
 REFERENCE = "probe"
 TABLE_COLUMNS = (
@@ -41,8 +41,8 @@ def table_from_detections(detections: pd.DataFrame, examples: pd.DataFrame) -> p
     """The same table for all sets, from the stored scores."""
     tables = []
     for dataset, own in detections.groupby("dataset", sort=False):
-        rows = examples[(examples["dataset"] == dataset) & examples["skipped"].isna()]
-        wide = own.pivot(index="id", columns="detector", values="score").loc[rows["id"]]
+        rows = usable(examples, str(dataset))
+        wide = to_wide(own, "score", rows["id"], "detector")
         scores = {name: wide[name].to_numpy(float) for name in own["detector"].unique()}
         tables.append(detector_table(str(dataset), rows, scores))
     return pd.concat(tables, ignore_index=True)

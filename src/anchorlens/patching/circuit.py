@@ -1,19 +1,18 @@
 """The result of a search for heads."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
 
 import pandas as pd
-from matplotlib.figure import Figure
 
-from anchorlens.analysis import heads as analysis
 from anchorlens.core.errors import AnchorlensError, check_choice
-from anchorlens.core.example import from_table
-from anchorlens.core.results import Experiment, Results
+from anchorlens.core.example import Example, from_table
+from anchorlens.core.results import Experiment
 from anchorlens.core.settings import Verdict, check_integer
+from anchorlens.patching.heads import CIRCUIT, about_heads, head_checks, top_heads
 from anchorlens.patching.prompt import attention_of
 from anchorlens.pipeline.recorded_model import RecordedModel
+from anchorlens.stats.tables import usable
 from anchorlens.visual.html import Html
 
 
@@ -31,17 +30,15 @@ class Circuit(Experiment):
         warnings: A sentence for each check that failed.
     """
 
-    def __init__(
-        self,
-        tables: dict[str, pd.DataFrame],
-        draw: Callable[..., Figure],
-        results: Results,
-        model: RecordedModel,
-    ) -> None:
-        self._scores, self._examples, self._model = tables[analysis.SCORES], results.examples, model
-        super().__init__(tables[analysis.HEADS], draw, curves=analysis.head_curves(self._scores))
-        self.checks = analysis.head_checks(self.table).drop(columns=[*analysis.CIRCUIT, "has_intervals"])
-        self.warnings = list(analysis.about_heads(self.table))
+    def __init__(self, search: Experiment, model: RecordedModel) -> None:
+        results = search._results
+        assert results is not None
+        super().__init__(search.table, search._draw, curves=results.extras["head_curves"], results=results)
+        self._scores = results.extras["head_scores"]
+        self._examples = results.examples
+        self._model = model
+        self.checks = head_checks(self.table).drop(columns=[*CIRCUIT, "has_intervals"])
+        self.warnings = list(about_heads(self.table))
 
     def top(
         self, k: int = 3, *, dataset: str | None = None, verdict: Verdict | None = None
@@ -56,7 +53,7 @@ class Circuit(Experiment):
             verdict: Whose map to read. By default that of the "right" verdicts, which knockout changes most.
         """
         rows = self._map(dataset, verdict)
-        return analysis.top_heads(rows, check_integer("k", k, 1, len(rows)))
+        return top_heads(rows, check_integer("k", k, 1, len(rows)))
 
     def attention(
         self,
@@ -70,35 +67,29 @@ class Circuit(Experiment):
 
         `id` names the example. By default it is the one with the map's median effect.
         """
-        first, heads = (
-            self._map(dataset, verdict).iloc[0],
-            sorted(self.top(k, dataset=dataset, verdict=verdict)),
-        )
-        if id is None:
-            scores = self._scores[
-                self._scores[["dataset", "verdict"]].eq(first[["dataset", "verdict"]]).all(axis=1)
-            ]
-            id = (
-                scores.dropna(subset="full")
-                .sort_values("full")["id"]
-                .pipe(lambda ids: ids.iloc[len(ids) // 2])
-            )
-        rows = self._examples[
-            (self._examples["dataset"] == first["dataset"]) & self._examples["skipped"].isna()
-        ]
+        map_key = self._map(dataset, verdict).iloc[0]
+        heads = sorted(self.top(k, dataset=dataset, verdict=verdict))
+        example = self._blocked_example(map_key, self._median_example(map_key) if id is None else id)
+        engine = self._model.engine()
+        chosen = f"among the {k} that carry most of the knockout's effect on {map_key['dataset']}"
+        views = []
+        for layer, pairs in groupby(heads, lambda pair: pair[0]):
+            in_layer = [head for _, head in pairs]
+            views.append(attention_of(engine, example, layer, in_layer, self._model.name, chosen=chosen))
+        return sum(views[1:], replace(views[0], title="Attention of the top heads"))
+
+    def _median_example(self, map_key: pd.Series) -> str:
+        in_map = self._scores[["dataset", "verdict"]].eq(map_key[["dataset", "verdict"]]).all(axis=1)
+        ids = self._scores[in_map].dropna(subset="full").sort_values("full")["id"]
+        return ids.iloc[len(ids) // 2]
+
+    def _blocked_example(self, map_key: pd.Series, id: str | int) -> Example:
+        rows = usable(self._examples, map_key["dataset"])
         for example in from_table(rows[rows["id"] == str(id)]):
-            end = replace(example, probe_position=max(example.answer_positions))
-            if keys := tuple(end.span(first["span"].split("+"))):
-                engine, shown = self._model.engine(), replace(example, blocked_positions=keys)
-                chosen = f"among the {k} that carry most of the knockout's effect on {first['dataset']}"
-                views = [
-                    attention_of(
-                        engine, shown, layer, [head for _, head in own], self._model.name, chosen=chosen
-                    )
-                    for layer, own in groupby(heads, lambda pair: pair[0])
-                ]
-                return sum(views[1:], replace(views[0], title="Attention of the top heads"))
-        raise AnchorlensError(f"{first['dataset']} has no usable example {id!r} with that span.")
+            to_answers_end = replace(example, probe_position=max(example.answer_positions))
+            if blocked := to_answers_end.span(map_key["span"].split("+")):
+                return replace(example, blocked_positions=tuple(blocked))
+        raise AnchorlensError(f"{map_key['dataset']} has no usable example {id!r} with that span.")
 
     def _map(self, dataset: str | None, verdict: Verdict | None) -> pd.DataFrame:
         names = self.table["dataset"].unique().tolist()
@@ -106,7 +97,9 @@ class Circuit(Experiment):
             check_choice("dataset", dataset, names)
         rows = self.table[self.table["dataset"] == (dataset or names[0])]
         verdicts = rows["verdict"].unique().tolist()
-        check_choice("verdict", verdict := verdict or ("all" if "all" in verdicts else "right"), verdicts)
+        if verdict is None:
+            verdict = "all" if "all" in verdicts else "right"
+        check_choice("verdict", verdict, verdicts)
         return rows[rows["verdict"] == verdict]
 
     def __repr__(self) -> str:

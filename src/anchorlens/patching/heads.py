@@ -1,201 +1,347 @@
-"""Which heads carry a span to the readout.
+"""Which heads carry a span to the readout: the maps, their checks and their chart. head_search.py has the method."""
 
-The method is ours, and uses the integrated gradients of Sundararajan et al. (arXiv:1703.01365).
-
-1. Each head gets a gate, which moves its pattern from clean (0) to knocked out (1).
-2. A head's effect is the gradient of the score on its gate, integrated as all gates go from 0 to 1 together. So the
-   effects add up to the full knockout's. The integral gets more steps until they do.
-3. The largest heads are knocked out alone.
-4. The examples are halved. The top k heads of each half are knocked out together in the other, as are k random heads.
-"""
-
-import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any
 
 import numpy as np
-import torch
-from jaxtyping import Float, Int
-from torch import Tensor
+import pandas as pd
 
-from anchorlens.analysis import heads as analysis
 from anchorlens.core.errors import check_choice
-from anchorlens.core.seeding import generator
+from anchorlens.core.results import Results, Tables
 from anchorlens.core.settings import check_integer
-from anchorlens.engine.engine import Engine
-from anchorlens.engine.passes import Fade
-from anchorlens.engine.readouts import Gradient
-from anchorlens.patching.measure import Measure, compare
-from anchorlens.patching.plan import Blocking, Tables
+from anchorlens.patching.head_search import HeadSearch, ranking
+from anchorlens.patching.measured import (
+    BLOCKING_COLUMNS,
+    EVERY_QUERY,
+    Blocking,
+    notes_on_read_probes,
+    span_words,
+)
+from anchorlens.pipeline.analysis import Exhibit
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.stats.estimates import ratio
+from anchorlens.stats.estimates import quotient, ratio
 from anchorlens.stats.intervals import Bootstrap
 from anchorlens.stats.pathways import says_right
-from anchorlens.stats.tables import HEAD_COLUMNS, HEAD_SCORE_COLUMNS, build, from_rows
+from anchorlens.stats.tables import build, from_rows, of_type, split_by, to_wide, usable
+from anchorlens.visual.building import empty_chart, floats, line_panel, signed_limits, split_legend
+from anchorlens.visual.chart import DOTTED, Arrangement, Axis, BlankPanel, Chart, HeatMap, Panel, Style, Ticks
 
-_FEWEST_STEPS, _MOST_STEPS = 2, 32
-_CLOSE_ENOUGH = 0.03
-_TOGETHER = (1, 2, 3, 5, 10, 20, 50, 100, 200, 500)
-_SHARD, _EXACT_SHARD = 64, 8
+CIRCUIT = ("span", "queries", "readout", "read_layer")
+KEYS = ("dataset", *CIRCUIT)
+MOST_SHORTFALL = 0.05
+LEAST_AGREEMENT = 0.9
+_ROUNDING = 1e-4  # of a logit or a log-probability
+
+_MAP_COLUMNS = (
+    of_type(str, "dataset verdict")
+    | of_type("int64", "layer head")
+    | of_type(float, "effect low high exact held_out full steps")
+    | {"n": "int64"}
+    | BLOCKING_COLUMNS
+)
+_SCORE_COLUMNS = (
+    of_type("string", "dataset id verdict")
+    | of_type("Int64", "half k")
+    | of_type(float, "clean full total top random")
+    | BLOCKING_COLUMNS
+    | of_type("string", "group skipped")
+)
+_CURVE_COLUMNS = (
+    of_type(str, "dataset verdict heads")
+    | {"k": "int64"}
+    | of_type(float, "share low high")
+    | {"n": "int64"}
+    | BLOCKING_COLUMNS
+)
+# Each example's own map, with a [layer, head] array in a cell. It serves `by=`, and is too large to save.
+_EXAMPLE_MAP_COLUMNS = (
+    of_type("string", "dataset id verdict group")
+    | of_type(float, "full steps")
+    | of_type(object, "effects exact chosen_elsewhere")
+    | BLOCKING_COLUMNS
+)
+
+_VERDICT_NAMES = {"right": "Probe said “right”", "wrong": "Probe said “wrong”", "all": "All examples"}
+_VERDICT_COLOURS = {"right": "#332288", "wrong": "#999933", "all": "#332288"}
+_HEAD_CHOICES = {"top": Style("Top heads"), "random": Style("Random heads", DOTTED)}
+_N_BOXED_HEADS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadSearch(Blocking):
-    keys = analysis.KEYS
+class Heads(Blocking):
+    name = "heads"
+    order = 22
+    tables = {"head_scores": KEYS, "heads": KEYS}
+    summaries = ("head_curves",)
+    result = "heads"
+    title = "Heads that carry"
+    caption = (
+        "Each cell is one head's part of the full knockout's effect on the score's logit, or log-odds. "
+        "Red lowers the score. Head 12.3 is head 3 of layer 12. The lines check the map: the top heads are "
+        "chosen on half of the examples, and knocked out together in the other half. At 1 they do as much "
+        "as all heads. They can do more, because some heads push the other way."
+    )
+
     top: int
     exact: bool
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_integer("top", self.top, 1)
+        self.settle(top=check_integer("top", self.top, 1))
         check_choice("exact", self.exact, (False, True))
 
     def run(self, examples: ExampleSet) -> Tables:
-        measure, (passes, skipped) = self.measure(examples), examples.passes(self.prepare(examples))
-        examples.say_skipped("the search for heads", Counter(skipped.values()))
+        measure = self.measure(examples)
+        passes, skipped = examples.prepare(self.prepare(examples))
+        examples.say_skipped("the search for heads", skipped)
         verdicts = np.full(len(examples.rows), "all")
         if measure.probes:
-            verdicts = np.where(
-                says_right(examples.under_knockout("p_clean")[:, self.read_layer]), "right", "wrong"
-            )
-        about, maps = self.columns | measure.columns, []
-        scores = [about | examples.about(row) | {"skipped": why} for row, why in skipped.items()]
+            p_clean = examples.under_knockout("p_clean")[:, self.read_layer]
+            verdicts = np.where(says_right(p_clean), "right", "wrong")
+
+        circuit = self.span_columns | measure.columns
+        scores: list[dict[str, Any]] = [
+            circuit | examples.identify(row) | {"skipped": reason} for row, reason in skipped.items()
+        ]
+        maps: list[dict[str, Any]] = []
         for verdict in sorted(set(verdicts[list(passes)].tolist())):
-            own = {row: one for row, one in passes.items() if verdicts[row] == verdict}
-            by_head, by_example = _Search(examples, measure, own).run(self.top, self.exact)
-            maps.append(about | by_head | {"dataset": examples.name, "verdict": verdict})
-            scores += [about | row | {"verdict": verdict} for row in by_example]
+            rows = [row for row in passes if verdicts[row] == verdict]
+            searcher = HeadSearch(examples, measure, {row: passes[row] for row in rows})
+            search = searcher.run(self.top, self.exact)
+            for index, row in enumerate(rows):
+                shared: dict[str, Any] = (
+                    circuit | examples.identify(row) | {"verdict": verdict, "full": search.full[index]}
+                )
+                arrays = {
+                    name: getattr(search, name)[index].reshape(searcher.shape)
+                    for name in ("effects", "exact", "chosen_elsewhere")
+                }
+                maps.append(shared | arrays | {"steps": search.steps[index]})
+                shared |= {
+                    "half": search.halves[index],
+                    "clean": search.clean[index],
+                    "total": search.effects[index].sum(),
+                }
+                for size, top, by_chance in zip(
+                    search.sizes, search.top[index], search.random[index], strict=True
+                ):
+                    scores.append(shared | {"k": size, "top": top, "random": by_chance})
+        example_maps = from_rows(maps, _EXAMPLE_MAP_COLUMNS)
         return {
-            analysis.HEADS: build(maps, HEAD_COLUMNS),
-            analysis.SCORES: from_rows(scores, HEAD_SCORE_COLUMNS),
+            "heads": mean_maps(example_maps),
+            "head_scores": from_rows(scores, _SCORE_COLUMNS),
+            "example_maps": example_maps,
         }
 
+    @classmethod
+    def summarise(cls, results: Results) -> Tables:
+        return {"head_curves": head_curves(results.extras["head_scores"])}
 
-class _Search:
-    """The search among the examples of one verdict. `passes` hold the full knockout. A head is an index of `pairs`."""
+    @classmethod
+    def warnings(cls, results: Results) -> Iterable[str]:
+        return about_heads(results.extras["heads"]) if "heads" in results.extras else ()
 
-    def __init__(self, examples: ExampleSet, measure: Measure, passes: dict[int, Any]) -> None:
-        self.examples, self.readout, self.passes = examples, measure.readout, passes
-        self.shape = (len(measure.layers), examples.model["n_heads"])
-        self.pairs = list(product(*map(range, self.shape)))
-        self.groups = [str(examples.examples[row].group) for row in passes]
-
-    def run(self, top: int, exact: bool) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
-        """The map's columns, and the rows of the examples."""
-        clean, full = self.full_knockout()
-        effects, steps = self.screen(full)
-        top, halves, mean = min(top, len(self.pairs)), self.halves(), effects.mean(0)
-        sizes = [*(k for k in _TOGETHER if k < top), top]
-        # With a single subject there is no other half. Its own heads stand in, and it is too small for a curve.
-        others = [effects[halves != half].mean(0) if halves.any() else mean for half in (0, 1)]
-        checked = np.arange(len(mean)) if exact else _largest(mean, top)
-        by_head = np.full(effects.shape, np.nan)
-        by_head[:, checked], together, by_chance = self.check(
-            checked, [others[half] for half in halves], sizes
+    @classmethod
+    def chart(cls, results: Results) -> Chart:
+        """One circuit. A figure that is split has only the tables by example, from which its maps follow."""
+        extras = results.extras
+        if "heads" in extras:
+            return _circuit_chart(results, extras["heads"], extras["head_curves"])
+        chart = _circuit_chart(results, mean_maps(extras["example_maps"]), extras["head_curves"])
+        return chart.with_notes(
+            ["The lines knock out the top heads of the whole set, and not each group's own."]
         )
-        chosen = (
-            np.stack([np.isin(np.arange(len(mean)), _largest(one, top)) for one in others])[halves]
-            & halves.any()
+
+    @classmethod
+    def exhibits(cls, results: Results) -> Iterator[Exhibit]:
+        if "heads" not in results.extras:
+            return
+        for circuit, heads in split_by(results.extras["heads"], CIRCUIT):
+            curves = results.extras["head_curves"].merge(heads[list(KEYS)].drop_duplicates())
+            title = f"{cls.title} {circuit_words(circuit)}"
+            yield Exhibit(title, cls.caption, _circuit_chart(results, heads, curves))
+
+
+def mean_maps(example_maps: pd.DataFrame) -> pd.DataFrame:
+    """A row for each set, verdict and head."""
+    blocks = []
+    for key, rows in split_by(example_maps, (*KEYS, "verdict")):
+        shape = rows["effects"].iloc[0].shape
+        effects, exact, chosen = (
+            np.stack(rows[name].tolist()).reshape(len(rows), -1)
+            for name in ("effects", "exact", "chosen_elsewhere")
         )
-        held_out = ratio(np.where(chosen, by_head, 0).sum(0), chosen.sum(0))
-        interval, (layer, head) = Bootstrap(self.groups).mean(effects).interval(), np.array(self.pairs).T
-        columns = {"layer": layer, "head": head, "effect": mean, "low": interval.low, "high": interval.high}
-        columns |= {
-            "exact": by_head.mean(0),
-            "held_out": held_out,
-            "full": full.mean(),
-            "n": len(full),
-            "steps": steps,
+        layer, head = np.indices(shape).reshape(2, -1)
+        interval = Bootstrap(rows["group"]).mean(effects).interval()
+        by_head = {
+            "layer": layer,
+            "head": head,
+            "effect": effects.mean(0),
+            "low": interval.low,
+            "high": interval.high,
+            "exact": exact.mean(0),
+            "held_out": ratio(np.where(chosen, exact, 0).sum(0), chosen.sum(0)),
         }
-        return columns, (
-            self.examples.about(row)
-            | {"half": halves[at], "clean": clean[at], "full": full[at], "total": effects[at].sum()}
-            | {"k": k, "top": together[at, size], "random": by_chance[at, size]}
-            for at, row in enumerate(self.passes)
-            for size, k in enumerate(sizes)
+        blocks.append(
+            key | by_head | {"full": rows["full"].mean(), "steps": rows["steps"].mean(), "n": len(rows)}
         )
-
-    def full_knockout(self) -> tuple[Float[np.ndarray, " example"], Float[np.ndarray, " example"]]:
-        """The clean score, and the knockout's change of it."""
-
-        def work(engine: Engine, passes: list[Any]) -> Tensor:
-            return compare(engine, passes, [[one.edit] for one in passes], self.readout)
-
-        clean, after = self._compute("full_knockout", self.passes, work, (), _SHARD).T
-        return clean, after - clean
-
-    def screen(self, full: Float[np.ndarray, " example"]) -> tuple[Float[np.ndarray, "example head"], float]:
-        """The effects, and the mean number of steps. The examples that add up worst get more steps first."""
-        rows, steps = np.array(list(self.passes)), np.full(len(full), _FEWEST_STEPS)
-        effects = self.integrate(rows, _FEWEST_STEPS)
-        # Where the examples' effects cancel out, no number of steps need come within a share of their mean.
-        allowed = _CLOSE_ENOUGH * max(abs(full.mean()), 0.1 * np.abs(full).mean())
-        while abs((errors := effects.sum(1) - full).mean()) > allowed:
-            worst = _largest(np.where(steps < _MOST_STEPS, errors, 0), math.ceil(len(full) / 8))
-            if not len(worst := worst[steps[worst] < _MOST_STEPS]):
-                break
-            steps[worst] *= 2
-            for count in np.unique(steps[worst]).tolist():
-                own = worst[steps[worst] == count]
-                effects[own] = self.integrate(rows[own], count, delay=2)
-        return effects, float(steps.mean())
-
-    def integrate(
-        self, rows: Int[np.ndarray, " example"], steps: int, delay: float = 0
-    ) -> Float[np.ndarray, "example head"]:
-        """By Gauss's rule, which needs fewer steps than even ones."""
-        points, weights = np.polynomial.legendre.leggauss(steps)
-
-        def work(engine: Engine, passes: list[Any]) -> Tensor:
-            faded = [
-                replace(one, edit=Fade(one.edit, torch.full(self.shape, (at + 1) / 2, dtype=torch.float32)))
-                for one, at in product(passes, points)
-            ]
-            slopes = torch.stack(engine.run(faded, Gradient(self.readout, torch.flatten)))
-            return torch.from_numpy(weights / 2) @ slopes.double().unflatten(0, (len(passes), steps))
-
-        jobs = {row: self.passes[row] for row in rows.tolist()}
-        return self._compute("screening_heads", jobs, work, steps, _SHARD, delay)
-
-    def halves(self) -> Int[np.ndarray, " example"]:
-        """0 or 1 for each example. A subject's examples stay together."""
-        seed = self.examples.settings.seed
-        order = sorted(set(self.groups), key=lambda group: generator(seed, "half", group).random())
-        half = {group: at % 2 for at, group in enumerate(order)}
-        return np.array([half[group] for group in self.groups])
-
-    def check(
-        self,
-        alone: Int[np.ndarray, " head"],
-        choosers: Sequence[Float[np.ndarray, " head"]],
-        sizes: list[int],
-    ) -> list[Float[np.ndarray, "example knockout"]]:
-        """The exact effects of each head `alone`, of the top heads by each example's chooser, and of random heads."""
-        singles, jobs = [[head] for head in alone.tolist()], {}
-        for (row, one), chooser in zip(self.passes.items(), choosers, strict=True):
-            draw = generator(self.examples.settings.seed, "heads", self.examples.examples[row].id)
-            orders = (analysis.ranking(chooser).tolist(), draw.sample(range(len(self.pairs)), sizes[-1]))
-            jobs[row] = (one, [order[:k] for order in orders for k in sizes])
-
-        def work(engine: Engine, own: list[Any]) -> Tensor:
-            edits = [
-                [one.edit.in_heads(self.pairs[head] for head in heads) for heads in singles + sets]
-                for one, sets in own
-            ]
-            return compare(engine, [one for one, _ in own], edits, self.readout)
-
-        scores = self._compute("checking_heads", jobs, work, singles, _EXACT_SHARD)
-        return np.split(scores[:, 1:] - scores[:, :1], [len(alone), len(alone) + len(sizes)], axis=1)
-
-    def _compute(
-        self, step: str, jobs: dict[int, Any], work: Any, inputs: object, size: int, delay: float = 0
-    ) -> np.ndarray:
-        found = self.examples.compute(step, jobs, work, [self.readout, self.shape, inputs], size, delay)
-        return np.stack(list(found.values()))
+    return build(blocks, _MAP_COLUMNS)
 
 
-def _largest(effects: Float[np.ndarray, " head"], count: int) -> Int[np.ndarray, " count"]:
-    return np.argsort(-np.abs(effects), kind="stable")[:count]
+def top_heads(heads: pd.DataFrame, k: int) -> list[tuple[int, int]]:
+    """The first `k` (layer, head) pairs of one map's rows."""
+    first = heads.iloc[ranking(heads["effect"].to_numpy())[:k]]
+    return list(zip(first["layer"].tolist(), first["head"].tolist(), strict=True))
+
+
+def head_curves(scores: pd.DataFrame) -> pd.DataFrame:
+    """The share of the full knockout's effect that k heads give, where that effect is clearly not 0."""
+    blocks = []
+    for key, rows in split_by(usable(scores), (*KEYS, "verdict")):
+        examples = rows.drop_duplicates("id")
+        bootstrap = Bootstrap(examples["group"])
+        sign = np.sign(examples["full"].mean())
+        for heads in ("top", "random"):
+            by_k = to_wide(rows, heads, examples["id"], "k")
+            full = np.broadcast_to(examples[["full"]].to_numpy(), by_k.shape)
+            share = quotient(bootstrap.mean(sign * by_k.to_numpy()), bootstrap.mean(sign * full))
+            estimate = {"share": share.value, "low": share.low, "high": share.high, "n": share.n}
+            blocks.append(key | estimate | {"heads": heads, "k": by_k.columns.to_numpy(int)})
+    return build(blocks, _CURVE_COLUMNS)
+
+
+def head_checks(heads: pd.DataFrame) -> pd.DataFrame:
+    """One row per map. `agreement` is the cosine between the effects and the exact knockouts, where both are known."""
+    checks = []
+    for key, rows in split_by(heads, (*KEYS, "verdict")):
+        effect, exact = rows.dropna(subset="exact")[["effect", "exact"]].to_numpy().T
+        agreement = float(ratio(effect @ exact, np.sqrt((effect @ effect) * (exact @ exact))))
+        checks.append(
+            key
+            | {name: rows[name].iloc[0] for name in ("n", "steps", "full")}
+            | {"total": rows["effect"].sum(), "checked": len(exact), "agreement": agreement}
+            | {"has_intervals": rows["low"].notna().any()}
+        )
+    return pd.DataFrame(checks)
+
+
+def about_heads(heads: pd.DataFrame) -> Iterator[str]:
+    """A sentence for each check that a map fails."""
+    for row in head_checks(heads).to_dict("records"):
+        verdict = "" if row["verdict"] == "all" else f", “{row['verdict']}” verdicts"
+        name = f"{row['dataset']}{verdict}, heads that carry {circuit_words(row)}"
+        if abs(row["total"] - row["full"]) > max(MOST_SHORTFALL * abs(row["full"]), _ROUNDING):
+            yield (
+                f"{name}: the effects do not add up. Their sum is {row['total']:.3g}, and the full knockout "
+                f"gives {row['full']:.3g}."
+            )
+        if row["agreement"] < LEAST_AGREEMENT:
+            yield (
+                f"{name}: the effects disagree with the exact knockouts of {row['checked']} heads (cosine "
+                f"{row['agreement']:.2f}). The heads may stand in for each other. exact=True checks them all."
+            )
+        if not row["has_intervals"]:
+            yield f"{name}: n = {row['n']} is too few for intervals or a held-out check."
+
+
+def circuit_words(key: Any) -> str:
+    """As in "the subject to the probe at layer 12"."""
+    through = "" if key["queries"] == EVERY_QUERY else f" through the {span_words(key['queries'])}"
+    end = (
+        f"the probe at layer {key['read_layer']}" if key["readout"] == "probe" else "the answer's probability"
+    )
+    return f"the {span_words(key['span'])}{through} to {end}"
+
+
+def _circuit_chart(results: Results, heads: pd.DataFrame, curves: pd.DataFrame) -> Chart:
+    notes = [*notes_on_read_probes(results, heads), *about_heads(heads)]
+    return heads_chart(results.model_name, heads, curves).with_notes(notes)
+
+
+def heads_chart(model: str, heads: pd.DataFrame, curves: pd.DataFrame) -> Chart:
+    """One circuit. Each set has a row: a map for each verdict, then the held-out check."""
+    if heads.empty:
+        return empty_chart("Heads", "No example has this span.")
+    circuit = heads.iloc[0]
+    if circuit["readout"] == "probe":
+        verdicts = ["right", "wrong"]
+        value_label = "Effect on the probe's logit"
+    else:
+        verdicts = ["all"]
+        value_label = "Effect on log-probability"
+
+    panels = []
+    for dataset in heads["dataset"].unique():
+        set_rows = heads[(heads["dataset"] == dataset) & heads["verdict"].isin(verdicts)]
+        # One scale, so that the verdicts can be compared.
+        value_limits = signed_limits(floats(set_rows["effect"]))
+        for verdict in verdicts:
+            rows = set_rows[set_rows["verdict"] == verdict]
+            panels.append(_head_map(rows, dataset, verdict, value_label, value_limits))
+        panels.append(_held_out_panel(curves[curves["dataset"] == dataset], dataset))
+
+    colours = {_VERDICT_NAMES[verdict]: _VERDICT_COLOURS[verdict] for verdict in verdicts}
+    panel_width = 2.0 if heads["head"].max() < 16 else 3.0
+    return Chart(
+        panels,
+        heading=f"{model}: heads that carry {circuit_words(circuit)}",
+        legend=split_legend(list(colours), _HEAD_CHOICES),
+        arrangement=Arrangement(
+            max_columns=len(verdicts) + 1, panel_size=(panel_width, 2.4), side_margin=1.4
+        ),
+        colours=colours,
+    )
+
+
+def _head_map(
+    rows: pd.DataFrame, dataset: str, verdict: str, value_label: str, value_limits: tuple[float, float]
+) -> Panel:
+    strongest = top_heads(rows, _N_BOXED_HEADS)
+    head_names = ", ".join(f"{layer}.{head}" for layer, head in strongest)
+    n_examples = max(rows["n"], default=0)
+    title = f"{dataset}\n{_VERDICT_NAMES[verdict]}, n = {n_examples:,}\nTop heads: {head_names or 'none'}"
+    if rows.empty:
+        return BlankPanel(title, dataset=dataset, why_empty="No example has this verdict.")
+    return HeatMap(
+        title,
+        x=Axis("Head"),
+        y=Axis("Layer"),
+        values=floats(rows.pivot(index="layer", columns="head", values="effect")),
+        value_label=value_label,
+        value_limits=value_limits,
+        boxed=strongest,
+        dataset=dataset,
+    )
+
+
+def _held_out_panel(curves: pd.DataFrame, dataset: str) -> Panel:
+    # The panel is about one set, so here the colours tell the verdicts apart.
+    by_verdict = curves.assign(dataset=curves["verdict"].map(_VERDICT_NAMES))
+    panel = line_panel(
+        f"{dataset}\nKnocked out together,\non held-out examples",
+        by_verdict,
+        "share",
+        y=Axis("Share of the full effect", limits=_share_limits(curves)),
+        by="heads",
+        styles=_HEAD_CHOICES,
+        band=("low", "high"),
+        step="k",
+        why_empty="Too few examples, or no clear effect to divide.",
+    )
+    head_counts = sorted(set(curves["k"]))
+    x = Axis(
+        "Number of heads",
+        limits=(0.9, 1.1 * max(head_counts, default=1)),
+        ticks=Ticks([str(count) for count in head_counts], positions=head_counts),
+        log=True,
+    )
+    return replace(panel, x=x, levels=[] if panel.is_empty else [0, 1], dataset=dataset)
+
+
+def _share_limits(curves: pd.DataFrame) -> tuple[float, float]:
+    """A faint effect has a band so wide that it would flatten the lines. Only such a band leaves the frame."""
+    shares = pd.Series([0, 1, *curves["share"]])
+    with_bands = pd.Series([*shares, *curves["low"], *curves["high"]])
+    shown = with_bands.clip(shares.min() - 1, shares.max() + 1)
+    return shown.min() - 0.1, shown.max() + 0.1

@@ -46,10 +46,12 @@ class Measure:
 
     def ask(self, example: Example, edit: Edit | None = None) -> Pass:
         if not self.probes:
-            answer = example.answer_positions
-            return Pass(example.token_ids[: max(answer) + 1], edit, tuple(at - 1 for at in answer))
-        weight, bias = (part[example.fold, self.layers[-1]] for part in self.probes)
-        return Pass(example.probed_tokens(), edit, target=Target(self.layers[-1], weight, float(bias)))
+            predicting = tuple(position - 1 for position in example.answer_positions)
+            return Pass(example.token_ids[: max(example.answer_positions) + 1], edit, predicting)
+        layer = self.layers[-1]
+        weight = self.probes.weight[example.fold, layer]
+        bias = float(self.probes.bias[example.fold, layer])
+        return Pass(example.probed_tokens(), edit, target=Target(layer, weight, bias))
 
     def probability(self, scores: Numbers) -> Numbers:
         """The probe's P(right), or the answer's probability."""
@@ -57,9 +59,9 @@ class Measure:
 
     def kept(self, probability: Numbers, clean: Numbers) -> Numbers:
         """The probability, in points, of the `clean` pass's verdict or of the answer."""
-        return 100 * (
-            np.where(says_right(clean), probability, 1 - probability) if self.probes else probability
-        )
+        if self.probes:
+            probability = np.where(says_right(clean), probability, 1 - probability)
+        return 100 * probability
 
 
 def windows(layers: range, width: int) -> list[range]:
@@ -75,12 +77,14 @@ def compare(
     engine: Engine, passes: Sequence[Pass], edits: Sequence[Sequence[Edit]], readout: Readout
 ) -> Float[Tensor, "sequence plain_and_edits"]:
     """Each pass's score with no edit, and then with each of its `edits` alone."""
-    rows = [replace(one, edit=edit) for one, own in zip(passes, edits, strict=True) for edit in (None, *own)]
-    return torch.stack(engine.run(rows, readout)).unflatten(0, (len(passes), -1))
+    variants = []
+    for sequence, its_edits in zip(passes, edits, strict=True):
+        variants += [replace(sequence, edit=edit) for edit in (None, *its_edits)]
+    return torch.stack(engine.run(variants, readout)).unflatten(0, (len(passes), -1))
 
 
 def sweep(
     engine: Engine, passes: Sequence[Any], windows: Sequence[Sequence[int]], readout: Readout
 ) -> Float[Tensor, "sequence plain_and_windows"]:
     """Each pass's score with no edit, and then with its edit in each window of layers alone."""
-    return compare(engine, passes, [in_windows(one.edit, windows) for one in passes], readout)
+    return compare(engine, passes, [in_windows(sequence.edit, windows) for sequence in passes], readout)

@@ -18,12 +18,13 @@ from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Edit, Noise, Overwrite, Pass
 from anchorlens.engine.readouts import Activations, Attention, LogProbability, Metric, Readout
 from anchorlens.engine.rows import shared_length
-from anchorlens.patching.causal import NOISE, noised_positions
+from anchorlens.patching.causal_trace import noised_positions
 from anchorlens.patching.measure import Measure, compare, in_windows, windows
 from anchorlens.text.positions import Tokens, to_text, token_labels
 from anchorlens.text.prompts import continue_prompt
 
 _DRAWS = 5
+_NOISE = 3.0  # standard deviations of the embeddings
 
 
 class AnswerMetric(NamedTuple):
@@ -126,7 +127,7 @@ class PatchMap:
         if donor is None:
             subject = noised_positions(replace(self.example, probe_position=len(own) - 1))
             subject = subject or self.example.question_positions
-            runs = [replace(clean, noise=Noise(subject, NOISE, seed)) for seed in range(_DRAWS)]
+            runs = [replace(clean, noise=Noise(subject, _NOISE, seed)) for seed in range(_DRAWS)]
             return _Exchange(
                 runs, own, {at: (at, at) for at in range(subject[0], len(own))}, subject[0], first
             )

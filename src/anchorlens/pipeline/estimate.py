@@ -8,7 +8,7 @@ from anchorlens.engine.tree import capacity
 from anchorlens.models.config import count_parameters, load_config
 from anchorlens.models.loading import choose_device, choose_dtype, expand
 from anchorlens.pipeline.interventions import OWN_CONDITIONS
-from anchorlens.pipeline.runner import SHARD_SIZE, guess_tokens
+from anchorlens.pipeline.shards import SHARD_SIZE, guess_tokens
 
 
 def estimate(

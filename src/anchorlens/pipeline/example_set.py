@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError, Skip
@@ -17,44 +17,41 @@ from anchorlens.core.example import Example, from_table
 from anchorlens.core.results import Results
 from anchorlens.core.seeding import generator
 from anchorlens.core.settings import Settings, Site, check_integer
-from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Pass
-from anchorlens.engine.readouts import Activations
 from anchorlens.pipeline.donors import Donors, patch_donors
 from anchorlens.pipeline.interventions import OWN_CONDITIONS, Intervention, Spans, built_in
-from anchorlens.pipeline.runner import Runner, Shards, split_into_shards
+from anchorlens.pipeline.runner import Computed, Runner
+from anchorlens.pipeline.shards import SMALL_SHARD, Shards, split_into_shards
+from anchorlens.pipeline.tasks import Item, ReadActivations, SumActivations, Task
 from anchorlens.probes import Probes
+from anchorlens.stats.layers import choose_layer
 from anchorlens.stats.pathways import effects_table, says_right
-from anchorlens.store.cache import Cache, Tensors
-
-Job = TypeVar("Job")
-
-SMALL_SHARD = 64  # for work that holds the activations of whole spans
+from anchorlens.stats.tables import to_wide, usable
 
 
-def choose_layer(name: str, given: int | None, n_layers: int) -> int:
-    """By default two thirds of the way up: fixed in advance, so that no label chooses it."""
-    return check_integer(
-        name, min(2 * n_layers // 3, n_layers - 1) if given is None else given, 0, n_layers - 1
-    )
+class ConditionActivations(NamedTuple):
+    """The probed activations under an intervention. `skipped` says by row why it does not apply."""
 
-
-class Stored(NamedTuple):
-    """A condition's activations in the cache. `skipped` says by row why the intervention does not apply."""
-
-    cache: Cache
-    shards: list[str]
-    rows: list[int]  # the row of each stored activation, shard after shard
+    computed: Computed
+    n_rows: int
+    d_model: int
     skipped: dict[int, str]
 
-    def layer(self, layer: int) -> Float[Tensor, "row d_model"]:
-        """One layer of the stored rows, in the examples' order."""
-        return torch.cat([self.cache.load_layer(name, layer) for name in self.shards])[np.argsort(self.rows)]
+    def layer(self, layer: int) -> Float[Tensor, "example d_model"]:
+        """In float32 and in the examples' order, with NaN for a skipped one."""
+        activations = torch.full((self.n_rows, self.d_model), torch.nan)
+        if self.computed.numbers:
+            activations[sorted(self.computed.numbers)] = self.computed.layer(layer).float()
+        activations[list(self.skipped)] = torch.nan
+        return activations
 
 
 @dataclass(frozen=True, eq=False)
 class ExampleSet:
-    """`rows` are unskipped rows of the examples table. `probes` and `knockout`, its effects, come once fitted."""
+    """`rows` are unskipped rows of the examples table. `probes` and `knockout`, its effects, come once fitted.
+
+    A sample has the set that it was drawn from as its `parent`, and the `limit` that was asked for.
+    """
 
     name: str
     rows: pd.DataFrame
@@ -63,29 +60,31 @@ class ExampleSet:
     probes: Probes | None = None
     knockout: pd.DataFrame | None = None
     parent: "ExampleSet | None" = None
-    _stored: dict[str, Stored] = field(default_factory=dict, init=False)
+    limit: int | None = None
+    _computed: dict[str, Computed] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, name: str, table: pd.DataFrame, runner: Runner, **fitted: Any) -> "ExampleSet":
         """The usable rows of one or more sets, in the shards in which they were answered."""
-        table, shards = table.reset_index(drop=True), []
-        good = table["skipped"].isna()
-        place = (good.cumsum() - 1).where(good, -1)
-        for dataset, own in table.groupby("dataset", sort=False):
-            split = split_into_shards(own.itertuples(), runner.shard_sizes.get(str(dataset)))
-            parts = [place[own.index[part]] for part in split]
-            shards += [part[part >= 0].tolist() for part in parts]
-        return cls(name, table[good].reset_index(drop=True), shards, runner, **fitted)
+        table = table.reset_index(drop=True)
+        rows = usable(table)
+        row_number = {label: number for number, label in enumerate(rows.index)}
+        shards = []
+        for dataset, set_rows in table.groupby("dataset", sort=False):
+            for shard in split_into_shards(set_rows.itertuples(), runner.shard_sizes.get(str(dataset))):
+                shards.append([row_number[label] for label in set_rows.index[shard] if label in row_number])
+        return cls(name, rows.reset_index(drop=True), shards, runner, **fitted)
 
     @classmethod
     def from_results(cls, results: Results, names: Sequence[str], runner: Runner) -> "ExampleSet":
         """Some of a run's sets, one after another. A single one comes with its probes, if it has any."""
         table = pd.concat([results.examples[results.examples["dataset"] == name] for name in names])
-        if len(names) > 1 or results.record["datasets"][names[0]]["no_probe"]:
-            return cls.of(", ".join(names), table, runner)
-        knockout = results.effects.query("dataset == @names[0] and condition == 'knockout'")
-        probes = Probes.stored(results.probes, names[0])
-        return cls.of(names[0], table, runner, probes=probes, knockout=knockout)
+        name = ", ".join(names)
+        if len(names) > 1 or name not in results.probed():
+            return cls.of(name, table, runner)
+        effects = results.effects
+        knockout = effects[(effects["dataset"] == name) & (effects["condition"] == "knockout")]
+        return cls.of(name, table, runner, probes=Probes.stored(results.probes, name), knockout=knockout)
 
     @cached_property
     def examples(self) -> list[Example]:
@@ -102,6 +101,7 @@ class ExampleSet:
 
     @property
     def model(self) -> dict[str, Any]:
+        """The model's entry in run.json, with `n_heads` and `d_model` among others."""
         return self.runner.model.record or {}
 
     @property
@@ -110,6 +110,10 @@ class ExampleSet:
 
     def say(self, text: str) -> None:
         self.runner.progress.say(f"{self.name}: {text}")
+
+    def say_skipped(self, what: str, skipped: Mapping[int, str]) -> None:
+        for reason, count in Counter(skipped.values()).items():
+            self.say(f"{what} skips {count} of {len(self.rows)} examples: {reason}.")
 
     def check_reads_answer(self, experiment: str) -> None:
         if self.settings.position == "before_answer":
@@ -120,150 +124,99 @@ class ExampleSet:
     def sample(self, limit: int | None) -> "ExampleSet":
         if limit is None:
             return self
-        keys = [generator(self.settings.seed, "sample", id).random() for id in self.rows["id"]]
-        return self._part(
-            self.name, self.rows.iloc[np.sort(np.argsort(keys)[: check_integer("limit", limit, 1)])]
-        )
+        limit = check_integer("limit", limit, 1)
+        draws = [generator(self.settings.seed, "sample", id).random() for id in self.rows["id"]]
+        rows = self.rows.iloc[np.sort(np.argsort(draws)[:limit])].reset_index(drop=True)
+        shards = split_into_shards(rows.itertuples())
+        return replace(self, rows=rows, shards=shards, parent=self.whole, limit=limit)
 
-    def parts(self, table: pd.DataFrame) -> list["ExampleSet"]:
-        """A set for each value in the `part` column of a table of examples, named after it."""
-        own = table[(table["dataset"] == self.name) & table["id"].isin(self.rows["id"])]
-        return [
-            self._part(str(name), self.rows[self.rows["id"].isin(rows["id"])].assign(dataset=name))
-            for name, rows in own.groupby("part", sort=False)
-        ]
-
-    def _part(self, name: str, rows: pd.DataFrame) -> "ExampleSet":
-        rows = rows.reset_index(drop=True)
-        return replace(
-            self, name=name, rows=rows, shards=split_into_shards(rows.itertuples()), parent=self.whole
-        )
-
-    def under_knockout(self, column: str) -> np.ndarray:
-        """A column of the knockout's effects, as [example, layer]."""
-        assert self.knockout is not None
-        return self.knockout.pivot(index="id", columns="layer", values=column).loc[self.rows["id"]].to_numpy()
-
-    def patch_donors(self, span: Spans, layer: int | None = None) -> Donors:
-        """Donors come from the whole set, so that an example's result does not depend on the sample."""
-        whole, layer = self.whole, choose_layer("layer", layer, self.n_layers)
-        right = says_right(whole.under_knockout("p_clean")[:, layer]).tolist() if self.probes else []
-        verdicts = dict(zip(whole.rows["id"], right, strict=False))
-        return patch_donors(whole.examples, span, verdicts, self.settings.seed)
-
-    def mean(self, site: Site, span: Spans) -> Float[Tensor, "layer 1 d_model"]:
-        """The clean activation's mean over the span's tokens in all examples."""
-        having = [example for example in self.examples if example.span(span)]
-        total = torch.zeros(self.n_layers, 1, self.model["d_model"])
-
-        def add(shard: list[Example]) -> list[int]:
-            passes = [Pass(example.probed_tokens(), read=tuple(example.span(span))) for example in shard]
-
-            def work(engine: Engine) -> Tensors:
-                found = engine.run(passes, Activations(site, layers=range(self.n_layers)))
-                return {"sum": torch.stack([own.float().sum(1, keepdim=True) for own in found]).sum(0)}
-
-            total.add_(self.runner.cached("mean", [site, passes], work)["sum"])
-            return [len(one.read) for one in passes]
-
-        counts = self.runner.map(f"{self.name}: mean", having, add, split_into_shards(having, SMALL_SHARD))
-        return total / max(sum(counts), 1)
-
-    def read(self, condition: str, layer: int) -> Float[Tensor, "example d_model"]:
-        """One layer under one of the run's own conditions."""
-        if condition not in self._stored:
-            self._stored[condition] = self.store(condition, delay=1)
-        return self._stored[condition].layer(layer)
-
-    def passes(self, apply: Callable[[Example], Job]) -> tuple[dict[int, Job], dict[int, str]]:
-        """By row: the pass of each example that has one, and why each other has none."""
-        passes, skipped = {}, {}
-        for row, example in enumerate(self.examples):
-            try:
-                passes[row] = apply(example)
-            except Skip as reason:
-                skipped[row] = str(reason)
-        return passes, skipped
-
-    def compute(
-        self,
-        step: str,
-        jobs: Mapping[int, Job],
-        work: Callable[[Engine, list[Job]], Tensor],
-        inputs: object,
-        size: int,
-        delay: float = 0,
-    ) -> dict[int, np.ndarray]:
-        """By row, what `work` gives for each job, `size` at a time. The jobs and `inputs` must determine it."""
-
-        def shard(own: list[Job]) -> np.ndarray:
-            return self.runner.cached(step, [inputs, own], lambda engine: {"found": work(engine, own)})[
-                "found"
-            ].numpy()
-
-        shards = split_into_shards([self.examples[row] for row in jobs], size)
-        found = self.runner.map(
-            f"{self.name}: {step.replace('_', ' ')}", list(jobs.values()), shard, shards, delay
-        )
-        return dict(zip(jobs, found, strict=True))
-
-    def about(self, row: int) -> dict[str, Any]:
-        """What every table of examples says of this one."""
+    def identify(self, row: int) -> dict[str, Any]:
+        """The columns that every table of examples has."""
         example = self.examples[row]
         return {"dataset": example.dataset, "id": example.id, "group": example.group}
 
-    def store(self, condition: str, intervention: Intervention | None = None, delay: float = 0) -> Stored:
-        """See that the cache holds the probed activations under an intervention, by default the built-in one."""
+    def under_knockout(self, column: str) -> Shaped[np.ndarray, "example layer"]:
+        """A column of the knockout's effects."""
+        assert self.knockout is not None
+        return to_wide(self.knockout, column, self.rows["id"], "layer").to_numpy()
+
+    def patch_donors(self, span: Spans, layer: int | None = None) -> Donors:
+        """Donors come from the whole set, so that an example's result does not depend on the sample."""
+        whole = self.whole
+        verdicts = {}
+        if self.probes:
+            p_clean = whole.under_knockout("p_clean")[:, choose_layer("layer", layer, self.n_layers)]
+            verdicts = dict(zip(whole.rows["id"], says_right(p_clean).tolist(), strict=True))
+        return patch_donors(whole.examples, span, verdicts, self.settings.seed)
+
+    def prepare(self, prepare: Callable[[Example], Item]) -> tuple[dict[int, Item], dict[int, str]]:
+        """By row: what `prepare` makes of each example, and the reason wherever it raises `Skip`."""
+        items = {}
+        skipped = {}
+        for row, example in enumerate(self.examples):
+            try:
+                items[row] = prepare(example)
+            except Skip as reason:
+                skipped[row] = str(reason)
+        return items, skipped
+
+    def compute(
+        self, task: Task[Item], items: Mapping[int, Item], shard_size: int | None = None, *, delay: float = 0
+    ) -> Computed:
+        """A task on an item for each of some rows, with a progress bar."""
+        rows = list(items)
+        shards = split_into_shards([self.examples[row] for row in rows], shard_size)
+        shards = [[rows[index] for index in shard] for shard in shards]
+        label = f"{self.name}: {task.kind.replace('_', ' ')}"
+        return self.runner.compute(task, items, shards, label=label, delay=delay)
+
+    def mean(self, site: Site, span: Spans) -> Float[Tensor, "layer 1 d_model"]:
+        """The clean activation's mean over the span's tokens in all examples."""
+        passes = {
+            row: Pass(example.probed_tokens(), read=tuple(example.span(span)))
+            for row, example in enumerate(self.examples)
+            if example.span(span)
+        }
+        total = torch.zeros(self.n_layers, 1, self.model["d_model"])
+        for shard in self.compute(SumActivations(site), passes, SMALL_SHARD).shards():
+            total += shard["sum"]
+        n_tokens = sum(len(span_pass.read) for span_pass in passes.values())
+        return total / max(n_tokens, 1)
+
+    def read(self, condition: str, layer: int) -> Float[Tensor, "example d_model"]:
+        """One layer's probed activations under "clean", "knockout" or "random", in the model's dtype."""
+        if condition not in self._computed:
+            self._computed[condition] = self.activations(condition, delay=1).computed
+        return self._computed[condition].layer(layer)
+
+    def activations(
+        self, condition: str, intervention: Intervention | None = None, *, delay: float = 0
+    ) -> ConditionActivations:
+        """The probed activations under an intervention, by default the built-in one that `condition` names."""
         intervention = intervention or built_in(self.settings)[condition]
-        passes, skipped = self.passes(intervention.bind(self))
+        passes, skipped = self.prepare(intervention.bind(self))
         if condition in OWN_CONDITIONS:  # these keep a place for every example
             passes |= {row: Pass(self.examples[row].probed_tokens()) for row in skipped}
+        task = ReadActivations(self.settings.site, intervention.shard_prefix)
         shards = [[row for row in shard if row in passes] for shard in self.shards]
-        kind = getattr(intervention, "token", "activations")
-        return self.store_passes(condition, passes, shards, delay, kind)._replace(skipped=skipped)
-
-    def store_passes(
-        self, step: str, passes: Mapping[int, Pass], shards: Shards, delay: float, kind: str = "activations"
-    ) -> Stored:
-        """The same for any numbered passes. `shards` holds their numbers."""
-        names = []
-
-        def work(rows: list[int]) -> list[int]:
-            names.append(self._shard(step, kind, [passes[row] for row in rows]))
-            return rows
-
-        self.runner.map(f"{self.name}: {step}", range(max(passes, default=0) + 1), work, shards, delay)
-        return Stored(self.runner.cache, names, [row for shard in shards for row in shard], {})
+        label = f"{self.name}: {condition}"
+        computed = self.runner.compute(task, passes, shards, step=condition, label=label, delay=delay)
+        return ConditionActivations(computed, len(self.rows), self.model["d_model"], skipped)
 
     def effects(
-        self, condition: str, intervention: Intervention | None = None, delay: float = 0
-    ) -> tuple[pd.DataFrame, Counter[str]]:
-        """The condition's rows of the effects table, and how many examples it skipped for each reason."""
+        self, condition: str, intervention: Intervention | None = None, *, delay: float = 0
+    ) -> tuple[pd.DataFrame, dict[int, str]]:
+        """The condition's rows of the effects table, and by row why it skipped any example."""
         assert self.probes is not None
-        stored = self.store(condition, intervention, delay)
-        rows = sorted(stored.rows)
-        after, fold = np.full((len(self.rows), self.n_layers), np.nan), self.rows["fold"].to_numpy(int)[rows]
-        for layer in range(self.n_layers if rows else 0):
-            after[rows, layer] = self.probes.p_right(layer, fold, stored.layer(layer))
-        kept = [row for row in rows if row not in stored.skipped]
-        clean, knocked = (self.under_knockout(column)[kept] for column in ("p_clean", "p_after"))
-        table = effects_table(self.name, self.rows["id"][kept], condition, clean, after[kept], knocked)
-        return table, Counter(stored.skipped.values())
-
-    def say_skipped(self, what: str, reasons: Counter[str]) -> None:
-        for reason, count in reasons.items():
-            self.say(f"{what} skips {count} of {len(self.rows)} examples: {reason}.")
-
-    def _shard(self, step: str, kind: str, passes: Sequence[Pass]) -> str:
-        site = self.settings.site
-
-        def work(engine: Engine, chosen: Sequence[int]) -> Tensors:
-            return {
-                "activations": torch.cat(engine.run([passes[at] for at in chosen], Activations(site)), dim=1)
-            }
-
-        # Passes that only hide tokens have the short key of format 1, so that its caches are still found.
-        modes = {getattr(one.edit, "mode", None) for one in passes if one.edit} or {False}
-        plain = len(modes) == 1 and all(one.hidden is not None for one in passes)
-        key = [modes.pop(), [(one.tokens, one.hidden) for one in passes]] if plain else [passes]
-        return self.runner.ensure(step, kind, [site, *key], work, [[site, one] for one in passes])
+        computed, _, _, skipped = self.activations(condition, intervention, delay=delay)
+        rows = sorted(computed.numbers)
+        fold = self.rows["fold"].to_numpy(int)[rows]
+        p_after = np.full((len(self.rows), self.n_layers), np.nan)
+        if rows:
+            for layer in range(self.n_layers):
+                p_after[rows, layer] = self.probes.p_right(layer, fold, computed.layer(layer))
+        kept = [row for row in rows if row not in skipped]
+        p_clean = self.under_knockout("p_clean")[kept]
+        p_knockout = self.under_knockout("p_after")[kept]
+        table = effects_table(self.name, self.rows["id"][kept], condition, p_clean, p_after[kept], p_knockout)
+        return table, skipped

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from itertools import groupby, product
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, Protocol, get_args
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError, Skip, check_choice
 from anchorlens.core.example import Example, span_names
@@ -17,15 +19,29 @@ from anchorlens.core.settings import MODES, SITES, Mode, Settings, Site, Source,
 from anchorlens.engine.passes import Block, Overwrite, Pass
 from anchorlens.pipeline.donors import Donors, stretch, swap_donors
 
-if TYPE_CHECKING:
-    from anchorlens.pipeline.example_set import ExampleSet
-
 Spans = Span | Sequence[Span]
 Layers = int | Iterable[int] | None
 Apply = Callable[[Example], Pass]
 
 OWN_CONDITIONS = ("clean", "knockout", "random")  # every run reads these for every example
 WRONG_ANSWER = "the answer is wrong"
+
+
+class Examples(Protocol):
+    """What an intervention may ask of the `ExampleSet` that it is bound to."""
+
+    @property
+    def examples(self) -> list[Example]: ...
+    @property
+    def whole(self) -> "Examples": ...
+    @property
+    def settings(self) -> Settings: ...
+    @property
+    def model(self) -> dict[str, Any]: ...
+    @property
+    def n_layers(self) -> int: ...
+    def patch_donors(self, span: Spans) -> Donors: ...
+    def mean(self, site: Site, span: Spans) -> Float[Tensor, "layer 1 d_model"]: ...
 
 
 @dataclass(frozen=True)
@@ -37,7 +53,12 @@ class Intervention:
         """What it does, in words."""
         return "No intervention"
 
-    def bind(self, examples: "ExampleSet") -> Apply:
+    @property
+    def shard_prefix(self) -> str:
+        """The first part of its shards' names in the cache."""
+        return "activations"
+
+    def bind(self, examples: Examples) -> Apply:
         """Check the fields against the run. The result gives an example's pass, or raises `Skip`."""
         return lambda example: Pass(example.probed_tokens())
 
@@ -89,7 +110,7 @@ class Knockout(Intervention):
         parts: list[Any] = [f"Knockout of {_words(self.span)}", *where, *how]
         return ", ".join(filter(None, parts))
 
-    def bind(self, examples: "ExampleSet") -> Apply:
+    def bind(self, examples: Examples) -> Apply:
         every = range(examples.model["n_heads"])
         asked: Any = self.heads or every
         pairs = (
@@ -145,7 +166,7 @@ class Patch(Intervention):
         ceiling = self.site == "resid_post" and "answer" in span_names(self.span)
         return ", ".join(filter(None, parts)) + f", source: {self.source}" + " (a ceiling)" * ceiling
 
-    def bind(self, examples: "ExampleSet", donors: Donors | None = None) -> Apply:
+    def bind(self, examples: Examples, donors: Donors | None = None) -> Apply:
         layers, donors = _layers(self.layers, examples), donors or examples.patch_donors(self.span)
         fixed = torch.zeros(examples.n_layers, 1, examples.model["d_model"])
         by_layer = examples.mean(self.site, self.span) if self.source == "mean" else fixed
@@ -189,7 +210,7 @@ class Swap(Intervention):
         label = f"{'Swap' if self.source == 'donor' else 'Removal'} of {_words(self.span)}"
         return label + ", in right answers" * (self.examples == "right")
 
-    def bind(self, examples: "ExampleSet") -> Apply:
+    def bind(self, examples: Examples) -> Apply:
         donors = swap_donors(examples.whole.examples, examples.settings.seed)
 
         def apply(example: Example) -> Pass:
@@ -264,7 +285,7 @@ def _numbers(name: str, given: Any, *, pairs: bool = False) -> tuple[Any, ...] |
     return tuple(sorted({tuple(map(int, one)) if len(one) == 2 else int(one[0]) for one in items}))
 
 
-def _layers(layers: Any, examples: "ExampleSet") -> tuple[int, ...]:
+def _layers(layers: Any, examples: Examples) -> tuple[int, ...]:
     every = range(examples.n_layers)
     return tuple(sorted({check_integer("A layer", layer, 0, every[-1]) for layer in layers or every}))
 

@@ -19,7 +19,7 @@ from anchorlens.text.reply import Reply, after_reasoning, read_reply
 from anchorlens.text.words import Chars
 
 if TYPE_CHECKING:
-    from anchorlens.store.cache import Cache
+    from anchorlens.pipeline.runner import Runner
 
 Grader = Callable[[str, str, list[str]], Any]
 
@@ -49,15 +49,15 @@ class Judgement:
 class Judge:
     """What a row brings wins over the user's grader, and that over our rules."""
 
-    reading: AnswerReader | None = None
+    reader: AnswerReader | None = None
     grader: Grader | None = None
 
-    def judge(self, said: Sequence[Said], cache: "Cache | None" = None) -> list[Judgement]:
+    def judge(self, said: Sequence[Said], runner: "Runner | None" = None) -> list[Judgement]:
         replies = [
             read_reply(one.question.question, "" if one.unfinished else one.text, one.question.choices)
             for one in said
         ]
-        found = self._answers(said, replies, cache)
+        found = self._answers(said, replies, runner)
         return [
             self._judgement(one, reply, *answer)
             for one, reply, answer in zip(said, replies, found, strict=True)
@@ -75,7 +75,7 @@ class Judge:
         return bool(verdict)
 
     def _answers(
-        self, said: Sequence[Said], replies: Sequence[Reply], cache: "Cache | None"
+        self, said: Sequence[Said], replies: Sequence[Reply], runner: "Runner | None"
     ) -> list[tuple[Chars | None, str]]:
         """Each exact answer, and who found it. No gold answer is looked at."""
         found: list[tuple[Chars | None, str]] = []
@@ -86,10 +86,10 @@ class Judge:
                 continue
             answer = answer_of(reply)
             found.append((answer and answer.span, "rules"))
-            if answer and answer.open and self.reading and self.reading.covers(one.question):
+            if answer and answer.open and self.reader and self.reader.covers(one.question):
                 sentences.append(row)
         choices = (
-            self.reading.read([passage_of(replies[row]) for row in sentences], cache) if self.reading else []
+            self.reader.read([passage_of(replies[row]) for row in sentences], runner) if self.reader else []
         )
         for row, choice in zip(sentences, choices, strict=True):
             if span := choice and exact_answer(replies[row], choice):

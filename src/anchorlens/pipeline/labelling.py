@@ -15,7 +15,7 @@ from anchorlens.pipeline.judging import Judge, Judgement, Said
 from anchorlens.pipeline.question_spans import NOT_IN_QUESTION, QuestionSpans
 from anchorlens.pipeline.question_spans import Extractor as Extractor
 from anchorlens.pipeline.reader import AnswerReader
-from anchorlens.store.cache import Cache
+from anchorlens.pipeline.runner import Runner
 from anchorlens.text.positions import Tokens
 from anchorlens.text.prompts import Prompt, opens_reasoning
 from anchorlens.text.reply import after_reasoning
@@ -61,11 +61,11 @@ class Labeller:
     settings: Settings
     grader: Grader | None = None
     extractor: Extractor | None = None
-    reading: AnswerReader | None = None
+    reader: AnswerReader | None = None
     special: frozenset[int] = frozenset()  # the tokenizer's control tokens
 
-    def describe(self, dataset: str, rows: list[Answered], cache: Cache) -> list[Example]:
-        judged = Judge(self.reading, self.grader).judge([row.said() for row in rows], cache)
+    def describe(self, dataset: str, rows: list[Answered], runner: Runner) -> list[Example]:
+        judged = Judge(self.reader, self.grader).judge([row.said() for row in rows], runner)
         return [self._example(dataset, *pair) for pair in zip(rows, judged, strict=True)]
 
     def _example(self, dataset: str, row: Answered, judged: Judgement) -> Example:

@@ -25,6 +25,10 @@ class Ranks:
             self.index, self.count = self._state.process_index, self._state.num_processes
 
     @property
+    def leads(self) -> bool:
+        return self.index == 0
+
+    @property
     def device(self) -> Any:
         return None if self._state is None else self._state.device
 
@@ -43,7 +47,7 @@ class Ranks:
         if self.count == 1:
             return
         mark = folder / f"{PARTIAL}{os.urandom(8).hex()}"
-        if self.index == 0:
+        if self.leads:
             with writing(mark):
                 mark.touch()
         seen = self.gather((folder / self.gather(mark.name)[0]).exists())

@@ -15,20 +15,24 @@ from anchorlens.text.words import Chars
 
 if TYPE_CHECKING:
     from anchorlens.pipeline.reader_model import Reader
-    from anchorlens.store.cache import Cache, Tensors
+    from anchorlens.pipeline.runner import Runner
 
-ReaderRecord = dict[
-    str, Any
-]  # a reader's name, revision and weights. With no name it is the rules, and may say why.
+# A reader's name, revision and weights. With no name it is the rules, and may say why.
+ReaderRecord = dict[str, Any]
 RULES: ReaderRecord = {"name": None}
 
 
 class AnswerReader:
-    """`choice` is None for as long as no sentence has needed one."""
+    """It keeps to the choice in the `record` of a run or a detector. `choice` is None until a sentence needs one."""
 
-    def __init__(self, settings: Settings, progress: Progress, choice: ReaderRecord | None = None) -> None:
-        self.settings, self.progress = settings, progress
-        self.choice = RULES if settings.reader == "rules" else choice
+    def __init__(
+        self, settings: Settings, progress: Progress, record: Mapping[str, Any] | None = None
+    ) -> None:
+        self.settings = settings
+        self.progress = progress
+        self.choice = recorded_reader(record) if record else None
+        if settings.reader == "rules":
+            self.choice = RULES
 
     def settle(self, questions: Iterable[Question]) -> None:
         """Choose now if these rows may need a reader, so that a run cannot change its mind halfway."""
@@ -49,20 +53,17 @@ class AnswerReader:
             self.settings.reader != "auto" or self._free(question)
         )
 
-    def read(self, passages: Sequence[Passage], cache: "Cache | None" = None) -> list[Chars | None]:
-        if cache is None or not passages:
-            return [self._reader.read(passage) for passage in passages]
-        import torch
+    def read(self, passages: Sequence[Passage], runner: "Runner | None" = None) -> list[Chars | None]:
+        """The answer in each passage. With a `runner` it goes through the cache."""
+        if runner is None or not passages:
+            return [self._read(passage) for passage in passages]
+        from anchorlens.pipeline.reader_task import FindAnswers  # `label` by the rules needs no torch
 
-        def compute(chosen: Sequence[int]) -> "Tensors":
-            spans = [self._reader.read(passages[at]) or () for at in chosen]
-            places = torch.tensor([at for span in spans for at in span], dtype=torch.long)
-            return {"lengths": torch.tensor([len(span) for span in spans]), "places": places}
+        assert self.choice is not None
+        return FindAnswers(self.choice["weights"], self._read).spans(runner, passages)
 
-        rows = [[(self.choice or {})["weights"], passage] for passage in passages]
-        stored = cache.load(cache.ensure("reader", rows, compute, rows))
-        parts = stored["places"].split(stored["lengths"].tolist())
-        return [(int(part[0]), int(part[1])) if len(part) else None for part in parts]
+    def _read(self, passage: Passage) -> Chars | None:
+        return self._reader.read(passage)
 
     def _free(self, question: Question) -> bool:
         return self.settings.chat or question.has_response

@@ -15,10 +15,12 @@ from anchorlens.core.results import Record, Results
 from anchorlens.core.settings import Settings
 from anchorlens.data import QuestionSet, fingerprint
 from anchorlens.models.identity import difference
+from anchorlens.pipeline.fitting import SetResult
 from anchorlens.pipeline.labelling import Labeller
-from anchorlens.pipeline.sets import SetResult
 from anchorlens.store.folder import FORMAT_VERSION, RunFolder
 from anchorlens.text.prompts import Prompter
+
+Sets = dict[str, QuestionSet]
 
 _PACKAGES = ("anchorlens", "transformer-lens", "transformers", "torch", "numpy", "pandas", "scikit-learn")
 
@@ -53,7 +55,7 @@ def set_record(questions: QuestionSet, result: SetResult, shard_size: int) -> di
     }
 
 
-def what_ranks_share(record: Record, sets: dict[str, QuestionSet]) -> dict[str, Any]:
+def what_ranks_share(record: Record, sets: Sets) -> dict[str, Any]:
     model = record["model"]
     return {
         **{key: str(value) for key, value in record["settings"].items()},
@@ -64,9 +66,7 @@ def what_ranks_share(record: Record, sets: dict[str, QuestionSet]) -> dict[str, 
     }
 
 
-def as_recorded(
-    sets: dict[str, QuestionSet], folder: RunFolder | None, record: Record | None
-) -> dict[str, QuestionSet]:
+def as_recorded(sets: Sets, folder: RunFolder | None, record: Record | None) -> Sets:
     """The sets as an older folder had them: with their repeated rows, or with that release's built-in aliases."""
     recorded, found = record["datasets"] if record else {}, dict(sets)
     for name, asked in sets.items():
@@ -82,7 +82,7 @@ def as_recorded(
     return found
 
 
-def check_same_settings(folder: RunFolder, old: Record, new: Record, sets: dict[str, QuestionSet]) -> None:
+def check_same_settings(folder: RunFolder, old: Record, new: Record, sets: Sets) -> None:
     # A setting that an older folder lacks had its default there.
     was, now = asdict(Settings(**old["settings"])) | old["functions"], new["settings"] | new["functions"]
     changed = [

@@ -1,8 +1,8 @@
-"""Step 1: each question's prompt and response, as token ids."""
+"""Each question's prompt and response, as token ids."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,108 +14,146 @@ from anchorlens.engine.decoding import Response, StopRule
 from anchorlens.engine.engine import Engine
 from anchorlens.pipeline.labelling import Answered, Labeller, unanswered
 from anchorlens.pipeline.runner import Runner
+from anchorlens.pipeline.tasks import Item, Task
 from anchorlens.store.cache import Tensors
 from anchorlens.text.positions import Chars, Tokens, as_decoded, decode, to_text
 from anchorlens.text.prompts import Prompt, continue_prompt
 from anchorlens.text.reply import END_TOKEN
 
+Ids = list[int]
+
 # A response that another model wrote may end in that model's marker, which is plain text to this one.
 _END_MARKERS = re.compile(rf"(?:{END_TOKEN})(?:\s*<[^<>\s]+>)*\s*\Z")
+
+
+@dataclass(frozen=True)
+class Generate(Task[Ids]):
+    """The greedy response to each prompt."""
+
+    kind = "answers"
+    by_row = True
+    max_new_tokens: int
+    one_line: bool
+    stop_ids: tuple[int, ...]
+
+    def compute(self, engine: Engine, items: list[Ids]) -> Tensors:
+        rule = StopRule(engine.adapter, self.max_new_tokens, one_line=self.one_line)
+        return _pack(engine.generate(items, rule))
+
+    def released_inputs(self, items: list[Ids]) -> object:
+        return [items, self.max_new_tokens, self.one_line, self.stop_ids]
+
+    def released_rows(self, items: list[Ids]) -> Sequence[object]:
+        return [[prompt, [self.max_new_tokens, self.one_line, self.stop_ids]] for prompt in items]
+
+
+@dataclass(frozen=True)
+class Score(Task[tuple[Ids, Ids]]):
+    """How likely each token of a given response is after its prompt."""
+
+    kind = "scores"
+    by_row = True
+
+    def compute(self, engine: Engine, items: list[tuple[Ids, Ids]]) -> Tensors:
+        prompts, responses = zip(*items, strict=True)
+        return _pack(engine.score(prompts, responses))
+
+    def released_inputs(self, items: list[tuple[Ids, Ids]]) -> object:
+        return items
+
+    def released_rows(self, items: list[tuple[Ids, Ids]]) -> Sequence[object]:
+        return items
 
 
 class Responder:
     """Turns questions into examples. It generates the responses that the rows lack, and scores those they bring."""
 
     def __init__(self, runner: Runner, labeller: Labeller, *, allow_idk: bool = False) -> None:
-        self.adapter, settings = runner.engine.adapter, runner.settings
-        self.step, self.tokenizer = "idk" if allow_idk else "answers", self.adapter.tokenizer
+        self.runner = runner
+        self.adapter = runner.engine.adapter
+        self.tokenizer = self.adapter.tokenizer
         self.prompter = runner.prompter(allow_idk=allow_idk)
-        self.rule = StopRule(self.adapter, settings.max_new_tokens or 1, one_line=not settings.chat)
-        special = frozenset(
-            token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special
+        self.step = "idk" if allow_idk else "answers"
+        self.stop_ids = self.adapter.stop_ids()
+        settings = runner.settings
+        self.generate = Generate(
+            settings.max_new_tokens or 1, not settings.chat, tuple(sorted(self.stop_ids))
         )
-        self.runner, self.labeller = runner, replace(labeller, special=special)
+        added_tokens = self.tokenizer.added_tokens_decoder.items()
+        special = frozenset(token for token, added in added_tokens if added.special)
+        self.labeller = replace(labeller, special=special)
 
     def respond(self, dataset: str, questions: Sequence[Question]) -> list[Example]:
-        prompts, given, examples = {}, {}, {}
+        prompts = {}
+        supplied = {}
+        examples = {}
         for index, question in enumerate(questions):
             try:
-                prompts[index], given[index] = self._prepare(question)
+                prompts[index], supplied[index] = self._prepare(question)
             except Skip as reason:
                 examples[index] = unanswered(dataset, question, str(reason))
-        asked = {index: prompts[index].tokens.ids for index, tokens in given.items() if tokens is None}
-        pairs = {
-            index: (prompts[index].tokens.ids, tokens.ids)
-            for index, tokens in given.items()
-            if tokens and tokens.ids
-        }
-        responses = dict(zip(asked, self._generate(list(asked.values())), strict=True))
-        responses.update(zip(pairs, self._score(list(pairs.values())), strict=True))
+        to_generate = {}
+        to_score = {}
+        for index, tokens in supplied.items():
+            if tokens is None:
+                to_generate[index] = prompts[index].tokens.ids
+            elif tokens.ids:
+                to_score[index] = (prompts[index].tokens.ids, tokens.ids)
+        responses = self._compute(self.generate, to_generate, self.step)
+        responses |= self._compute(Score(), to_score, "scores")
         answered = []
         for index, prompt in prompts.items():
             response = responses.get(index, Response())
-            tokens = given[index] or decode(self.tokenizer, response.ids)
+            tokens = supplied[index] or decode(self.tokenizer, response.ids)
             answered.append(Answered(questions[index], prompt, tokens, response))
-        examples.update(
-            zip(prompts, self.labeller.describe(dataset, answered, self.runner.cache), strict=True)
-        )
+        examples.update(zip(prompts, self.labeller.describe(dataset, answered, self.runner), strict=True))
         return [
             replace(example, checksums=checksums(vars(example))) for _, example in sorted(examples.items())
         ]
 
-    def _generate(self, prompts: list[list[int]]) -> list[Response]:
-        def work(engine: Engine, chosen: Sequence[int]) -> Tensors:
-            return _pack(engine.generate([prompts[at] for at in chosen], self.rule))
-
-        rule = [self.rule.max_new_tokens, self.rule.one_line, sorted(self.rule.stop_ids)]
-        return self._cached(self.step, "answers", [prompts, *rule], work, [[one, rule] for one in prompts])
-
-    def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[Response]:
-        def work(engine: Engine, chosen: Sequence[int]) -> Tensors:
-            return _pack(engine.score(*zip(*(pairs[at] for at in chosen), strict=True)))
-
-        return self._cached("scores", "scores", pairs, work, pairs)
-
-    def _cached(
-        self, step: str, kind: str, inputs: object, work: Callable[..., Tensors], rows: Sequence[object]
-    ) -> list[Response]:
-        return (
-            _unpack(self.runner.cache.load(self.runner.ensure(step, kind, inputs, work, rows)))
-            if rows
-            else []
-        )
+    def _compute(self, task: Task[Item], items: dict[int, Item], step: str) -> dict[int, Response]:
+        computed = self.runner.compute(task, list(items.values()), step=step)
+        responses = [response for shard in computed.shards() for response in _unpack(shard)]
+        return dict(zip(items, responses, strict=True))
 
     def _prepare(self, question: Question) -> tuple[Prompt, Tokens | None]:
         """The prompt, and the response if the row brings one."""
         if question.skipped:
             raise Skip(question.skipped)
-        given = [*(question.token_ids or ()), *(question.response_ids or ())]
-        if any(not 0 <= token < self.adapter.d_vocab for token in given):
+        given_ids = [*(question.token_ids or ()), *(question.response_ids or ())]
+        if any(not 0 <= token < self.adapter.d_vocab for token in given_ids):
             raise Skip("a token id is outside the model's vocabulary")
-        ids, tokens = question.response_ids, None
-        if question.token_ids:
-            if not 0 < (question.prompt_length or 0) <= len(question.token_ids):
-                raise Skip("token_ids need a prompt_length within them")
-            whole = decode(self.tokenizer, question.token_ids[: question.prompt_length])
-            parts = (self._last_copy(whole.text, part) for part in (question.question, question.context))
-            prompt = Prompt.of(self.tokenizer, whole, *parts)
-            ids = question.token_ids[question.prompt_length :]
-        else:
-            prompt = self.prompter.build(question.question, question.context, question.choices)
-        if ids is not None:
-            kept = next((at for at, token in enumerate(ids) if token in self.rule.stop_ids), len(ids))
-            tokens = decode(self.tokenizer, ids[:kept])
-            written = (question.response or "").strip()
-            if written and not self._last_copy(to_text(self.tokenizer, ids), written):
-                raise Skip("the token ids do not spell the response in this model's tokenizer")
-        elif question.response is not None:
-            tokens = continue_prompt(self.tokenizer, prompt.tokens, self._before_its_end(question.response))
-        if len(prompt.tokens.ids) + (len(tokens.ids) if tokens else 1) > self.adapter.n_ctx:
+        prompt = self._prompt(question)
+        response = self._supplied_response(question, prompt)
+        response_length = len(response.ids) if response else 1
+        if len(prompt.tokens.ids) + response_length > self.adapter.n_ctx:
             raise Skip(self.adapter.too_long)
-        return prompt, tokens
+        return prompt, response
+
+    def _prompt(self, question: Question) -> Prompt:
+        if not question.token_ids:
+            return self.prompter.build(question.question, question.context, question.choices)
+        if not 0 < (question.prompt_length or 0) <= len(question.token_ids):
+            raise Skip("token_ids need a prompt_length within them")
+        tokens = decode(self.tokenizer, question.token_ids[: question.prompt_length])
+        question_chars = self._last_copy(tokens.text, question.question)
+        context_chars = self._last_copy(tokens.text, question.context)
+        return Prompt.of(self.tokenizer, tokens, question_chars, context_chars)
+
+    def _supplied_response(self, question: Question, prompt: Prompt) -> Tokens | None:
+        ids = question.token_ids[question.prompt_length :] if question.token_ids else question.response_ids
+        if ids is None:
+            if question.response is None:
+                return None
+            return continue_prompt(self.tokenizer, prompt.tokens, self._before_its_end(question.response))
+        written = (question.response or "").strip()
+        if written and not self._last_copy(to_text(self.tokenizer, ids), written):
+            raise Skip("the token ids do not spell the response in this model's tokenizer")
+        end = next((step for step, token in enumerate(ids) if token in self.stop_ids), len(ids))
+        return decode(self.tokenizer, ids[:end])
 
     def _before_its_end(self, response: str) -> str:
-        for token in self.rule.stop_ids & self.labeller.special:
+        for token in self.stop_ids & self.labeller.special:
             response = response.partition(to_text(self.tokenizer, [token]))[0]
         return _END_MARKERS.sub("", response)
 
@@ -123,8 +161,10 @@ class Responder:
         """The last, because examples and system prompts come first."""
         if part and part not in decoded:
             part = as_decoded(self.tokenizer, part).strip()
-        start = decoded.rfind(part) if part else -1
-        return (start, start + len(part)) if part and start >= 0 else None
+        if not part or part not in decoded:
+            return None
+        start = decoded.rfind(part)
+        return start, start + len(part)
 
 
 def _pack(responses: list[Response]) -> Tensors:

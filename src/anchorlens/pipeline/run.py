@@ -3,19 +3,19 @@
 1. Read the questions, and claim the folder. Mistakes show before the model loads.
 2. Answer each question, grade the answer and find the spans.
 3. Read the probed activation clean, with the question knocked out, and with random tokens knocked out.
-4. Fit a probe per layer on the clean activations, and apply it to all three.
-5. Read it again with a donor's question, and with a donor's answer, for the sources.
-6. Summarise, save and draw.
+4. Fit a probe per layer on the clean activations.
+5. Apply it to the knockouts, which sorts the examples into Q-anchored and A-anchored.
+6. Add the analyses that belong to every run, which by default are the sources.
+7. Summarise, save and draw.
 
 The passes go shard by shard through the cache, so a run that was stopped carries on where it was.
 """
 
 import os
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
@@ -23,158 +23,165 @@ from anchorlens.core.errors import AnchorlensError, DataError
 from anchorlens.core.progress import Progress
 from anchorlens.core.results import Record, Results
 from anchorlens.core.settings import Settings
-from anchorlens.data import QuestionSet
 from anchorlens.pipeline import record as records
-from anchorlens.pipeline import sources
-from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.analysis import Draft
+from anchorlens.pipeline.answering import answer_set
+from anchorlens.pipeline.fitting import SetResult, fit_set, joined, views_per_pathway, with_planned_folds
 from anchorlens.pipeline.labelling import Labeller
-from anchorlens.pipeline.opening import open_run
 from anchorlens.pipeline.own_columns import with_own_columns
 from anchorlens.pipeline.ranks import Ranks
-from anchorlens.pipeline.reader import AnswerReader, recorded_reader
+from anchorlens.pipeline.reader import AnswerReader
+from anchorlens.pipeline.record import Sets
 from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.pipeline.repair import repair
 from anchorlens.pipeline.runner import Runner
-from anchorlens.pipeline.sets import SetResult, fit, joined, run_model
+from anchorlens.pipeline.stages import Stages
+from anchorlens.pipeline.starting import start_run
 from anchorlens.pipeline.token_texts import with_token_texts
 from anchorlens.probes import check_probe
-from anchorlens.store.cache import Cache
+from anchorlens.store.cache import FolderCache
 from anchorlens.store.folder import RunFolder
 
-Sets = dict[str, QuestionSet]
 
+class Run:
+    """This process's part in a run. Its model is loaded when first needed, with the `options` of `RecordedModel`."""
 
-class Job(NamedTuple):
-    """This process's part in a run. Its model is loaded when first needed."""
-
-    model: RecordedModel
-    ranks: Ranks
-    progress: Progress
-
-
-def start_job(
-    given: Any, settings: Settings, folder: RunFolder | None, show_progress: bool, **options: Any
-) -> Job:
-    """`options` are those of `RecordedModel`."""
-    check_probe(settings)
-    ranks = Ranks(options.get("device"))
-    if ranks.count > 1 and folder is None:
-        raise AnchorlensError("Several ranks need a run folder that all of them can reach: set out.")
-    if ranks.count > 1 and isinstance(given, str | os.PathLike | None) and options.get("device_map") is None:
-        options["device"] = ranks.device
-    progress = Progress(show_progress and ranks.index == 0)
-    return Job(RecordedModel(given, settings.mode, progress, **options), ranks, progress)
-
-
-def run_study(
-    job: Job,
-    sets: Sets,
-    labeller: Labeller,
-    publish: Callable[[Results, RunFolder | None, Progress], Results],
-    *,
-    folder: RunFolder | None,
-    reuse: RunFolder | None,
-    with_sources: bool,
-) -> tuple[Results, Runner]:
-    """`publish` is step 6."""
-    (model, ranks, progress), settings = job, labeller.settings
-    _check_contexts(sets, settings)
-    leads, results = ranks.index == 0, None
-    cache = Cache(
-        folder.cache if folder else None, progress, borrowed=Cache(reuse.cache, progress) if reuse else None
-    )
-    runner = Runner(settings, model, cache, progress)
-    with folder.locked() if folder and leads else nullcontext():
-        if folder:
-            ranks.check_shared(folder.path)
-        old = folder.started_record() if folder else None
-        sets = records.as_recorded(sets, folder, old)
-        labeller = replace(
-            labeller, reading=AnswerReader(settings, progress, recorded_reader(old) if old else None)
+    def __init__(
+        self,
+        model: Any,
+        labeller: Labeller,
+        stages: Stages,
+        folder: RunFolder | None,
+        show_progress: bool,
+        **options: Any,
+    ) -> None:
+        self.labeller = labeller
+        self.stages = stages
+        self.folder = folder
+        settings = labeller.settings
+        check_probe(settings)
+        self.ranks = Ranks(options.get("device"))
+        if self.ranks.count > 1:
+            if folder is None:
+                raise AnchorlensError("Several ranks need a run folder that all of them can reach: set out.")
+            if isinstance(model, str | os.PathLike | None) and options.get("device_map") is None:
+                options["device"] = self.ranks.device
+        self.progress = Progress(show_progress and self.ranks.leads)
+        self.runner = Runner(
+            settings, RecordedModel(model, settings.mode, self.progress, **options), self.progress
         )
-        record = open_run(runner, labeller, sets, folder, old, reuse, ranks)
-        new = {name: asked for name, asked in sets.items() if name not in record["datasets"]}
-        if ranks.count > 1 and runner.cache is cache:  # ranks meet in the cache on disk
-            _share_out(runner, labeller, new, ranks, with_sources)
-        if leads:
-            results = _gather(runner, labeller, sets, record, folder, with_sources)
-            results = replace(results, examples=with_own_columns(results.examples, sets))
-            results = with_token_texts(results, runner)
-            if with_sources:
-                probed = [ExampleSet.from_results(results, [name], runner) for name in results.probed()]
-                results = sources.complete(results, probed)
-            results = publish(runner.with_routes(results), folder, progress)
-            if new:
-                results.record["seconds"] = {
-                    stage: round(time, 2) for stage, time in progress.seconds.items()
-                }
-            if new and folder:
-                folder.write_record(results.record)
-    ranks.wait()
-    if results is None:
-        assert folder is not None
-        results = folder.read()
-    if folder and not record["model"].get("hooks"):
-        runner.cache = Cache(folder.cache, progress)
-    return results, runner.fresh()
+
+    def carry_out(self, sets: Sets, reuse: RunFolder | None = None) -> tuple[Results, Runner]:
+        """The results, and the runner for what a study adds to them."""
+        _check_contexts(sets, self.runner.settings)
+        folder = self.folder
+        results = None
+        with folder.locked() if folder and self.ranks.leads else nullcontext():
+            old = None
+            if folder:
+                self.ranks.check_shared(folder.path)
+                old = folder.started_record()
+            sets = records.as_recorded(sets, folder, old)
+            reader = AnswerReader(self.runner.settings, self.progress, old)
+            self.labeller = replace(self.labeller, reader=reader)
+            record = start_run(self.runner, self.labeller, sets, self.ranks, folder, old, reuse)
+            new_sets = {name: sets[name] for name in sets if name not in record["datasets"]}
+            if self.ranks.count > 1 and isinstance(self.runner.cache, FolderCache):  # where the ranks meet
+                self._compute_own_shards(new_sets)
+            if self.ranks.leads:
+                results = self._finish(sets, record)
+                if new_sets:
+                    self._record_seconds(results.record)
+        self.ranks.wait()
+        if results is None:
+            assert folder is not None
+            results = folder.read()
+        if folder and not record["model"].get("hooks"):
+            return results, self.runner.fresh(FolderCache(folder, results.record, self.progress))
+        return results, self.runner.fresh()
+
+    def _compute_own_shards(self, sets: Sets) -> None:
+        """The shards are dealt to the ranks in turn."""
+        ranks = self.ranks
+        ranks.wait()  # until the record is written
+        turns = count()
+        answered = {}
+        for name, question_set in sets.items():
+            shards = self.runner.shards(name, question_set.questions)
+            own_shards = [shard for shard in shards if next(turns) % ranks.count == ranks.index]
+            answered[name] = answer_set(self.runner, self.labeller, name, question_set, own_shards)
+        if self.stages.analyses:
+            for name, question_set in sets.items():
+                # Donors come from all the ranks' examples.
+                table = pd.concat(ranks.gather(answered[name])).set_index("id", drop=False)
+                table = table.loc[[question.id for question in question_set.questions]]
+                first = (ranks.index - next(turns)) % ranks.count
+                self._precompute(name, table.reset_index(drop=True), slice(first, None, ranks.count))
+        ranks.wait()
+
+    def _precompute(self, name: str, table: pd.DataFrame, share: slice = slice(None)) -> None:
+        if examples := with_planned_folds(self.runner, name, table):
+            for analysis in self.stages.analyses:
+                analysis.precompute(examples, share)
+
+    def _finish(self, sets: Sets, record: Record) -> Results:
+        results = self._gather(sets, record)
+        results = replace(results, examples=with_own_columns(results.examples, sets))
+        draft = Draft(with_token_texts(results, self.runner), self.runner)
+        for analysis in self.stages.analyses:
+            analysis.add_to(draft, [draft.examples(name) for name in results.probed()])
+        return self.stages.publish(self.runner.with_routes(draft.results), self.folder, self.progress)
+
+    def _gather(self, sets: Sets, record: Record) -> Results:
+        """The per-example tables of the folder's finished sets and of the new ones."""
+        earlier = None
+        if self.folder and record["datasets"]:
+            earlier = replace(self.folder.read(to_repair=True), record=record)
+            earlier = repair(earlier, self.runner, self.labeller, self.stages, sets)
+        new = []
+        for name, question_set in sets.items():
+            if name not in record["datasets"]:
+                result = self._answer_and_fit(name, sets)
+                record["datasets"][name] = records.set_record(
+                    question_set, result, self.runner.shard_sizes[name]
+                )
+                new.append(result)
+            elif earlier:
+                self._check_unchanged(name, sets, earlier)
+        if earlier and not new:
+            return earlier
+        if not earlier:  # by now we have seen which hooks edit on these inputs
+            record["model"]["hooks"] = self.runner.engine.user_hooks.record()
+        return joined(record, new, earlier)
+
+    def _answer_and_fit(self, name: str, sets: Sets) -> SetResult:
+        has_analyses = bool(self.stages.analyses)
+        table = answer_set(self.runner, self.labeller, name, sets[name], keep_last=has_analyses)
+        if has_analyses:  # before the probes, while the last shard's prompts are in the KV cache
+            self._precompute(name, table)
+            self.runner.engine.release()
+        return fit_set(self.runner, self.stages, name, table, views_per_pathway(len(sets)))
+
+    def _check_unchanged(self, name: str, sets: Sets, earlier: Results) -> None:
+        """Raise if the user's functions or hooks now give a finished set other results."""
+        assert self.folder is not None
+        stored = earlier.examples[earlier.examples["dataset"] == name]
+        records.check_same_examples(self.folder, self.runner.prompter(), self.labeller, sets[name], stored)
+        if self.runner.engine.user_hooks.active:
+            table = answer_set(self.runner, self.labeller, name, sets[name])
+            again = fit_set(self.runner, self.stages, name, table, n_views=0)
+            records.check_same_under_hooks(self.folder, earlier, name, again)
+
+    def _record_seconds(self, record: Record) -> None:
+        record["seconds"] = {stage: round(seconds, 2) for stage, seconds in self.progress.seconds.items()}
+        if self.folder:
+            self.folder.write_record(record)
 
 
 def _check_contexts(sets: Sets, settings: Settings) -> None:
-    for name, questions in sets.items():
-        has_context = any(row.context for row in questions.questions)
+    for name, question_set in sets.items():
+        has_context = any(question.context for question in question_set.questions)
         if settings.block != "question" and not has_context:
             raise DataError(f'block="{settings.block}" needs a context field, and {name} has none.')
         if has_context and "{question}" in settings.prompt and "{context}" not in settings.prompt:
             raise DataError(f"{name} has a context field, but the prompt template has no {{context}} for it.")
-
-
-def _share_out(runner: Runner, labeller: Labeller, sets: Sets, ranks: Ranks, with_sources: bool) -> None:
-    ranks.wait()  # until the record is written
-    dealt, answered = count(), {}
-    for name, asked in sets.items():
-        own = [
-            shard
-            for shard in runner.shards(name, asked.questions)
-            if next(dealt) % ranks.count == ranks.index
-        ]
-        answered[name] = run_model(runner, labeller, name, asked, own)
-    for name, asked in sets.items() if with_sources else ():  # donors come from all the ranks' examples
-        examples = pd.concat(ranks.gather(answered[name])).set_index("id", drop=False)
-        ordered = examples.loc[[row.id for row in asked.questions]].reset_index(drop=True)
-        first = (ranks.index - next(dealt)) % ranks.count
-        sources.fill_cache(runner, name, ordered, slice(first, None, ranks.count))
-    ranks.wait()
-
-
-def _gather(
-    runner: Runner,
-    labeller: Labeller,
-    sets: Sets,
-    record: Record,
-    folder: RunFolder | None,
-    with_sources: bool,
-) -> Results:
-    """The per-example tables of the folder's finished sets and of the new ones."""
-    earlier = folder.read(to_repair=True) if folder and record["datasets"] else None
-    if earlier:
-        earlier = repair(replace(earlier, record=record), runner, labeller, sets)
-    new: list[SetResult] = []
-    for name, asked in sets.items():
-        if name not in record["datasets"]:
-            examples = run_model(runner, labeller, name, asked, keep_last=with_sources)
-            if with_sources:  # before the probes, while the last shard's prompts are in the KV cache
-                sources.fill_cache(runner, name, examples)
-                runner.engine.release()
-            new.append(fit(runner, name, examples, views=2 if len(sets) == 1 else 1))
-            record["datasets"][name] = records.set_record(asked, new[-1], runner.shard_sizes[name])
-        elif folder and earlier:
-            stored = earlier.examples[earlier.examples["dataset"] == name]
-            records.check_same_examples(folder, runner.prompter(), labeller, asked, stored)
-            if runner.engine.user_hooks.active:
-                again = fit(runner, name, run_model(runner, labeller, name, asked), 0)
-                records.check_same_under_hooks(folder, earlier, name, again)
-    if earlier and not new:
-        return earlier
-    if not earlier:  # by now we have seen which hooks edit on these inputs
-        record["model"]["hooks"] = runner.engine.user_hooks.record()
-    return joined(record, new, earlier)

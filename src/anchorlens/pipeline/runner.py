@@ -1,172 +1,209 @@
-"""The shard loop: work goes to the engine a shard at a time, through the cache, so that it can carry on."""
+"""The cached loop: a task goes to the engine a shard at a time, through the cache, so that it can carry on."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
 from tqdm import tqdm
 
 from anchorlens.core.errors import ModelError
 from anchorlens.core.progress import Progress
-from anchorlens.core.results import Record, Results
+from anchorlens.core.results import Results
 from anchorlens.core.settings import Settings
 from anchorlens.data.question import Question
-from anchorlens.engine.decoding import usual_length
 from anchorlens.engine.engine import Engine, RouteChoice
 from anchorlens.pipeline.recorded_model import RecordedModel
+from anchorlens.pipeline.shards import Shards, shard_size, split_into_shards
+from anchorlens.pipeline.tasks import Item, Task
 from anchorlens.store.cache import Cache, Tensors
 from anchorlens.text.prompts import Prompter, PromptFormat
 
-Item = TypeVar("Item")
-Found = TypeVar("Found")
-Shards = list[list[int]]
-
-SHARD_SIZE = 384
+Value = TypeVar("Value")
 
 
-def split_into_shards(rows: Iterable[Any], size: int | None = None) -> Shards:
-    """The indices of questions or examples, in equal shards. Sorting brings shared prefixes together."""
-    keys = [(row.question, row.id) for row in rows]
-    order = sorted(range(len(keys)), key=keys.__getitem__)
-    count = math.ceil(len(order) / (size or SHARD_SIZE))
-    return [part.tolist() for part in np.array_split(order, count)] if count else []
+class Computed(NamedTuple):
+    """A task's finished shards. They stay in the cache until they are asked for."""
 
+    cache: Cache
+    names: list[str]
+    numbers: list[int]  # those of the items, shard after shard
 
-def guess_tokens(rows: Sequence[Question], settings: Settings) -> tuple[float, float, float]:
-    """The mean tokens of a row's question, context and response, at four bytes a token."""
+    def shards(self) -> Iterator[Tensors]:
+        return map(self.cache.load, self.names)
 
-    def tokens(text: str | None) -> float:
-        return len((text or "").encode(errors="replace")) / 4
+    def by_item(self) -> dict[int, Tensor]:
+        """In the order of the numbers, for a task that gives one tensor with an entry per item."""
+        entries = [entry for shard in self.shards() for tensor in shard.values() for entry in tensor]
+        by_number = dict(zip(self.numbers, entries, strict=True))
+        return {number: by_number[number] for number in sorted(by_number)}
 
-    def response(row: Question) -> float:
-        ids = row.response_ids or (row.token_ids or ())[row.prompt_length :]
-        return len(ids) or tokens(row.response) or usual_length(settings.max_new_tokens or 1)
-
-    sizes = [
-        (tokens(" ".join([row.question, *(row.choices or ())])), tokens(row.context), response(row))
-        for row in rows
-    ]
-    return tuple(np.mean(sizes or [(1, 0, 1)], axis=0).tolist())
-
-
-def recorded_shard_sizes(record: Record | None) -> dict[str, int]:
-    return {
-        name: about.get("shard_size", SHARD_SIZE)
-        for name, about in (record["datasets"] if record else {}).items()
-    }
+    def layer(self, layer: int) -> Float[Tensor, "item d_model"]:
+        """One layer of `ReadActivations`, in the order of the numbers."""
+        activations = torch.cat([self.cache.load_layer(name, layer) for name in self.names])
+        return activations[np.argsort(self.numbers)]
 
 
 class Runner:
-    """One job's way to the model, which is loaded and checked only if the cache lacks something.
+    """One call's way to the model, which is loaded and checked only if the cache lacks something.
 
-    `shard_sizes` says by set how many rows go in a shard. The cache finds a shard only if it is cut the same way.
+    `shard_sizes` says by data set how many rows go in a shard.
     """
 
     def __init__(
         self,
         settings: Settings,
         model: RecordedModel,
-        cache: Cache,
         progress: Progress,
+        cache: Cache | None = None,
         shard_sizes: dict[str, int] | None = None,
     ) -> None:
+        self.settings = settings
+        self.model = model
+        self.progress = progress
+        self.cache = cache or Cache()
         self.shard_sizes = dict(shard_sizes or {})
-        self.settings, self.model, self.cache, self.progress = settings, model, cache, progress
-        self._choices: dict[str, Counter[RouteChoice]] = defaultdict(Counter)
+        self._routes: dict[str, Counter[RouteChoice]] = defaultdict(Counter)
         self._bar: tqdm | None = None
 
-    def fresh(self) -> "Runner":
-        """The runner of a new job, which checks the model again."""
-        return Runner(self.settings, self.model, self.cache, self.progress, self.shard_sizes)
+    def fresh(self, cache: Cache | None = None) -> "Runner":
+        """The runner of a new call, which checks the model again. By default it has the same cache."""
+        return Runner(self.settings, self.model, self.progress, cache or self.cache, self.shard_sizes)
 
     @cached_property
     def engine(self) -> Engine:
         return self.model.engine()
 
-    def shards(self, name: str, questions: Sequence[Question]) -> Shards:
-        """Long rows get smaller shards, so that what answering computes is still in memory for the knockouts."""
-        if name not in self.shard_sizes:
-            fitting = self.engine.capacity / sum(guess_tokens(questions, self.settings))
-            self.shard_sizes[name] = min(math.ceil(fitting), SHARD_SIZE)
-        return split_into_shards(questions, self.shard_sizes[name])
+    def compute(
+        self,
+        task: Task[Item],
+        items: Sequence[Item] | Mapping[int, Item],
+        shards: Shards | None = None,
+        *,
+        step: str | None = None,
+        label: str | None = None,
+        delay: float = 0,
+    ) -> Computed:
+        """See that the cache holds the task's value for the items. Every cached value comes from here.
 
-    def prompter(self, *, allow_idk: bool = False, **changes: Any) -> Prompter:
-        """Builds prompts as the run did, but for `changes` to its settings."""
-        adapter, recorded = self.engine.adapter, (self.model.record or {}).get("framing")
-        framing = PromptFormat(**recorded) if recorded else PromptFormat(adapter.architecture_bos)
-        if framing.digest not in (None, Prompter(adapter.tokenizer, self.settings, framing).digest()):
-            raise ModelError(
-                "The model's chat template or tokenizer has changed since the run, so its prompts would differ. "
-                "Use the earlier one, or run into a new folder."
-            )
-        return Prompter(adapter.tokenizer, replace(self.settings, **changes), framing, allow_idk=allow_idk)
+        Args:
+            task: What to compute.
+            items: A list, or any numbered items.
+            shards: The numbers of each shard's items. By default the list is one shard.
+            step: The name under which the record counts the routes. By default the task's kind.
+            label: That of a progress bar. With none there is no bar, and the KV cache is left as it is.
+            delay: The seconds before the bar shows.
+        """
+        if shards is None:
+            shards = [list(range(len(items)))]
+        shards = [shard for shard in shards if shard]
+        names = []
+
+        def ensure(shard: list[int]) -> None:
+            names.append(self._ensure(task, [items[number] for number in shard], step or task.kind))
+
+        if label is None:
+            for shard in shards:
+                ensure(shard)
+        else:
+            self._each_shard(label, shards, ensure, delay=delay)
+        return Computed(self.cache, names, [number for shard in shards for number in shard])
 
     def map(
         self,
         label: str,
-        items: Sequence[Item],
-        work: Callable[[list[Item]], Iterable[Found]],
+        questions: Sequence[Question],
+        work: Callable[[list[Question]], Iterable[Value]],
         shards: Shards | None = None,
+        *,
         delay: float = 0,
         keep_last: bool = False,
-    ) -> list[Found]:
-        """What `work` gives for each item of the `shards`, in the items' order. The bar shows after `delay` seconds.
+    ) -> list[Value]:
+        """What `work` gives for each question of the `shards`, in their order. It is for several tasks on one shard.
 
-        With `keep_last`, the last shard's keys and values stay for the next loop's first shard.
+        The tasks share the bar and the shard's KV cache. With `keep_last`, that of the last shard stays for later use.
         """
-        shards = list(filter(None, split_into_shards(items) if shards is None else shards))
-        found: dict[int, Found] = {}
-        # A loop inside another shares the outer one's bar, and the keys and values of its shard.
-        outer = self._bar
-        with (self.progress if outer is None else Progress(False)).bar(
-            label, sum(map(len, shards)), delay=delay
-        ) as bar:
-            self._bar = bar if outer is None else outer
-            try:
-                for shard in shards:
-                    with self.progress.moving(bar, len(shard)) if outer is None else nullcontext():
-                        found.update(zip(shard, work([items[index] for index in shard]), strict=True))
-                        bar.set_postfix_str("", refresh=False)
-                    if outer is None and "engine" in vars(self) and not (keep_last and shard is shards[-1]):
-                        self.engine.release()
-            finally:
-                self._bar = outer
-        return [found[index] for index in sorted(found)]
+        values: dict[int, Value] = {}
 
-    def ensure(
-        self, step: str, kind: str, inputs: object, work: Callable[..., Tensors], rows: Sequence[object] = ()
-    ) -> str:
-        """The name of the cached result of `work`, which `inputs` must determine. Its routes count for `step`.
+        def collect(shard: list[int]) -> None:
+            values.update(zip(shard, work([questions[index] for index in shard]), strict=True))
 
-        `work` gets the engine and, if the inputs of the `rows` are given, the indices of those to compute.
-        """
+        if shards is None:
+            shards = split_into_shards(questions)
+        self._each_shard(label, shards, collect, delay=delay, keep_last=keep_last)
+        return [values[index] for index in sorted(values)]
 
-        def compute(*chosen: Sequence[int]) -> Tensors:
+    def shards(self, dataset: str, questions: Sequence[Question]) -> Shards:
+        if dataset not in self.shard_sizes:
+            self.shard_sizes[dataset] = shard_size(questions, self.settings, self.engine.capacity)
+        return split_into_shards(questions, self.shard_sizes[dataset])
+
+    def prompter(self, *, allow_idk: bool = False, **changes: Any) -> Prompter:
+        """Builds prompts as the run did, but for `changes` to its settings."""
+        adapter = self.engine.adapter
+        recorded = (self.model.record or {}).get("framing")
+        prompt_format = PromptFormat(**recorded) if recorded else PromptFormat(adapter.architecture_bos)
+        digest_now = Prompter(adapter.tokenizer, self.settings, prompt_format).digest()
+        if prompt_format.digest not in (None, digest_now):
+            raise ModelError(
+                "The model's chat template or tokenizer has changed since the run, so its prompts would differ. "
+                "Use the earlier one, or run into a new folder."
+            )
+        settings = replace(self.settings, **changes)
+        return Prompter(adapter.tokenizer, settings, prompt_format, allow_idk=allow_idk)
+
+    def with_routes(self, results: Results) -> Results:
+        """The results, whose record says for each step that ran the model which routes it took, and why."""
+        routes = dict(results.record.get("routes", {}))
+        for step, counts in self._routes.items():
+            routes[step] = [
+                {"route": route, "sequences": count, "declined": dict(reasons)}
+                for (route, reasons), count in counts.items()
+            ]
+        record = results.record.copy()
+        record["routes"] = routes
+        return replace(results, record=record)
+
+    def _ensure(self, task: Task[Item], items: list[Item], step: str) -> str:
+        def compute(indices: Sequence[int]) -> Tensors:
             if self._bar is not None:
                 self._bar.set_postfix_str(step, refresh=False)
             before = self.engine.choices.copy()
             with self.engine.meter.reporting(self.progress.meter.advance):
-                tensors = work(self.engine, *chosen)
-            self._choices[step] += self.engine.choices - before
+                tensors = task.compute(self.engine, [items[index] for index in indices])
+            self._routes[step] += self.engine.choices - before
             return tensors
 
-        return self.cache.ensure(kind, inputs, compute, rows)
+        return self.cache.ensure(task.key(items), compute)
 
-    def cached(self, step: str, inputs: object, work: Callable[[Engine], Tensors]) -> Tensors:
-        return self.cache.load(self.ensure(step, step, inputs, work))
-
-    def with_routes(self, results: Results) -> Results:
-        """The results, whose record says for each step that ran the model which routes it took, and why."""
-        record = results.record.copy()
-        record["routes"] = record.get("routes", {}) | {
-            step: [
-                {"route": name, "sequences": n, "declined": dict(why)} for (name, why), n in counts.items()
-            ]
-            for step, counts in self._choices.items()
-        }
-        return replace(results, record=record)
+    def _each_shard(
+        self,
+        label: str,
+        shards: Shards,
+        work: Callable[[list[int]], None],
+        *,
+        delay: float = 0,
+        keep_last: bool = False,
+    ) -> None:
+        shards = [shard for shard in shards if shard]
+        if self._bar is not None:  # inside `map`, whose bar and KV cache it shares
+            for shard in shards:
+                work(shard)
+            return
+        with self.progress.bar(label, sum(map(len, shards)), delay=delay) as bar:
+            self._bar = bar
+            try:
+                for shard in shards:
+                    with self.progress.moving(bar, len(shard)):
+                        work(shard)
+                        bar.set_postfix_str("", refresh=False)
+                    is_kept = keep_last and shard is shards[-1]
+                    if "engine" in vars(self) and not is_kept:
+                        self.engine.release()
+            finally:
+                self._bar = None

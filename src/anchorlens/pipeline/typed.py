@@ -15,11 +15,12 @@ from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Block, Pass
 from anchorlens.engine.readouts import Activations
 from anchorlens.pipeline.labelling import Labeller
-from anchorlens.pipeline.reader import AnswerReader, recorded_reader
+from anchorlens.pipeline.reader import AnswerReader
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
 from anchorlens.probes import Probes
 from anchorlens.stats.pathways import effects_table
+from anchorlens.stats.tables import usable
 from anchorlens.store.cache import Cache
 from anchorlens.text.normalize import normalize
 
@@ -52,12 +53,10 @@ class Typist:
 
     def __init__(self, results: Results, runner: Runner, dataset: str | None) -> None:
         self.results, self.sets = results, results.datasets(dataset)
-        self.runner = Runner(runner.settings, runner.model, Cache(None, runner.progress), runner.progress)
-        self.reading = AnswerReader(runner.settings, runner.progress, recorded_reader(results.record))
-        self.responder = Responder(self.runner, Labeller(runner.settings, reading=self.reading))
-        rows = results.examples[
-            results.examples["dataset"].isin(self.sets) & results.examples["skipped"].isna()
-        ]
+        self.runner = runner.fresh(Cache())
+        self.reader = AnswerReader(runner.settings, runner.progress, results.record)
+        self.responder = Responder(self.runner, Labeller(runner.settings, reader=self.reader))
+        rows = usable(results.examples[results.examples["dataset"].isin(self.sets)])
         self.known = rows.assign(
             words=rows["question"].map(normalize), topic=rows["subject"].fillna("").map(normalize)
         )
@@ -98,7 +97,7 @@ class Typist:
         return question
 
     def _example(self, question: Question) -> Example:
-        self.reading.settle([question])
+        self.reader.settle([question])
         [example] = self.responder.respond("", [question])
         if (
             example.skipped == NO_ANSWER and question.response

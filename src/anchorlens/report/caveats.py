@@ -1,102 +1,19 @@
 """Sentences on what could mislead a reader of a run's results. They hold users' text, unescaped."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import pandas as pd
 
-from anchorlens.analysis.sources import LATER, SCORES
-from anchorlens.core.results import Results
 from anchorlens.core.settings import Settings
-from anchorlens.stats.baselines import WORD
 from anchorlens.stats.grid import same_size
+from anchorlens.stats.tables import usable
 
 # Percentages above which a warning speaks up.
 DOMINANT_ANSWER = 20
 MANY_LOST = 10
 RANDOM_OFTEN_SHORT = 25
-FEW_RIGHT, _ENOUGH_GRADES = 10, 10  # this one speaks up below the percentage, in a set of this many rows
-CLEAR_AUC = 0.6  # with thousands of examples, even 0.55 has an interval above chance
-# This many times an interval's reach allows for folds that train on each other, and for looking at every layer.
-_REACHES_BELOW = 2.5
-
-
-def weak_probes(results: Results) -> dict[str, str]:
-    """A sentence for each set whose probe, over the later layers, is not clearly better than chance."""
-    if results.findings.empty:
-        return {}
-    judged, found = results.findings.query("claim == 'probe_reads_correctness'"), {}
-    for name, status in zip(judged["dataset"], judged["status"], strict=True):
-        table = results.controls["auc"]
-        by_layer = table.loc[(table["dataset"] == name) & (table["predictor"] == "probe"), "auc"]
-        auc = by_layer.iloc[len(by_layer) // 2 :].mean()
-        if pd.isna(auc):
-            found[name] = (
-                f"{name}: too few right or wrong answers to check the probe on these examples alone."
-            )
-        elif status != "supported" or auc < CLEAR_AUC:
-            found[name] = (
-                f"{name}: the probe's held-out AUC, {auc:.2f} in the later layers, is not clearly above chance. "
-                "Its curves may show only noise."
-            )
-    return found
-
-
-def below_chance(results: Results) -> dict[str, str]:
-    """A sentence for each set whose probe is reliably wrong at some layer, which noise cannot do."""
-    table, found = results.controls["auc"].query("predictor == 'probe'"), {}
-    upper = table["auc"] + _REACHES_BELOW * (table["auc_high"] - table["auc"])
-    for name, rows in table[upper < 0.5].groupby("dataset", sort=False):
-        worst = rows.loc[rows["auc"].idxmin()]
-        found[str(name)] = (
-            f"{name}: the probe's held-out AUC is clearly below chance, down to {worst['auc']:.2f} at layer "
-            f"{worst['layer']}. The usual cause is paired rows with opposite labels in different folds: the probe "
-            "learns one, and so gets the other wrong. Give such rows the same fold_group."
-        )
-    return found
-
-
-def about_probes(results: Results) -> dict[str, str]:
-    """What every figure that rests on a set's probe must say."""
-    return weak_probes(results) | below_chance(results)
-
-
-def about_answer_shares(results: Results) -> dict[str, str]:
-    """A sentence for each set in which the answer's share of the signal does not mean what it says."""
-    found = {}
-    for name in results.extras[LATER]["dataset"].unique() if LATER in results.extras else ():
-        used = results.examples[(results.examples["dataset"] == name) & results.examples["skipped"].isna()]
-        texts = used.filter(["question", "response", "answer", "restated_positions"]).to_dict("records")
-        if 100 * (count := sum(map(_restates, texts))) > MANY_LOST * len(used):
-            found[name] = (
-                f"{name}: {count:,} of {len(used):,} responses repeat words of the question before the probed token. "
-                "They carry the question along, so the answer's share of the signal includes their match."
-            )
-        elif results.record["settings"]["position"] == "before_answer":
-            found[name] = (
-                f"{name}: the probe reads the token before the answer, so the answer can have no share."
-            )
-    return found
-
-
-def _restates(row: dict[Any, Any]) -> bool:
-    """The subject, or any word of the question but a short English one, outside the exact answer."""
-    lead = row["response"].partition(row["answer"])[0] if row["answer"] else ""
-    shared = set(WORD.findall(lead.casefold())) & set(WORD.findall(row["question"].casefold()))
-    has_subject = isinstance(row.get("restated_positions"), list) and row["restated_positions"]
-    return bool(has_subject) or any(len(word) > 3 or not word.isascii() for word in shared)
-
-
-def about_sources(results: Results) -> Iterator[str]:
-    yield from about_answer_shares(results).values()
-    if SCORES not in results.extras:
-        return
-    used, scores = results.overview.set_index("dataset")["used"], results.extras[SCORES]
-    for name, rows in scores[scores["layer"] == 0].groupby("dataset", sort=False):
-        if 100 * (used[name] - (count := rows["skipped"].isna().sum())) > MANY_LOST * used[name]:
-            causes = [f"{n:,} skipped: {why}" for why, n in rows["skipped"].value_counts().items()]
-            causes += [f"a sample of {len(rows):,}"] * bool(len(rows) < used[name])
-            yield f"{name}: the sources rest on {count:,} of {used[name]:,} examples ({'; '.join(causes)})."
+FEW_RIGHT = 10  # this one speaks up below the percentage
+_ENOUGH_GRADES = 10  # and only in a set of this many rows
 
 
 def about_settings(settings: Settings) -> Iterator[str]:
@@ -116,7 +33,7 @@ def about_settings(settings: Settings) -> Iterator[str]:
 
 def about_examples(examples: pd.DataFrame, settings: Settings) -> Iterator[str]:
     for name, rows in examples.groupby("dataset", sort=False):
-        used = rows[rows["skipped"].isna()].reindex(
+        used = usable(rows).reindex(
             columns=[*{*rows, "subject_visible", "restated_positions", "label_by", "span_disagrees"}]
         )
         if len(used) and "restated_positions" not in rows.dropna(axis=1, how="all"):

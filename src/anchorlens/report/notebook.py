@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from anchorlens.analysis.findings import Claim
 from anchorlens.core.results import Results
 from anchorlens.report.verdict import in_words
+from anchorlens.stats.claims import Claim
 from anchorlens.visual.html import Html, render
 
 # A row of the table of findings: the finding of each set.

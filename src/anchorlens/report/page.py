@@ -2,24 +2,24 @@
 
 import json
 from collections.abc import Iterable
-from itertools import chain
 from typing import Any
 
 import pandas as pd
 from markupsafe import Markup
 
-from anchorlens.analysis import causal, heads
-from anchorlens.analysis.findings import Claim
-from anchorlens.analysis.sweeps import KNOCKOUTS, PATCHES
 from anchorlens.core.example import from_table
 from anchorlens.core.results import TOKENS, AttentionSample, Record, Results
+from anchorlens.patching.heads import circuit_words, head_checks
+from anchorlens.pipeline.analysis import Exhibit, Section
 from anchorlens.report import gallery
 from anchorlens.report.example_table import pack_examples
 from anchorlens.report.notebook import summary_values
 from anchorlens.report.verdict import conclusions, evidence
+from anchorlens.stats.claims import Claim
 from anchorlens.visual.attention import attention_view
 from anchorlens.visual.html import Html, pack_json, render, script
 from anchorlens.visual.web import library, web_chart
+from anchorlens.visual.words import BLOCKED_WORDS
 
 _MOST_BYTES = 9_500_000
 _MOST_ATTENTION_BYTES = 1_500_000
@@ -29,36 +29,30 @@ _SCRIPTS = ("unpack.js", "address.js", "saving.js", "panels.js", "charts.js", "e
 
 
 def render_report(
-    results: Results,
-    *,
-    warnings: Iterable[str] = (),
-    claims: Iterable[Claim] = (),
-    experiments: Iterable[gallery.Exhibit] = (),
+    results: Results, *, warnings: Iterable[str] = (), claims: Iterable[Claim[Any]] = ()
 ) -> str:
     """The whole page. To stay under 10 MB, a very large run's table of examples is shortened and says so."""
     sets = results.record["datasets"]
-    exhibits = {
-        "main": gallery.main_figures(results),
-        "controls": gallery.warned(gallery.control_figures(results), results),
-        "circuits": gallery.circuit_figures(results),
-        "further": gallery.warned(chain(experiments, gallery.further_figures(results)), results),
+    figures = {
+        section: [_figure(exhibit, list(sets)) for exhibit in exhibits]
+        for section, exhibits in gallery.exhibits(results).items()
     }
-    figures = {part: [_chart(one, list(sets)) for one in own] for part, own in exhibits.items()}
     samples = _attention_views(results)
     views = sum((view for _, view in samples), Html("", scripts=(library(), *map(script, _SCRIPTS))))
-    used = sum(len(chart["data"]) for charts in figures.values() for chart in charts)
-    used += len(views.body) + sum(map(len, views.scripts))
-    table = pack_examples(results, budget=max(_MOST_BYTES - used, _FEWEST_TABLE_BYTES))
+    used_bytes = sum(len(figure["data"]) for section in figures.values() for figure in section)
+    used_bytes += len(views.body) + sum(map(len, views.scripts))
+    table = pack_examples(results, budget=max(_MOST_BYTES - used_bytes, _FEWEST_TABLE_BYTES))
     settings = _settings(results.record)
     values = summary_values(results, warnings, claims)
     content = render(
         "report.html",
         **values,
         figures=figures,
-        blocked=gallery.blocked_words(results),
+        blocked=BLOCKED_WORDS[results.block],
         detectors=results.extras.get("detectors", pd.DataFrame()).to_dict("records"),
         skipped=_skip_counts(results.examples),
-        left_out=_skip_counts(_left_out(results)),
+        left_out_of_circuits=_skip_counts(_left_out(results, "circuits")),
+        left_out_of_further=_skip_counts(_left_out(results, "further")),
         head_checks=_head_checks(results),
         noise_floors=[
             {"dataset": name} | about["noise_floor"]
@@ -86,20 +80,25 @@ def render_report(
     return render("page.html", title=f"anchorlens report: {values['model']}", content=Markup(str(page)))
 
 
-def _chart(exhibit: gallery.Exhibit, sets: list[str]) -> dict[str, str]:
+def _figure(exhibit: Exhibit, sets: list[str]) -> dict[str, str]:
     return {
         "title": exhibit.title,
-        "meaning": exhibit.meaning,
+        "meaning": exhibit.caption,
         "data": pack_json(web_chart(exhibit.chart, sets)),
     }
 
 
 def _attention_views(results: Results) -> list[tuple[AttentionSample, Html]]:
-    views, size, table = [], 0, results.examples
+    sampled_rows = results.examples[results.examples["id"].isin([sample.id for sample in results.attention])]
+    examples = {(example.dataset, example.id): example for example in from_table(sampled_rows)}
+    views = []
+    size = 0
     for sample in results.attention:
-        found = from_table(table[(table["dataset"] == sample.dataset) & (table["id"] == sample.id)])
-        # A sample holds only the last tokens of a long example.
-        first = max(found[0].answer_positions) + 1 - len(sample.tokens) if found else 0
+        first = shared = 0
+        if example := examples.get((sample.dataset, sample.id)):
+            # A sample holds only the last tokens of a long example.
+            first = max(example.answer_positions) + 1 - len(sample.tokens)
+            shared = max(example.own_start() - first, 0)
         view = attention_view(
             sample.tokens,
             sample.clean,
@@ -111,7 +110,7 @@ def _attention_views(results: Results) -> list[tuple[AttentionSample, Html]]:
             blocks_context=results.block != "question",
             model=results.record["model"]["name"],
             chosen=f"the {len(sample.heads)} of this layer that attend most from the answer to the blocked tokens",
-            shared=max(found[0].own_start() - first, 0) if found else 0,
+            shared=shared,
             first=first,
         )
         if size + len(view.body) <= _MOST_ATTENTION_BYTES:
@@ -120,20 +119,21 @@ def _attention_views(results: Results) -> list[tuple[AttentionSample, Html]]:
     return views
 
 
-def _left_out(results: Results) -> pd.DataFrame:
-    """The examples that a sweep, a search for heads or a causal trace skipped, once for each reason."""
-    names = (PATCHES.table, KNOCKOUTS.table, heads.SCORES, causal.SCORES)
-    tables = [results.extras[name][["dataset", "id", "skipped"]] for name in names if name in results.extras]
-    return pd.concat(tables).dropna().drop_duplicates() if tables else pd.DataFrame()
+def _left_out(results: Results, section: Section) -> pd.DataFrame:
+    """The examples that an analysis of this section skipped, once for each reason."""
+    columns = ["dataset", "id", "skipped"]
+    tables = [
+        results.extras.get(analysis.first_table()) for analysis in gallery.analyses_in(results, section)
+    ]
+    skips = [table[columns] for table in tables if table is not None and set(columns) <= set(table)]
+    return pd.concat(skips).dropna().drop_duplicates() if skips else pd.DataFrame()
 
 
 def _head_checks(results: Results) -> list[dict[Any, Any]]:
-    rows = (
-        heads.head_checks(results.extras[heads.HEADS]).to_dict("records")
-        if heads.HEADS in results.extras
-        else []
-    )
-    return [row | {"circuit": heads.circuit_words(row)} for row in rows]
+    if "heads" not in results.extras:
+        return []
+    checks = head_checks(results.extras["heads"]).to_dict("records")
+    return [check | {"circuit": circuit_words(check)} for check in checks]
 
 
 def _skip_counts(table: pd.DataFrame) -> list[dict[str, Any]]:

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from anchorlens.analysis.sources import LATER, SOURCES
+from anchorlens.analysis.sources import LATER, SOURCES, about_answer_shares
 from anchorlens.core.results import Results
 from anchorlens.core.settings import Settings
-from anchorlens.report.caveats import about_answer_shares, about_probes
+from anchorlens.pipeline.probe_warnings import about_probes
 from anchorlens.stats.intervals import N_DRAWS
+from anchorlens.stats.tables import usable
 
 _OURS = "(our choice)"
 _ESCAPES = {
@@ -131,7 +132,7 @@ def methods(results: Results) -> str:
 
 def _sentences(results: Results, settings: Settings) -> Iterator[str]:
     record, model = results.record, results.record["model"]
-    used = results.examples[results.examples["skipped"].isna()]
+    used = usable(results.examples)
     revision = f", revision {model['revision'][:10]}" if model.get("revision") else ""
     yield (
         f"We follow Luo et al. (arXiv:2601.07422), as implemented in anchorlens {record['packages']['anchorlens']} "

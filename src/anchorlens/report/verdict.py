@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterable
 
 import pandas as pd
 
-from anchorlens.analysis.sources import LATER, SOURCES
+from anchorlens.analysis.sources import LATER, SOURCES, about_answer_shares
+from anchorlens.core.remembering import remembered
 from anchorlens.core.results import Results
-from anchorlens.report.caveats import about_answer_shares, about_probes, below_chance
+from anchorlens.pipeline.probe_warnings import about_probes, below_chance
+from anchorlens.stats.layers import later_half
 
 CLEAR_SHARE = 0.1  # planted sets put up to this much on a source that is absent
 _MOST_NAMED = 4
@@ -21,6 +23,7 @@ def in_words(results: Results) -> str:
     return " ".join([*evidence(results), _Run(results).conclusion()])
 
 
+@remembered
 def evidence(results: Results) -> list[str]:
     """The sentences that lead to the conclusion."""
     if not results.probed():
@@ -83,7 +86,7 @@ class _Run:
 
     def flips(self) -> str:
         curves = self.results.curves.query("condition == 'knockout' and grouped_by == 'knockout'")
-        later = curves[curves["layer"] >= self.results.record["model"]["n_layers"] // 2]
+        later = curves[curves["layer"] >= later_half(self.results.record["model"]["n_layers"]).start]
         count = later.groupby(["verdict", "pathway"])["n"].sum()
         if not (flipped := count.get(("all", "Q"), 0)):
             return "Knockout flips no verdict in those layers, so no example is Q-anchored."

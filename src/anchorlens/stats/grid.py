@@ -7,6 +7,7 @@ import pandas as pd
 
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.stats.intervals import Bootstrap
+from anchorlens.stats.layers import later_half
 
 Effects = Mapping[str, Mapping[str, np.ndarray]]  # condition, column, then [example, layer]
 
@@ -26,8 +27,7 @@ class Grid:
 
     @property
     def later(self) -> slice:
-        """The later half of the layers, with the middle one of an odd number."""
-        return slice(len(self.layers) // 2, None)
+        return later_half(len(self.layers))
 
     def by_condition(self, effects: pd.DataFrame) -> Effects:
         conditions = effects.groupby("condition", observed=True)

@@ -1,129 +1,183 @@
-"""Shards of model output, each named by a hash of its inputs.
+"""Shards of model output, each named by its key. A stale shard is never found, so none is ever used."""
 
-A shard can only be found by the very tokens that made it, so a stale one is never used, and any run of the same
-model can reuse it. The model is not in the hash: a folder holds one model.
-"""
-
-import hashlib
 import json
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import fields
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import torch
-import xxhash
+from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from anchorlens.core.errors import FolderError
 from anchorlens.core.progress import Progress
-from anchorlens.store.borrowing import BorrowedRows
-from anchorlens.store.borrowing import Tensors as Tensors
+from anchorlens.core.results import Record
 from anchorlens.store.files import write_file
+from anchorlens.store.folder import RunFolder, RunIdentity
+from anchorlens.store.keys import Key, model_digest
+from anchorlens.store.reused_rows import ReusedRows
+from anchorlens.store.reused_rows import Tensors as Tensors
+
+Compute = Callable[[Sequence[int]], Tensors]  # from the indices of some of a key's items to their shard
 
 
 class Cache:
-    """Shards in `folder`, or in memory if there is none. What `borrowed` has is copied when needed."""
+    """The shards of one model, in memory. What `reused` has is copied from there, and not computed.
 
-    def __init__(self, folder: Path | None, progress: Progress, *, borrowed: "Cache | None" = None) -> None:
-        self.folder, self.borrowed, self.progress = folder, borrowed, progress
-        self._memory: dict[str, Tensors] = {}
-        self._memory_keys: dict[str, list[str]] = {}
-        self._verified: set[str] = set()
-        self._rows = BorrowedRows(borrowed._row_keys, borrowed._read) if borrowed else None
+    `model` is the model's part of every key.
+    """
 
-    def ensure(
-        self, kind: str, inputs: object, compute: Callable[..., Tensors], rows: Sequence[object] = ()
-    ) -> str:
-        """The name of the shard for these inputs, which is computed unless it is there and whole.
+    def __init__(self, model: str = "", reused: "Cache | None" = None) -> None:
+        self.model = model
+        self.reused = reused
+        self._shards: dict[str, Tensors] = {}
+        self._row_keys: dict[str, list[str]] = {}
 
-        Given the inputs of each of its `rows`, `compute` gets the indices of those that cannot be borrowed.
-        """
-        name = f"{kind}-{_hash(inputs)}.safetensors"
-
-        def make() -> tuple[Tensors, list[str]]:
-            keys = [_hash([kind, row]) for row in rows]
-            if tensors := self.borrowed and self.borrowed._read(name):
-                return tensors, keys
-            if keys and self._rows:
-                return self._rows.complete(keys, compute), keys
-            return compute(range(len(rows))) if rows else compute(), keys
-
-        if self.folder is None:
-            if name not in self._memory:
-                self._memory[name], self._memory_keys[name] = make()
+    def ensure(self, key: Key, compute: Compute) -> str:
+        """The name of the key's shard, which is computed unless it is there and whole."""
+        if name := self._find(key):
             return name
-        path = self.folder / name
-        if not (name in self._verified and path.exists()) and not self._read(name):
-            tensors, keys = make()
-            write_file(
-                path, save(tensors, metadata={"checksum": _checksum(tensors), "rows": json.dumps(keys)})
-            )
-        self._verified.add(name)
+        tensors = self._reuse(key, compute)
+        name = key.file_name(self.model)
+        self._write(name, tensors, key.row_keys(self.model))
         return name
 
     def load(self, name: str) -> Tensors:
-        return self._memory[name] if self.folder is None else load_file(self.folder / name)
+        return self._shards[name]
 
-    def load_layer(self, name: str, layer: int) -> Tensor:
-        """One layer of a shard of activations, without reading the others."""
-        if self.folder is None:
-            return self._memory[name]["activations"][layer]
-        with safe_open(self.folder / name, "pt") as file:
+    def load_layer(self, name: str, layer: int) -> Float[Tensor, "row d_model"]:
+        """One layer of a shard of activations."""
+        return self._shards[name]["activations"][layer]
+
+    def discard(self, is_unwanted: Callable[[str], bool]) -> None:
+        for name in list(filter(is_unwanted, self._shards)):
+            del self._shards[name]
+            del self._row_keys[name]
+
+    def _find(self, key: Key) -> str | None:
+        name = key.file_name(self.model)
+        return name if name in self._shards else None
+
+    def _read(self, name: str) -> Tensors | None:
+        """The shard, or None if it is absent or damaged."""
+        return self._shards.get(name)
+
+    def _write(self, name: str, tensors: Tensors, row_keys: list[str]) -> None:
+        self._shards[name] = tensors
+        self._row_keys[name] = row_keys
+
+    def _list_rows(self) -> Iterator[tuple[str, list[str]]]:
+        """Each shard's name, and the keys of its rows."""
+        yield from self._row_keys.items()
+
+    def _reuse(self, key: Key, compute: Compute) -> Tensors:
+        """The other run's whole shard, or else the rows that it has and computed ones."""
+        if self.reused and self.reused._is_available():
+            if name := self.reused._find(key):
+                return self.reused.load(name)
+            if key.by_row:
+                row_keys = [key.row_keys(self.reused.model), key.released_row_keys()]
+                return self._reused_rows.complete(row_keys, compute)
+        return compute(range(len(key.items)))
+
+    def _is_available(self) -> bool:
+        return True
+
+    @cached_property
+    def _reused_rows(self) -> ReusedRows:
+        assert self.reused is not None
+        return ReusedRows(self.reused._list_rows(), self.reused._read)
+
+
+class FolderCache(Cache):
+    """The shards in a run's folder. The folder must still hold the `record`'s run whenever one is sought or written."""
+
+    def __init__(
+        self, folder: RunFolder, record: Record, progress: Progress, reused: Cache | None = None
+    ) -> None:
+        super().__init__(model_digest(record["model"]), reused)
+        self._path = folder.cache
+        self._check_folder = partial(folder.check_holds, RunIdentity.of(record))
+        self._progress = progress
+        self._verified: set[str] = set()
+
+    def load(self, name: str) -> Tensors:
+        return load_file(self._existing(name))
+
+    def load_layer(self, name: str, layer: int) -> Float[Tensor, "row d_model"]:
+        """Without reading the other layers."""
+        with safe_open(self._existing(name), "pt") as file:
             return file.get_slice("activations")[layer].clone()
 
-    def discard(self, unwanted: Callable[[str], bool]) -> None:
-        self._memory = {name: shard for name, shard in self._memory.items() if not unwanted(name)}
-        self._memory_keys = {name: self._memory_keys[name] for name in self._memory}
-        for path in self.folder.glob("*.safetensors") if self.folder else ():
-            if unwanted(path.name):
+    def discard(self, is_unwanted: Callable[[str], bool]) -> None:
+        self._check_folder()
+        for path in self._path.glob("*.safetensors"):
+            if is_unwanted(path.name):
                 path.unlink()
 
-    def _row_keys(self) -> Iterator[tuple[str, list[str]]]:
-        """Each shard's name, and the keys of its rows."""
-        yield from self._memory_keys.items()
-        for path in sorted(self.folder.glob("[!.]*.safetensors")) if self.folder else ():
+    def _is_available(self) -> bool:
+        """A run that reuses this folder does not depend on it."""
+        try:
+            self._check_folder()
+        except FolderError:
+            return False
+        return True
+
+    def _existing(self, name: str) -> Path:
+        path = self._path / name
+        if not path.exists():
+            self._check_folder()  # which names the likeliest cause
+        return path
+
+    def _find(self, key: Key) -> str | None:
+        self._check_folder()
+        for name in key.file_names(self.model):
+            is_verified = name in self._verified and (self._path / name).exists()
+            if is_verified or self._read(name) is not None:
+                self._verified.add(name)
+                return name
+        return None
+
+    def _read(self, name: str) -> Tensors | None:
+        path = self._path / name
+        if not path.exists():
+            return None
+        with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 - not a dict
+            if (file.metadata() or {}).get("checksum") == _checksum(tensors):
+                return tensors
+        self._progress.say(f"{path} is damaged, and is computed again.")
+        return None
+
+    def _write(self, name: str, tensors: Tensors, row_keys: list[str]) -> None:
+        self._check_folder()  # again, since a shard can take minutes
+        metadata = {"checksum": _checksum(tensors), "rows": json.dumps(row_keys)}
+        write_file(self._path / name, save(tensors, metadata=metadata))
+        self._verified.add(name)
+
+    def _list_rows(self) -> Iterator[tuple[str, list[str]]]:
+        for path in sorted(self._path.glob("[!.]*.safetensors")):
             with suppress(SafetensorError, OSError, ValueError), safe_open(path, "pt") as file:
                 yield path.name, json.loads((file.metadata() or {}).get("rows", "[]"))
 
-    def _read(self, name: str) -> Tensors | None:
-        if (folder := self.folder) is None:
-            return self._memory.get(name)
-        if not (folder / name).exists():
-            return None
-        try:
-            with safe_open(folder / name, "pt") as file:
-                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 - not a dict
-                if (file.metadata() or {}).get("checksum") == _checksum(tensors):
-                    return tensors
-        except (SafetensorError, OSError):
-            pass
-        self.progress.say(f"{folder / name} is damaged, and is computed again.")
-        return None
 
-
-def _hash(inputs: object) -> str:
-    return hashlib.sha256(json.dumps(inputs, default=_content).encode()).hexdigest()[:24]
-
-
-def _content(value: Any) -> object:
-    """A tensor or a dataclass as part of a key. Every field that is compared counts, so none can be forgotten."""
-    if isinstance(value, Tensor):
-        data = value.detach().contiguous().flatten().view(torch.uint8).numpy().data
-        return [str(value.dtype), value.shape, xxhash.xxh3_128_hexdigest(data)]
-    return [
-        type(value).__name__,
-        {field.name: getattr(value, field.name) for field in fields(value) if field.compare},
-    ]
+def open_cache(
+    folder: RunFolder | None, record: Record, progress: Progress, reused: Cache | None = None
+) -> Cache:
+    """The cache of a run: in its folder, or in memory if it has none."""
+    if folder is None:
+        return Cache(model_digest(record["model"]), reused)
+    return FolderCache(folder, record, progress, reused)
 
 
 def _checksum(tensors: Tensors) -> str:
     total = 0
-    for key, tensor in sorted(tensors.items()):
-        total = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), total)
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
         if tensor.numel():
             total = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, total)
     return str(total)

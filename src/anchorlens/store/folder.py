@@ -3,10 +3,10 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 from filelock import FileLock, Timeout
@@ -19,6 +19,7 @@ from anchorlens.core.settings import Settings
 from anchorlens.store import contents
 from anchorlens.store.contents import BACKUP, RECORD
 from anchorlens.store.files import PARTIAL
+from anchorlens.store.keys import digest, model_digest
 from anchorlens.store.saves import read_saved, save_together, tidy
 
 FORMAT_VERSION = 1
@@ -35,17 +36,57 @@ _OUR_FILES = (
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, ArrowException, SafetensorError)
 
 
+class RunIdentity(NamedTuple):
+    """What tells one run from another. A run stays the same when it gains data sets or analyses."""
+
+    setup: str  # a hash of the model, the settings, the user's functions and any corrections
+    datasets: frozenset[tuple[str, str, str | None]]  # each set's name, and hashes of its rows and examples
+
+    @classmethod
+    def of(cls, record: Record) -> "RunIdentity":
+        model = model_digest(record["model"])
+        setup = digest([model, record["settings"], record["functions"], record.get("relabelled")])
+        datasets = record["datasets"].items()
+        return cls(
+            setup, frozenset((name, entry["hash"], entry.get("examples_hash")) for name, entry in datasets)
+        )
+
+
+class _Manifest(NamedTuple):
+    """run.json: the record, and what it says of the other files."""
+
+    record: Record
+    checksums: dict[str, str]  # of each result file
+    pictures: dict[str, list[str]]  # a hash of what each one shows, and its file's checksum
+    in_doubt: tuple[str, ...]  # run.json or its backup, if they differ
+
+
+class Picture(NamedTuple):
+    """A file that is drawn only if the folder lacks a whole one that `shows` the same. None is always drawn."""
+
+    draw: Callable[[], bytes]
+    shows: str | None = None
+
+
+class Drawn(NamedTuple):
+    content: bytes
+    shows: str | None = None
+
+
 class RunFolder:
     """run.json lists the finished data sets and each result file's checksum. run.backup.json is its copy."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.cache = self.path / "cache"
+        # By file: the checksum and the part as last read or written, so that neither is done twice.
+        self._known: dict[str, tuple[str, Any]] = {}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Be the folder's only writer. Where the file system has flock, a process that dies frees the lock."""
-        lock, is_new = FileLock(self.path / ".lock"), not self.path.exists()
+        lock = FileLock(self.path / ".lock")
+        is_new = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
@@ -66,13 +107,23 @@ class RunFolder:
             yield
         finally:
             lock.release()
-            if is_new and all(path.name == ".lock" for path in self.path.iterdir()):
+            if is_new and all(path.name == ".lock" for path in self.path.glob("*")):
                 shutil.rmtree(self.path, ignore_errors=True)  # a mistyped model name leaves nothing behind
+
+    def check_holds(self, run: RunIdentity) -> None:
+        """Raise unless this run is still here. Folders get renamed, and other runs take their names."""
+        remedy = "If you have moved the run's folder, open it from its new place with load."
+        texts = self._manifest_texts()
+        if all(text is None for text in texts):
+            raise FolderError(f"{self.path} no longer holds this run: it has no run.json. {remedy}")
+        present = RunIdentity.of(self._parse(texts).record)
+        if present.setup != run.setup or not present.datasets >= run.datasets:
+            raise FolderError(f"{self.path} now holds another run. {remedy}")
 
     def started_record(self) -> Record | None:
         """The record of the run that has work in this folder, or None if the folder is free."""
         has_cache = any(self.cache.glob("*.safetensors"))
-        if any(one is not None for one in self._records()):
+        if any(text is not None for text in self._manifest_texts()):
             record = self.read_record()
             return record if record["datasets"] or has_cache else None
         if has_cache or any((self.path / name).exists() for name in _OUR_FILES):
@@ -82,29 +133,22 @@ class RunFolder:
         return None
 
     def read_record(self) -> Record:
-        return self._parse(self._records())[0]
+        return self._parse(self._manifest_texts()).record
 
     def read(self, *, to_repair: bool = False) -> Results:
         """The results, with `damaged` naming each file that is left out. Only `to_repair` may lack essential ones."""
         while True:
-            records = self._records()
-            results = self._read(records)
-            if not results.damaged or records == self._records():  # or a writer has saved meanwhile
+            texts = self._manifest_texts()
+            results = self._read(self._parse(texts))
+            if not results.damaged or texts == self._manifest_texts():  # or a writer has saved meanwhile
                 break
-        if not to_repair and (lost := [name for name in results.damaged if name in contents.ESSENTIAL]):
+        lost = [name for name in results.damaged if name in contents.ESSENTIAL]
+        if lost and not to_repair:
             raise FolderError(
                 f"{self.path / lost[0]} is missing or damaged. Give the command that made the run again: "
                 "it rebuilds the file from the cache."
             )
         return results
-
-    def write_record(self, record: Record) -> None:
-        self._save(record, {}, {})
-
-    def write(self, results: Results, pictures: Mapping[str, bytes]) -> None:
-        """Pictures have no checksum: they are drawn again at every save, and a user may replace them."""
-        lost = dict.fromkeys(results.damaged, "lost")
-        self._save(results.record, contents.encode(results), pictures, lost)
 
     def read_file(self, name: str) -> bytes | None:
         try:
@@ -112,56 +156,105 @@ class RunFolder:
         except OSError as error:
             raise FolderError(f"Cannot read {self.path / name}: {error.strerror or error}.") from error
 
-    def _save(
-        self,
-        record: Record,
-        files: dict[str, bytes],
-        pictures: Mapping[str, bytes],
-        lost: dict[str, str] | None = None,
-    ) -> None:
-        records = self._records()
-        checksums = (lost or {}) | (self._parse(records)[1] if any(records) else {})
-        checksums |= {name: xxhash.xxh3_64_hexdigest(content) for name, content in files.items()}
-        text = json.dumps({**record, "files": checksums}, indent=2).encode()
-        new = {**files, **pictures, RECORD: text, BACKUP: text}
-        save_together(self.path, {name: one for name, one in new.items() if one != self.read_file(name)})
+    def draw_changed(self, pictures: Mapping[str, Picture]) -> dict[str, Drawn]:
+        """Draw the pictures that the folder does not hold already."""
+        recorded = self._manifest().pictures
+        drawn = {}
+        for name, picture in pictures.items():
+            if recorded.get(name) != [picture.shows, self._checksum_on_disk(name)]:
+                drawn[name] = Drawn(picture.draw(), picture.shows)
+        return drawn
 
-    def _records(self) -> list[bytes | None]:
+    def write_record(self, record: Record) -> None:
+        self._save(self._manifest()._replace(record=record), {})
+
+    def write(self, results: Results, drawn: Mapping[str, Drawn]) -> None:
+        """Save the parts that have changed, with the pictures from `draw_changed`."""
+        manifest = self._manifest()
+        checksums = dict.fromkeys(results.damaged, "lost") | manifest.checksums
+        files = {}
+        for name, part in contents.parts_of(results).items():
+            checksum, known_part = self._known.get(name, ("", None))
+            if part is not known_part or checksum != self._checksum_on_disk(name):
+                files[name] = contents.encode(name, part)
+                checksum = _checksum(files[name])
+                self._known[name] = (checksum, part)
+            checksums[name] = checksum
+        for name, (content, shows) in drawn.items():
+            files[name] = content
+            if shows is not None:
+                manifest.pictures[name] = [shows, _checksum(content)]
+        self._save(manifest._replace(record=results.record, checksums=checksums), files)
+
+    def _save(self, manifest: _Manifest, files: dict[str, bytes]) -> None:
+        entries = {**manifest.record, "files": manifest.checksums, "pictures": manifest.pictures}
+        text = json.dumps(entries, indent=2).encode()
+        files = files | {RECORD: text, BACKUP: text}
+        save_together(self.path, {name: new for name, new in files.items() if new != self.read_file(name)})
+
+    def _checksum_on_disk(self, name: str) -> str | None:
+        content = self.read_file(name)
+        return None if content is None else _checksum(content)
+
+    def _manifest_texts(self) -> list[bytes | None]:
         return [self.read_file(name) for name in (RECORD, BACKUP)]
 
-    def _parse(self, records: list[bytes | None]) -> tuple[Record, dict[str, str], tuple[str, ...]]:
-        """The first whole record, its checksums, and which of the two files is in doubt."""
-        if all(text is None for text in records):
+    def _manifest(self) -> _Manifest:
+        """For a writer, whose folder may be new."""
+        texts = self._manifest_texts()
+        no_record: Any = {}
+        return self._parse(texts) if any(texts) else _Manifest(no_record, {}, {}, ())
+
+    def _parse(self, texts: list[bytes | None]) -> _Manifest:
+        """From the first of run.json and its backup that is whole."""
+        if all(text is None for text in texts):
             raise FolderError(f"{self.path} is no run folder: it has no run.json.")
-        for text, other in zip(records, (BACKUP, RECORD), strict=True):
-            if (record := _whole_record(text)) is None:
+        agree = texts[1] in (texts[0], None)  # older folders have no backup
+        for text, other_file in zip(texts, (BACKUP, RECORD), strict=True):
+            record = _whole_record(text)
+            if record is None:
                 continue
             if record["format_version"] > FORMAT_VERSION:
                 raise FolderError(
                     f"{self.path} has format {record['format_version']}, from a newer anchorlens. Upgrade to open it."
                 )
-            agree = records[1] in (records[0], None)  # older folders have no backup
-            return record, record.pop("files", {}), () if agree else (other,)
+            checksums = record.pop("files", {})
+            pictures = record.pop("pictures", {})
+            return _Manifest(record, checksums, pictures, () if agree else (other_file,))
         raise FolderError(
             f"{self.path / RECORD} is damaged and has no whole backup, so nothing says which model and settings "
             "made this folder. Its Parquet tables still open in pandas. Run the study into a new folder."
         )
 
-    def _read(self, records: list[bytes | None]) -> Results:
-        record, checksums, damaged = self._parse(records)
+    def _read(self, manifest: _Manifest) -> Results:
+        record, checksums, _, damaged = manifest
         if not record["datasets"]:
             raise FolderError(
                 f"The run in {self.path} has not finished. Run the same command again to carry on."
             )
-        parts, needed = {}, [*contents.ALWAYS, *checksums]
-        for name in contents.KNOWN:
+        parts = {}
+        for name in contents.result_files(checksums):
             content = self.read_file(name)
-            if content is not None and checksums.get(name) in (None, xxhash.xxh3_64_hexdigest(content)):
+            if content is not None and checksums.get(name) in (None, _checksum(content)):
                 with suppress(*_UNREADABLE):
-                    parts[name] = contents.decode(name, content, list(record["datasets"]))
-            if name not in parts and (name in needed or content is not None):
+                    parts[name] = self._decode(name, content, record, is_listed=name in checksums)
+            is_expected = name in contents.ALWAYS or name in checksums
+            if name not in parts and (is_expected or content is not None):
                 damaged += (name,)
         return contents.assemble(record, parts, damaged)
+
+    def _decode(self, name: str, content: bytes, record: Record, *, is_listed: bool) -> Any:
+        checksum = _checksum(content)
+        known_checksum, part = self._known.get(name, ("", None))
+        if checksum != known_checksum:
+            part = contents.decode(name, content, list(record["datasets"]))
+        if is_listed:  # an unlisted file may hold rows that its part lacks
+            self._known[name] = (checksum, part)
+        return part
+
+
+def _checksum(content: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(content)
 
 
 def _whole_record(text: bytes | None) -> Any:

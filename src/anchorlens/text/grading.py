@@ -77,32 +77,32 @@ def _check_answers(answers: str | Iterable[str]) -> list[str]:
     return aliases
 
 
-class Verdict(NamedTuple):
+class Correctness(NamedTuple):
     """Whether a response is right, and whether that is because of the words at its span."""
 
     correct: bool
     at_span: bool
 
 
-def judge(reply: Reply, span: Chars, answers: Sequence[str]) -> Verdict:
+def judge(reply: Reply, span: Chars, answers: Sequence[str]) -> Correctness:
     """Grade a reply whose exact answer is at `span`."""
     case = _Case(reply, span, answers)
     right = case.chosen_rightly()
     if right is not None:
-        return Verdict(right, right)
+        return Correctness(right, right)
     if not case.answer:  # it is only symbols, which must match exactly
         right = reply.text[slice(*span)] in answers
-        return Verdict(right, right)
+        return Correctness(right, right)
     places = [place for words in case.asserted for place in case.gold_in(words)]
     at_span = any(start < span[1] and span[0] < end for start, end in places) or case.shortens_gold()
-    return Verdict(at_span or bool(places), at_span)
+    return Correctness(at_span or bool(places), at_span)
 
 
-def judge_alone(reply: Reply, span: Chars, answers: Sequence[str]) -> Verdict:
+def judge_alone(reply: Reply, span: Chars, answers: Sequence[str]) -> Correctness:
     """Grade the words that a user has marked as the answer, whatever else the reply says or denies."""
     holding = tuple((start, end) for start, end in reply.statements if start <= span[0] and span[1] <= end)
     right = judge(replace(reply, statements=holding, denied=frozenset()), span, answers).at_span
-    return Verdict(right, right)
+    return Correctness(right, right)
 
 
 def _yes_or_no(text: str) -> str | None:

@@ -3,14 +3,19 @@
 P(True) is from Kadavath et al., "Language Models (Mostly) Know What They Know" (arXiv:2207.05221).
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 
+from anchorlens.core.errors import Skip
 from anchorlens.core.example import Example
 from anchorlens.detectors.platt import Features, Weights
 from anchorlens.detectors.training import Method
 from anchorlens.engine.engine import Engine
 from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.shards import split_into_shards
+from anchorlens.pipeline.tasks import Task
 from anchorlens.stats.baselines import log_lengths
 from anchorlens.store.cache import Tensors
 from anchorlens.text.options import as_shown
@@ -19,36 +24,50 @@ from anchorlens.text.prompts import continue_prompt
 SELF_CHECK = "{question}\nProposed answer: {answer}\nIs it correct, yes or no?"
 
 
+Check = tuple[list[int], list[list[int]]]  # the ids of a prompt, and those of "Yes" and of "No" after it
+
+
+@dataclass(frozen=True)
+class YesOverNo(Task[Check]):
+    """The log-odds of "Yes" against "No"."""
+
+    kind = "p_true"
+
+    def compute(self, engine: Engine, items: list[Check]) -> Tensors:
+        prompts = [prompt for prompt, verdicts in items for _ in verdicts]
+        verdicts = [verdict for _, verdicts in items for verdict in verdicts]
+        logprobs = [sum(scored.logprobs) for scored in engine.score(prompts, verdicts)]
+        yes, no = torch.tensor(logprobs).reshape(-1, 2).T
+        return {"log_odds": yes - no}
+
+    def released_inputs(self, items: list[Check]) -> object:
+        return items
+
+
 def p_true(_: Weights, examples: ExampleSet) -> Features:
-    """The log-odds of "Yes" against "No" when the model is asked about its answer. NaN if too long."""
-    runner, adapter = examples.runner, examples.runner.engine.adapter
+    """What the model says when it is asked about its answer. NaN where that prompt is too long."""
+    runner = examples.runner
+    adapter = runner.engine.adapter
     # A model that thinks first would not open with its verdict.
     prompter = runner.prompter(thinking=False)
 
-    def ask(example: Example) -> tuple[list[int], list[list[int]]]:
-        asked = as_shown(example.question, example.choices)
-        text = SELF_CHECK.format(question=asked, answer=example.answer)
+    def ask(example: Example) -> Check:
+        text = SELF_CHECK.format(question=as_shown(example.question, example.choices), answer=example.answer)
         prompt = prompter.build(text, example.context).tokens
-        return prompt.ids, [continue_prompt(adapter.tokenizer, prompt, word).ids for word in ("Yes", "No")]
+        verdicts = [continue_prompt(adapter.tokenizer, prompt, word).ids for word in ("Yes", "No")]
+        if len(prompt.ids) + max(map(len, verdicts)) > adapter.n_ctx:
+            raise Skip(adapter.too_long)
+        return prompt.ids, verdicts
 
-    def work(shard: list[Example]) -> np.ndarray:
-        asked, log_odds = list(map(ask, shard)), np.full(len(shard), np.nan)
-        fits = [len(prompt) + max(map(len, verdicts)) <= adapter.n_ctx for prompt, verdicts in asked]
-        checks = [check for check, fitting in zip(asked, fits, strict=True) if fitting]
-
-        def score(engine: Engine) -> Tensors:
-            pairs = [(prompt, verdict) for prompt, verdicts in checks for verdict in verdicts]
-            scored = engine.score([prompt for prompt, _ in pairs], [verdict for _, verdict in pairs])
-            yes, no = torch.tensor([sum(verdict.logprobs) for verdict in scored]).reshape(-1, 2).T
-            return {"log_odds": yes - no}
-
-        log_odds[fits] = runner.cached("p_true", checks, score)["log_odds"].numpy()
-        return log_odds
-
-    found = np.array(runner.map(f"{examples.name}: P(True)", examples.examples, work))
-    if skipped := np.isnan(found).sum():
-        examples.say(f"P(True) skipped {skipped} prompts longer than the model's context.")
-    return found[:, None]
+    checks, skipped = examples.prepare(ask)
+    shards = [[row for row in shard if row in checks] for shard in split_into_shards(examples.examples)]
+    computed = runner.compute(YesOverNo(), checks, shards, label=f"{examples.name}: P(True)")
+    log_odds = np.full((len(examples.rows), 1), np.nan)
+    for row, value in computed.by_item().items():
+        log_odds[row] = value.item()
+    if skipped:
+        examples.say(f"P(True) skipped {len(skipped)} prompts longer than the model's context.")
+    return log_odds
 
 
 def _column(name: str) -> Method:

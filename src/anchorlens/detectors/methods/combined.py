@@ -16,6 +16,7 @@ from anchorlens.detectors.training import Fit, Method, PlainProbe, Training
 from anchorlens.engine.passes import alike
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.probes.crossfit import Split, cross_fit, held_out, project
+from anchorlens.stats.layers import later_half
 
 _CONDITIONS = ("clean", "knockout")
 Lines = Float[np.ndarray, "layer probe feature_and_bias"]
@@ -24,7 +25,7 @@ Logits = Float[np.ndarray, "probe row"]
 
 def fit(training: Training) -> list[Fit]:
     examples, plains = training.examples, training.plains
-    layers = np.arange(examples.n_layers // 2, examples.n_layers)
+    layers = np.arange(examples.n_layers)[later_half(examples.n_layers)]
     experts, gates = zip(*(_by_set(examples, plain.split) for plain in plains), strict=True)
     shared = [[plain.split] for plain in plains]
     clean = _fit_layers(

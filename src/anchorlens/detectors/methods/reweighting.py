@@ -8,8 +8,8 @@ From Luo et al. (arXiv:2601.07422). The model is frozen throughout.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import cycle, product
+from dataclasses import dataclass
+from itertools import chain, cycle, product
 
 import numpy as np
 import torch
@@ -18,12 +18,14 @@ from torch import Tensor
 
 from anchorlens.core.example import Example
 from anchorlens.core.seeding import generator
+from anchorlens.core.settings import Site
 from anchorlens.detectors.platt import Features, Scores, Weights, calibrated
 from anchorlens.detectors.training import Fit, Method, Training, p_q_anchored
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Pass, Scale, Target, alike
 from anchorlens.engine.readouts import Activations, Gradient, ProbeLoss
 from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.tasks import Task
 from anchorlens.probes.crossfit import cross_fit, project
 from anchorlens.store.cache import Tensors
 
@@ -35,15 +37,73 @@ _GROUP = 16
 Strengths = Float[Tensor, "2 layer"]  # a and b, from layer 0 up to the one that is read
 
 
+@dataclass(frozen=True)
+class ReadReweighted(Task[list[Pass]]):
+    """An item is one example's pass under each variant. Each is read at that variant's layer."""
+
+    kind = "reweighted"
+    site: Site
+    layers: list[int]
+
+    @property
+    def _readout(self) -> Activations:
+        return Activations(self.site, layers=sorted(set(self.layers)))
+
+    def compute(self, engine: Engine, items: list[list[Pass]]) -> Tensors:
+        readout = self._readout
+        by_pass = torch.stack(engine.run(list(chain(*items)), readout))
+        by_example = by_pass.unflatten(0, (len(items), -1))
+        layer_indices = [sorted(set(self.layers)).index(layer) for layer in self.layers]
+        return {"activations": by_example[:, range(len(self.layers)), layer_indices, 0].contiguous()}
+
+    def released_inputs(self, items: list[list[Pass]]) -> object:
+        return [self._readout, list(chain(*items))]
+
+
+@dataclass(frozen=True)
+class StrengthGradients(Task[tuple[int, Example]]):
+    """Each split's gradient of the loss, summed over its training examples. An item is a row and its example.
+
+    `row_roles` holds, for each split, every row's gate, the probe that scores it, and whether it trains.
+    """
+
+    kind = "strengths"
+    site: Site
+    strengths: list[Strengths]
+    probes: list[Float[Tensor, "probe feature_and_bias"]]
+    row_roles: list[Float[Tensor, "3 row"]]
+
+    def compute(self, engine: Engine, items: list[tuple[int, Example]]) -> Tensors:
+        layers = [strengths.shape[1] - 1 for strengths in self.strengths]
+        passes = []
+        gates = []
+        for (row, example), split in product(items, range(len(self.strengths))):
+            gate, scorer, trains = self.row_roles[split][:, row].tolist()
+            if trains:
+                probe = self.probes[split][int(scorer)]
+                target = Target(layers[split], probe[:-1], float(probe[-1]), bool(example.correct))
+                passes.append(_pass(example, self.strengths[split], gate, target))
+                gates.append((split, gate))
+        readout = Gradient(ProbeLoss(self.site, layers=sorted(set(layers))), torch.flatten)
+        totals = [torch.zeros_like(strengths) for strengths in self.strengths]
+        for (split, gate), on_factor in zip(gates, engine.run(passes, readout), strict=True):
+            totals[split] += torch.stack([gate * on_factor, (gate - 1) * on_factor])
+        return {str(split): total for split, total in enumerate(totals)}
+
+    def released_inputs(self, items: list[tuple[int, Example]]) -> object:
+        rows, examples = zip(*items, strict=True)
+        return [self.site, rows, examples, self.strengths, self.probes, self.row_roles]
+
+
 def fit(training: Training) -> list[Fit]:
-    examples, learner, fits = training.examples, Learner(training), []
-    learned = learner.learn()
-    variants = [(own, plain.p_q) for own, plain in zip(learned, training.plains, strict=True)]
-    for index, found in enumerate(reweighted(examples, variants)):
-        plain = training.plains[index]
-        [probe] = cross_fit(training.fitter(found), [plain.split], penalty=plain.penalty)
-        weights = {"strengths": learned[index].numpy(), "reweighted_probe": probe.final}
-        fits.append(Fit(weights, probe.held_out(found)[:, None]))
+    learned = Learner(training).learn()
+    variants = [(strengths, plain.p_q) for strengths, plain in zip(learned, training.plains, strict=True)]
+    by_split = reweighted(training.examples, variants)
+    fits = []
+    for plain, strengths, activations in zip(training.plains, learned, by_split, strict=True):
+        [probe] = cross_fit(training.fitter(activations), [plain.split], penalty=plain.penalty)
+        weights = {"strengths": strengths.numpy(), "reweighted_probe": probe.final}
+        fits.append(Fit(weights, probe.held_out(activations)[:, None]))
     return fits
 
 
@@ -56,73 +116,49 @@ def reweighted(
     examples: ExampleSet, variants: Sequence[tuple[Strengths, Scores]]
 ) -> Float[Tensor, "variant example d_model"]:
     """Every example's probed activation, under each variant's strengths and gates, at that variant's layer."""
-    layers = [strengths.shape[1] - 1 for strengths, _ in variants]
-    read = sorted(set(layers))
-    readout = Activations(examples.settings.site, layers=read)
-
-    def work(rows: list[int]) -> Tensor:
-        passes = [_pass(examples.examples[row], own, gate[row]) for row in rows for own, gate in variants]
-
-        def compute(engine: Engine) -> Tensors:
-            found = torch.stack(engine.run(passes, readout)).unflatten(0, (len(rows), -1))
-            return {
-                "activations": found[:, range(len(layers)), list(map(read.index, layers)), 0].contiguous()
-            }
-
-        return examples.runner.cached("reweighted", [readout, passes], compute)["activations"]
-
-    label, rows = f"{examples.name}: reweighted pass", range(len(examples.rows))
-    return torch.stack(examples.runner.map(label, rows, work, examples.shards), dim=1)
+    task = ReadReweighted(examples.settings.site, [strengths.shape[1] - 1 for strengths, _ in variants])
+    passes = [
+        [_pass(example, strengths, gates[row]) for strengths, gates in variants]
+        for row, example in enumerate(examples.examples)
+    ]
+    computed = examples.runner.compute(
+        task, passes, examples.shards, label=f"{examples.name}: reweighted pass"
+    )
+    return torch.stack(list(computed.by_item().values()), dim=1)
 
 
 class Learner:
     """Trains the strengths of all splits in the same passes. A split's loss has only its training rows."""
 
     def __init__(self, training: Training) -> None:
-        self.examples, self.plains = training.examples, training.plains
+        self.examples = training.examples
+        self.plains = training.plains
         # Calibrated, or the strengths would be spent on making an underconfident probe surer.
         self.weights = [torch.tensor(calibrated(plain.probe, plain.logit).weights) for plain in self.plains]
         self.strengths = [torch.zeros(2, plain.layer + 1) for plain in self.plains]
-
-    def learn(self) -> list[Strengths]:
-        """Each step's gradients go through the cache, so a stop loses one step at most."""
-        optimiser, runner = torch.optim.Adam(self.strengths, lr=LEARNING_RATE), self.examples.runner
-        by_row = [
+        self._row_roles = [
             torch.tensor(np.stack([plain.p_q, plain.split.scorer, plain.split.train]))
             for plain in self.plains
         ]
 
-        def work(rows: list[int], engine: Engine) -> Tensors:
-            return {str(index): own for index, own in enumerate(self.gradients(engine, rows))}
-
-        with runner.progress.bar(f"{self.examples.name}: reweighting", STEPS, "step") as bar:
+    def learn(self) -> list[Strengths]:
+        optimiser = torch.optim.Adam(self.strengths, lr=LEARNING_RATE)
+        with self.examples.runner.progress.bar(f"{self.examples.name}: reweighting", STEPS, "step") as bar:
             for rows in self._steps():
-                chosen = [self.examples.examples[row] for row in rows]
-                inputs = [runner.settings.site, rows, chosen, self.strengths, self.weights, by_row]
-                gradients = runner.cached("strengths", inputs, partial(work, rows))
-                for index, strengths in enumerate(self.strengths):
-                    strengths.grad = gradients[str(index)]
+                for strengths, gradient in zip(self.strengths, self.gradients(rows), strict=True):
+                    strengths.grad = gradient
                 optimiser.step()
                 for strengths in self.strengths:
                     strengths.clamp_(min=0)[1].clamp_(max=1)  # b above 1 would make attention negative
                 bar.update()
         return [strengths.detach() for strengths in self.strengths]
 
-    def gradients(self, engine: Engine, rows: Sequence[int]) -> list[Strengths]:
-        """Each split's gradient of the loss, summed over its training examples among `rows`."""
-        passes, cells, totals = [], [], [torch.zeros_like(strengths) for strengths in self.strengths]
-        for row, (index, plain) in product(rows, enumerate(self.plains)):
-            if plain.split.train[row]:
-                example, line = self.examples.examples[row], self.weights[index][plain.split.scorer[row]]
-                target = Target(plain.layer, line[:-1], float(line[-1]), bool(example.correct))
-                passes.append(_pass(example, self.strengths[index], plain.p_q[row], target))
-                cells.append((row, index))
-        layers = sorted({plain.layer for plain in self.plains})
-        readout = Gradient(ProbeLoss(self.examples.settings.site, layers=layers), torch.flatten)
-        for (row, index), on_factor in zip(cells, engine.run(passes, readout), strict=True):
-            gate = float(self.plains[index].p_q[row])
-            totals[index] += torch.stack([gate * on_factor, (gate - 1) * on_factor])
-        return totals
+    def gradients(self, rows: Sequence[int]) -> list[Strengths]:
+        """They go through the cache, so a stop loses one step at most."""
+        task = StrengthGradients(self.examples.settings.site, self.strengths, self.weights, self._row_roles)
+        items = [(row, self.examples.examples[row]) for row in rows]
+        [shard] = self.examples.runner.compute(task, items).shards()
+        return [shard[str(split)] for split in range(len(self.plains))]
 
     def _steps(self) -> Iterator[list[int]]:
         """The rows of each step, in a seeded order that no label affects. Answers that start together run faster."""

@@ -1,0 +1,108 @@
+"""What a `Study` holds, and the one way in which an analysis is run and saved."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from anchorlens.analysis.summary import summarise
+from anchorlens.api.plotting import plot_analysis
+from anchorlens.core.errors import FolderError
+from anchorlens.core.progress import Progress
+from anchorlens.core.results import Experiment, Names, Results, Tables
+from anchorlens.pipeline.analysis import Analysis, Draft, stacked
+from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.runner import Runner
+from anchorlens.report.publishing import checkpoint, publish
+from anchorlens.store.cache import FolderCache, open_cache
+from anchorlens.store.folder import RunFolder, RunIdentity
+
+
+class RunState:
+    """A run's results, its folder if it has one, and the way to its model."""
+
+    def __init__(self, results: Results, folder: RunFolder | None, runner: Runner) -> None:
+        self.results = results
+        self.folder = folder
+        self.runner = runner
+
+    def add(self, *analyses: Analysis, datasets: Names = None, limit: int | None = None) -> Experiment:
+        """Run one analysis, or the same one with several options, and save its rows. Returns them together."""
+        analyses = tuple(
+            analysis for index, analysis in enumerate(analyses) if analysis not in analyses[:index]
+        )
+        tables = self._stored(analyses, datasets, limit)
+        if tables is None:
+            tables = self._run_and_save(analyses, datasets, limit)
+        analysis = analyses[0]
+        results = analysis.narrowed(self.results, tables)
+        table = (tables | results.extras)[analysis.result or analysis.first_table()]
+        draw = partial(plot_analysis, type(analysis), results, results.datasets(datasets, probed=False))
+        return Experiment(table, draw, curves=analysis.curves(results, tables), results=results)
+
+    def check_folder(self) -> None:
+        """Raise unless the folder, if there is one, still holds this run."""
+        if self.folder:
+            self.folder.check_holds(RunIdentity.of(self.results.record))
+
+    @contextmanager
+    def editing(self) -> Iterator[Runner]:
+        """Hold the folder, and start from what is in it now, so that nobody's additions are lost."""
+        if self.folder is None:
+            yield self.runner.fresh()
+            return
+        self.check_folder()  # before the lock, which would make the folder anew
+        with self.folder.locked():
+            self.check_folder()
+            self.results = summarise(self.folder.read())
+            yield self.runner.fresh()
+
+    def reading_runner(self) -> Runner:
+        """For a call that saves no result. If the folder has lost this run, the model computes what was cached."""
+        if isinstance(self.runner.cache, FolderCache):
+            try:
+                self.check_folder()
+            except FolderError as error:
+                self.runner.progress.say(f"Note: {error} This call does without its cache.")
+                return self.runner.fresh(open_cache(None, self.results.record, self.runner.progress))
+        return self.runner.fresh()
+
+    def examples(self, runner: Runner, *datasets: str) -> ExampleSet:
+        return ExampleSet.from_results(self.results, datasets, runner)
+
+    def _samples(
+        self, analysis: Analysis, runner: Runner, datasets: Names, limit: int | None
+    ) -> list[ExampleSet]:
+        names = self.results.datasets(datasets, probed=analysis.needs_probe)
+        return [self.examples(runner, name).sample(limit) for name in names]
+
+    def _stored(self, analyses: Sequence[Analysis], datasets: Names, limit: int | None) -> Tables | None:
+        """The rows, if none has to be computed. That needs no lock, so it works in a folder that is read-only."""
+        parts = []
+        for analysis in analyses:
+            if not analysis.reuses_rows:
+                return None
+            for examples in self._samples(analysis, self.runner, datasets, limit):
+                tables = analysis.stored(self.results, examples)
+                if tables is None:
+                    return None
+                parts.append(tables)
+        return stacked(parts)
+
+    def _run_and_save(self, analyses: Sequence[Analysis], datasets: Names, limit: int | None) -> Tables:
+        with self.editing() as runner:
+            sets = self._samples(analyses[0], runner, datasets, limit)
+            for analysis in analyses:
+                analysis.check(sets)
+            draft = Draft(self.results, runner, partial(self._checkpoint, runner))
+            try:
+                parts = [analysis.add_to(draft, sets) for analysis in analyses]
+                self.results = publish(runner.with_routes(draft.results), self.folder, Progress(False))
+            finally:
+                saved = self.folder.read_record() if self.folder else self.results.record
+                analyses[0].tidy(saved, runner.cache)
+        return stacked(parts)
+
+    def _checkpoint(self, runner: Runner, results: Results) -> Results:
+        results = runner.with_routes(results)
+        self.results = checkpoint(results, self.folder) if self.folder else summarise(results)
+        return self.results

@@ -1,0 +1,106 @@
+"""Q-/A-anchored knockout, from Luo et al., "Two Pathways to Truthfulness" (arXiv:2601.07422). Every run does it.
+
+Later tokens are kept from attending to the question's key words, and the probes are read again. At each layer, an
+example whose verdict flips is Q-anchored, and any other is A-anchored. Knocking out random tokens is the control.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from anchorlens.core.example import Example
+from anchorlens.core.results import AttentionSample
+from anchorlens.engine.engine import Engine
+from anchorlens.engine.passes import Pass
+from anchorlens.engine.patterns import attention_patterns
+from anchorlens.engine.readouts import Activations
+from anchorlens.engine.tree import Tree
+from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.stages import Anchoring
+from anchorlens.probes import FittedSet
+from anchorlens.stats.layers import choose_layer
+from anchorlens.stats.pathways import delta_p, effects_table, flipped
+from anchorlens.text.positions import token_labels
+
+_NOISE_SAMPLE = 128
+# Attention views grow with the square of their length, and the report must stay small.
+_VIEW_TOKENS = 80
+_VIEW_HEADS = 4
+
+
+def knock_out(
+    examples: ExampleSet, fitted: FittedSet, n_views: int, kept_views: Sequence[AttentionSample]
+) -> Anchoring:
+    """ΔP and the pathway of each example and layer, with `n_views` attention views of each pathway."""
+    knockout = effects_table(
+        examples.name, examples.rows["id"], "knockout", fitted.clean, fitted.knockout, fitted.knockout
+    )
+    examples = replace(examples, knockout=knockout)
+    control, _ = examples.effects("random", delay=1)
+    with examples.runner.progress.timed("attention views and noise floor"):
+        views = _attention_views(examples, n_views, kept_views)
+        noise_floor = _noise_floor(examples, fitted)
+    return Anchoring([knockout, control], views, noise_floor)
+
+
+def _noise_floor(examples: ExampleSet, fitted: FittedSet) -> dict[str, float] | None:
+    """In half precision, what an empty knockout does when it is batched another way. So it uses no cache."""
+    if getattr(torch, examples.model["dtype"]).itemsize >= 4:
+        return None
+    rows = np.unique(np.linspace(0, len(examples.rows) - 1, _NOISE_SAMPLE).astype(int))
+    passes = [Pass(examples.examples[row].probed_tokens()) for row in rows]
+    readout = Activations(examples.settings.site)
+    by_layer = torch.cat(examples.runner.engine.run(passes, readout, without=Tree.name), dim=1)
+    before = fitted.clean[rows]
+    after = np.column_stack(
+        [
+            fitted.probes.p_right(layer, fitted.fold[rows], activations)
+            for layer, activations in enumerate(by_layer)
+        ]
+    )
+    return {
+        "n": len(rows),
+        "flip_rate": float(100 * flipped(before, after).mean()),
+        "max_abs_delta_p": float(np.abs(delta_p(before, after)).max()),
+    }
+
+
+def _attention_views(
+    examples: ExampleSet, n_views: int, kept_views: Sequence[AttentionSample]
+) -> list[AttentionSample]:
+    layer = choose_layer("layer", None, examples.n_layers)
+    pathway_of = dict(zip(examples.rows["id"], examples.under_knockout("pathway")[:, layer], strict=True))
+    if kept_views:
+        return [replace(view, pathway=pathway_of[view.id]) for view in kept_views]
+    by_id = sorted(examples.examples, key=lambda example: example.id)
+    views = []
+    for pathway in "QA":
+        members = [example for example in by_id if pathway_of[example.id] == pathway]
+        views += [_view(examples.runner.engine, example, layer, pathway) for example in members[:n_views]]
+    return views
+
+
+def _view(engine: Engine, example: Example, layer: int, pathway: str) -> AttentionSample:
+    """The heads that attend most from the answer to the blocked tokens."""
+    patterns = attention_patterns(engine, example, layer, last=_VIEW_TOKENS)  # clean, then knocked out
+    n_queries, n_keys = patterns.shape[-2:]
+    first = n_keys - n_queries
+    answer = [position - first for position in example.answer_positions if position >= first]
+    question = [position - first for position in example.blocked_positions if position >= first]
+    to_blocked = patterns[0][:, answer][:, :, list(example.blocked_positions)].sum((1, 2))
+    heads = sorted(to_blocked.argsort(descending=True)[:_VIEW_HEADS].tolist())
+    clean, knocked_out = patterns[:, heads, :, first:].double().round(decimals=3).tolist()
+    return AttentionSample(
+        dataset=example.dataset,
+        id=example.id,
+        pathway=pathway,
+        layer=layer,
+        tokens=token_labels(engine.adapter.tokenizer, example.token_ids[:n_keys])[first:],
+        question_positions=question,
+        answer_positions=answer,
+        heads=heads,
+        clean=clean,
+        knocked_out=knocked_out,
+    )

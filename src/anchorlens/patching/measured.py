@@ -1,0 +1,93 @@
+"""What the sweeps, the search for heads and the causal trace share: a readout, and for some a span to hide."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import pandas as pd
+
+from anchorlens.core.errors import Skip, check_choice
+from anchorlens.core.example import Example, span_names
+from anchorlens.core.results import Results
+from anchorlens.core.settings import Reads
+from anchorlens.engine.passes import Block, Pass
+from anchorlens.patching.measure import Measure
+from anchorlens.pipeline.analysis import Analysis, check_applies
+from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.interventions import Knockout, Spans
+from anchorlens.pipeline.probe_warnings import probe_notes
+from anchorlens.stats.tables import of_type
+
+EVERY_QUERY = "all"
+BLOCKING_COLUMNS = of_type("string", "span queries readout") | {"read_layer": "Int64"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measured(Analysis):
+    """Reads the probe at `read_layer`, or the answer's probability. Verdicts and pathways are those of that layer."""
+
+    section = "circuits"
+    gets_probe_warnings = False  # the answer's probability needs none
+    readout: Reads
+    read_layer: int
+
+    def __post_init__(self) -> None:
+        check_choice("readout", self.readout, get_args(Reads))
+
+    @property
+    def needs_probe(self) -> bool:
+        return self.readout == "probe"
+
+    def measure(self, examples: ExampleSet) -> Measure:
+        if self.readout == "answer":
+            return Measure(range(examples.n_layers))
+        return Measure(range(self.read_layer + 1), examples.probes, examples.settings.site)
+
+    def prepare(self, examples: ExampleSet) -> Callable[[Example], Any]:
+        """Gives what the analysis needs of an example, or raises `Skip`. It runs no pass."""
+        raise NotImplementedError
+
+    def check(self, sets: Sequence[ExampleSet]) -> None:
+        check_applies(sets, self.prepare)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocking(Measured):
+    """Hides `span` from `queries`, or from every later token."""
+
+    span: Spans
+    queries: Spans | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        knockout = Knockout(self.span, queries=self.queries)  # which checks them, and makes tuples of lists
+        self.settle(span=knockout.span, queries=knockout.queries)
+
+    @property
+    def span_columns(self) -> dict[str, Any]:
+        queries = "+".join(span_names(self.queries)) if self.queries else EVERY_QUERY
+        return {"span": "+".join(span_names(self.span)), "queries": queries}
+
+    def prepare(self, examples: ExampleSet) -> Callable[[Example], Pass]:
+        """The pass with the knockout in every layer."""
+        measure = self.measure(examples)
+        knock_out = Knockout(self.span, queries=self.queries).bind(examples)
+
+        def blocked(example: Example) -> Pass:
+            edit = knock_out(measure.as_read(example)).edit
+            if not isinstance(edit, Block) or (edit.queries and max(edit.queries) <= min(edit.keys)):
+                raise Skip(f"nothing that is read or blocked comes after the {self.span_columns['span']}")
+            return measure.ask(example, edit)
+
+        return blocked
+
+
+def notes_on_read_probes(results: Results, table: pd.DataFrame) -> list[str]:
+    """The warnings for the sets whose probe these rows read."""
+    return probe_notes(results, set(table.loc[table["readout"] == "probe", "dataset"]))
+
+
+def span_words(spans: str) -> str:
+    """A table's span, such as "subject+last_prompt_token", in words."""
+    wording = {"random": "random tokens", "restated": "restated subject"}
+    return " and ".join(wording.get(name, name.replace("_", " ")) for name in spans.split("+"))

@@ -1,0 +1,93 @@
+"""A user's function from a batch to a hook list, as an intervention."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.example import Example
+from anchorlens.engine.passes import Custom, Pass
+from anchorlens.hooks.wiring import Hooks, hook_name, is_ours
+from anchorlens.pipeline.interventions import Apply, Intervention, Spans
+from anchorlens.store.keys import OUTSIDE_KEY
+
+TOKEN_PREFIX = "function-"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What a user's function gets: examples of one length, each from position 0 up to its probed token."""
+
+    examples: list[Example]
+    tokens: Int[Tensor, "batch pos"]
+
+    def positions(self, span: Spans) -> list[list[int]]:
+        """One list per row, as the hooks take them."""
+        return [example.span(span) for example in self.examples]
+
+
+@dataclass(frozen=True)
+class Function(Intervention):
+    """We cannot tell two functions apart, so each use gets a new `token`, which stands for it in the cache key."""
+
+    function: Callable[[Batch], Hooks] | None = None  # None once it has been through run.json
+    token: str = field(default_factory=lambda: TOKEN_PREFIX + os.urandom(8).hex())
+
+    @property
+    def label(self) -> str:
+        return f"Hooks from {getattr(self.function, '__name__', type(self.function).__name__)}"
+
+    @property
+    def shard_prefix(self) -> str:
+        return self.token
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "Function", "label": self.label, "fields": {"token": self.token}}
+
+    def bind(self, examples: Any) -> Apply:
+        def build(rows: list[Example]) -> Hooks:
+            if self.function is None:
+                raise AnchorlensError("The cache has lost this function's activations. Run intervene again.")
+            tokens = torch.tensor([row.probed_tokens() for row in rows], device=examples.runner.model.device)
+            return _must_fire(self.function(Batch(rows, tokens)), examples.n_layers)
+
+        builder = _HookBuilder(self.token, build)
+        # The function may read any column of its example, so the whole example is in the pass, and so in the key.
+        return lambda example: Pass(example.probed_tokens(), Custom(builder, example))
+
+
+@dataclass(frozen=True, eq=False)
+class _HookBuilder:
+    token: str
+    build: Callable[[list[Example]], Hooks] = field(metadata=OUTSIDE_KEY)
+
+    def __call__(self, examples: list[Example]) -> Hooks:
+        return self.build(examples)
+
+
+def _must_fire(hooks: Any, n_layers: int) -> Hooks:
+    """A hook that never fires would read as "no effect", so it is an error."""
+    if not isinstance(hooks, list | tuple) or not all(map(_is_hook, hooks)):
+        raise AnchorlensError(f"The function must return a list of (name, hook) pairs, not {hooks!r}.")
+    silent = {index: target for index, (target, hook) in enumerate(hooks) if not is_ours(hook)}
+
+    def fire(index: int, activation: Tensor, hook: Any) -> Any:
+        silent.pop(index, None)
+        return hooks[index][1](activation, hook=hook)
+
+    def check(_: Tensor, hook: Any) -> None:
+        for target in silent.values():
+            raise AnchorlensError(f"Your hook on {target!r} never fired in layers 0 to {n_layers - 1}.")
+
+    watched = [(target, partial(fire, index)) for index, (target, _) in enumerate(hooks)]
+    return [*watched, (hook_name(n_layers - 1, "resid_post"), check)]
+
+
+def _is_hook(pair: Any) -> bool:
+    return isinstance(pair, list | tuple) and len(pair) == 2 and callable(pair[1])

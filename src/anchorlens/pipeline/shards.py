@@ -1,0 +1,64 @@
+"""Cutting work into shards. The cache finds a shard only if it is cut the same way again."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anchorlens.core.results import Record
+from anchorlens.core.settings import Settings
+from anchorlens.data.question import Question
+from anchorlens.engine.decoding import usual_length
+
+Shards = list[list[int]]
+
+SHARD_SIZE = 384
+SMALL_SHARD = 64  # for work that holds the activations of whole spans
+_BYTES_A_TOKEN = 4
+
+
+class TokenCounts(NamedTuple):
+    """The mean tokens of a row's parts."""
+
+    question: float
+    context: float
+    response: float
+
+
+def split_into_shards(rows: Iterable[Any], size: int | None = None) -> Shards:
+    """The indices of questions or examples, in equal shards. Sorting brings shared prefixes together."""
+    keys = [(row.question, row.id) for row in rows]
+    if not keys:
+        return []
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    n_shards = math.ceil(len(order) / (size or SHARD_SIZE))
+    return [shard.tolist() for shard in np.array_split(order, n_shards)]
+
+
+def shard_size(questions: Sequence[Question], settings: Settings, capacity: int) -> int:
+    """Long rows get smaller shards, so that what answering computes is still in the KV cache for the knockouts."""
+    return min(math.ceil(capacity / sum(guess_tokens(questions, settings))), SHARD_SIZE)
+
+
+def recorded_shard_sizes(record: Record | None) -> dict[str, int]:
+    if record is None:
+        return {}
+    return {name: entry.get("shard_size", SHARD_SIZE) for name, entry in record["datasets"].items()}
+
+
+def guess_tokens(questions: Sequence[Question], settings: Settings) -> TokenCounts:
+    """From the texts' lengths, with no tokenizer."""
+
+    def tokens(text: str | None) -> float:
+        return len((text or "").encode(errors="replace")) / _BYTES_A_TOKEN
+
+    def counts(row: Question) -> TokenCounts:
+        response_ids = row.response_ids or (row.token_ids or ())[row.prompt_length :]
+        response = len(response_ids) or tokens(row.response) or usual_length(settings.max_new_tokens or 1)
+        question = " ".join([row.question, *(row.choices or ())])
+        return TokenCounts(tokens(question), tokens(row.context), response)
+
+    if not questions:
+        return TokenCounts(1, 0, 1)
+    return TokenCounts(*np.mean([counts(row) for row in questions], axis=0).tolist())

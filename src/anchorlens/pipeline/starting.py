@@ -1,0 +1,106 @@
+"""The start of a run: load the model, settle the record and open the cache. Another run's folder is refused."""
+
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+from anchorlens.core.results import Record
+from anchorlens.models.identity import identify
+from anchorlens.models.user_hooks import editing_hooks
+from anchorlens.pipeline import record as records
+from anchorlens.pipeline.labelling import Labeller
+from anchorlens.pipeline.ranks import Ranks
+from anchorlens.pipeline.reader import recorded_reader
+from anchorlens.pipeline.record import Sets
+from anchorlens.pipeline.runner import Runner
+from anchorlens.pipeline.shards import recorded_shard_sizes
+from anchorlens.store.cache import FolderCache, open_cache
+from anchorlens.store.folder import RunFolder
+from anchorlens.text.prompts import choose_prompt_format
+
+
+def start_run(
+    runner: Runner,
+    labeller: Labeller,
+    sets: Sets,
+    ranks: Ranks,
+    folder: RunFolder | None = None,
+    old: Record | None = None,
+    reuse: RunFolder | None = None,
+) -> Record:
+    """The record to carry on with. `old` is that of the run which has work in the folder."""
+    record = records.new_record(labeller)
+    reused = reuse.read_record() if reuse else None
+    if folder and old:
+        records.check_same_settings(folder, old, record, sets)
+    runner.shard_sizes = _reused_shard_sizes(reused, sets) | recorded_shard_sizes(old)
+
+    assert labeller.reader is not None
+    unfinished = [name for name in sets if not old or name not in old["datasets"]]
+    labeller.reader.settle(question for name in unfinished for question in sets[name].questions)
+    record["reader"] = labeller.reader.choice
+
+    earlier_model = (old or reused or record)["model"]
+    with runner.progress.timed("loading and checking the model"):
+        record["model"] = _load_model(runner, sets, earlier_model)
+        if not old:
+            record["model"]["framing"] = _settle_prompts(runner, ranks, earlier_model)
+    ranks.check_agree(records.what_ranks_share(record, sets))
+    record["model"] = ranks.gather(record["model"])[0]  # its sketch is in every key, and rounds by device
+    if folder and old:
+        records.check_same_model(folder, old, record)
+    if reuse and reused:
+        records.check_same_model(reuse, reused, record)
+    # Older folders lack some facts about the model, such as the length of its context.
+    runner.model.record = record["model"] | old["model"] if old else record["model"]
+    runner.prompter()  # refuses a chat template that has changed
+
+    user_hooks = runner.engine.user_hooks
+    is_saved = False
+    if old:
+        user_hooks.allowed = editing_hooks(old["model"])
+        is_saved = recorded_reader(old) == record["reader"]
+        if not is_saved:
+            old["reader"] = record["reader"]  # a new set is the first to need one
+        record = old
+    if folder and ranks.leads and not is_saved:
+        folder.write_record(record)
+
+    if user_hooks.active:
+        runner.progress.say(
+            "The model has hooks of its own: examples run one at a time, with no cache on disk."
+        )
+        runner.cache = open_cache(None, record, runner.progress)
+    else:
+        reused_cache = FolderCache(reuse, reused, runner.progress) if reuse and reused else None
+        runner.cache = open_cache(folder, record, runner.progress, reused_cache)
+    return record
+
+
+def _reused_shard_sizes(reused: Record | None, sets: Sets) -> dict[str, int]:
+    """The first release's shards can be reused only whole, so the same rows are cut the same way."""
+    if reused is None:
+        return {}
+    return {
+        name: size
+        for name, size in recorded_shard_sizes(reused).items()
+        if name in sets and reused["datasets"][name]["hash"] == records.data_hash(sets[name])
+    }
+
+
+def _load_model(runner: Runner, sets: Sets, earlier_model: dict[str, Any]) -> dict[str, Any]:
+    """The model's entry in the record."""
+    runner.model.follow(earlier_model)
+    if earlier_model:
+        sample_text = earlier_model.get("hooks_text", "")
+    else:
+        questions = [row.question for question_set in sets.values() for row in question_set.questions[:8]]
+        sample_text = " ".join(questions)[:400]
+    return identify(runner.engine.user_hooks, sample_text) | {"loading": runner.model.asked}
+
+
+def _settle_prompts(runner: Runner, ranks: Ranks, earlier_model: dict[str, Any]) -> dict[str, Any]:
+    now = ranks.gather(datetime.now().isoformat(timespec="seconds"))[0]
+    date = earlier_model.get("framing", {}).get("date") or now  # the reused answers were given on that day
+    adapter = runner.engine.adapter
+    return asdict(choose_prompt_format(adapter.tokenizer, runner.settings, adapter.bos, date))

@@ -1,0 +1,45 @@
+"""Everything that a reader should know before trusting a run's numbers, in one list."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from anchorlens.core.results import Results
+from anchorlens.core.settings import Settings
+from anchorlens.models.user_hooks import editing_hooks
+from anchorlens.pipeline.analysis import registered
+from anchorlens.pipeline.probe_warnings import probe_notes
+from anchorlens.pipeline.reader import about_reader
+from anchorlens.report import caveats
+from anchorlens.store.contents import damage_notes
+
+
+def all_warnings(results: Results) -> list[str]:
+    record = results.record
+    settings = Settings(**record["settings"])
+    warnings = damage_notes(results)
+    if hooks := sorted(editing_hooks(record["model"])):
+        warnings.append(f"These results are for the model under your hooks: {', '.join(hooks)}.")
+    warnings += caveats.about_settings(settings)
+    warnings += about_reader(record.get("reader"))
+    for name, entry in record["datasets"].items():
+        warnings += _about_set(name, entry, record["model"]["dtype"])
+    warnings += probe_notes(results)
+    for analysis in registered():
+        if analysis.has_run(results):
+            warnings += analysis.warnings(results)
+    warnings += caveats.about_overview(results.overview)
+    warnings += caveats.about_examples(results.examples, settings)
+    return warnings
+
+
+def _about_set(name: str, entry: dict[str, Any], dtype: str) -> Iterator[str]:
+    for note in entry["notes"]:
+        yield f"{name}: {note}"
+    if entry["no_probe"]:
+        yield f"{name} has no probe: {entry['no_probe']}"
+    if noise := entry["noise_floor"]:
+        yield (
+            f"{name}: rounding in {dtype} alone flips {noise['flip_rate']:.1f}% "
+            f"of verdicts, and moves ΔP by up to {noise['max_abs_delta_p']:.1f} points. "
+            "That compares two passes in this dtype: a run in float32 can differ by more."
+        )
