@@ -38,7 +38,8 @@ def explore(
     typist = Typist(results, runner, dataset)
     known = typist.known
     if question is None:
-        first = known.sort_values("correct", ascending=False, kind="stable").fillna({"context": ""}).iloc[0]
+        right_first = known.sort_values("correct", ascending=False, kind="stable")
+        first = right_first.fillna({"context": ""}).iloc[0]
         return Explorer(typist, first["question"], answer or first["response"].strip(), first["context"]).box
     contexts = known.loc[known["question"] == question, "context"].dropna()
     return Explorer(typist, question, answer or "", next(iter(contexts), "")).box
@@ -48,50 +49,73 @@ class Explorer:
     """The controls, and what they show. Every change runs the model again."""
 
     def __init__(self, typist: Typist, question: str, answer: str, context: str) -> None:
-        self.typist, self.engine, self.busy = typist, typist.runner.engine, False
+        self.typist = typist
+        self.engine = typist.runner.engine
         self.warnings = about_probes(typist.results)
         self.typed: Typed | None = None
-        self.picks: dict[int, Any] = {}
-        last, n_heads = self.engine.adapter.n_layers - 1, self.engine.adapter.n_heads
-        text: dict[str, Any] = {
+        self.busy = False  # while many buttons are set at once, so that the model runs only after the last
+        n_layers = self.engine.adapter.n_layers
+        last_layer = n_layers - 1
+
+        options: dict[str, Any] = {
             "continuous_update": False,
             "layout": {"width": "min(45em, 98%)"},
             "style": _LABEL,
         }
-        self.question = widgets.Text(question, description="Question", **text)
+        self.question = widgets.Text(question, description="Question", **options)
         self.answer = widgets.Text(
-            answer, description="Answer", placeholder="Empty: the model answers", **text
+            answer, description="Answer", placeholder="Empty: the model answers", **options
         )
-        self.context = widgets.Text(context, description="Context", placeholder="None", **text)
-        self.layers = widgets.IntRangeSlider(value=(0, last), max=last, description="Block in layers", **text)
-        self.layer = widgets.IntSlider(
-            choose_layer("layer", None, last + 1), max=last, description="Look at layer", **text
-        )
-        self.heads = [self._pick(str(head), True, f"Block in head {head}") for head in range(n_heads)]
-        self.tokens, self.verdict = widgets.HBox(layout=_WRAPPED), widgets.HTML()
-        self.figure, self.attention = widgets.Image(layout={"width": "min(36em, 100%)"}), widgets.Output()
+        self.context = widgets.Text(context, description="Context", placeholder="None", **options)
         for field in (self.question, self.answer, self.context):
             field.observe(self.read_text, "value")
+
+        self.layers = widgets.IntRangeSlider(
+            value=(0, last_layer), max=last_layer, description="Block in layers", **options
+        )
+        self.layer = widgets.IntSlider(
+            choose_layer("layer", None, n_layers), max=last_layer, description="Look at layer", **options
+        )
         for slider in (self.layers, self.layer):
             slider.observe(self.show, "value")
-        every = [widgets.Button(description=word, layout={"width": "auto"}) for word in ("All", "None")]
-        for button in every:
+
+        self.heads = [
+            self._toggle(str(head), True, f"Block in head {head}")
+            for head in range(self.engine.adapter.n_heads)
+        ]
+        self.token_buttons: dict[int, Any] = {}  # by position
+        self.tokens = widgets.HBox(layout=_WRAPPED)
+        self.verdict = widgets.HTML()
+        self.figure = widgets.Image(layout={"width": "min(36em, 100%)"})
+        self.attention = widgets.Output()
+        self.box = self._lay_out()
+        self.read_text()
+
+    def _lay_out(self) -> Any:
+        all_or_none = [widgets.Button(description=word, layout={"width": "auto"}) for word in ("All", "None")]
+        for button in all_or_none:
             button.on_click(lambda pressed: self.set_heads(pressed.description == "All"))
-        self.box = widgets.VBox(
+        hint = "Press Enter after typing. Orange tokens and heads are blocked: click to change."
+        return widgets.VBox(
             [
-                widgets.HTML(
-                    _STYLE + "Press Enter after typing. Orange tokens and heads are blocked: click to change."
-                ),
-                *(self.question, self.answer, self.context, self.tokens, self.layers),
-                widgets.HBox([widgets.Label("Block in heads"), *self.heads, *every], layout=_WRAPPED),
-                *(self.layer, self.verdict, self.figure, self.attention),
+                widgets.HTML(_STYLE + hint),
+                self.question,
+                self.answer,
+                self.context,
+                self.tokens,
+                self.layers,
+                widgets.HBox([widgets.Label("Block in heads"), *self.heads, *all_or_none], layout=_WRAPPED),
+                self.layer,
+                self.verdict,
+                self.figure,
+                self.attention,
             ]
         )
-        self.read_text()
 
     def read_text(self, _: object = None) -> None:
         """A new text starts with the tokens that the run would block."""
-        self.typed, self.tokens.children = None, ()
+        self.typed = None
+        self.tokens.children = ()
         with self._reporting():
             given: dict[str, Any] = {
                 "response": self.answer.value.strip() or None,
@@ -100,12 +124,13 @@ class Explorer:
             self.typed = self.typist.read(Question(id="", question=self.question.value, **given))
             example = self.typed.example
             labels = token_labels(self.engine.adapter.tokenizer, example.probed_tokens())
-            self.picks = {
-                at: self._pick(show_whitespace(labels[at]), at in example.blocked_positions, f"Position {at}")
-                for at in range(max(example.own_start(), 1), example.probe_position)
-            }
+            self.token_buttons = {}
+            for position in range(max(example.own_start(), 1), example.probe_position):
+                label = show_whitespace(labels[position])
+                is_blocked = position in example.blocked_positions
+                self.token_buttons[position] = self._toggle(label, is_blocked, f"Position {position}")
             probed = widgets.Label(f"{show_whitespace(labels[-1])} ← the probe reads this token")
-            self.tokens.children = [*self.picks.values(), probed]
+            self.tokens.children = [*self.token_buttons.values(), probed]
         self.show()
 
     def set_heads(self, blocked: bool) -> None:
@@ -120,38 +145,44 @@ class Explorer:
             return
         with self._reporting():
             self.typist.runner.model.engine()  # refuses a model that the user has edited meanwhile
-            block, layer, example = self._block(), self.layer.value, self.typed.example
+            block = self._block()
+            layer = self.layer.value
+            example = self.typed.example
             scores = self.typed.scores(self.engine, block)
             figure = draw(probe_scores_chart(scores, self.typed.about), Canvas(width=5.6, height=2.9))
-            figure.savefig(image := io.BytesIO(), format="png", dpi=120)
+            image = io.BytesIO()
+            figure.savefig(image, format="png", dpi=120)
             shown = replace(example, blocked_positions=block.keys if block else ())
-            heads, model = range(len(self.heads)), self.typist.results.record["model"]["name"]
-            view = attention_of(self.engine, shown, layer, heads, model, block=block)
-            clean, after = (
-                f"<b>{'right' if says_right(p) else 'wrong'}</b> (P = {p:.2f})"
-                for p in scores.loc[layer, ["p_clean", "p_after"]]
-            )
+            model_name = self.typist.results.record["model"]["name"]
+            view = attention_of(self.engine, shown, layer, range(len(self.heads)), model_name, block=block)
+            clean = _verdict(scores.loc[layer, "p_clean"])
+            after = _verdict(scores.loc[layer, "p_after"])
             warning = self.warnings.get(example.dataset, "")
             self.verdict.value = (
                 f"At layer {layer} the probe calls “{escape(example.answer or '')}” {clean} on the clean pass, "
                 f"and {after} after knockout. {escape(warning)}"
             )
-            self.figure.value, self.figure.layout.display = image.getvalue(), None
+            self.figure.value = image.getvalue()
+            self.figure.layout.display = None
             self.attention.outputs = (
                 {"output_type": "display_data", "data": {"text/html": str(view)}, "metadata": {}},
             )
 
     def _block(self) -> Block | None:
-        keys = tuple(at for at, pick in self.picks.items() if pick.value)
-        heads = [head for head, pick in enumerate(self.heads) if pick.value]
-        if not keys or not heads:
+        positions = tuple(position for position, button in self.token_buttons.items() if button.value)
+        heads = [head for head, button in enumerate(self.heads) if button.value]
+        if not positions or not heads:
             return None
-        block, layers = Block(keys, self.engine.mode), range(self.layers.value[0], self.layers.value[1] + 1)
+        block = Block(positions, self.engine.mode)
+        first_layer, last_layer = self.layers.value
+        layers = range(first_layer, last_layer + 1)
         if len(heads) < len(self.heads):
             return block.in_heads(product(layers, heads))
-        return block if len(layers) == self.engine.adapter.n_layers else replace(block, layers=tuple(layers))
+        if len(layers) < self.engine.adapter.n_layers:
+            return replace(block, layers=tuple(layers))
+        return block
 
-    def _pick(self, text: str, value: bool, tooltip: str) -> Any:
+    def _toggle(self, text: str, value: bool, tooltip: str) -> Any:
         button = widgets.ToggleButton(value, description=text, tooltip=tooltip, layout={"width": "auto"})
         button.observe(self.show, "value")
         return button.add_class("al-pick")
@@ -163,6 +194,12 @@ class Explorer:
             yield
         except Exception as error:
             self.verdict.value = f"<b>{escape(str(error))}</b>"
-            self.figure.layout.display, self.attention.outputs = "none", ()
+            self.figure.layout.display = "none"
+            self.attention.outputs = ()
             if not isinstance(error, AnchorlensError):
                 raise
+
+
+def _verdict(p_right: Any) -> str:
+    word = "right" if says_right(p_right) else "wrong"
+    return f"<b>{word}</b> (P = {p_right:.2f})"

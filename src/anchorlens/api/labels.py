@@ -63,30 +63,32 @@ def label(
     """
     if data is None:
         raise AnchorlensError("label needs questions: a file, a DataFrame or a list of dicts.")
-    settings, shown = Settings(reader=reader), Progress(progress)
+    settings = Settings(reader=reader)
+    display = Progress(progress)
     sets = load_sets(data, columns=columns, encoding=encoding, need_answers=False)
-    answer_reader = AnswerReader(settings, shown)
-    answer_reader.settle(row for asked in sets.values() for row in asked.questions if row.response)
-    judge, spans = Judge(answer_reader, grader), QuestionSpans(settings, extractor)
+    questions = [question for question_set in sets.values() for question in question_set.questions]
+    answer_reader = AnswerReader(settings, display)
+    answer_reader.settle(question for question in questions if question.response)
+    judge = Judge(answer_reader, grader)
+    spans = QuestionSpans(settings, extractor)
     rows = []
-    for name, asked in sets.items():
-        with shown.bar(f"{name}: labels", len(asked.questions), "row", delay=1) as bar:
-            for question in asked.questions:
+    for name, question_set in sets.items():
+        with display.bar(f"{name}: labels", len(question_set.questions), "row", delay=1) as bar:
+            for question in question_set.questions:
                 rows.append(_row(name, question, judge, spans))
                 bar.update()
     # Through objects, or pandas would turn whole numbers with gaps into floats.
     table = pd.DataFrame(rows, columns=list(_COLUMNS), dtype=object).astype(_COLUMNS)
     table = with_own_columns(table, sets, _COLUMNS)
     warnings = about_reader(answer_reader.choice)
-    for name, own in table.groupby("dataset", sort=False):
+    for name, set_rows in table.groupby("dataset", sort=False):
         warnings += [f"{name}: {note}" for note in sets[name].notes]
-        warnings += [
-            f"{name}: {reason}: {n:,} of {len(own):,} rows."
-            for reason, n in own.value_counts("skipped").items()
-        ]
-        warnings += [*about_disagreements(name, own), *about_grades(name, own)]
+        for reason, count in set_rows.value_counts("skipped").items():
+            warnings.append(f"{name}: {reason}: {count:,} of {len(set_rows):,} rows.")
+        warnings.extend(about_disagreements(name, set_rows))
+        warnings.extend(about_grades(name, set_rows))
     for warning in warnings:
-        shown.say(f"Note: {warning}")
+        display.say(f"Note: {warning}")
     table.attrs = {"reader": answer_reader.choice, "warnings": warnings}
     return table
 
@@ -96,22 +98,25 @@ def _row(dataset: str, question: Question, judge: Judge, spans: QuestionSpans) -
         "dataset": dataset,
         "answers": list(question.answers),
         "choices": list(question.choices or ()),
+        "subject_spans": [],
+        "property_spans": [],
     }
-    row |= {"subject_spans": [], "property_spans": []}
     if not question.skipped:
         if question.response is not None:
-            row |= _answer_columns(question.response, *judge.judge([Said(question, question.response)]))
+            [judgement] = judge.judge([Said(question, question.response)])
+            row |= _answer_columns(question.response, judgement)
         try:
-            found = spans.keywords(question)
-            row |= found.words(question.question)
-            row |= {f"{name}_spans": [list(span) for span in own] for name, own in vars(found).items()}
+            keywords = spans.keywords(question)
+            row |= keywords.words(question.question)
+            row["subject_spans"] = [list(span) for span in keywords.subject]
+            row["property_spans"] = [list(span) for span in keywords.property]
         except Skip as reason:
             row["skipped"] = row["skipped"] or str(reason)
     return row | {"checksums": checksums(row)}
 
 
-def _answer_columns(response: str, judged: Judgement) -> dict[str, Any]:
-    if judged.span is None:
-        return judged.columns | {"skipped": judged.missing}
-    start, end = judged.span
-    return judged.columns | {"answer": response[start:end], "answer_start": start, "answer_end": end}
+def _answer_columns(response: str, judgement: Judgement) -> dict[str, Any]:
+    if judgement.span is None:
+        return judgement.columns | {"skipped": judgement.missing}
+    start, end = judgement.span
+    return judgement.columns | {"answer": response[start:end], "answer_start": start, "answer_end": end}

@@ -19,11 +19,12 @@ from anchorlens.core.results import Experiment, Names, Results, Size
 from anchorlens.core.settings import HOOK_SITES, MODES, HookSite, Mode, Settings, Span, check_integer, several
 from anchorlens.data import Question
 from anchorlens.engine.decoding import StopRule
+from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Block, Pass
 from anchorlens.engine.readouts import Attention
 from anchorlens.patching import prompt_charts
 from anchorlens.patching.measure import Measure
-from anchorlens.patching.patch_map import PatchMap, choose_reading
+from anchorlens.patching.patch_map import PatchMap, choose_metric
 from anchorlens.patching.prompt import attention_of, head_effects, knockout_windows
 from anchorlens.pipeline.probe_warnings import about_probes
 from anchorlens.pipeline.recorded_model import RecordedModel
@@ -34,8 +35,9 @@ from anchorlens.stats.layers import choose_layer
 from anchorlens.text.answers import find_answer
 from anchorlens.text.keywords import find_keywords
 from anchorlens.text.phrases import copies
-from anchorlens.text.positions import decode, find_phrase, to_text, token_labels
+from anchorlens.text.positions import Tokens, decode, find_phrase, to_text, token_labels
 from anchorlens.text.prompts import Prompter, choose_prompt_format, continue_prompt
+from anchorlens.text.words import Chars
 from anchorlens.visual.html import Html
 from anchorlens.visual.tokens import token_view
 
@@ -69,97 +71,125 @@ def trace(
         add_bos: Add BOS even if the model has none of its own, so that the first word can be knocked out.
     """
     check_choice("mode", mode, MODES)
-    longest = check_integer("max_new_tokens", max_new_tokens, 1)
+    max_new_tokens = check_integer("max_new_tokens", max_new_tokens, 1)
     if not isinstance(prompt, str) or not prompt.strip() or (answer is not None and not answer.strip()):
         raise AnchorlensError("The prompt, and the answer if you give one, must be some text.")
     if prompt.endswith(" "):
-        prompt, answer = prompt.rstrip(" "), answer and " " + answer.lstrip(" ")
-    subjects, properties = (
-        [] if words is None else [find_phrase(prompt, words, which)]
-        for words, which in ((subject, occurrence), (property, None))
-    )
-    if not subjects and not properties:
-        keywords = find_keywords(prompt)
-        repeats = [one for start, end in keywords.subject for one in copies(prompt, prompt[start:end])]
-        subjects, properties = [*keywords.subject, *repeats], [*keywords.property]
-    spans = subjects + properties
+        prompt = prompt.rstrip(" ")
+        if answer is not None:
+            answer = " " + answer.lstrip(" ")
+    subject_spans, property_spans = _question_spans(prompt, subject, property, occurrence)
+
     recorded = RecordedModel(model, mode, Progress(False))
     engine = recorded.engine()
-    adapter = engine.adapter
+    tokenizer = engine.adapter.tokenizer
     settings = Settings(prompt="raw", add_bos=add_bos)
-    prompter = Prompter(
-        adapter.tokenizer, settings, choose_prompt_format(adapter.tokenizer, settings, adapter.bos)
-    )
+    prompter = Prompter(tokenizer, settings, choose_prompt_format(tokenizer, settings, engine.adapter.bos))
     tokens = prompter.build(prompt).tokens
-    question = tuple(position for position in tokens.overlapping(spans) if position > 0)
-    if not question:
+
+    question_spans = subject_spans + property_spans
+    question_positions = _blockable_positions(tokens, question_spans)
+    if not question_positions:
         raise AnchorlensError(f"The subject has no token after position 0, {_NEVER_BLOCKED}")
-    if 0 in tokens.overlapping(spans):
+    if 0 in tokens.overlapping(question_spans):
         warnings.warn(f"The subject's first token is at position 0, {_NEVER_BLOCKED}", stacklevel=2)
-    given = None if answer is None else continue_prompt(adapter.tokenizer, tokens, answer)
-    if len(tokens.ids) + (len(given.ids) if given else 1) > adapter.n_ctx:
-        raise AnchorlensError(
-            f"The prompt has {len(tokens.ids)} tokens, and the model's context is {adapter.n_ctx}."
-        )
-    response = given or decode(
-        adapter.tokenizer, engine.generate([tokens.ids], StopRule(adapter, longest, one_line=True))[0].ids
-    )
-    if not response.ids:
-        raise AnchorlensError(
-            "The model stops at once after this prompt. Name the answer to read with answer=."
-        )
-    span = None if given else find_answer(prompt, response.text)
-    steps = response.overlapping([span]) if span else range(len(response.ids))
+
+    response = _respond(engine, tokens, answer, max_new_tokens)
+    answer_span = find_answer(prompt, response.text) if answer is None else None
+    answer_indices = response.overlapping([answer_span]) if answer_span else range(len(response.ids))
     example = Example(
         question=prompt,
         token_ids=(*tokens.ids, *response.ids),
         prompt_length=len(tokens.ids),
-        question_positions=question,
-        subject_positions=tuple(at for at in tokens.overlapping(subjects) if at > 0),
-        property_positions=tuple(at for at in tokens.overlapping(properties) if at > 0),
-        blocked_positions=question,
-        answer_positions=tuple(len(tokens.ids) + step for step in steps),
+        question_positions=question_positions,
+        subject_positions=_blockable_positions(tokens, subject_spans),
+        property_positions=_blockable_positions(tokens, property_spans),
+        blocked_positions=question_positions,
+        answer_positions=tuple(len(tokens.ids) + index for index in answer_indices),
     )
     return Trace(recorded, example, lambda: prompter)
 
 
+def _question_spans(
+    prompt: str, subject: str | None, property: str | None, occurrence: int | None
+) -> tuple[list[Chars], list[Chars]]:
+    """Where the subject and the property stand in the prompt. If neither is given, a rule chooses both."""
+    if subject is None and property is None:
+        keywords = find_keywords(prompt)
+        subject_spans = list(keywords.subject)
+        for start, end in keywords.subject:
+            subject_spans.extend(copies(prompt, prompt[start:end]))
+        return subject_spans, list(keywords.property)
+    subject_spans = [] if subject is None else [find_phrase(prompt, subject, occurrence)]
+    property_spans = [] if property is None else [find_phrase(prompt, property)]
+    return subject_spans, property_spans
+
+
+def _blockable_positions(tokens: Tokens, spans: list[Chars]) -> tuple[int, ...]:
+    return tuple(position for position in tokens.overlapping(spans) if position > 0)
+
+
+def _respond(engine: Engine, prompt: Tokens, answer: str | None, max_new_tokens: int) -> Tokens:
+    """The given answer's tokens, or else the model's greedy response."""
+    adapter = engine.adapter
+    response = None if answer is None else continue_prompt(adapter.tokenizer, prompt, answer)
+    room_needed = 1 if response is None else len(response.ids)
+    if len(prompt.ids) + room_needed > adapter.n_ctx:
+        raise AnchorlensError(
+            f"The prompt has {len(prompt.ids)} tokens, and the model's context is {adapter.n_ctx}."
+        )
+    if response is None:
+        [generated] = engine.generate([prompt.ids], StopRule(adapter, max_new_tokens, one_line=True))
+        response = decode(adapter.tokenizer, generated.ids)
+    if not response.ids:
+        raise AnchorlensError(
+            "The model stops at once after this prompt. Name the answer to read with answer=."
+        )
+    return response
+
+
 def trace_example(results: Results, runner: Runner, id: str, dataset: str | None) -> "Trace":
-    examples = results.examples[results.examples["dataset"].isin(results.datasets(dataset, probed=False))]
-    found = from_table(examples[examples["id"] == id])
-    if not found:
-        raise AnchorlensError(
-            f"No example has the id {id!r}. Ids look like {', '.join(map(repr, examples['id'][:3]))}."
-        )
-    if len(found) > 1:
-        raise AnchorlensError(
-            f"Set dataset: the id {id!r} is in {' and '.join(one.dataset for one in found)}."
-        )
-    if found[0].skipped:
-        raise AnchorlensError(f"The example {id!r} was skipped: {found[0].skipped}.")
-    own = results.effects[
-        (results.effects[["dataset", "id", "condition"]] == [found[0].dataset, id, "knockout"]).all(axis=1)
-    ]
-    scores = own[SCORE_COLUMNS].reset_index(drop=True)
+    example = _find_example(results, id, dataset)
+    keys = results.effects[["dataset", "id", "condition"]]
+    is_its_knockout = (keys == [example.dataset, id, "knockout"]).all(axis=1)
+    scores = results.effects.loc[is_its_knockout, SCORE_COLUMNS].reset_index(drop=True)
+    has_probe = len(scores) > 0
 
     def probe(layer: int) -> Measure:
-        return Measure(
-            range(layer + 1), Probes.stored(results.probes, found[0].dataset), runner.settings.site
-        )
+        return Measure(range(layer + 1), Probes.stored(results.probes, example.dataset), runner.settings.site)
 
     return Trace(
         runner.model,
-        found[0],
+        example,
         lambda: runner.fresh().prompter(),
-        scores if len(scores) else None,
-        about_probes(results).get(found[0].dataset),
-        probe if len(scores) else None,
+        scores if has_probe else None,
+        about_probes(results).get(example.dataset),
+        probe if has_probe else None,
     )
+
+
+def _find_example(results: Results, id: str, dataset: str | None) -> Example:
+    examples = results.examples[results.examples["dataset"].isin(results.datasets(dataset, probed=False))]
+    matches = from_table(examples[examples["id"] == id])
+    if not matches:
+        raise AnchorlensError(
+            f"No example has the id {id!r}. Ids look like {', '.join(map(repr, examples['id'][:3]))}."
+        )
+    if len(matches) > 1:
+        names = " and ".join(example.dataset for example in matches)
+        raise AnchorlensError(f"Set dataset: the id {id!r} is in {names}.")
+    [example] = matches
+    if example.skipped:
+        raise AnchorlensError(f"The example {id!r} was skipped: {example.skipped}.")
+    return example
 
 
 def trace_text(results: Results, runner: Runner, question: Question, dataset: str | None) -> "Trace":
     typist = Typist(results, runner, dataset)
-    typed, engine = typist.read(question), typist.runner.engine
-    if (extractor := results.record["functions"]["extractor"]) and not typed.has_known_subject:
+    typed = typist.read(question)
+    engine = typist.runner.engine
+    extractor = results.record["functions"]["extractor"]
+    if extractor and not typed.has_known_subject:
         warnings.warn(
             f"The run's subjects came from {extractor}, and this one from our rule. Give subject=.",
             stacklevel=3,
@@ -175,6 +205,12 @@ def trace_text(results: Results, runner: Runner, question: Question, dataset: st
         lambda layer: Measure(range(layer + 1), typed.probes, typed.site),
         typed.about,
     )
+
+
+def _patch_title(site: HookSite, donor: str | None, restore: bool) -> str:
+    if restore:
+        return f"{site} restored in “{donor}”" if donor else f"{site} restored after noise on the subject"
+    return f"{site} from “{donor}”" if donor else f"{site} set to zero"
 
 
 class Trace:
@@ -201,20 +237,27 @@ class Trace:
         about: str = "",
     ) -> None:
         self._about = about
-        self._model, self._example, self._prompter, self.scores = model, example, prompter, scores
-        self._warnings, self._probe = [warning] if warning else [], probe
+        self._model = model
+        self._example = example
+        self._prompter = prompter
+        self._warnings = [warning] if warning else []
+        self._probe = probe
+        self.scores = scores
         tokenizer = model.engine().adapter.tokenizer
-        self.token_ids, self.tokens = list(example.token_ids), token_labels(tokenizer, example.token_ids)
+        self.token_ids = list(example.token_ids)
+        self.tokens = token_labels(tokenizer, example.token_ids)
         self.question_positions = list(example.question_positions)
         self.answer_positions = list(example.answer_positions)
         self.response = to_text(tokenizer, self.token_ids[example.prompt_length :])
-        self.answer = to_text(tokenizer, [self.token_ids[at] for at in self.answer_positions]).strip()
+        answer_ids = [self.token_ids[position] for position in self.answer_positions]
+        self.answer = to_text(tokenizer, answer_ids).strip()
 
     def show_tokens(self) -> Html:
         """The tokens that the model really got, with the spans marked."""
         spans = {
-            name: list(getattr(self._example, f"{name}_positions"))
-            for name in ("question", "context", "answer")
+            "question": list(self._example.question_positions),
+            "context": list(self._example.context_positions),
+            "answer": list(self._example.answer_positions),
         }
         return token_view(self.tokens, {name: positions for name, positions in spans.items() if positions})
 
@@ -258,20 +301,15 @@ class Trace:
         check_choice("restore", restore, (False, True))
         if donor is not None and (not isinstance(donor, str) or not donor.strip()):
             raise AnchorlensError(f"The donor must be some text, not {donor!r}.")
-        engine, chosen = (
-            self._model.engine(),
-            None if positions is None else self._prompt_positions(positions),
-        )
-        reading = choose_reading(engine.adapter.tokenizer, self._example, against, metric)
-        tokens = None if donor is None else self._donor_ids(donor.rstrip(" "))
-        table = PatchMap(engine, self._example, site, reading, Progress(progress)).table(
-            tokens, restore, chosen
-        )
-        title = f"{site} from “{donor}”" if donor else f"{site} set to zero"
-        if restore:
-            title = f"{site} restored " + (f"in “{donor}”" if donor else "after noise on the subject")
+        engine = self._model.engine()
+        chosen_positions = None if positions is None else self._prompt_positions(positions)
+        answer_metric = choose_metric(engine.adapter.tokenizer, self._example, against, metric)
+        donor_ids = None if donor is None else self._donor_ids(donor.rstrip(" "))
+        patch_map = PatchMap(engine, self._example, site, answer_metric, Progress(progress))
+        table = patch_map.table(donor_ids, restore, chosen_positions)
+        title = _patch_title(site, donor, restore)
         return of_prompt(
-            table, lambda: prompt_charts.patch_map_chart(table, title=title, reading=reading.name)
+            table, lambda: prompt_charts.patch_map_chart(table, title=title, reading=answer_metric.name)
         )
 
     def attention(self, layer: int | None = None, *, head: int | Sequence[int] | None = None) -> Html:
@@ -282,9 +320,13 @@ class Trace:
             head: One head or several. All by default.
         """
         engine = self._model.engine()
-        adapter, layer = engine.adapter, choose_layer("layer", layer, engine.adapter.n_layers)
-        asked = range(adapter.n_heads) if head is None else head if isinstance(head, Iterable) else [head]
-        heads = [check_integer("head", one, 0, adapter.n_heads - 1) for one in asked]
+        n_heads = engine.adapter.n_heads
+        layer = choose_layer("layer", layer, engine.adapter.n_layers)
+        if head is None:
+            heads = list(range(n_heads))
+        else:
+            given = head if isinstance(head, Iterable) else [head]
+            heads = [check_integer("head", index, 0, n_heads - 1) for index in given]
         return attention_of(engine, self._example, layer, heads, self._model.name)
 
     def head_map(
@@ -312,55 +354,54 @@ class Trace:
                 )
             measure = self._probe(choose_layer("read_layer", read_layer, engine.adapter.n_layers))
         if show == "effect":
-            table, notes = head_effects(engine, self._example, measure, Progress(progress)), self._warnings
+            effects = head_effects(engine, self._example, measure, Progress(progress))
+            notes = [] if read_layer is None else self._warnings
             return of_prompt(
-                table,
-                lambda: prompt_charts.head_effects_chart(table, read_layer).with_notes(
-                    notes * (read_layer is not None)
-                ),
+                effects, lambda: prompt_charts.head_effects_chart(effects, read_layer).with_notes(notes)
             )
-        asked = Pass(self._example.token_ids, read=self._example.answer_positions)
-        [patterns] = engine.run([asked], Attention(layers=measure.layers))
-        flow = patterns[..., self.question_positions].sum(-1).mean(-1).numpy()
+        clean_pass = Pass(self._example.token_ids, read=self._example.answer_positions)
+        [patterns] = engine.run([clean_pass], Attention(layers=measure.layers))
+        to_question = patterns[..., self.question_positions].sum(-1).mean(-1).numpy()
         table = (
-            pd.DataFrame(flow)
+            pd.DataFrame(to_question)
             .rename_axis(index="layer", columns="head")
             .stack()
             .rename("attention")
             .reset_index()
         )
-        return of_prompt(table, lambda: prompt_charts.head_map_chart(flow))
+        return of_prompt(table, lambda: prompt_charts.head_map_chart(to_question))
 
     def plot_scores(self, *, datasets: Names = None, ax: Any = None, figsize: Size = None) -> Figure:
         """The probe's P(right) by layer, clean and knocked out. Only a trace from `Study.trace` has a probe."""
-        if (scores := self.scores) is None:
+        if self.scores is None:
             raise AnchorlensError("This trace has no probe. Use study.trace on a data set that has one.")
         if datasets not in (None, self._example.dataset, [self._example.dataset]):
             raise AnchorlensError(
                 f"These scores are from the probes of {self._example.dataset}. Give study.trace the dataset."
             )
-        chart = prompt_charts.probe_scores_chart(scores, self._about).with_notes(self._warnings)
+        chart = prompt_charts.probe_scores_chart(self.scores, self._about).with_notes(self._warnings)
         return plot_prompt(chart, PlotOptions(ax=ax, figsize=figsize))
 
     def _prompt_positions(self, given: Any) -> list[int]:
         length = self._example.prompt_length
         if isinstance(given, str):
-            found = replace(self._example, probe_position=length - 1).span(cast(Span, given))
+            positions = replace(self._example, probe_position=length - 1).span(cast(Span, given))
         else:
             plain = given.tolist() if hasattr(given, "tolist") else given
-            found = [
-                check_integer("A position", at, -length, length - 1) % length
-                for at in several("positions", plain)
+            positions = [
+                check_integer("A position", position, -length, length - 1) % length
+                for position in several("positions", plain)
             ]
-        if not found:
+        if not positions:
             raise AnchorlensError(f"The prompt has no token of the {given}.")
-        return sorted(set(found))
+        return sorted(set(positions))
 
     def _donor_ids(self, donor: str) -> list[int]:
-        prompter, example = self._prompter(), self._example
+        prompter = self._prompter()
+        example = self._example
         if prompter.writes_date and not prompter.prompt_format.date:
-            own = prompter.build(example.question, example.context, example.choices).tokens.ids
-            if own != self.token_ids[: example.prompt_length]:
+            rebuilt_ids = prompter.build(example.question, example.context, example.choices).tokens.ids
+            if rebuilt_ids != self.token_ids[: example.prompt_length]:
                 raise AnchorlensError(
                     "The chat template writes today's date, and this folder has no record of its own, so the "
                     "donor's prompt would differ. Run the study into a new folder."

@@ -25,6 +25,7 @@ from anchorlens.text.prompts import continue_prompt
 
 _DRAWS = 5
 _NOISE = 3.0  # standard deviations of the embeddings
+_PREFIX_SHOWN = 4  # tokens before the question or the first difference
 
 
 class AnswerMetric(NamedTuple):
@@ -35,9 +36,10 @@ class AnswerMetric(NamedTuple):
     positions: tuple[int, ...]
 
 
-def choose_reading(
+def choose_metric(
     tokenizer: Any, example: Example, against: str | None, metric: Callable[[Tensor], Any] | None
 ) -> AnswerMetric:
+    """The user's metric, or the logit difference `against` another answer, or else the answer's probability."""
     answer = example.answer_positions
     if metric is not None:
         if against is not None or not callable(metric):
@@ -49,45 +51,58 @@ def choose_reading(
         return AnswerMetric("probability", LogProbability(), answer)
     if not isinstance(against, str) or not against.strip():
         raise AnchorlensError(f"against must be another answer, as text, not {against!r}.")
-    before = Tokens(to_text(tokenizer, example.token_ids[: answer[0]]), [], [])
-    own, rival = (
-        example.token_ids[answer[0] : answer[-1] + 1],
-        continue_prompt(tokenizer, before, against).ids,
-    )
-    if (step := shared_length([own, rival])) == min(len(own), len(rival)):
+    before_answer = Tokens(to_text(tokenizer, example.token_ids[: answer[0]]), [], [])
+    answer_ids = example.token_ids[answer[0] : answer[-1] + 1]
+    rival_ids = continue_prompt(tokenizer, before_answer, against).ids
+    first_differing = shared_length([answer_ids, rival_ids])
+    if first_differing == min(len(answer_ids), len(rival_ids)):
         raise AnchorlensError(f"No token tells {against!r} from the answer: one of them opens the other.")
-    difference = Metric(lambda logits: logits[own[step]] - logits[rival[step]])
-    return AnswerMetric("logit difference", difference, (answer[0] + step,))
+    answer_token = answer_ids[first_differing]
+    rival_token = rival_ids[first_differing]
+    difference = Metric(lambda logits: logits[answer_token] - logits[rival_token])
+    return AnswerMetric("logit difference", difference, (answer[0] + first_differing,))
 
 
-def align(own: Sequence[int], donor: Sequence[int], labels: tuple[list[str], list[str]]) -> dict[int, int]:
-    """The donor's position for each of our positions, from the first that differs.
+def align(
+    prompt: Sequence[int], donor: Sequence[int], prompt_labels: list[str], donor_labels: list[str]
+) -> dict[int, int]:
+    """The donor's position for each position of the prompt, from the first that differs.
 
     Prompts of one length align position by position. Otherwise their common ending aligns, and so does the last
     token of the part that differs, which is where a model gathers a subject. The rest of that part has no match.
     """
-    start = shared_length([own, donor])
-    shift = len(donor) - len(own)
+    prefix_length = shared_length([prompt, donor])
+    shift = len(donor) - len(prompt)
     if shift == 0:
-        return {position: position for position in range(start, len(own))}
-    ending = shared_length([own[start:][::-1], donor[start:][::-1]])
-    if ending == 0:
+        return {position: position for position in range(prefix_length, len(prompt))}
+    suffix_length = shared_length([prompt[prefix_length:][::-1], donor[prefix_length:][::-1]])
+    if suffix_length == 0:
         raise AnchorlensError(
-            f"The donor has {len(donor)} tokens and the prompt {len(own)}, and they end differently "
-            f"({labels[1][-1]!r} and {labels[0][-1]!r}), so their positions cannot be aligned. "
+            f"The donor has {len(donor)} tokens and the prompt {len(prompt)}, and they end differently "
+            f"({donor_labels[-1]!r} and {prompt_labels[-1]!r}), so their positions cannot be aligned. "
             "Choose a donor that differs only in its subject."
         )
-    both_differ = min(len(own), len(donor)) - ending > start
-    return {position: position + shift for position in range(len(own) - ending - both_differ, len(own))}
+    first_aligned = len(prompt) - suffix_length
+    # If one is only the other with tokens put in, no two differing tokens face each other.
+    if prefix_length + suffix_length < min(len(prompt), len(donor)):
+        first_aligned -= 1
+    return {position: position + shift for position in range(first_aligned, len(prompt))}
+
+
+class _Place(NamedTuple):
+    """The position that an activation is read at, and the one that it is written to."""
+
+    source: int
+    target: int
 
 
 @dataclass(frozen=True)
 class _Exchange:
-    """Activations of `source` go into each of `runs`. `places` maps a prompt position to its place in the two."""
+    """Activations of `source` go into each of `runs`."""
 
     runs: list[Pass]
     source: tuple[int, ...] | None  # None is zeros
-    places: dict[int, tuple[int, int]]
+    places: dict[int, _Place]  # by position in the prompt
     same_until: int  # before this position the two are equal, and a patch changes nothing
     shown_from: int
 
@@ -98,77 +113,98 @@ class PatchMap:
     """
 
     def __init__(
-        self, engine: Engine, example: Example, site: HookSite, reading: AnswerMetric, progress: Progress
+        self, engine: Engine, example: Example, site: HookSite, metric: AnswerMetric, progress: Progress
     ) -> None:
-        self.engine, self.site, self.reading, self.progress = engine, site, reading, progress
-        self.example, self.prompt = example, example.token_ids[: example.prompt_length]
-        self.layers, self.labels = (
-            range(engine.adapter.n_layers),
-            token_labels(engine.adapter.tokenizer, self.prompt),
-        )
+        self.engine = engine
+        self.example = example
+        self.site = site
+        self.metric = metric
+        self.progress = progress
+        self.prompt = example.token_ids[: example.prompt_length]
+        self.layers = range(engine.adapter.n_layers)
+        self.labels = token_labels(engine.adapter.tokenizer, self.prompt)
+        self.question_start = min(example.question_positions, default=1)
 
     def table(
         self, donor: Sequence[int] | None, restore: bool, positions: Sequence[int] | None
     ) -> pd.DataFrame:
-        exchange = self._exchange(donor, restore, positions)
+        clean = self._answer_pass(self.prompt)
+        if donor is not None:
+            exchange = self._with_donor(clean, donor, restore)
+        elif restore:
+            exchange = self._with_noise(clean)
+        else:
+            exchange = self._with_zeros(clean, positions)
         shown = range(exchange.shown_from, len(self.prompt)) if positions is None else positions
-        table = (self._by_head if self.site in HEAD_SITES else self._by_position)(exchange, shown)
-        return table.assign(clean=self._scores([self._ask(self.prompt)], [])[0]) if restore else table
-
-    def _exchange(
-        self, donor: Sequence[int] | None, restore: bool, positions: Sequence[int] | None
-    ) -> _Exchange:
-        own, clean = self.prompt, self._ask(self.prompt)
-        first = min(self.example.question_positions, default=1)
-        if donor is None and not restore:
-            return _Exchange(
-                [clean], None, {at: (at, at) for at in positions or range(first, len(own))}, 0, first
-            )
-        if donor is None:
-            subject = noised_positions(replace(self.example, probe_position=len(own) - 1))
-            subject = subject or self.example.question_positions
-            runs = [replace(clean, noise=Noise(subject, _NOISE, seed)) for seed in range(_DRAWS)]
-            return _Exchange(
-                runs, own, {at: (at, at) for at in range(subject[0], len(own))}, subject[0], first
-            )
-        if self.site == "pattern" and len(donor) != len(own):
-            raise AnchorlensError(
-                f"A pattern needs a donor of the prompt's length, which is {len(own)} tokens and not {len(donor)}."
-            )
-        matched = align(own, donor, (self.labels, token_labels(self.engine.adapter.tokenizer, donor)))
-        shared = shared_length([own, donor])
-        opening = max(min(first, shared) - 4, 0)  # of a long shared prefix, only the last tokens
+        tabulate = self._by_head if self.site in HEAD_SITES else self._by_position
+        table = tabulate(exchange, shown)
         if restore:
-            return _Exchange(
-                [self._ask(donor)], own, {at: (at, to) for at, to in matched.items()}, shared, opening
+            [clean_score] = self._scores([clean], [])
+            table["clean"] = clean_score
+        return table
+
+    def _with_zeros(self, clean: Pass, positions: Sequence[int] | None) -> _Exchange:
+        patched = positions or range(self.question_start, len(self.prompt))
+        places = {position: _Place(position, position) for position in patched}
+        return _Exchange([clean], None, places, same_until=0, shown_from=self.question_start)
+
+    def _with_noise(self, clean: Pass) -> _Exchange:
+        subject = noised_positions(replace(self.example, probe_position=len(self.prompt) - 1))
+        subject = subject or self.example.question_positions
+        runs = [replace(clean, noise=Noise(subject, _NOISE, seed)) for seed in range(_DRAWS)]
+        places = {position: _Place(position, position) for position in range(subject[0], len(self.prompt))}
+        return _Exchange(runs, self.prompt, places, same_until=subject[0], shown_from=self.question_start)
+
+    def _with_donor(self, clean: Pass, donor: Sequence[int], restore: bool) -> _Exchange:
+        if self.site == "pattern" and len(donor) != len(self.prompt):
+            raise AnchorlensError(
+                f"A pattern needs a donor of the prompt's length, which is {len(self.prompt)} tokens and not "
+                f"{len(donor)}."
             )
-        return _Exchange([clean], tuple(donor), {at: (to, at) for at, to in matched.items()}, shared, opening)
+        in_donor = align(self.prompt, donor, self.labels, token_labels(self.engine.adapter.tokenizer, donor))
+        same_until = shared_length([self.prompt, donor])
+        shown_from = max(min(self.question_start, same_until) - _PREFIX_SHOWN, 0)
+        if restore:
+            places = {position: _Place(source=position, target=in_donor[position]) for position in in_donor}
+            return _Exchange([self._answer_pass(donor)], self.prompt, places, same_until, shown_from)
+        places = {position: _Place(source=in_donor[position], target=position) for position in in_donor}
+        return _Exchange([clean], tuple(donor), places, same_until, shown_from)
 
     def _by_position(self, exchange: _Exchange, shown: Sequence[int]) -> pd.DataFrame:
-        chosen, rows = [at for at in shown if at in exchange.places], []
-        values, [plain] = self._values(exchange, chosen), self._scores(exchange.runs, [])
-        with self.progress.bar("Patching", len(chosen), "position") as bar:
-            for at in shown:
-                before, after = plain, [plain if at < exchange.same_until else math.nan] * len(self.layers)
-                if at in chosen:
-                    own = dict(enumerate(values[:, [chosen.index(at)]]))
-                    edit = Overwrite(self.site, exchange.places[at][1:], own)
+        patched = [position for position in shown if position in exchange.places]
+        activations = self._source_activations(exchange, patched)
+        [unpatched_score] = self._scores(exchange.runs, [])
+        rows = []
+        with self.progress.bar("Patching", len(patched), "position") as bar:
+            for position in shown:
+                before = unpatched_score
+                if position in patched:
+                    by_layer = dict(enumerate(activations[:, [patched.index(position)]]))
+                    edit = Overwrite(self.site, (exchange.places[position].target,), by_layer)
                     before, *after = self._scores(exchange.runs, in_windows(edit, windows(self.layers, 1)))
                     bar.update()
-                rows += [(layer, at, self.labels[at], before, after[layer]) for layer in self.layers]
+                elif position < exchange.same_until:
+                    after = [unpatched_score] * len(self.layers)
+                else:  # it has no counterpart in the donor
+                    after = [math.nan] * len(self.layers)
+                label = self.labels[position]
+                rows += [(layer, position, label, before, after[layer]) for layer in self.layers]
         return pd.DataFrame(rows, columns=["layer", "position", "token", "before", "after"])
 
     def _by_head(self, exchange: _Exchange, shown: Sequence[int]) -> pd.DataFrame:
-        if not (chosen := [at for at in shown if at in exchange.places]):
+        patched = [position for position in shown if position in exchange.places]
+        if not patched:
             raise AnchorlensError(
                 "There is nothing to patch: at these positions the runs are equal, or do not align."
             )
-        values, rows = self._values(exchange, chosen), []
-        targets, heads = tuple(exchange.places[at][1] for at in chosen), range(values.shape[2])
+        activations = self._source_activations(exchange, patched)
+        targets = tuple(exchange.places[position].target for position in patched)
+        heads = range(activations.shape[2])
+        rows = []
         with self.progress.bar("Patching", len(self.layers), "layer") as bar:
             for layer in self.layers:
                 edits = [
-                    Overwrite(self.site, targets, {layer: values[layer]}, (head,), layers=(layer,))
+                    Overwrite(self.site, targets, {layer: activations[layer]}, (head,), layers=(layer,))
                     for head in heads
                 ]
                 before, *after = self._scores(exchange.runs, edits)
@@ -176,28 +212,35 @@ class PatchMap:
                 bar.update()
         return pd.DataFrame(rows, columns=["layer", "head", "before", "after"])
 
-    def _ask(self, prompt: Sequence[int]) -> Pass:
-        """The pass that reads our own answer after `prompt`."""
-        shift, response = len(prompt) - len(self.prompt), self.example.token_ids[len(self.prompt) :]
-        moved = tuple(at + shift for at in self.reading.positions)
-        asked = Measure(self.layers).ask(
-            replace(self.example, token_ids=(*prompt, *response), answer_positions=moved)
-        )
-        if len(asked.tokens) > (longest := self.engine.adapter.n_ctx):
+    def _answer_pass(self, prompt: Sequence[int]) -> Pass:
+        """The pass that reads the example's answer after `prompt`, which may be the donor's."""
+        response = self.example.token_ids[len(self.prompt) :]
+        shift = len(prompt) - len(self.prompt)
+        answer_positions = tuple(position + shift for position in self.metric.positions)
+        example = replace(self.example, token_ids=(*prompt, *response), answer_positions=answer_positions)
+        answer_pass = Measure(self.layers).ask(example)
+        n_ctx = self.engine.adapter.n_ctx
+        if len(answer_pass.tokens) > n_ctx:
             raise AnchorlensError(
-                f"The donor and the answer do not fit the model's context of {longest} tokens."
+                f"The donor and the answer do not fit the model's context of {n_ctx} tokens."
             )
-        return asked
+        return answer_pass
 
-    def _values(self, exchange: _Exchange, chosen: Sequence[int]) -> Float[Tensor, "layer pos *feature"]:
-        source = Pass(exchange.source or self.prompt, read=tuple(exchange.places[at][0] for at in chosen))
+    def _source_activations(
+        self, exchange: _Exchange, patched: Sequence[int]
+    ) -> Float[Tensor, "layer pos *feature"]:
+        sources = tuple(exchange.places[position].source for position in patched)
+        source_pass = Pass(exchange.source or self.prompt, read=sources)
         if self.site == "pattern":
-            found = self.engine.run([source], Attention(layers=self.layers))[0].transpose(1, 2)
+            [patterns] = self.engine.run([source_pass], Attention(layers=self.layers))
+            activations = patterns.transpose(1, 2)
         else:
-            [found] = self.engine.run([source], Activations(self.site, layers=self.layers))
-        return found if exchange.source else torch.zeros_like(found)
+            [activations] = self.engine.run([source_pass], Activations(self.site, layers=self.layers))
+        return activations if exchange.source else torch.zeros_like(activations)
 
     def _scores(self, runs: Sequence[Pass], edits: Sequence[Edit]) -> list[float]:
         """The mean over the runs with no edit, and then with each."""
-        found = compare(self.engine, runs, [edits] * len(runs), self.reading.readout)
-        return (found.exp() if isinstance(self.reading.readout, LogProbability) else found).mean(0).tolist()
+        scores = compare(self.engine, runs, [edits] * len(runs), self.metric.readout)
+        if isinstance(self.metric.readout, LogProbability):
+            scores = scores.exp()
+        return scores.mean(0).tolist()

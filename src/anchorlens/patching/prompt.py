@@ -21,10 +21,8 @@ from anchorlens.visual.html import Html
 def knockout_windows(engine: Engine, example: Example, width: int) -> pd.DataFrame:
     """One row for each layer, with the answer's probability when the `width` layers round it are knocked out."""
     measure = Measure(range(engine.adapter.n_layers))
-    swept, blocked = (
-        windows(measure.layers, width),
-        measure.ask(example, Block(example.blocked_positions, engine.mode)),
-    )
+    swept = windows(measure.layers, width)
+    blocked = measure.ask(example, Block(example.blocked_positions, engine.mode))
     before, *after = sweep(engine, [blocked], swept, measure.readout)[0].exp().tolist()
     rows = [(layer, window[0], window[-1], before, after[layer]) for layer, window in enumerate(swept)]
     return pd.DataFrame(rows, columns=["layer", "first_layer", "last_layer", "before", "after"])
@@ -32,7 +30,9 @@ def knockout_windows(engine: Engine, example: Example, width: int) -> pd.DataFra
 
 def head_effects(engine: Engine, example: Example, measure: Measure, progress: Progress) -> pd.DataFrame:
     """The change in the score when the knockout is made in each head alone."""
-    block, heads, rows = Block(example.blocked_positions, engine.mode), range(engine.adapter.n_heads), []
+    block = Block(example.blocked_positions, engine.mode)
+    heads = range(engine.adapter.n_heads)
+    rows = []
     with progress.bar("Knocking out heads", len(measure.layers), "layer") as bar:
         for layer in measure.layers:
             edits = [block.in_heads([(layer, head)]) for head in heads]
@@ -54,9 +54,17 @@ def attention_of(
 ) -> Html:
     """Some heads of one layer, clean beside knocked out. `block` narrows the knockout to some layers or heads."""
     clean, knocked_out = attention_patterns(engine, example, layer, block=block)[:, list(heads)].numpy()
-    layers, pairs = (block.layers, block.heads) if block else (None, None)
-    own = sorted({head for _, head in pairs}) if pairs else range(engine.adapter.n_heads)
-    where = f"in layers {layers[0]} to {layers[-1]}" if layers else "in every layer"
+    blocked_heads: Sequence[int] = range(engine.adapter.n_heads)
+    which_heads = "every head"
+    if block and block.heads:
+        blocked_heads = sorted({head for _, head in block.heads})
+        noun = "heads" if len(blocked_heads) > 1 else "head"
+        which_heads = f"{noun} {', '.join(map(str, blocked_heads))}"
+    which_layers = "every layer"
+    if block and block.layers:
+        which_layers = f"layers {block.layers[0]} to {block.layers[-1]}"
+        if layer not in block.layers:
+            blocked_heads = ()
     return attention_view(
         token_labels(engine.adapter.tokenizer, example.token_ids)[: clean.shape[-1]],
         clean,
@@ -68,8 +76,7 @@ def attention_of(
         blocks_context=example.blocked_positions != example.question_positions,
         model=model,
         chosen=f"all {len(heads)} of this layer" if len(heads) == engine.adapter.n_heads else chosen,
-        where=f"{where}, in "
-        + (f"head{'s' * (len(own) > 1)} {', '.join(map(str, own))}" if pairs else "every head"),
-        blocked_heads=own if not layers or layer in layers else (),
+        where=f"in {which_layers}, in {which_heads}",
+        blocked_heads=blocked_heads,
         shared=example.own_start(),
     )
