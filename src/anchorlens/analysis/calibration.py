@@ -77,9 +77,8 @@ def recovery(results: Results, names: list[str]) -> pd.DataFrame:
     """A row for each planted set, over the middle third of the layers."""
     n_layers = results.record["model"]["n_layers"]
     middle = range(n_layers // 3, n_layers - n_layers // 3)
-    effects = results.effects[
-        (results.effects["condition"] == "knockout") & results.effects["layer"].isin(middle)
-    ]
+    effects = results.effects
+    knockouts = effects[(effects["condition"] == "knockout") & effects["layer"].isin(middle)]
     names = results.datasets(names)  # says why, if a set has no probe
     means = source_tables(results.examples, results.extras[SCORES], middle)[LATER]
     rows = []
@@ -88,7 +87,7 @@ def recovery(results: Results, names: list[str]) -> pd.DataFrame:
         planted = shares.loc[name.lower()]
         row = {"dataset": name, "planted": planted.name, "first_layer": middle[0], "last_layer": middle[-1]}
         row["n"] = planted["n"]
-        row["flip_rate"] = 100 * effects.loc[effects["dataset"] == name, "flipped"].mean()
+        row["flip_rate"] = 100 * knockouts.loc[knockouts["dataset"] == name, "flipped"].mean()
         row |= {source: shares.loc[source, "share"] for source in SOURCES}
         row |= {column: planted[column] for column in ("knockout_share", "low", "high")}
         row["recovered"] = bool(abs(planted["share"] - 1) <= _TOLERANCE)
@@ -108,12 +107,12 @@ def pair_up(facts: Sequence[Question], count: int, seed: int) -> list[Pair]:
     pairs: list[Pair] = []
     while by_relation and len(pairs) < count:
         taken = {normalize(fact.subject or "") for pair in pairs for fact in pair}
-        options = {
-            relation: list(_pairs([one for one in own if normalize(one.subject or "") not in taken]))
-            for relation, own in by_relation.items()
-        }
-        largest = max(options, key=lambda relation: (len(options[relation]), relation))
-        pairs += options[largest]
+        possible_pairs = {}
+        for relation, relation_facts in by_relation.items():
+            unused = [fact for fact in relation_facts if normalize(fact.subject or "") not in taken]
+            possible_pairs[relation] = list(_pairs(unused))
+        largest = max(possible_pairs, key=lambda relation: (len(possible_pairs[relation]), relation))
+        pairs += possible_pairs[largest]
         del by_relation[largest]
     return pairs[:count]
 
@@ -124,9 +123,11 @@ def _pairs(facts: list[Question]) -> Iterator[Pair]:
     waiting = sorted(facts, key=lambda fact: -uses[fact.answers])
     while waiting:
         first = waiting.pop(0)
-        if second := next((one for one in waiting if _answers(one).isdisjoint(_answers(first))), None):
-            waiting.remove(second)
-            yield first, second
+        for second in waiting:
+            if _answers(second).isdisjoint(_answers(first)):
+                waiting.remove(second)
+                yield first, second
+                break
 
 
 def _answers(fact: Question) -> set[str]:
@@ -136,36 +137,44 @@ def _answers(fact: Question) -> set[str]:
 def planted_sets(pairs: Sequence[Pair], seed: int) -> dict[str, list[Question]]:
     """Each set is named after its source."""
     sets: dict[str, list[Question]] = {"Match": [], "Answer": [], "Question": []}
-    words = _made_up(generator(seed, "words"))
+    words = _made_up_words(generator(seed, "words"))
     for block, pair in enumerate(pairs):
         for fact, other in (pair, pair[::-1]):
-            own, word = replace(fact, answers=(), fold_group=f"block {block}"), next(words)
-            mismatched, subject = replace(own, response=other.response), _like(word, own.subject)
-            before, _, after = own.question.rpartition(own.subject or "")
-            rows = {
-                "Match": (own, mismatched),
-                "Answer": (mismatched, replace(own, response=_like(word, other.response))),
-                "Question": (
-                    mismatched,
-                    replace(mismatched, question=before + subject + after, subject=subject),
-                ),
-            }
-            for name, both in rows.items():
-                sets[name] += [
-                    replace(row, id=f"{fact.id}/{side}", correct=side == "right", answer_span=row.response)
-                    for side, row in zip(("right", "wrong"), both, strict=True)
-                ]
+            matched = replace(fact, answers=(), fold_group=f"block {block}")
+            for name, (right, wrong) in _right_and_wrong(matched, other.response, next(words)).items():
+                sets[name].append(
+                    replace(right, id=f"{fact.id}/right", correct=True, answer_span=right.response)
+                )
+                sets[name].append(
+                    replace(wrong, id=f"{fact.id}/wrong", correct=False, answer_span=wrong.response)
+                )
     return sets
 
 
-def _made_up(draw: random.Random) -> Iterator[str]:
+def _right_and_wrong(matched: Question, other_answer: str | None, made_up_word: str) -> dict[str, Pair]:
+    """One fact's two rows in each set, as in the table at the top of this file."""
+    mismatched = replace(matched, response=other_answer)
+    made_up_answer = replace(matched, response=_in_case_of(made_up_word, other_answer))
+    subject = _in_case_of(made_up_word, matched.subject)
+    before, _, after = matched.question.rpartition(matched.subject or "")
+    made_up_subject = replace(mismatched, question=before + subject + after, subject=subject)
+    return {
+        "Match": (matched, mismatched),
+        "Answer": (mismatched, made_up_answer),
+        "Question": (mismatched, made_up_subject),
+    }
+
+
+def _made_up_words(rng: random.Random) -> Iterator[str]:
     seen = set()
     while True:
-        word = "".join(draw.choice(_ONSETS) + draw.choice("aeiou") for _ in range(3)) + draw.choice("klmnrx")
+        syllables = [rng.choice(_ONSETS) + rng.choice("aeiou") for _ in range(3)]
+        word = "".join(syllables) + rng.choice("klmnrx")
         if word not in seen:
             seen.add(word)
             yield word
 
 
-def _like(word: str, real: str | None) -> str:
+def _in_case_of(word: str, real: str | None) -> str:
+    """The word, with a capital if the real one that it stands in for has one."""
     return word.capitalize() if real and real[0].isupper() else word

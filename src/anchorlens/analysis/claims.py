@@ -14,15 +14,19 @@ def _above_chance(controls: Controls, auc: Estimate | None) -> Effect | None:
 
 def _over_closest_baseline(controls: Controls) -> Effect:
     """The gain with the lowest lower bound: it is above 0 only if all of them are."""
-    grid, gains = controls.grid, {}
+    grid = controls.grid
+    gains = {}
     for name, scores in controls.baselines.items():
         if np.isnan(scores).any():
             gain = grid.bootstrap.auc_gain(grid.correct, controls.p, scores)
         else:
             gain = controls.auc_by_layer["probe"] - controls.auc_overall[name]
-        gains[name] = later_points(controls, gain)._replace(remark=f"the closest is {name.replace('_', ' ')}")
+        remark = f"the closest is {name.replace('_', ' ')}"
+        gains[name] = later_points(controls, gain)._replace(remark=remark)
     judged = [gain for gain in gains.values() if gain.status != "too few examples"]
-    return min(judged, key=lambda gain: gain.interval.low[0], default=gains["length"]._replace(remark=""))
+    if not judged:
+        return gains["length"]._replace(remark="")
+    return min(judged, key=lambda gain: gain.interval.low[0])
 
 
 CLAIMS: list[Claim[Controls]] = [

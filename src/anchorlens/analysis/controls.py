@@ -13,19 +13,24 @@ from anchorlens.stats.grid import Effects, Grid, numbers
 from anchorlens.stats.pathways import says_right
 from anchorlens.stats.tables import SCORE_COLUMNS
 
-Rows = Iterator[dict[str, Any]]
+RowBlocks = Iterator[dict[str, Any]]  # as `stats.tables.build` takes them
 
 
 class Controls:
-    """Computes each estimate once, for the control tables and for the claims. `extras` are the experiments' tables."""
+    """Computes each estimate once, for the control tables and for the claims. `extras` are the experiments' tables.
+
+    By example and layer, `p` is the probe's P(right) on the clean pass, `verdict` is whether it says right, and `q` is
+    whether the example is Q-anchored.
+    """
 
     def __init__(
         self, grid: Grid, scores: pd.DataFrame, effects: Effects, extras: Mapping[str, pd.DataFrame]
     ) -> None:
-        self.grid, self.effects, self.extras = grid, effects, extras
-        self._scores = grid.spread(
-            scores, [name for name in SCORE_COLUMNS if name not in ("dataset", "id", "layer")]
-        )
+        self.grid = grid
+        self.effects = effects
+        self.extras = extras
+        value_columns = [name for name in SCORE_COLUMNS if name not in ("dataset", "id", "layer")]
+        self._scores = grid.spread(scores, value_columns)
         self.p = self._scores["p_clean"]
         if np.isnan(self.p).any():
             raise AnchorlensError(f"The scores of {grid.dataset!r} lack some of its usable examples.")
@@ -35,12 +40,16 @@ class Controls:
         self.verdict = says_right(self.p)
         auc = grid.bootstrap.auc
 
-        nested = self.p[np.arange(len(self.p)), self._scores["chosen"].argmax(axis=1)]
+        best_layers = self._scores["chosen"].argmax(axis=1)
+        p_at_best_layer = self.p[np.arange(len(self.p)), best_layers]
         self.auc_by_layer = {"probe": auc(grid.correct, self.p)}
-        self.auc_overall = {"probe_best_layer": auc(grid.correct, nested)}
-        if (relation := relations(grid.examples)) is not None:
+        self.auc_overall = {"probe_best_layer": auc(grid.correct, p_at_best_layer)}
+        relation = relations(grid.examples)
+        if relation is not None:
             self.auc_by_layer["probe_within_relation"] = auc(grid.correct, self.p, strata=relation)
-            self.auc_overall["probe_best_layer_within_relation"] = auc(grid.correct, nested, strata=relation)
+            self.auc_overall["probe_best_layer_within_relation"] = auc(
+                grid.correct, p_at_best_layer, strata=relation
+            )
         shuffled = auc(self._scores["shuffled_label"] == 1, self._scores["p_shuffled"])
         self.auc_by_layer["shuffled"] = shuffled.against_chance()
         self.baselines = free_baselines(grid.examples)
@@ -52,15 +61,7 @@ class Controls:
             "probe_score": auc(self.q, from_score),
         }
 
-        popularity = numbers(grid.examples, "popularity")
-        known = np.isfinite(popularity) & (popularity >= 0)
-        measures = {
-            "accuracy": grid.correct.astype(float),
-            "log10_popularity": np.log10(1 + np.where(known, popularity, np.nan)),
-        }
-        if "idk" in extras:
-            measures["idk_rate"] = numbers(extras["idk"].set_index("id").reindex(grid.ids), "refused")
-        self.measures = {name: values for name, values in measures.items() if not np.isnan(values).all()}
+        self.measures = _knowledge_measures(grid, extras)
 
     def tables(self) -> dict[str, list[dict[str, Any]]]:
         """Blocks of rows for each control table."""
@@ -73,28 +74,49 @@ class Controls:
         }
         return {name: [{"dataset": self.grid.dataset} | row for row in rows] for name, rows in tables.items()}
 
-    def _agreement(self) -> Rows:
+    def _agreement(self) -> RowBlocks:
         reseeded = np.vstack([self._scores["pathway_seed1"], self._scores["pathway_seed2"]]) == 1
-        for name, layers, a, b in (
+        comparisons = [
             ("next_layer", self.grid.layers[:-1], self.q[:, :-1], self.q[:, 1:]),
             ("probe_seed", self.grid.layers, np.vstack([self.q, self.q]), reseeded),
-        ):
-            observed = (a == b).mean(axis=0)
-            chance = a.mean(axis=0) * b.mean(axis=0) + (~a).mean(axis=0) * (~b).mean(axis=0)
+        ]
+        for name, layers, q, other_q in comparisons:
+            observed = (q == other_q).mean(axis=0)
+            both_q_by_chance = q.mean(axis=0) * other_q.mean(axis=0)
+            both_a_by_chance = (~q).mean(axis=0) * (~other_q).mean(axis=0)
+            chance = both_q_by_chance + both_a_by_chance
             kappa = ratio(observed - chance, 1 - chance)
             yield {"layer": layers, "compared_with": name, "agreement": 100 * observed, "kappa": kappa}
 
-    def _knowledge(self) -> Rows:
+    def _knowledge(self) -> RowBlocks:
         for measure, values in self.measures.items():
             for pathway, members in (("Q", self.q), ("A", ~self.q)):
                 if measure == "log10_popularity":
-                    result = self.grid.bootstrap.mean(values, where=members).interval()
+                    interval = self.grid.bootstrap.mean(values, where=members).interval()
                 else:
-                    result = self.grid.bootstrap.rate(values, where=members).interval().scaled(100)
-                yield {"layer": self.grid.layers, "pathway": pathway, "measure": measure, **result._asdict()}
+                    interval = self.grid.bootstrap.rate(values, where=members).interval().scaled(100)
+                yield {
+                    "layer": self.grid.layers,
+                    "pathway": pathway,
+                    "measure": measure,
+                    **interval._asdict(),
+                }
 
 
-def _auc_rows(estimates: dict[str, Estimate], layers: np.ndarray | None) -> Rows:
+def _knowledge_measures(grid: Grid, extras: Mapping[str, pd.DataFrame]) -> dict[str, np.ndarray]:
+    """By example, the signs that the model knows the fact. One that no example has is left out."""
+    popularity = numbers(grid.examples, "popularity")
+    known = np.isfinite(popularity) & (popularity >= 0)
+    measures = {
+        "accuracy": grid.correct.astype(float),
+        "log10_popularity": np.log10(1 + np.where(known, popularity, np.nan)),
+    }
+    if "idk" in extras:
+        measures["idk_rate"] = numbers(extras["idk"].set_index("id").reindex(grid.ids), "refused")
+    return {name: values for name, values in measures.items() if not np.isnan(values).all()}
+
+
+def _auc_rows(estimates: dict[str, Estimate], layers: np.ndarray | None) -> RowBlocks:
     for predictor, estimate in estimates.items():
         value, low, high, n = estimate.interval()
         yield {

@@ -15,24 +15,42 @@ SAME_VERDICT = "among examples with the same first verdict"
 
 def judge(controls: Controls, claims: Sequence[Claim[Controls]]) -> Iterator[dict[str, Any]]:
     """One row for each claim that the set's tables can address."""
-    status: dict[str, str] = {}
-    for name, statement, unit, measure, premise, _ in claims:
-        if (effect := measure(controls)) is None:
+    statuses: dict[str, str] = {}
+    for claim in claims:
+        effect = claim.measure(controls)
+        if effect is None:
             continue
-        # Beating a rival that happens to score below chance is no evidence.
-        status[name] = status[premise] if premise and effect.status == "supported" else effect.status
-        shown = np.nan if status[name] == "too few examples" else 1
+        status = effect.status
+        # A claim holds only if its premise does: beating a rival that happens to score below chance is no evidence.
+        if claim.premise and status == "supported":
+            status = statuses[claim.premise]
+        statuses[claim.name] = status
+        statement = claim.statement
+        if effect.remark:
+            statement = f"{statement.removesuffix('.')} ({effect.remark})."
         value, low, high, n = effect.interval
-        worded = f"{statement.removesuffix('.')} ({effect.remark})." if effect.remark else statement
-        row = {"dataset": controls.grid.dataset, "claim": name, "statement": worded, "status": status[name]}
-        yield row | {"effect": shown * value, "low": shown * low, "high": shown * high, "unit": unit, "n": n}
+        if status == "too few examples":
+            value = low = high = np.full_like(value, np.nan, dtype=float)
+        yield {
+            "dataset": controls.grid.dataset,
+            "claim": claim.name,
+            "statement": statement,
+            "status": status,
+            "effect": value,
+            "low": low,
+            "high": high,
+            "unit": claim.unit,
+            "n": n,
+        }
 
 
 def later_points(controls: Controls, by_layer: Estimate, *, origin: float = 0) -> Effect:
     """The mean, in points, over the later layers that have an estimate, if at least half of them do."""
     later = np.arange(len(by_layer.value))[controls.grid.later]
     known = later[~np.isnan(by_layer.value[later])]
-    mean = by_layer.average(known if 2 * len(known) >= len(later) else known[:0])
+    if 2 * len(known) < len(later):
+        known = np.array([], dtype=int)
+    mean = by_layer.average(known)
     return Effect(mean.interval().scaled(100, origin=origin), float(mean.groups[0]))
 
 
@@ -57,11 +75,14 @@ def more_flips(controls: Controls, condition: str, control: str) -> Effect | Non
     grid = controls.grid
     if condition not in controls.effects:
         return None
-    fair, absent = same_size(grid.examples), {"flipped": np.full_like(controls.p, np.nan)}
-    flips = (
-        controls.effects.get(name, absent)["flipped"][:, grid.later].mean(axis=1)
-        for name in (condition, control)
-    )
-    gain = grid.bootstrap.rate_difference(*(np.where(fair, own, np.nan) for own in flips))
+    fair = same_size(grid.examples)
+
+    def flip_rates(name: str) -> np.ndarray:
+        if name not in controls.effects:
+            return np.full(len(fair), np.nan)
+        by_example = controls.effects[name]["flipped"][:, grid.later].mean(axis=1)
+        return np.where(fair, by_example, np.nan)
+
+    gain = grid.bootstrap.rate_difference(flip_rates(condition), flip_rates(control))
     remark = "" if fair.all() else f"the spans have the same size in {fair.sum():,} of {len(fair):,} examples"
     return Effect(gain.interval().scaled(100), float(gain.groups[0]), remark)

@@ -48,7 +48,10 @@ def summarise(results: Results) -> Results:
 
 
 def all_claims() -> list[Claim[Controls]]:
-    return [*CLAIMS, *(claim for analysis in registered() for claim in analysis.claims)]
+    claims = list(CLAIMS)
+    for analysis in registered():
+        claims.extend(analysis.claims)
+    return claims
 
 
 def analyse(
@@ -121,15 +124,19 @@ def _most_common(answers: pd.Series) -> tuple[str | None, int]:
     texts = sorted(answer.strip() for answer in answers)
     if not texts:
         return None, 0
-    folded, count = Counter(text.casefold() for text in texts).most_common(1)[0]
-    return Counter(text for text in texts if text.casefold() == folded).most_common(1)[0][0], count
+    [(folded, count)] = Counter(text.casefold() for text in texts).most_common(1)
+    [(spelling, _)] = Counter(text for text in texts if text.casefold() == folded).most_common(1)
+    return spelling, count
+
+
+def _lengths(positions: pd.Series) -> np.ndarray:
+    return np.array([len(span) for span in positions], dtype=float)
 
 
 def _describe(dataset: str, rows: pd.DataFrame, used: pd.DataFrame) -> dict[str, Any]:
-    span, blocked, random = (
-        np.array([len(positions) for positions in used[f"{name}_positions"]], dtype=float)
-        for name in ("question", "blocked", "random")
-    )
+    n_question = _lengths(used["question_positions"])
+    n_blocked = _lengths(used["blocked_positions"])
+    n_random = _lengths(used["random_positions"])
     top_answer, top_count = _most_common(used["answer"].dropna())
     return {
         "dataset": dataset,
@@ -139,9 +146,11 @@ def _describe(dataset: str, rows: pd.DataFrame, used: pd.DataFrame) -> dict[str,
         "truncated": int(rows["truncated"].sum()),
         "retokenized": int(rows["retokenized"].sum()),
         "accuracy": _percent(numbers(used, "correct")),
-        "blocked_share": _percent(span / numbers(used, "question_length").clip(min=1)),
-        "random_short": _percent((random < blocked).astype(float)),
+        "blocked_share": _percent(n_question / numbers(used, "question_length").clip(min=1)),
+        "random_short": _percent((n_random < n_blocked).astype(float)),
         "top_answer": top_answer,
         "top_answer_share": 100 * top_count / len(used) if len(used) else np.nan,
-        **dict.fromkeys(("probe_auc", "flip_rate", "random_flip_rate"), np.nan),
+        "probe_auc": np.nan,
+        "flip_rate": np.nan,
+        "random_flip_rate": np.nan,
     }
