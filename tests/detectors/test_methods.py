@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 
 from anchorlens.detectors.compare import Comparison, pool
 from anchorlens.detectors.metrics import calibration_error
-from anchorlens.detectors.platt import apply_head, fit_head
+from anchorlens.detectors.platt import apply_platt, fit_platt
 from anchorlens.detectors.registry import METHODS, predict, train
 from anchorlens.detectors.training import Training, p_q_anchored
 from anchorlens.probes.crossfit import Split
@@ -134,7 +134,7 @@ def test_the_mixture_follows_its_formula(comparison):
     examples = comparison.examples
     weights, _ = train("mixture", comparison.training)[0]
     x, g = examples.read("clean", 1).numpy(), p_q_anchored(weights, examples)
-    p_q, p_a = (expit(apply_head(weights[name], x)) for name in ("expert_q", "expert_a"))
+    p_q, p_a = (expit(apply_platt(weights[name], x)) for name in ("expert_q", "expert_a"))
     found = expit(METHODS["mixture"].features(weights, examples)[:, 0])
     np.testing.assert_allclose(found, g * p_q + (1 - g) * p_a, atol=1e-9)
 
@@ -193,6 +193,6 @@ def test_no_problem_of_a_split_sees_the_rows_that_it_scores():
 
 def test_a_head_copes_with_missing_scores_and_one_class():
     features, labels = np.array([[np.nan], [1.0], [2.0]]), np.array([False, True, True])
-    p = expit(apply_head(fit_head(features, labels, np.ones(3, dtype=bool)), features))
+    p = expit(apply_platt(fit_platt(features, labels, np.ones(3, dtype=bool)), features))
     np.testing.assert_allclose(p, [np.nan, 2.5 / 3, 2.5 / 3])
     assert calibration_error(labels, p) == pytest.approx(0.5 / 3)

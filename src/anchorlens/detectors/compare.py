@@ -64,14 +64,15 @@ class Detect(Analysis):
         """The sets are not independent: "combined" learns from all that are chosen, and transfer tests on all."""
         every_set = {name: draft.examples(name) for name in draft.results.probed()}
         chosen = [examples.name for examples in sets]
-        pooled = pool(draft.examples(*(name for name in every_set if name in chosen)))
-        new = replace(draft.results, extras={})
+        in_run_order = [name for name in every_set if name in chosen]
+        pooled = pool(draft.examples(*in_run_order))
+        added = replace(draft.results, extras={})
         for name in chosen:
             others = [examples for examples in every_set.values() if examples.name != name]
             for tables in compare(every_set[name], self.detectors, others, pooled):
-                new = self.merged(new, tables)
+                added = self.merged(added, tables)
                 draft.update(self.merged(draft.results, tables))
-        return new.extras
+        return added.extras
 
     def merged(self, results: Results, tables: Tables) -> Results:
         """The rows come in one order, however many calls made them."""
@@ -117,10 +118,10 @@ def compare(
 ) -> Iterator[Tables]:
     """One set's new rows, as they are finished: first those of the detectors that need no model."""
     comparison = Comparison(examples, pooled)
-    free = [name for name in names if not METHODS[name].runs_model]
-    yield comparison.tables(free) | {"transfer": comparison.transfer(free, others)}
+    without_model = [name for name in names if not METHODS[name].runs_model]
+    yield comparison.tables(without_model) | {"transfer": comparison.transfer(without_model, others)}
     for name in names:
-        if name not in free:
+        if METHODS[name].runs_model:
             yield comparison.tables([name])
 
 
@@ -137,32 +138,39 @@ class Comparison:
 
     def __init__(self, examples: ExampleSet, pooled: "Comparison | None" = None) -> None:
         everything = whole_split(examples)
-        self.examples, self.pooled, self.fold = examples, pooled, everything.fold
+        self.examples = examples
+        self.pooled = pooled
+        self.fold = everything.fold
         self.training = Training(examples, [*everything.nested(), everything])
         self._scores: dict[str, Scores] = {}
         self._on_all_folds: dict[str, Weights] = {}
 
     def scores(self, name: str) -> Scores:
         """Each row's P(right), from the detector that never saw its fold."""
-        if name not in self._scores:
-            runs_model = METHODS[name].runs_model
-            training = self.training.without_last() if runs_model else self.training
-            trained, scores = train(name, training), np.full(len(self.fold), np.nan)
-            for split, (_, p) in zip(training.splits, trained, strict=True):
-                scores[~split.train] = p[~split.train]
-            self._scores[name] = scores
-            if not runs_model:
-                self._on_all_folds[name] = trained[-1][0]
-        return self._scores[name]
+        if name in self._scores:
+            return self._scores[name]
+        # The last split holds every fold and serves only transfer, which leaves out detectors that run the model.
+        runs_model = METHODS[name].runs_model
+        training = self.training.without_last() if runs_model else self.training
+        trained = train(name, training)
+        scores = np.full(len(self.fold), np.nan)
+        for split, (_, p) in zip(training.splits, trained, strict=True):
+            scores[~split.train] = p[~split.train]
+        self._scores[name] = scores
+        if not runs_model:
+            self._on_all_folds[name], _ = trained[-1]
+        return scores
 
     def best_scores(self, name: str) -> Scores:
         """The same, but a detector that gains by it has learnt from the other sets too."""
         if self.pooled is None or not METHODS[name].pools_sets:
             return self.scores(name)
-        return self.pooled.scores(name)[self.pooled.examples.rows["dataset"] == self.examples.name]
+        in_this_set = self.pooled.examples.rows["dataset"] == self.examples.name
+        return self.pooled.scores(name)[in_this_set]
 
     def tables(self, names: list[str]) -> Tables:
-        rows, scores = self.examples.rows, {name: self.best_scores(name) for name in (REFERENCE, *names)}
+        rows = self.examples.rows
+        scores = {name: self.best_scores(name) for name in (REFERENCE, *names)}
         detections = [rows[["dataset", "id"]].assign(detector=name, score=p) for name, p in scores.items()]
         return {
             "detectors": detector_table(self.examples.name, rows, scores),
@@ -176,8 +184,10 @@ class Comparison:
             for name in names
         }
         for other in others:
-            unseen, correct = _unseen(self.examples.rows, other.rows), other.rows["correct"].to_numpy(bool)
-            if shared := (~unseen).sum():
+            unseen = _unseen(self.examples.rows, other.rows)
+            correct = other.rows["correct"].to_numpy(bool)
+            shared = (~unseen).sum()
+            if shared:
                 self.examples.say(
                     f"transfer to {other.name} leaves out {shared} examples whose subject or question is in both."
                 )
@@ -192,6 +202,7 @@ class Comparison:
 
 
 def _unseen(train: pd.DataFrame, test: pd.DataFrame) -> Mask:
+    """Which test rows are tied to no training row by a subject or a question."""
     both = pd.concat([train, test])
     groups = assign_groups(both["question"], both["subject"])
     seen = set(groups[: len(train)])

@@ -22,17 +22,28 @@ _BINS = 10
 
 def detector_table(dataset: str, rows: pd.DataFrame, scores: dict[str, Scores]) -> pd.DataFrame:
     """One row for each detector in `scores`, which holds the reference too. NaN scores are left out."""
-    correct, relation = rows["correct"].to_numpy(dtype=bool), relations(rows)
-    bootstrap, blocks = Bootstrap(rows["group"]), []
+    correct = rows["correct"].to_numpy(dtype=bool)
+    relation = relations(rows)
+    bootstrap = Bootstrap(rows["group"])
+    blocks = []
     for name, p in scores.items():
         auc = bootstrap.auc(correct, p).interval()
         gain = bootstrap.auc_gain(correct, p, scores[REFERENCE]).interval().scaled(100)
         blocks.append(
-            {"dataset": dataset, "detector": name, "n": int(np.isfinite(p).sum())}
-            | {"auc": auc.value, "auc_low": auc.low, "auc_high": auc.high}
-            | {"auc_within_relation": np.nan if relation is None else auc_within(correct, p, relation)}
-            | {"ece": calibration_error(correct, p), "passes": METHODS[name].passes}
-            | {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high}
+            {
+                "dataset": dataset,
+                "detector": name,
+                "n": int(np.isfinite(p).sum()),
+                "auc": auc.value,
+                "auc_low": auc.low,
+                "auc_high": auc.high,
+                "auc_within_relation": np.nan if relation is None else auc_within(correct, p, relation),
+                "ece": calibration_error(correct, p),
+                "passes": METHODS[name].passes,
+                "gain": gain.value,
+                "gain_low": gain.low,
+                "gain_high": gain.high,
+            }
         )
     return build(blocks, TABLE_COLUMNS)
 
@@ -40,10 +51,10 @@ def detector_table(dataset: str, rows: pd.DataFrame, scores: dict[str, Scores]) 
 def table_from_detections(detections: pd.DataFrame, examples: pd.DataFrame) -> pd.DataFrame:
     """The same table for all sets, from the stored scores."""
     tables = []
-    for dataset, own in detections.groupby("dataset", sort=False):
+    for dataset, set_detections in detections.groupby("dataset", sort=False):
         rows = usable(examples, str(dataset))
-        wide = to_wide(own, "score", rows["id"], "detector")
-        scores = {name: wide[name].to_numpy(float) for name in own["detector"].unique()}
+        wide = to_wide(set_detections, "score", rows["id"], "detector")
+        scores = {name: wide[name].to_numpy(float) for name in set_detections["detector"].unique()}
         tables.append(detector_table(str(dataset), rows, scores))
     return pd.concat(tables, ignore_index=True)
 
@@ -54,4 +65,5 @@ def calibration_error(correct: Mask, p: Scores) -> float:
     if not known.any():
         return np.nan
     bins = np.minimum((p[known] * _BINS).astype(int), _BINS - 1)
-    return float(np.abs(np.bincount(bins, weights=p[known] - correct[known])).sum() / known.sum())
+    gaps = np.bincount(bins, weights=p[known] - correct[known])
+    return float(np.abs(gaps).sum() / known.sum())

@@ -1,4 +1,4 @@
-"""Calibrated heads: logistic regressions on a few numbers, kept as lines like the probes."""
+"""Platt scaling: logistic regression on a few features. Like a probe, it is kept as weights and then a bias."""
 
 import numpy as np
 from jaxtyping import Float
@@ -11,32 +11,36 @@ Features = Float[np.ndarray, "row feature"]
 Weights = dict[str, np.ndarray]  # all that a fitted detector needs to score new rows
 
 
-def fit_head(features: Features, labels: Mask, train: Mask) -> ProbeWeights:
+def fit_platt(features: Features, labels: Mask, train: Mask) -> ProbeWeights:
     """Logistic regression with the classes at their true rates, so that it gives probabilities.
 
-    On one feature this is Platt scaling. Rows with NaN are left out, and with one class it is a constant.
+    Rows with NaN are left out, and with one class it is a constant.
     """
     used = train & np.isfinite(features).all(axis=1)
-    known, truth = features[used], labels[used]
+    known = features[used]
+    truth = labels[used]
     if truth.all() or not truth.any():
         return np.append(np.zeros(features.shape[1]), smoothed_log_odds(truth))
-    mean, std = known.mean(axis=0), known.std(axis=0)
+    mean = known.mean(axis=0)
+    std = known.std(axis=0)
     scale = np.divide(1, std, out=np.zeros_like(std), where=std > 1e-9)
     model = LogisticRegression(solver="newton-cholesky", tol=1e-8)
-    weight = model.fit((known - mean) * scale, truth).coef_[0] * scale
+    model.fit((known - mean) * scale, truth)
+    weight = model.coef_[0] * scale
     return np.append(weight, model.intercept_[0] - weight @ mean)
 
 
-def apply_head(line: ProbeWeights, features: Features) -> Scores:
-    return features @ line[:-1] + line[-1]
+def apply_platt(weights: ProbeWeights, features: Features) -> Scores:
+    """Each row's logit."""
+    return features @ weights[:-1] + weights[-1]
 
 
 def calibrated(probe: CrossProbe, scores: Scores, among: Mask | bool = True) -> CrossProbe:
     """The probe with Platt scaling folded in, fitted on its held-out `scores` for its training rows `among`."""
-    slope, shift = fit_head(scores[:, None], probe.split.labels, probe.split.train & among)
-    lines = slope * probe.weights
-    lines[:, -1] += shift
-    return CrossProbe(probe.split, lines)
+    slope, shift = fit_platt(scores[:, None], probe.split.labels, probe.split.train & among)
+    weights = slope * probe.weights
+    weights[:, -1] += shift
+    return CrossProbe(probe.split, weights)
 
 
 def smoothed_log_odds(labels: Mask) -> float:

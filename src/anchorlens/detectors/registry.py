@@ -8,7 +8,7 @@ from scipy.special import expit
 from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.settings import Settings
 from anchorlens.detectors import methods
-from anchorlens.detectors.platt import Scores, Weights, apply_head, fit_head
+from anchorlens.detectors.platt import Scores, Weights, apply_platt, fit_platt
 from anchorlens.detectors.training import Fit, Method, Training
 from anchorlens.pipeline.example_set import ExampleSet
 
@@ -16,12 +16,11 @@ _LISTED_FIRST = ("baselines", "probe", "mixture", "reweighting", "combined")
 
 
 def find_methods() -> dict[str, Method]:
-    files = dict.fromkeys([*_LISTED_FIRST, *(found.name for found in pkgutil.iter_modules(methods.__path__))])
-    return {
-        name: one
-        for file in files
-        for name, one in import_module(f"{methods.__name__}.{file}").METHODS.items()
-    }
+    on_disk = [module.name for module in pkgutil.iter_modules(methods.__path__)]
+    by_name: dict[str, Method] = {}
+    for file in dict.fromkeys([*_LISTED_FIRST, *on_disk]):
+        by_name |= import_module(f"{methods.__name__}.{file}").METHODS
+    return by_name
 
 
 METHODS = find_methods()
@@ -42,15 +41,20 @@ def check_method(name: str, settings: Settings) -> None:
 
 def train(name: str, training: Training) -> list[tuple[Weights, Scores]]:
     """Each split's detector and its P(right), which is held out for rows outside the training set."""
-    method, trained = METHODS[name], []
-    untrained = [] if method.fit else [Fit({}, method.features({}, training.examples))]
-    fits = method.fit(training) if method.fit else untrained * len(training.splits)
+    method = METHODS[name]
+    if method.fit:
+        fits = method.fit(training)
+    else:
+        fits = [Fit({}, method.features({}, training.examples))] * len(training.splits)
+    trained = []
     for plain, fit in zip(training.plains, fits, strict=True):
-        head = fit_head(fit.features, training.correct, plain.split.train)
-        trained.append((plain.weights | fit.weights | {"head": head}, expit(apply_head(head, fit.features))))
+        platt = fit_platt(fit.features, training.correct, plain.split.train)
+        weights = plain.weights | fit.weights | {"head": platt}  # saved detectors have it under this key
+        trained.append((weights, expit(apply_platt(platt, fit.features))))
     return trained
 
 
 def predict(name: str, weights: Weights, examples: ExampleSet) -> Scores:
     """P(right) for new rows."""
-    return expit(apply_head(weights["head"], METHODS[name].features(weights, examples)))
+    features = METHODS[name].features(weights, examples)
+    return expit(apply_platt(weights["head"], features))

@@ -38,16 +38,15 @@ def read(folder: Path) -> tuple[dict[str, Any], Weights]:
     if record is None:
         raise FolderError(f"{folder} holds no detector: it has no {RECORD} that Detector.save wrote.")
     try:
-        newer = record.pop("format_version") > FORMAT_VERSION
-        if not newer:
-            name = record.pop("weights")
-            content = (folder / name).read_bytes() if _WEIGHTS.fullmatch(name) else b""
-            if _name_of(content) != name:
-                raise damaged(folder, "the weights do not match their checksum")
-            return record, load(content)
+        if record.pop("format_version") > FORMAT_VERSION:
+            raise FolderError(f"{folder} holds a detector from a newer anchorlens. Upgrade to open it.")
+        name = record.pop("weights")
+        content = (folder / name).read_bytes() if _WEIGHTS.fullmatch(name) else b""
+        if _name_of(content) != name:
+            raise damaged(folder, "the weights do not match their checksum")
+        return record, load(content)
     except (OSError, KeyError, TypeError, SafetensorError) as error:
         raise damaged(folder, error) from error
-    raise FolderError(f"{folder} holds a detector from a newer anchorlens. Upgrade to open it.")
 
 
 def damaged(folder: Path, cause: object) -> FolderError:
@@ -59,7 +58,10 @@ def _read_record(folder: Path) -> dict[str, Any] | None:
         record = json.loads((folder / RECORD).read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
-    return record if isinstance(record, dict) and record.pop("kind", None) == _KIND else None
+    if not isinstance(record, dict):
+        return None
+    kind = record.pop("kind", None)
+    return record if kind == _KIND else None
 
 
 def _earlier_weights(folder: Path) -> list[Path]:

@@ -21,7 +21,7 @@ PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1)
 
 
 class Fit(NamedTuple):
-    """A detector before its head, with each row's features from models that never saw the row's fold."""
+    """A detector before Platt scaling, with each row's features from models that never saw the row's fold."""
 
     weights: Weights
     features: Features
@@ -29,7 +29,7 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class Method:
-    """A detector makes a few features, and a head turns them into a calibrated P(right).
+    """A detector makes a few features, and Platt scaling turns them into a calibrated P(right).
 
     `features` gives them for new examples. `fit` gives one `Fit` per split, and is left out if nothing is trained.
     """
@@ -70,7 +70,9 @@ class Training:
     """Several training sets among the same examples. They are fitted together, as they share most of the work."""
 
     def __init__(self, examples: ExampleSet, splits: list[Split]) -> None:
-        self.examples, self.splits, self.correct = examples, splits, splits[0].labels
+        self.examples = examples
+        self.splits = splits
+        self.correct = splits[0].labels
 
     def fitter(self, activations: Float[Tensor, "row d_model"]) -> Fitter:
         """For probes of the run's kind."""
@@ -79,17 +81,17 @@ class Training:
     @cached_property
     def plains(self) -> list[PlainProbe]:
         """For each split: the best layer at the run's penalty, then the best penalty at that layer."""
-        examples, aucs = self.examples, []
-        with examples.runner.progress.bar(
-            f"{examples.name}: choosing a layer", examples.n_layers, "layer"
-        ) as bar:
+        examples = self.examples
+        progress = examples.runner.progress
+        aucs = []
+        with progress.bar(f"{examples.name}: choosing a layer", examples.n_layers, "layer") as bar:
             for layer in range(examples.n_layers):
                 clean = examples.read("clean", layer)
                 probes = cross_fit(self.fitter(clean), self.splits, penalty=examples.settings.penalty)
                 aucs.append([_inner_auc(probe, clean) for probe in probes])
                 bar.update()
-        best = np.argmax(aucs, axis=0).tolist()
-        return [self._plain(split, layer) for split, layer in zip(self.splits, best, strict=True)]
+        best_layers = np.argmax(aucs, axis=0).tolist()
+        return [self._plain(split, layer) for split, layer in zip(self.splits, best_layers, strict=True)]
 
     def without_last(self) -> "Training":
         """The same choices for all splits but the last."""
@@ -98,17 +100,25 @@ class Training:
         return fewer
 
     def _plain(self, split: Split, layer: int) -> PlainProbe:
-        clean, settings = self.examples.read("clean", layer), self.examples.settings
+        settings = self.examples.settings
+        clean = self.examples.read("clean", layer)
         fit = self.fitter(clean)
-        penalties = {settings.penalty, *(PENALTIES if settings.probe == "logistic" else ())}
+        penalties = {settings.penalty}
+        if settings.probe == "logistic":
+            penalties.update(PENALTIES)
         candidates = {penalty: cross_fit(fit, [split], penalty=penalty)[0] for penalty in sorted(penalties)}
-        penalty, probe = max(candidates.items(), key=lambda item: _inner_auc(item[1], clean))
+        penalty = max(candidates, key=lambda penalty: _inner_auc(candidates[penalty], clean))
+        probe = candidates[penalty]
+
         logit = probe.held_out(clean)
-        q_anchored = (logit > 0) != (probe.held_out(self.examples.read("knockout", layer)) > 0)
-        if (pathways := replace(split, labels=q_anchored)).can_fit:
+        knockout_logit = probe.held_out(self.examples.read("knockout", layer))
+        q_anchored = (logit > 0) != (knockout_logit > 0)
+        pathways = replace(split, labels=q_anchored)
+        if pathways.can_fit:
             [gate] = cross_fit(fit, [pathways], penalty=penalty)
             gate = calibrated(gate, gate.held_out(clean))
         else:
+            # One pathway is too rare to learn, so the gate gives every row the base rate.
             gate = CrossProbe(pathways, np.zeros_like(probe.weights))
             gate.weights[:, -1] = smoothed_log_odds(q_anchored[split.train])
         return PlainProbe(split, layer, penalty, probe, logit, q_anchored, gate, expit(gate.held_out(clean)))
@@ -116,8 +126,10 @@ class Training:
 
 def whole_split(examples: ExampleSet) -> Split:
     """All the examples as one training set. Several sets are split afresh, as a subject may be in more than one."""
-    rows, settings = examples.rows, examples.settings
-    fold, correct = rows["fold"].to_numpy(dtype=int), rows["correct"].to_numpy(dtype=bool)
+    rows = examples.rows
+    settings = examples.settings
+    fold = rows["fold"].to_numpy(dtype=int)
+    correct = rows["correct"].to_numpy(dtype=bool)
     if rows["dataset"].nunique() > 1:
         groups = assign_groups(rows["question"], rows["subject"], rows["dataset"] + "/" + rows["group"])
         fold = assign_folds(groups, correct, n_folds=settings.folds, seed=settings.probe_seed)
@@ -130,7 +142,7 @@ def _inner_auc(probe: CrossProbe, clean: Tensor) -> float:
 
 
 def read_probes(weights: Weights, examples: ExampleSet, *names: str) -> Features:
-    """The logits of the named lines, on the clean activations of the detector's layer."""
+    """The logits of the named probes, on the clean activations of the detector's layer."""
     clean = examples.read("clean", int(weights["layer"][0]))
     return project(np.stack([weights[name] for name in names]), clean)
 

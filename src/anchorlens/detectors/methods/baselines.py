@@ -34,8 +34,12 @@ class YesOverNo(Task[Check]):
     kind = "p_true"
 
     def compute(self, engine: Engine, items: list[Check]) -> Tensors:
-        prompts = [prompt for prompt, verdicts in items for _ in verdicts]
-        verdicts = [verdict for _, verdicts in items for verdict in verdicts]
+        prompts = []
+        verdicts = []
+        for prompt, yes_and_no in items:
+            for verdict in yes_and_no:
+                prompts.append(prompt)
+                verdicts.append(verdict)
         logprobs = [sum(scored.logprobs) for scored in engine.score(prompts, verdicts)]
         yes, no = torch.tensor(logprobs).reshape(-1, 2).T
         return {"log_odds": yes - no}

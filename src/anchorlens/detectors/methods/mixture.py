@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import log_expit, logit
 
 from anchorlens.core.seeding import generator
-from anchorlens.detectors.platt import Features, Scores, Weights, apply_head, calibrated, fit_head
+from anchorlens.detectors.platt import Features, Scores, Weights, apply_platt, calibrated, fit_platt
 from anchorlens.detectors.training import Fit, Method, PlainProbe, Training, read_probes
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.probes.crossfit import CrossProbe, Mask, cross_fit
@@ -39,23 +39,25 @@ class Mixture:
             split = replace(plain.split, among=members)
             if not split.can_fit:
                 return calibrated(plain.probe, plain.logit)
-            probe = (
-                cross_fit(fitter, [split], penalty=plain.penalty)[0] if self.split_experts else plain.probe
-            )
+            probe = plain.probe
+            if self.split_experts:
+                [probe] = cross_fit(fitter, [split], penalty=plain.penalty)
             return calibrated(probe, probe.held_out(clean), members)
 
-        q, a = expert(plain.q_anchored), expert(~plain.q_anchored)
-        weights = {"expert_q": q.final, "expert_a": a.final}
+        expert_q = expert(plain.q_anchored)
+        expert_a = expert(~plain.q_anchored)
+        weights = {"expert_q": expert_q.final, "expert_a": expert_a.final}
         if self.gate == "confidence":
-            weights["confidence_gate"] = fit_head(
+            weights["confidence_gate"] = fit_platt(
                 _confidence(plain.logit), plain.q_anchored, plain.split.train
             )
         gate = self._route(weights, training.examples, plain.logit, plain.gate.held_out(clean))
-        return Fit(weights, _mix(gate, q.held_out(clean), a.held_out(clean)))
+        return Fit(weights, _mix(gate, expert_q.held_out(clean), expert_a.held_out(clean)))
 
     def _route(self, weights: Weights, examples: ExampleSet, probe: Scores, gate: Scores) -> Scores:
+        """The logit of g, from the logits of the plain probe and of the pathway gate."""
         if self.gate == "confidence":
-            return apply_head(weights["confidence_gate"], _confidence(probe))
+            return apply_platt(weights["confidence_gate"], _confidence(probe))
         if self.gate == "random":
             seed = examples.settings.seed
             return logit([generator(seed, "gate", text).random() for text in examples.rows["question"]])
@@ -63,17 +65,15 @@ class Mixture:
 
 
 def _confidence(probe: Scores) -> Features:
-    """One line on each side of the probe's threshold: flips may favour either verdict, or weak verdicts."""
+    """A slope and a bias for each side of the probe's threshold: flips may favour either verdict, or weak verdicts."""
     return np.column_stack([probe, np.abs(probe), probe > 0])
 
 
 def _mix(gate: Scores, q: Scores, a: Scores) -> Features:
     """The mixture's logit from its parts' logits, exact even where they saturate."""
-    right, wrong = (
-        np.logaddexp(log_expit(gate) + log_expit(sign * q), log_expit(-gate) + log_expit(sign * a))
-        for sign in (1, -1)
-    )
-    return (right - wrong)[:, None]
+    log_right = np.logaddexp(log_expit(gate) + log_expit(q), log_expit(-gate) + log_expit(a))
+    log_wrong = np.logaddexp(log_expit(gate) + log_expit(-q), log_expit(-gate) + log_expit(-a))
+    return (log_right - log_wrong)[:, None]
 
 
 _VARIANTS = {

@@ -32,7 +32,7 @@ from anchorlens.store.cache import Tensors
 STEPS = 16
 EXAMPLES_A_STEP = 32
 LEARNING_RATE = 0.05
-_GROUP = 16
+_GROUP_SIZE = 16
 
 Strengths = Float[Tensor, "2 layer"]  # a and b, from layer 0 up to the one that is read
 
@@ -87,6 +87,7 @@ class StrengthGradients(Task[tuple[int, Example]]):
         readout = Gradient(ProbeLoss(self.site, layers=sorted(set(layers))), torch.flatten)
         totals = [torch.zeros_like(strengths) for strengths in self.strengths]
         for (split, gate), on_factor in zip(gates, engine.run(passes, readout), strict=True):
+            # The chain rule, through factor = 1 + g·a − (1 − g)·b.
             totals[split] += torch.stack([gate * on_factor, (gate - 1) * on_factor])
         return {str(split): total for split, total in enumerate(totals)}
 
@@ -108,8 +109,10 @@ def fit(training: Training) -> list[Fit]:
 
 
 def features(weights: Weights, examples: ExampleSet) -> Features:
-    variant = torch.tensor(weights["strengths"]), p_q_anchored(weights, examples)
-    return project(weights["reweighted_probe"][None], reweighted(examples, [variant])[0])
+    strengths = torch.tensor(weights["strengths"])
+    gates = p_q_anchored(weights, examples)
+    [activations] = reweighted(examples, [(strengths, gates)])
+    return project(weights["reweighted_probe"][None], activations)
 
 
 def reweighted(
@@ -149,7 +152,8 @@ class Learner:
                     strengths.grad = gradient
                 optimiser.step()
                 for strengths in self.strengths:
-                    strengths.clamp_(min=0)[1].clamp_(max=1)  # b above 1 would make attention negative
+                    strengths.clamp_(min=0)
+                    strengths[1].clamp_(max=1)  # b above 1 would make attention negative
                 bar.update()
         return [strengths.detach() for strengths in self.strengths]
 
@@ -164,14 +168,16 @@ class Learner:
         """The rows of each step, in a seeded order that no label affects. Answers that start together run faster."""
         examples = self.examples.examples
         tokens = [example.probed_tokens() for example in examples]
-        starts = [example.answer_positions[0] for example in examples]
-        kinds = [(start, (len(own) - start) // 5) for own, start in zip(tokens, starts, strict=True)]
-        order = sorted(range(len(examples)), key=lambda row: (kinds[row], len(tokens[row]), tokens[row]))
-        groups = [
-            [order[at] for at in same[first : first + _GROUP]]
-            for same in alike(kinds[row] for row in order)
-            for first in range(0, len(same), _GROUP)
-        ]
+        shapes = []  # where the answer starts, and roughly how many tokens follow
+        for example, ids in zip(examples, tokens, strict=True):
+            start = example.answer_positions[0]
+            shapes.append((start, (len(ids) - start) // 5))
+        order = sorted(range(len(examples)), key=lambda row: (shapes[row], len(tokens[row]), tokens[row]))
+        groups = []
+        for indices in alike(shapes[row] for row in order):
+            rows = [order[index] for index in indices]
+            for first in range(0, len(rows), _GROUP_SIZE):
+                groups.append(rows[first : first + _GROUP_SIZE])
         generator(self.examples.settings.probe_seed, "reweighting").shuffle(groups)
         stream = cycle(groups)
         for _ in range(STEPS):
