@@ -32,13 +32,13 @@ def render_report(
     results: Results, *, warnings: Iterable[str] = (), claims: Iterable[Claim[Any]] = ()
 ) -> str:
     """The whole page. To stay under 10 MB, a very large run's table of examples is shortened and says so."""
-    sets = results.record["datasets"]
-    figures = {
-        section: [_figure(exhibit, list(sets)) for exhibit in exhibits]
-        for section, exhibits in gallery.exhibits(results).items()
-    }
+    sets = list(results.record["datasets"])
+    figures = {}
+    for section, exhibits in gallery.exhibits(results).items():
+        figures[section] = [_figure(exhibit, sets) for exhibit in exhibits]
     samples = _attention_views(results)
-    views = sum((view for _, view in samples), Html("", scripts=(library(), *map(script, _SCRIPTS))))
+    page_scripts = Html("", scripts=(library(), *map(script, _SCRIPTS)))
+    views = sum((view for _, view in samples), page_scripts)
     used_bytes = sum(len(figure["data"]) for section in figures.values() for figure in section)
     used_bytes += len(views.body) + sum(map(len, views.scripts))
     table = pack_examples(results, budget=max(_MOST_BYTES - used_bytes, _FEWEST_TABLE_BYTES))
@@ -54,11 +54,7 @@ def render_report(
         left_out_of_circuits=_skip_counts(_left_out(results, "circuits")),
         left_out_of_further=_skip_counts(_left_out(results, "further")),
         head_checks=_head_checks(results),
-        noise_floors=[
-            {"dataset": name} | about["noise_floor"]
-            for name, about in sets.items()
-            if about.get("noise_floor")
-        ],
+        noise_floors=_noise_floors(results.record),
         conclusions=conclusions(results),
         evidence=evidence(results),
         findings=results.findings.to_dict("records"),
@@ -66,15 +62,11 @@ def render_report(
         table=table,
         total=len(results.examples),
         sets=results.examples["dataset"].unique().tolist(),
-        first_layer=_opening_layer(results, table.layers),
+        first_layer=_initial_layer(results, table.layers),
         samples=samples,
         samples_left_out=len(results.attention) - len(samples),
         settings=settings,
-        setting_rows=[
-            {"part": part, "name": name, "value": value}
-            for part, own in settings.items()
-            for name, value in own.items()
-        ],
+        setting_rows=_setting_rows(settings),
     )
     page = Html(content, scripts=views.scripts)
     return render("page.html", title=f"anchorlens report: {values['model']}", content=Markup(str(page)))
@@ -122,10 +114,11 @@ def _attention_views(results: Results) -> list[tuple[AttentionSample, Html]]:
 def _left_out(results: Results, section: Section) -> pd.DataFrame:
     """The examples that an analysis of this section skipped, once for each reason."""
     columns = ["dataset", "id", "skipped"]
-    tables = [
-        results.extras.get(analysis.first_table()) for analysis in gallery.analyses_in(results, section)
-    ]
-    skips = [table[columns] for table in tables if table is not None and set(columns) <= set(table)]
+    skips = []
+    for analysis in gallery.analyses_in(results, section):
+        table = results.extras.get(analysis.first_table())
+        if table is not None and set(columns) <= set(table):
+            skips.append(table[columns])
     return pd.concat(skips).dropna().drop_duplicates() if skips else pd.DataFrame()
 
 
@@ -138,44 +131,63 @@ def _head_checks(results: Results) -> list[dict[Any, Any]]:
 
 def _skip_counts(table: pd.DataFrame) -> list[dict[str, Any]]:
     """The set, the reason and the count. Each set's rarest reasons are added up if there are many."""
+    if table.empty:
+        return []
     counts = []
-    for name, reasons in (
-        [] if table.empty else table.groupby("dataset", sort=False, observed=True)["skipped"]
-    ):
+    for name, reasons in table.groupby("dataset", sort=False, observed=True)["skipped"]:
         by_reason = reasons.dropna().astype(str).value_counts()
-        counts += [(name, reason, count) for reason, count in by_reason.iloc[:_MOST_SKIP_REASONS].items()]
+        for reason, count in by_reason.iloc[:_MOST_SKIP_REASONS].items():
+            counts.append({"dataset": name, "reason": reason, "count": count})
         if rest := by_reason.iloc[_MOST_SKIP_REASONS:].sum():
-            counts.append((name, "Other reasons", rest))
-    return [dict(zip(("dataset", "reason", "count"), row, strict=True)) for row in counts]
+            counts.append({"dataset": name, "reason": "Other reasons", "count": rest})
+    return counts
 
 
-def _opening_layer(results: Results, layers: list[int]) -> int | None:
+def _noise_floors(record: Record) -> list[dict[str, Any]]:
+    return [
+        {"dataset": name} | entry["noise_floor"]
+        for name, entry in record["datasets"].items()
+        if entry.get("noise_floor")
+    ]
+
+
+def _initial_layer(results: Results, layers: list[int]) -> int | None:
     """The layer that the table of examples opens at: the one most often chosen as the best."""
     if not layers:
         return None
-    chosen = [] if results.scores.empty else results.scores.loc[results.scores["chosen"], "layer"].mode()
-    return next((int(layer) for layer in chosen if layer in layers), layers[len(layers) // 2])
+    if not results.scores.empty:
+        for layer in results.scores.loc[results.scores["chosen"], "layer"].mode():
+            if layer in layers:
+                return int(layer)
+    return layers[len(layers) // 2]
 
 
 def _settings(record: Record) -> dict[str, dict[str, str]]:
-    groups: dict[str, dict[str, Any]] = {
+    model = {key: value for key, value in record["model"].items() if not key.endswith(("signature", "text"))}
+    data = {}
+    for name, entry in record["datasets"].items():
+        for key in ("source", "rows", "hash"):
+            data[f"{name}: {key}"] = entry.get(key)
+    parts: dict[str, dict[str, Any]] = {
         "Run": {**record["settings"], "format_version": record["format_version"]},
-        "Model": {
-            key: value for key, value in record["model"].items() if not key.endswith(("signature", "text"))
-        },
-        "Data": {
-            f"{name}: {key}": about.get(key)
-            for name, about in record["datasets"].items()
-            for key in ["source", "rows", "hash"]
-        },
+        "Model": model,
+        "Data": data,
         "Routes": {step: "; ".join(map(_route, taken)) for step, taken in record.get("routes", {}).items()},
         "Packages": record["packages"],
     }
-    return {
-        title: {key: _as_text(value) for key, value in group.items()}
-        for title, group in groups.items()
-        if group
-    }
+    settings = {}
+    for part, values in parts.items():
+        if values:
+            settings[part] = {name: _as_text(value) for name, value in values.items()}
+    return settings
+
+
+def _setting_rows(settings: dict[str, dict[str, str]]) -> list[dict[str, str]]:
+    rows = []
+    for part, values in settings.items():
+        for name, value in values.items():
+            rows.append({"part": part, "name": name, "value": value})
+    return rows
 
 
 def _route(taken: dict[str, Any]) -> str:

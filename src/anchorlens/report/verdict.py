@@ -13,14 +13,15 @@ from anchorlens.stats.layers import later_half
 
 CLEAR_SHARE = 0.1  # planted sets put up to this much on a source that is absent
 _MOST_NAMED = 4
-# The first verdict alone would pass the uncontrolled forms of these.
+# The claims that test the split into Q- and A-anchored. Their uncontrolled forms could pass merely because knockout
+# flips one first verdict more often than the other.
 _CONTROLS_OF_SPLIT = ("knockout_beats_random", "q_more_accurate_same_verdict")
 
 
 def in_words(results: Results) -> str:
     if not results.probed():
         return f"{evidence(results)[0]} So “two pathways” cannot be judged on this run."
-    return " ".join([*evidence(results), _Run(results).conclusion()])
+    return " ".join([*evidence(results), _Sentences(results).conclusion()])
 
 
 @remembered
@@ -32,30 +33,33 @@ def evidence(results: Results) -> list[str]:
             f"Of {rows:,} rows, {used:,} have an answer that can be used. No data set has enough right and wrong "
             "answers for a probe."
         ]
-    run = _Run(results)
-    return [run.probe(), run.sources(), run.flips()]
+    sentences = _Sentences(results)
+    return [sentences.probe(), sentences.sources(), sentences.flips()]
 
 
 def conclusions(results: Results) -> list[dict[str, str]]:
     """Each verdict on "two pathways", with its reason and its sets."""
     return [
         {"verdict": verdict, "reason": reason, "sets": _listed(names)}
-        for (verdict, reason), names in _Run(results).sets_by_verdict().items()
+        for (verdict, reason), names in _Sentences(results).sets_by_verdict().items()
     ]
 
 
-class _Run:
-    """Gives the sentences."""
+class _Sentences:
+    """What can be said of a run's probe, sources and flips, and the conclusion from those."""
 
     def __init__(self, results: Results) -> None:
-        self.results, self.sets = results, list(results.record["datasets"])
-        self.doubtful, self.mixed = about_probes(results), about_answer_shares(results)
+        self.results = results
+        self.sets = list(results.record["datasets"])
+        self.doubtful = about_probes(results)  # sets whose probe is not reliable
+        self.mixed = about_answer_shares(results)  # sets whose answer share is not apart from the match
         self.means = results.extras.get(LATER, pd.DataFrame(columns=["dataset", "source", "share"]))
 
     def probe(self) -> str:
         working = [name for name in self.results.probed() if name not in self.doubtful]
         aucs = self.results.overview.set_index("dataset")["probe_auc"]
-        auc = f"(held-out AUC {_range(aucs[working or self.results.probed()], '.2f')})"
+        quoted_sets = working or self.results.probed()
+        auc = f"(held-out AUC {_range(aucs[quoted_sets], '.2f')})"
         leak = ""
         if below := below_chance(self.results):
             leak = f"; at some layers it is below chance{self._on(below)}, as when paired rows fall in different folds"
@@ -74,28 +78,30 @@ class _Run:
         known = self.means.dropna(subset="share")
         if known.empty:
             return "Within relations, the later layers show no signal that is clear enough to divide among sources."
-        shown = known["dataset"].unique().tolist()
+        measured = known["dataset"].unique().tolist()
+        where = self._on(measured) if len(measured) < len(self.sets) else ""
         answer, question, match = (
             _range(100 * known.loc[known["source"] == source, "share"], ".0f") for source in SOURCES
         )
         return (
             f"By our measure, which is not the paper's, {answer}% of its signal in the later layers comes from the "
-            f"answer alone, {question}% from the question alone and {match}% from their match"
-            f"{self._on(shown) if len(shown) < len(self.sets) else ''}."
+            f"answer alone, {question}% from the question alone and {match}% from their match{where}."
         )
 
     def flips(self) -> str:
         curves = self.results.curves.query("condition == 'knockout' and grouped_by == 'knockout'")
-        later = curves[curves["layer"] >= later_half(self.results.record["model"]["n_layers"]).start]
+        first_later_layer = later_half(self.results.record["model"]["n_layers"]).start
+        later = curves[curves["layer"] >= first_later_layer]
         count = later.groupby(["verdict", "pathway"])["n"].sum()
-        if not (flipped := count.get(("all", "Q"), 0)):
+        flipped = count.get(("all", "Q"), 0)
+        if not flipped:
             return "Knockout flips no verdict in those layers, so no example is Q-anchored."
         better = self._supported("q_more_accurate_same_verdict")
+        comparison = f"more often right{self._on(better)}" if better else "not clearly more often right"
         return (
             f"Knockout flips {100 * flipped / count['all', 'all']:.0f}% of the later layers' verdicts, and "
             f"{100 * count.get(('right', 'Q'), 0) / flipped:.0f}% of these Q-anchored cases are ones that the probe "
-            "had called right; among examples with the same first verdict, Q-anchored answers are "
-            + (f"more often right{self._on(better)}." if better else "not clearly more often right.")
+            f"had called right; among examples with the same first verdict, Q-anchored answers are {comparison}."
         )
 
     def sets_by_verdict(self) -> dict[tuple[str, str], list[str]]:
@@ -117,16 +123,17 @@ class _Run:
         if answer.empty:
             return "cannot be judged", "the sources are not measured"
         if name in self.mixed:
-            unseen = self.results.record["settings"]["position"] == "before_answer"
-            return "cannot be judged", (
-                "the probe cannot see the answer"
-                if unseen
-                else "the responses repeat the question, so the answer's share includes the match"
+            if self.results.record["settings"]["position"] == "before_answer":
+                return "cannot be judged", "the probe cannot see the answer"
+            return (
+                "cannot be judged",
+                "the responses repeat the question, so the answer's share includes the match",
             )
-        alone, needs_question = answer["low"].item() > CLEAR_SHARE, 1 - answer["high"].item() > CLEAR_SHARE
-        if not alone and not needs_question:
+        answer_is_source = answer["low"].item() > CLEAR_SHARE
+        needs_question = 1 - answer["high"].item() > CLEAR_SHARE
+        if not answer_is_source and not needs_question:
             return "cannot be judged", "the shares are too uncertain"
-        if not alone:
+        if not answer_is_source:
             return "is not supported", "the answer alone is no clear source"
         if not needs_question:
             return "is not supported", "only the answer is a clear source"
@@ -140,14 +147,14 @@ class _Run:
 
     def _supported(self, claim: str) -> list[str]:
         findings = self.results.findings
-        return findings.loc[
-            (findings["claim"] == claim) & (findings["status"] == "supported"), "dataset"
-        ].tolist()
+        is_supported = (findings["claim"] == claim) & (findings["status"] == "supported")
+        return findings.loc[is_supported, "dataset"].tolist()
 
     def _on(self, names: Collection[str]) -> str:
+        """Words that say which sets are meant, such as " on Places and People"."""
         if len(self.sets) == 1:
             return ""
-        if len(names) == len(self.sets) > 2:
+        if len(names) == len(self.sets) and len(names) > 2:
             return f" on all {len(names)} sets"
         if len(names) > _MOST_NAMED:
             return f" on {len(names)} of {len(self.sets)} sets"
@@ -155,10 +162,16 @@ class _Run:
 
 
 def _listed(parts: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    if len(parts) == 1:
+        return parts[0]
+    return f"{', '.join(parts[:-1])} and {parts[-1]}"
 
 
 def _range(values: Iterable[float], form: str) -> str:
-    known = sorted(value for value in values if pd.notna(value))
-    ends = dict.fromkeys(format(value, "z" + form).replace("-", "−") for value in known[:1] + known[-1:])
-    return " to ".join(ends) or "unknown"
+    """The lowest "to" the highest, or one number if they print alike."""
+    known = [value for value in values if pd.notna(value)]
+    if not known:
+        return "unknown"
+    lowest = format(min(known), "z" + form).replace("-", "−")
+    highest = format(max(known), "z" + form).replace("-", "−")
+    return lowest if lowest == highest else f"{lowest} to {highest}"
