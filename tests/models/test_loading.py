@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import anchorlens as al
+from anchorlens.core.model_options import ModelOptions
 from anchorlens.models.loading import choose_device, choose_dtype
 
 
@@ -66,10 +67,9 @@ def test_overflow_in_float16_is_named(folder_of, kind):
 
 def test_a_device_map_without_a_gpu_gets_float32(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    place = choose_device(None, {"model": "cpu", "lm_head": "disk"})
-    assert (
-        choose_dtype(None, place, tiny.config("llama3"), split=True, trust_remote_code=False) == torch.float32
-    )
+    options = ModelOptions(device_map={"model": "cpu", "lm_head": "disk"})
+    place = choose_device(None, options.device_map)
+    assert choose_dtype(options, place, tiny.config("llama3")) == torch.float32
     assert choose_device(None, "auto").type == choose_device(None, {"model": 0}).type == "cuda"
 
 

@@ -19,6 +19,7 @@ from huggingface_hub import constants
 from transformer_lens.model_bridge import TransformerBridge
 
 import anchorlens as al
+from anchorlens.core.model_options import ModelOptions
 from anchorlens.data import load_sets
 from anchorlens.engine.rows import PrefixRows
 from anchorlens.models.loading import choose_device, choose_dtype
@@ -175,16 +176,16 @@ def test_the_default_dtype_follows_the_model_and_not_the_cards_memory(monkeypatc
         torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation
     )
     eight_billion = tiny.config("qwen3", hidden_size=4096, intermediate_size=12288, num_hidden_layers=50)
-    options = {"device": torch.device("cuda"), "split": False, "trust_remote_code": False}
-    found = [choose_dtype(None, config=config, **options) for config in (tiny.config("qwen3"), eight_billion)]
-    assert found == [torch.float32, half]
+    configs = (tiny.config("qwen3"), eight_billion)
+    dtypes = [choose_dtype(ModelOptions(), torch.device("cuda"), config) for config in configs]
+    assert dtypes == [torch.float32, half]
 
 
 def test_a_run_carries_on_in_the_dtype_that_it_got_by_default(folder_of, tmp_path, monkeypatch):
     options = QUICK | {"out": tmp_path}
     al.run(folder_of(), **options)
     monkeypatch.setattr(
-        "anchorlens.models.loading.choose_dtype", lambda asked, *_, **__: getattr(torch, asked or "bfloat16")
+        "anchorlens.models.loading.choose_dtype", lambda asked, *_: getattr(torch, asked.dtype or "bfloat16")
     )
     assert al.run(folder_of(), **options).record["model"]["dtype"] == "float32"
 

@@ -6,6 +6,7 @@ import tiny
 import torch
 
 import anchorlens as al
+from anchorlens.core.model_options import ModelOptions
 from anchorlens.detectors.methods import reweighting
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Block, Pass
@@ -71,7 +72,7 @@ def test_the_default_dtype_follows_the_model_s_size(folder_of):
     adapter = adapt(folder_of())
     assert (adapter.device.type, adapter.dtype) == ("cuda", torch.float32)
     large = tiny.config("llama3", hidden_size=8192, intermediate_size=28672, num_hidden_layers=80)
-    assert choose_dtype(None, adapter.device, large, split=False, trust_remote_code=False).itemsize == 2
+    assert choose_dtype(ModelOptions(), adapter.device, large).itemsize == 2
 
 
 def test_an_automatic_device_map_gives_the_same_run(folder_of):

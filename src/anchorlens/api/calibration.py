@@ -7,8 +7,9 @@ from anchorlens.analysis.calibration import BLOCK_ROWS, FEWEST_BLOCKS, plant, re
 from anchorlens.analysis.sources import Sources
 from anchorlens.api.plotting import PlotOptions, plot_run
 from anchorlens.api.stages import run_stages
+from anchorlens.core.model_options import ModelOptions
 from anchorlens.core.results import Experiment
-from anchorlens.core.settings import MODEL_OPTIONS, PLANTED_ROWS, Settings, check_integer
+from anchorlens.core.settings import PLANTED_ROWS, Settings, check_integer
 from anchorlens.pipeline import record as records
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.run import Run
@@ -41,14 +42,15 @@ def calibrate(
             that is Q-anchored), the shares `answer`, `question`, `match` and `knockout_share`, the planted share's
             interval in `low` and `high`, and `recovered`: whether that share is within 0.15 of 1.
     """
-    loading = {name: options.pop(name) for name in MODEL_OPTIONS if name in options}
+    model_options = ModelOptions.pop_from(options)
     settings = Settings.from_keywords({"reader": "rules"} | options)
     n_blocks = check_integer("limit", limit, FEWEST_BLOCKS * BLOCK_ROWS) // BLOCK_ROWS
     folder = None if out is None else RunFolder(out)
     labeller = Labeller(settings)
-    if folder and (old := folder.started_record()):  # before the model spends minutes on the facts
+    old = folder.started_record() if folder else None
+    if folder and old:  # before the model spends minutes on the facts
         records.check_same_settings(folder, old, records.new_record(labeller), {})
-    job = Run(model, labeller, run_stages(), folder, progress, **loading)
+    job = Run(model, labeller, run_stages(), folder, progress, model_options)
     sets = plant(job.runner.fresh(), job.ranks, n_blocks)
     results, _ = job.carry_out(sets)
     for warning in all_warnings(results):

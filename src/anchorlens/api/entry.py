@@ -15,14 +15,15 @@ from anchorlens.api.run_state import RunState
 from anchorlens.api.stages import run_stages
 from anchorlens.api.study import Study
 from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.core.model_options import ModelOptions
 from anchorlens.core.progress import Progress
 from anchorlens.core.results import By, Experiment, Names, Results, Runs, Size
-from anchorlens.core.settings import MODEL_OPTIONS, Settings, Verdict
+from anchorlens.core.settings import Settings, Verdict
 from anchorlens.data import load_sets
 from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.patching.anchored_patching import PatchSweep
 from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
-from anchorlens.pipeline.recorded_model import RecordedModel, check_options
+from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.pipeline.run import Run
 from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.shards import recorded_shard_sizes
@@ -73,7 +74,8 @@ def run(
         **options: Any field of [`Settings`][anchorlens.Settings], such as `limit` and `probe`, and for a model
             given by name any keyword of [`load_model`][anchorlens.load_model], such as `device` and `dtype`.
     """
-    loading = {name: options.pop(name) for name in MODEL_OPTIONS if name in options}
+    options["batch_tokens"] = batch_tokens
+    model_options = ModelOptions.pop_from(options)
     settings = Settings.from_keywords(options)
     check_choice("sources", sources, (False, True))
     for role, function in (("grader", grader), ("extractor", extractor)):
@@ -90,7 +92,7 @@ def run(
     folder = None if out is None else RunFolder(out)
     labeller = Labeller(settings, grader, extractor)
     stages = run_stages(sources=sources)
-    job = Run(model, labeller, stages, folder, progress, batch_tokens=batch_tokens, **loading)
+    job = Run(model, labeller, stages, folder, progress, model_options)
     early_notes = [f"{name}: {note}" for name, question_set in sets.items() for note in question_set.notes]
     for note in early_notes:  # now, while stopping costs nothing
         job.progress.say(f"Note: {note}")
@@ -110,7 +112,7 @@ def load(folder: Folder, *, model: Any = None, progress: bool = True, **options:
         progress: Show progress.
         **options: `batch_tokens`, and any keyword of [`load_model`][anchorlens.load_model].
     """
-    check_options("load", options)
+    model_options = ModelOptions.from_keywords("load", options)
     run_folder = RunFolder(folder)
     reporter = Progress(progress)
     results = summarise(run_folder.read())
@@ -119,7 +121,7 @@ def load(folder: Folder, *, model: Any = None, progress: bool = True, **options:
     record = results.record
     settings = Settings(**record["settings"])
     cache = open_cache(None if editing_hooks(record["model"]) else run_folder, record, reporter)
-    recorded_model = RecordedModel(model, settings.mode, reporter, record["model"], **options)
+    recorded_model = RecordedModel(model, settings.mode, reporter, record["model"], model_options)
     runner = Runner(settings, recorded_model, reporter, cache, recorded_shard_sizes(record))
     return Study(RunState(results, run_folder, runner))
 

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from anchorlens.core.errors import AnchorlensError
-from anchorlens.core.settings import MODEL_OPTIONS, Settings
+from anchorlens.core.model_options import MODEL_OPTIONS
+from anchorlens.core.settings import Settings
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
 Columns = Annotated[

@@ -13,15 +13,6 @@ from anchorlens.core.errors import AnchorlensError, check_choice
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_READER = "deepset/tinyroberta-squad2"
 PLANTED_ROWS = 480
-MODEL_OPTIONS = (
-    "batch_tokens",
-    "device",
-    "dtype",
-    "device_map",
-    "offload_folder",
-    "revision",
-    "trust_remote_code",
-)
 PROMPTS = ("short", "chat", "raw")
 PROBES = ("logistic", "mass_mean")
 

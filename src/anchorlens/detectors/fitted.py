@@ -12,6 +12,7 @@ import pandas as pd
 
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.example import Example, to_table
+from anchorlens.core.model_options import DEFAULT_OPTIONS, ModelOptions
 from anchorlens.core.progress import Progress
 from anchorlens.core.results import Record
 from anchorlens.core.settings import Settings
@@ -24,7 +25,7 @@ from anchorlens.models.adapter import TOO_LONG
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.labelling import Extractor, Labeller
 from anchorlens.pipeline.reader import AnswerReader, about_reader, recorded_reader
-from anchorlens.pipeline.recorded_model import RecordedModel, check_options
+from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
 
@@ -96,7 +97,7 @@ class Detector:
             load_sets(data, columns=columns, encoding=encoding, need_answers=False),
             Progress(progress),
         )
-        chosen = self._model if model is None else _model(self._record, model)
+        chosen = self._model if model is None else _recorded_model(self._record, model)
         runner = Runner(self._settings, chosen, shown)
         tables = []
         reader = AnswerReader(self._settings, shown, self._record)
@@ -172,7 +173,7 @@ def load_detector(folder: Folder, *, model: Any = None, **loading: Any) -> Detec
         model: The detector's model, if it cannot be loaded by its recorded name. Another model is refused.
         **loading: `batch_tokens`, and any keyword of [`load_model`][anchorlens.load_model].
     """
-    check_options("load_detector", loading)
+    options = ModelOptions.from_keywords("load_detector", loading)
     path = Path(folder).expanduser()
     record, weights = saving.read(path)
     try:
@@ -182,10 +183,11 @@ def load_detector(folder: Folder, *, model: Any = None, **loading: Any) -> Detec
         check_method(record["name"], Settings(**record["settings"]))
     except (KeyError, TypeError, AttributeError, AnchorlensError) as error:
         raise saving.damaged(path, error) from error
-    return Detector(record, weights, _model(record, model, **loading))
+    return Detector(record, weights, _recorded_model(record, model, options))
 
 
-def _model(record: dict[str, Any], given: Any, **loading: Any) -> RecordedModel:
-    return RecordedModel(
-        given, record["settings"]["mode"], Progress(False), record["model"], for_detector=True, **loading
-    )
+def _recorded_model(
+    record: dict[str, Any], model: Any, options: ModelOptions = DEFAULT_OPTIONS
+) -> RecordedModel:
+    mode = record["settings"]["mode"]
+    return RecordedModel(model, mode, Progress(False), record["model"], options, for_detector=True)

@@ -10,6 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from anchorlens.core.errors import ModelError
 from anchorlens.core.hub import raise_if_rate_limited
+from anchorlens.core.model_options import ModelOptions
 from anchorlens.models.failures import explaining
 
 _NOT_ATTENTION = re.compile("linear|mamba|conv|recurrent|hybrid|ssm")
@@ -23,17 +24,18 @@ _WEIGHTS = [
 _HEAD_COUNTS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "num_query_heads")
 
 
-def load_config(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+def load_config(name: str, options: ModelOptions) -> Any:
     """The configuration of a model that can be studied."""
-    config = read_config(name, revision=revision, trust_remote_code=trust_remote_code)
+    config = read_config(name, options)
     check_architecture(name, config)
     return config
 
 
-def read_config(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
-    """Any model's configuration. For one on the hub, `_commit_hash` holds the commit that `revision` stands for."""
+def read_config(name: str, options: ModelOptions) -> Any:
+    """Any model's configuration. For one on the hub, `_commit_hash` holds the commit that the revision stands for."""
     from transformers import AutoConfig
 
+    revision = options.revision
     is_folder = Path(name).is_dir()
     if not is_folder and (name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name):
         raise ModelError(f"There is no model folder {name}.")
@@ -42,7 +44,9 @@ def read_config(name: str, *, revision: str | None = None, trust_remote_code: bo
     with explaining(name):
         if not is_folder and not _cached_commit(name, revision, _WEIGHTS):
             raise_if_rate_limited(name, "config.json", revision=revision)
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(
+            name, revision=revision, trust_remote_code=options.trust_remote_code
+        )
         config._commit_hash = None if is_folder else _cached_commit(name, revision)
     return config
 
@@ -80,13 +84,13 @@ def rope_switch(config: Any) -> int | None:
     return min(switches, default=None)
 
 
-def count_parameters(config: Any, *, trust_remote_code: bool = False) -> int:
+def count_parameters(config: Any, options: ModelOptions) -> int:
     import transformers
 
     has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     kind: Any = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
     with explaining(config.name_or_path), torch.device("meta"):
-        return kind.from_config(config, trust_remote_code=trust_remote_code).num_parameters()
+        return kind.from_config(config, trust_remote_code=options.trust_remote_code).num_parameters()
 
 
 def commit_in(paths: Iterable[object]) -> str | None:

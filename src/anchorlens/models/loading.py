@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from anchorlens.core.errors import AnchorlensError, ModelError, check_choice
+from anchorlens.core.model_options import DEFAULT_OPTIONS, ModelOptions
 from anchorlens.core.settings import DEFAULT_MODEL
 from anchorlens.models.adapter import Adapter
 from anchorlens.models.config import count_parameters, load_config
@@ -47,11 +48,12 @@ def load_model(
     placement: dict[str, Any] = {"device": place} if device_map is None else {"device_map": device_map}
     if offload_folder is not None:
         placement["offload_folder"] = expand(offload_folder)
+    options = ModelOptions(
+        dtype=dtype, device_map=device_map, revision=revision, trust_remote_code=trust_remote_code
+    )
     with no_side_effects(), explaining(name):
-        config = load_config(name, revision=revision, trust_remote_code=trust_remote_code)
-        chosen = choose_dtype(
-            dtype, place, config, split=device_map is not None, trust_remote_code=trust_remote_code
-        )
+        config = load_config(name, options)
+        chosen = choose_dtype(options, place, config)
         commit = getattr(config, "_commit_hash", None)
 
         from transformer_lens.model_bridge import TransformerBridge
@@ -67,9 +69,9 @@ def expand(name: str | os.PathLike[str]) -> str:
     return os.path.expanduser(name)  # noqa: PTH111 - a Path would rewrite a hub name, or raise for an unknown user
 
 
-def adapt(model: Any = None, **options: Any) -> Adapter:
+def adapt(model: Any = None, options: ModelOptions = DEFAULT_OPTIONS) -> Adapter:
     """An adapter for a model object, or for a name that is loaded with `options`."""
-    given = {name: value for name, value in options.items() if value not in (None, False)}
+    given = options.loading_keywords()
     if model is None or isinstance(model, str | os.PathLike):
         model = load_model(DEFAULT_MODEL if model is None else model, **given)
     elif given:
@@ -105,20 +107,13 @@ def choose_device(device: str | torch.device | None, device_map: Any = None) -> 
         ) from None
 
 
-def choose_dtype(
-    dtype: str | torch.dtype | None,
-    device: torch.device,
-    config: Any,
-    *,
-    split: bool,
-    trust_remote_code: bool,
-) -> torch.dtype:
-    if dtype is not None:
-        name = str(dtype).removeprefix("torch.")
+def choose_dtype(options: ModelOptions, device: torch.device, config: Any) -> torch.dtype:
+    if options.dtype is not None:
+        name = str(options.dtype).removeprefix("torch.")
         check_choice("dtype", name, DTYPES)
         return DTYPES[name]
     if device.type != "cuda":
         return torch.float32
-    if not split and count_parameters(config, trust_remote_code=trust_remote_code) <= _MOST_IN_FLOAT32:
+    if options.device_map is None and count_parameters(config, options) <= _MOST_IN_FLOAT32:
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from anchorlens.core.model_options import ModelOptions
 from anchorlens.core.settings import Settings
 from anchorlens.data import QuestionSet
 from anchorlens.engine.tree import capacity
@@ -12,33 +13,39 @@ from anchorlens.pipeline.shards import SHARD_SIZE, guess_tokens
 
 
 def estimate(
-    model: str, sets: dict[str, QuestionSet], settings: Settings, *, sources: bool = True, **loading: Any
+    model: str, sets: dict[str, QuestionSet], settings: Settings, *, sources: bool = True, **keywords: Any
 ) -> dict[str, int]:
-    """Bytes for each large item."""
-    trusted = bool(loading.get("trust_remote_code"))
-    config = load_config(expand(model), revision=loading.get("revision"), trust_remote_code=trusted)
-    device = choose_device(loading.get("device"), loading.get("device_map"))
-    split = loading.get("device_map") is not None
-    width = choose_dtype(
-        loading.get("dtype"), device, config, split=split, trust_remote_code=trusted
-    ).itemsize
-    text = config.get_text_config()
-    layers, d_model, heads = text.num_hidden_layers, text.hidden_size, text.num_attention_heads
-    d_keys = (getattr(text, "num_key_value_heads", None) or heads) * (
-        getattr(text, "head_dim", None) or d_model // heads
-    )
-    sizes = [len(questions.questions) for questions in sets.values()]
-    shard = min(max(sizes), SHARD_SIZE)
-    token_bytes = layers * 2 * d_keys * width
+    """Bytes for each large item. The `keywords` are the model's options."""
+    options = ModelOptions.pop_from(keywords)
+    config = load_config(expand(model), options)
+    device = choose_device(options.device, options.device_map)
+    itemsize = choose_dtype(options, device, config).itemsize
+
+    text_config = config.get_text_config()
+    n_layers = text_config.num_hidden_layers
+    d_model = text_config.hidden_size
+    n_heads = text_config.num_attention_heads
+    n_kv_heads = getattr(text_config, "num_key_value_heads", None) or n_heads
+    d_head = getattr(text_config, "head_dim", None) or d_model // n_heads
+
+    set_sizes = [len(question_set.questions) for question_set in sets.values()]
+    n_examples = sum(set_sizes)
+    shard_size = min(max(set_sizes), SHARD_SIZE)
+    token_bytes = n_layers * 2 * n_kv_heads * d_head * itemsize
     # The knockouts double a question and its response, and a tree keeps some room to grow.
-    longest = max(2 * sum(guess_tokens(own.questions, settings)) for own in sets.values())
-    held = int(1.5 * min(shard * longest, capacity(token_bytes, device)))
-    one_pass, table_bytes = layers * d_model * width, layers * (80 + 32 * sources)
+    longest = max(2 * sum(guess_tokens(question_set.questions, settings)) for question_set in sets.values())
+    cached_tokens = int(1.5 * min(shard_size * longest, capacity(token_bytes, device)))
+
+    pass_bytes = n_layers * d_model * itemsize
+    passes_in_memory = 6 if sources else 3
+    passes_on_disk = len(OWN_CONDITIONS) + (2 if sources else 0)
+    table_bytes = n_layers * (112 if sources else 80)  # for each example
+    probe_bytes = settings.folds * n_layers * d_model * 4  # for each set
     return {
-        "Device memory: weights": count_parameters(config, trust_remote_code=trusted) * width,
-        "Device memory: keys and values": held * token_bytes,
-        "Device memory: one layer's probes": max(sizes) * d_model * 4 * 5,
-        "Main memory: one shard": (3 + 3 * sources) * shard * one_pass,
-        "Disk: cached activations": (len(OWN_CONDITIONS) + 2 * sources) * sum(sizes) * one_pass,
-        "Disk: results": len(sizes) * settings.folds * layers * d_model * 4 + sum(sizes) * table_bytes,
+        "Device memory: weights": count_parameters(config, options) * itemsize,
+        "Device memory: keys and values": cached_tokens * token_bytes,
+        "Device memory: one layer's probes": max(set_sizes) * d_model * 4 * 5,
+        "Main memory: one shard": passes_in_memory * shard_size * pass_bytes,
+        "Disk: cached activations": passes_on_disk * n_examples * pass_bytes,
+        "Disk: results": len(sets) * probe_bytes + n_examples * table_bytes,
     }

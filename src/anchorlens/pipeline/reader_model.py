@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from anchorlens.core.errors import ModelError
+from anchorlens.core.model_options import ModelOptions
 from anchorlens.models.config import read_config
 from anchorlens.models.failures import explaining
 from anchorlens.models.isolation import no_side_effects
@@ -30,7 +31,7 @@ class Reader:
         with explaining(name), no_side_effects(), torch.device("cpu"):
             if (folder := Path(name).expanduser()).is_dir():
                 name = str(folder.absolute())
-            revision = read_config(name, revision=revision)._commit_hash or revision
+            revision = read_config(name, ModelOptions(revision=revision))._commit_hash or revision
             self.model, loaded = AutoModelForQuestionAnswering.from_pretrained(
                 name,
                 revision=revision,

@@ -20,6 +20,7 @@ from typing import Any
 import pandas as pd
 
 from anchorlens.core.errors import AnchorlensError, DataError
+from anchorlens.core.model_options import ModelOptions
 from anchorlens.core.progress import Progress
 from anchorlens.core.results import Record, Results
 from anchorlens.core.settings import Settings
@@ -44,7 +45,7 @@ from anchorlens.store.folder import RunFolder
 
 
 class Run:
-    """This process's part in a run. Its model is loaded when first needed, with the `options` of `RecordedModel`."""
+    """This process's part in a run. Its model is loaded when first needed."""
 
     def __init__(
         self,
@@ -53,23 +54,22 @@ class Run:
         stages: Stages,
         folder: RunFolder | None,
         show_progress: bool,
-        **options: Any,
+        options: ModelOptions,
     ) -> None:
         self.labeller = labeller
         self.stages = stages
         self.folder = folder
         settings = labeller.settings
         check_probe(settings)
-        self.ranks = Ranks(options.get("device"))
+        self.ranks = Ranks(options.device)
         if self.ranks.count > 1:
             if folder is None:
                 raise AnchorlensError("Several ranks need a run folder that all of them can reach: set out.")
-            if isinstance(model, str | os.PathLike | None) and options.get("device_map") is None:
-                options["device"] = self.ranks.device
+            if isinstance(model, str | os.PathLike | None) and options.device_map is None:
+                options = replace(options, device=self.ranks.device)
         self.progress = Progress(show_progress and self.ranks.leads)
-        self.runner = Runner(
-            settings, RecordedModel(model, settings.mode, self.progress, **options), self.progress
-        )
+        recorded_model = RecordedModel(model, settings.mode, self.progress, options=options)
+        self.runner = Runner(settings, recorded_model, self.progress)
 
     def carry_out(self, sets: Sets, reuse: RunFolder | None = None) -> tuple[Results, Runner]:
         """The results, and the runner for what a study adds to them."""
