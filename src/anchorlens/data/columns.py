@@ -47,11 +47,12 @@ _KNOWN = {name for names in _PLAIN_NAMES.values() for name in names}
 def check_columns(columns: Columns) -> None:
     if not isinstance(columns, Mapping):
         raise DataError(f"columns must be a dict such as {{'question': 'Frage'}}, not {shown(columns)}.")
-    for field in columns.keys() - {*NAMES, ROWS}:
-        raise DataError(
-            f"columns maps a field to your column, and {shown(field)} is no field. "
-            f"The fields are {', '.join([*NAMES, ROWS])}."
-        )
+    for field in columns:
+        if field not in {*NAMES, ROWS}:
+            raise DataError(
+                f"columns maps a field to your column, and {shown(field)} is no field. "
+                f"The fields are {', '.join([*NAMES, ROWS])}."
+            )
 
 
 def header_score(cells: Iterable[object], columns: Columns) -> int:

@@ -121,8 +121,9 @@ def _choose_parsers(
     if "popularity" in field_columns:
         parsers["popularity"] = _number_parser(_column(table, field_columns["popularity"]), notes)
     if not any(layout.whole_answers or layout.names_set or layout.is_examples for layout in layouts):
-        for field in {"answers", "aliases"} & field_columns.keys():
-            parsers[field] = _answers_parser(_column(table, field_columns[field]), notes)
+        for field in ("answers", "aliases"):
+            if field in field_columns:
+                parsers[field] = _answers_parser(_column(table, field_columns[field]), notes)
     return parsers
 
 
