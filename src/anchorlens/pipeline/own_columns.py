@@ -1,7 +1,8 @@
 """The user's own columns beside ours, in the table of examples. They play no part in any number."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -12,12 +13,8 @@ from anchorlens.data.columns import NAMES
 from anchorlens.data.table import plain
 
 # What `label` adds, and what `by=` means for a sweep.
-_RESERVED = {
-    *map(
-        plain,
-        (*OUR_COLUMNS, *NAMES, "answer_start", "answer_end", "subject_spans", "property_spans", "pathway"),
-    )
-}
+_ADDED_NAMES = ("answer_start", "answer_end", "subject_spans", "property_spans", "pathway")
+_RESERVED = {plain(name) for name in (*OUR_COLUMNS, *NAMES, *_ADDED_NAMES)}
 
 
 def with_own_columns(
@@ -26,15 +23,22 @@ def with_own_columns(
     """Rows of `sets` get their columns anew, and other rows keep theirs. A name that is one of ours gains `user_`."""
     kept = [name for name in table if name not in ours]
     rows = table[kept].astype(object).to_dict("records") if kept else [{} for _ in range(len(table))]
-    for at, (name, id_) in enumerate(zip(table["dataset"], table["id"], strict=True)):
-        if asked := sets.get(name):
-            rows[at] = {
-                f"user_{key}" if plain(key) in _RESERVED else key: value
-                for key, value in asked.own.get(id_, {}).items()
-                if not (asked.is_examples and plain(key) in _RESERVED)
-            }
-    own = pd.DataFrame(rows, index=table.index, dtype=object)
-    return pd.concat([table.drop(columns=kept), *(_storable(own[name]) for name in own)], axis=1)
+    for index, (dataset, id_) in enumerate(zip(table["dataset"], table["id"], strict=True)):
+        if question_set := sets.get(dataset):
+            rows[index] = _user_cells(question_set, id_)
+    user_table = pd.DataFrame(rows, index=table.index, dtype=object)
+    user_columns = [_storable(user_table[name]) for name in user_table]
+    return pd.concat([table.drop(columns=kept), *user_columns], axis=1)
+
+
+def _user_cells(question_set: QuestionSet, id_: str) -> dict[Hashable, Any]:
+    cells: dict[Hashable, Any] = {}
+    for name, value in question_set.own.get(id_, {}).items():
+        if plain(name) not in _RESERVED:
+            cells[name] = value
+        elif not question_set.is_examples:  # in a run's own table, the column is ours
+            cells[f"user_{name}"] = value
+    return cells
 
 
 def _storable(column: pd.Series) -> pd.Series:
@@ -42,9 +46,9 @@ def _storable(column: pd.Series) -> pd.Series:
     column = column.where(column.notna(), None)
     with suppress(pa.ArrowException, OverflowError, UnicodeError):
         values = pa.array(column.tolist())
-        return pd.Series(values.to_pylist(), column.index, object, column.name).convert_dtypes(
-            convert_integer=pa.types.is_integer(values.type)
-        )
-    return column.map(lambda cell: str(cell).encode(errors="replace").decode(), na_action="ignore").astype(
-        "string"
-    )
+        uniform = pd.Series(values.to_pylist(), column.index, object, column.name)
+        if pa.types.is_floating(values.type):  # convert_dtypes would turn whole floats into integers
+            return uniform.astype("Float64")
+        return uniform.convert_dtypes()
+    texts = column.map(lambda cell: str(cell).encode(errors="replace").decode(), na_action="ignore")
+    return texts.astype("string")
