@@ -1,7 +1,6 @@
 """A user's corrections to a run's examples: which rows they mean, and what they change."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +40,7 @@ def read_corrections(edited: Any, examples: pd.DataFrame, encoding: str | None =
         raise DataError(
             f"The corrections have none of the columns that can be edited: {', '.join(EDITABLE)}."
         )
-    found: list[Correction] = []
+    corrections = []
     seen = set()
     for given, place in zip(table.rows, table.places, strict=True):
         row = {plain(column): cells.unguarded(cells.native(cell)) for column, cell in given.items()}
@@ -50,30 +49,32 @@ def read_corrections(edited: Any, examples: pd.DataFrame, encoding: str | None =
             if (was.dataset, was.id) in seen:
                 raise DataError(f"id {shown(was.id)} is there twice.")
             seen.add((was.dataset, was.id))
-            found += _correction(was, row)
+            if correction := _correction(was, row):
+                corrections.append(correction)
         except DataError as error:
             raise DataError(f"The corrections, {place}: {error}") from None
-    return found
+    return corrections
 
 
 def _example(row: Row, by_id: dict[str, list[Example]]) -> Example:
-    id_, dataset = cells.label(row.get("id")), cells.label(row.get("dataset"))
+    id_ = cells.label(row.get("id"))
+    dataset = cells.label(row.get("dataset"))
     if not id_:
         raise DataError("it has no id, which says which example is meant.")
     matches = by_id.get(id_, [])
-    # A table from `label` names its set after its own source.
+    # A table from `label`, which has subject_spans, names its set after its own source and not after the study's.
     if dataset and (len(matches) > 1 or "subjectspans" not in row):
         matches = [example for example in matches if example.dataset == dataset]
     if not matches:
-        raise DataError(
-            f"the study has no example with id {shown(id_)}{f' in {dataset}' if dataset else ''}."
-        )
+        in_dataset = f" in {dataset}" if dataset else ""
+        raise DataError(f"the study has no example with id {shown(id_)}{in_dataset}.")
     if len(matches) > 1:
         raise DataError(f"several data sets have the id {shown(id_)}. Add the dataset column.")
     return matches[0]
 
 
-def _correction(was: Example, row: Row) -> Iterator[Correction]:
+def _correction(was: Example, row: Row) -> Correction | None:
+    """None if the row changes nothing."""
     stored = vars(was) | {"checksums": checksums(vars(was))}
     new = {
         _NAMES[key]: cell
@@ -87,10 +88,13 @@ def _correction(was: Example, row: Row) -> Iterator[Correction]:
         for name in _FIXED:
             if cells.whole_number(row.get(plain(name))) not in (None, stored[name]):
                 raise DataError(f"{name} follows from the other columns, and cannot be edited.")
-    merged = stored | new | {name: None for name, cell in stored.items() if cell == UNSET}
-    if changed := edited_columns(merged):
-        table = Table([merged], ["its new values"])
-        [question], *_ = to_questions(*recognise(table, {}), {}, need_answers=False)
-        if question.skipped and not question.skipped.startswith(LEFT_OUT):
-            raise DataError(f"it cannot be used: {question.skipped}.")
-        yield Correction(was, changed, question)
+    unset = {name: None for name, cell in stored.items() if cell == UNSET}
+    merged = stored | new | unset
+    changed = edited_columns(merged)
+    if not changed:
+        return None
+    table = Table([merged], ["its new values"])
+    [question], *_ = to_questions(*recognise(table, {}), {}, need_answers=False)
+    if question.skipped and not question.skipped.startswith(LEFT_OUT):
+        raise DataError(f"it cannot be used: {question.skipped}.")
+    return Correction(was, changed, question)

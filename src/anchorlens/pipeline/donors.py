@@ -1,4 +1,4 @@
-"""Which example lends its activations or its tokens to another. The draws are seeded by the example's id."""
+"""Which example is the donor of another's new activations or tokens. The draws are seeded by the example's id."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -21,19 +21,23 @@ def patch_donors(
             by_kind[example.fold, verdicts.get(example.id, True)][length].append(example)
 
     def donor(example: Example) -> Example:
-        by_length, own = by_kind[example.fold, not verdicts.get(example.id, False)], len(example.span(span))
-        for length in sorted(by_length, key=lambda length: (abs(length - own), -length)):
-            options = by_length[length]
+        # With no verdicts, every example is filed under True above, and looks under True here.
+        opposite = not verdicts.get(example.id, False)
+        by_length = by_kind[example.fold, opposite]
+        span_length = len(example.span(span))
+        for length in sorted(by_length, key=lambda length: (abs(length - span_length), -length)):
+            candidates = by_length[length]
             if not verdicts:
-                options = [
-                    one for one in options if one.group != example.group and one.answer != example.answer
+                candidates = [
+                    other
+                    for other in candidates
+                    if other.group != example.group and other.answer != example.answer
                 ]
-            if options:
-                return generator(seed, "donor", example.id).choice(options)
-        needs = (
-            "of the same fold with the opposite verdict" if verdicts else "with another subject and answer"
-        )
-        raise Skip(f"no donor {needs}")
+            if candidates:
+                return generator(seed, "donor", example.id).choice(candidates)
+        if verdicts:
+            raise Skip("no donor of the same fold with the opposite verdict")
+        raise Skip("no donor with another subject and answer")
 
     return donor
 
@@ -51,13 +55,14 @@ def source_donors(examples: Sequence[Example], seed: int) -> Donors:
         by_kind[example.fold, example.relation].append(example)
 
     def donor(example: Example) -> Example:
-        options = by_kind[example.fold, example.relation]
-        if all(one.group == example.group for one in options):
+        candidates = by_kind[example.fold, example.relation]
+        if all(candidate.group == example.group for candidate in candidates):
             raise Skip("no donor of the same fold and relation in another group")
-        draw = generator(seed, "source donor", example.id)
-        while (found := draw.choice(options)).group == example.group:
-            pass
-        return found
+        rng = generator(seed, "source donor", example.id)
+        while True:
+            candidate = rng.choice(candidates)
+            if candidate.group != example.group:
+                return candidate
 
     return donor
 
@@ -66,17 +71,19 @@ def swap_donors(examples: Sequence[Example], seed: int) -> Donors:
     """A wrong answer on another subject, and if possible with another property."""
     wrong = sorted((example for example in examples if not example.correct), key=lambda example: example.id)
 
-    def asks(example: Example) -> list[int]:
-        return [example.token_ids[at] for at in example.property_positions]
+    def property_tokens(example: Example) -> list[int]:
+        return [example.token_ids[position] for position in example.property_positions]
 
     def donor(example: Example) -> Example:
         start = generator(seed, "token donor", example.id).randrange(len(wrong))
         fallback = None
-        for one in (wrong[at % len(wrong)] for at in range(start, start + len(wrong))):
-            if one.group != example.group:
-                if asks(one) != asks(example):
-                    return one
-                fallback = fallback or one
+        for offset in range(len(wrong)):
+            candidate = wrong[(start + offset) % len(wrong)]
+            if candidate.group == example.group:
+                continue
+            if property_tokens(candidate) != property_tokens(example):
+                return candidate
+            fallback = fallback or candidate
         return fallback or example
 
     return donor

@@ -5,7 +5,7 @@ Knockout, token patching and answer-only are from Luo et al., "Two Pathways to T
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
-from itertools import groupby, product
+from itertools import chain, product
 from numbers import Integral
 from typing import Any, Literal, Protocol, get_args
 
@@ -99,37 +99,45 @@ class Knockout(Intervention):
             check_choice("mode", self.mode, MODES)
         queries = None if self.queries is None else _spans(self.queries, "queries")
         heads = _numbers("heads", self.heads, pairs=self.layers is None)
-        self._settle(
-            span=_spans(self.span), layers=_numbers("layers", self.layers), heads=heads, queries=queries
-        )
+        span = _spans(self.span)
+        layers = _numbers("layers", self.layers)
+        self._settle(span=span, layers=layers, heads=heads, queries=queries)
 
     @property
     def label(self) -> str:
-        where = [_listed("layer", self.layers), _listed("head", self.heads)]
-        how = [self.queries and f"from {_words(self.queries)}", self.mode and f"{self.mode} mode"]
-        parts: list[Any] = [f"Knockout of {_words(self.span)}", *where, *how]
-        return ", ".join(filter(None, parts))
+        parts = [f"Knockout of {_words(self.span)}"]
+        if self.layers is not None:
+            parts.append(_listed("layer", self.layers))
+        if self.heads is not None:
+            parts.append(_listed("head", self.heads))
+        if self.queries:
+            parts.append(f"from {_words(self.queries)}")
+        if self.mode:
+            parts.append(f"{self.mode} mode")
+        return ", ".join(parts)
 
     def bind(self, examples: Examples) -> Apply:
-        every = range(examples.model["n_heads"])
-        asked: Any = self.heads or every
-        pairs = (
-            asked if isinstance(asked[0], tuple) else tuple(product(_layers(self.layers, examples), asked))
-        )
+        n_heads = examples.model["n_heads"]
+        pairs: Any = self.heads or range(n_heads)
+        if not isinstance(pairs[0], tuple):  # head numbers, which hold in each of the layers
+            pairs = tuple(product(_layers(self.layers, examples), pairs))
         layers = _layers([layer for layer, _ in pairs], examples)
         for _, head in pairs:
-            check_integer("A head", head, 0, len(every) - 1)
-        # Left unset where they leave nothing out, which opens the faster routes.
-        where: Any = {
-            "layers": None if len(layers) == examples.n_layers else layers,
-            "heads": None if len(pairs) == len(layers) * len(every) else pairs,
-        }
+            check_integer("A head", head, 0, n_heads - 1)
+        # None stands for all of them, which lets the engine take its faster routes.
+        blocked_layers = None if len(layers) == examples.n_layers else layers
+        blocked_heads = None if len(pairs) == len(layers) * n_heads else pairs
 
         def apply(example: Example) -> Pass:
-            keys = tuple(at for at in _positions(example, self.span) if at < example.probe_position)
+            keys = tuple(
+                position for position in _positions(example, self.span) if position < example.probe_position
+            )
             queries = None if self.queries is None else _positions(example, self.queries)
-            edit = Block(keys, self.mode or examples.settings.mode, queries, **where) if keys else None
-            return Pass(example.probed_tokens(), edit)
+            if not keys:
+                return Pass(example.probed_tokens())
+            mode = self.mode or examples.settings.mode
+            block = Block(keys, mode, queries, layers=blocked_layers, heads=blocked_heads)
+            return Pass(example.probed_tokens(), block)
 
         return apply
 
@@ -162,14 +170,22 @@ class Patch(Intervention):
 
     @property
     def label(self) -> str:
-        parts = [f"Patch of {_words(self.span)}", self.site, _listed("layer", self.layers)]
-        ceiling = self.site == "resid_post" and "answer" in span_names(self.span)
-        return ", ".join(filter(None, parts)) + f", source: {self.source}" + " (a ceiling)" * ceiling
+        parts = [f"Patch of {_words(self.span)}", self.site]
+        if self.layers is not None:
+            parts.append(_listed("layer", self.layers))
+        parts.append(f"source: {self.source}")
+        label = ", ".join(parts)
+        if self.site == "resid_post" and "answer" in span_names(self.span):
+            label += " (a ceiling)"
+        return label
 
     def bind(self, examples: Examples, donors: Donors | None = None) -> Apply:
-        layers, donors = _layers(self.layers, examples), donors or examples.patch_donors(self.span)
-        fixed = torch.zeros(examples.n_layers, 1, examples.model["d_model"])
-        by_layer = examples.mean(self.site, self.span) if self.source == "mean" else fixed
+        layers = _layers(self.layers, examples)
+        donors = donors or examples.patch_donors(self.span)
+        if self.source == "mean":
+            by_layer = examples.mean(self.site, self.span)
+        else:
+            by_layer = torch.zeros(examples.n_layers, 1, examples.model["d_model"])
         values = {layer: by_layer[layer] for layer in layers}
 
         def apply(example: Example) -> Pass:
@@ -207,8 +223,11 @@ class Swap(Intervention):
 
     @property
     def label(self) -> str:
-        label = f"{'Swap' if self.source == 'donor' else 'Removal'} of {_words(self.span)}"
-        return label + ", in right answers" * (self.examples == "right")
+        action = "Swap" if self.source == "donor" else "Removal"
+        label = f"{action} of {_words(self.span)}"
+        if self.examples == "right":
+            label += ", in right answers"
+        return label
 
     def bind(self, examples: Examples) -> Apply:
         donors = swap_donors(examples.whole.examples, examples.settings.seed)
@@ -216,7 +235,8 @@ class Swap(Intervention):
         def apply(example: Example) -> Pass:
             if self.examples == "right" and not example.correct:
                 raise Skip(WRONG_ANSWER)
-            tokens = self.swapped(example, donors(example) if self.source == "donor" else None)
+            donor = donors(example) if self.source == "donor" else None
+            tokens = self.swapped(example, donor)
             if tokens == example.probed_tokens():
                 raise Skip("the swap would change nothing")
             if len(tokens) > examples.model.get("n_ctx", len(tokens)):
@@ -226,23 +246,22 @@ class Swap(Intervention):
         return apply
 
     def swapped(self, example: Example, donor: Example | None) -> tuple[int, ...]:
-        pieces = [[token] for token in example.probed_tokens()]
-        parts = {"question": ("subject", "property")}
-        repeats = [at for at in example.repeat_positions if at < len(pieces)]
-        for span in [part for name in span_names(self.span) for part in parts.get(name, [name])]:
-            own, given = _runs(example, span), _runs(donor, span) if donor else []
-            # Run for run. The last takes all that the donor has left, and runs beyond the donor's are dropped.
-            trades = [(run, given[at : None if run is own[-1] else at + 1]) for at, run in enumerate(own)]
-            trades += [(run, given) for run in _adjacent(repeats) if span == "subject"]
-            for run, taken in trades if given or not donor else []:
+        """The probed tokens with the donor's spans in place of the example's. With no donor the spans are dropped."""
+        pieces = [[token] for token in example.probed_tokens()]  # what will stand at each position
+        spans: list[Span] = []
+        for name in span_names(self.span):
+            spans += ["subject", "property"] if name == "question" else [name]
+        for span in spans:
+            for run, tokens in _replacements(example, donor, span):
                 pieces[run[0] : run[-1] + 1] = [[] for _ in run]
-                pieces[run[-1]] = [(donor or example).token_ids[at] for part in taken for at in part]
-        if not donor and "whole_question" in span_names(self.span):
+                pieces[run[-1]] = tokens
+        if not donor and "whole_question" in spans:
             # A token that the question shares with the template keeps the template's part.
-            first, after = example.question_start - 1, example.question_start + example.question_length
-            for at, kept in ((first, example.opening_ids), (after, example.closing_ids)):
-                if kept and at < example.probe_position:
-                    pieces[at] = list(kept)
+            before = example.question_start - 1
+            after = example.question_start + example.question_length
+            for position, template_ids in ((before, example.opening_ids), (after, example.closing_ids)):
+                if template_ids and position < example.probe_position:
+                    pieces[position] = list(template_ids)
         if not pieces[-1]:
             raise Skip("the probed token would be gone")
         return tuple(token for piece in pieces for token in piece)
@@ -271,23 +290,28 @@ def _numbers(name: str, given: Any, *, pairs: bool = False) -> tuple[Any, ...] |
     """Sorted whole numbers, or pairs of them. Their range is checked once the model is known."""
     if given is None:
         return None
-    plain = given.tolist() if hasattr(given, "tolist") else given
-    items = [
-        tuple(one) if isinstance(one, Iterable) else (one,)
-        for one in (plain if isinstance(plain, Iterable) else [plain])
-    ]
-    whole = all(isinstance(part, Integral) and not isinstance(part, bool) for one in items for part in one)
-    if not whole or {len(one) for one in items} not in ({1}, {2} if pairs else {1}):
-        other = ", or (layer, head) pairs with no layers=" if name == "heads" else ""
-        raise AnchorlensError(
-            f"{name} must be one or more whole numbers counted from 0{other}, not {given!r}."
-        )
-    return tuple(sorted({tuple(map(int, one)) if len(one) == 2 else int(one[0]) for one in items}))
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(values, Iterable):
+        values = [values]
+    entries = [tuple(value) if isinstance(value, Iterable) else (value,) for value in values]
+    are_whole = all(
+        isinstance(number, Integral) and not isinstance(number, bool) for number in chain(*entries)
+    )
+    lengths = {len(entry) for entry in entries}
+    if are_whole and lengths == {1}:
+        return tuple(sorted({int(number) for (number,) in entries}))
+    if are_whole and pairs and lengths == {2}:
+        return tuple(sorted({(int(layer), int(head)) for layer, head in entries}))
+    or_pairs = ", or (layer, head) pairs with no layers=" if name == "heads" else ""
+    raise AnchorlensError(
+        f"{name} must be one or more whole numbers counted from 0{or_pairs}, not {given!r}."
+    )
 
 
 def _layers(layers: Any, examples: Examples) -> tuple[int, ...]:
-    every = range(examples.n_layers)
-    return tuple(sorted({check_integer("A layer", layer, 0, every[-1]) for layer in layers or every}))
+    """The given layers, checked and sorted, or all of them."""
+    layers = layers or range(examples.n_layers)
+    return tuple(sorted({check_integer("A layer", layer, 0, examples.n_layers - 1) for layer in layers}))
 
 
 def _positions(example: Example, span: Spans) -> tuple[int, ...]:
@@ -296,15 +320,49 @@ def _positions(example: Example, span: Spans) -> tuple[int, ...]:
     raise Skip(f"no token of {_words(span)} up to the probed one")
 
 
-def _runs(example: Example, span: Any) -> list[list[int]]:
-    """The span's stretches, without the subject's repeats. A user's own question positions count as the subject."""
-    unnamed = span == "subject" and not example.span(("subject", "property"))
-    repeats = example.repeat_positions if span == "subject" else ()
-    return _adjacent([at for at in example.span("question" if unnamed else span) if at not in repeats])
+def _replacements(example: Example, donor: Example | None, span: Span) -> list[tuple[list[int], list[int]]]:
+    """Each run of the span's positions, with the tokens that take its place."""
+    runs = _runs(example, span)
+    repeats = []
+    if span == "subject":
+        n_tokens = len(example.probed_tokens())
+        repeats = _adjacent([position for position in example.repeat_positions if position < n_tokens])
+    if donor is None:
+        return [(run, []) for run in runs + repeats]
+    donor_runs = _runs(donor, span)
+    if not donor_runs:
+        return []
+
+    def tokens_of(taken: list[list[int]]) -> list[int]:
+        return [donor.token_ids[position] for position in chain(*taken)]
+
+    # Run for run. The last takes all that the donor has left, and runs beyond the donor's are dropped.
+    replacements = []
+    for index, run in enumerate(runs):
+        is_last = index == len(runs) - 1
+        taken = donor_runs[index:] if is_last else donor_runs[index : index + 1]
+        replacements.append((run, tokens_of(taken)))
+    return replacements + [(run, tokens_of(donor_runs)) for run in repeats]
+
+
+def _runs(example: Example, span: Span) -> list[list[int]]:
+    """The span's runs, without the subject's repeats. A user's own question positions count as the subject."""
+    if span != "subject":
+        return _adjacent(example.span(span))
+    has_keywords = bool(example.span(("subject", "property")))
+    positions = example.span("subject" if has_keywords else "question")
+    return _adjacent([position for position in positions if position not in example.repeat_positions])
 
 
 def _adjacent(positions: Sequence[int]) -> list[list[int]]:
-    return [[at for _, at in run] for _, run in groupby(enumerate(positions), lambda pair: pair[1] - pair[0])]
+    """The positions as runs of consecutive ones."""
+    runs: list[list[int]] = []
+    for position in positions:
+        if runs and position == runs[-1][-1] + 1:
+            runs[-1].append(position)
+        else:
+            runs.append([position])
+    return runs
 
 
 def _words(spans: Spans) -> str:
@@ -312,10 +370,12 @@ def _words(spans: Spans) -> str:
     return "the " + " and the ".join(wording.get(name, name.replace("_", " ")) for name in span_names(spans))
 
 
-def _listed(noun: str, values: Any) -> str | None:
+def _listed(noun: str, values: Any) -> str:
     """As in "layers 0–5", "heads 0, 3" or, for pairs, "heads 5.1, 7.3"."""
-    if values is None:
-        return None
-    texts = [".".join(map(str, one)) if isinstance(one, tuple) else str(one) for one in values]
-    is_range = len(values) > 2 and isinstance(values[0], int) and values[-1] - values[0] == len(values) - 1
-    return f"{noun}{'s' * (len(values) > 1)} " + (f"{texts[0]}–{texts[-1]}" if is_range else ", ".join(texts))
+    if len(values) > 1:
+        noun += "s"
+    if isinstance(values[0], tuple):
+        return f"{noun} " + ", ".join(f"{layer}.{head}" for layer, head in values)
+    if len(values) > 2 and values[-1] - values[0] == len(values) - 1:
+        return f"{noun} {values[0]}–{values[-1]}"
+    return f"{noun} " + ", ".join(map(str, values))

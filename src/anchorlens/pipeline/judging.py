@@ -1,4 +1,4 @@
-"""Step 2, on text alone: where a response answers, and whether it is right."""
+"""Where a response answers, and whether it is right. This needs only text, and no tokens."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -53,14 +53,14 @@ class Judge:
     grader: Grader | None = None
 
     def judge(self, said: Sequence[Said], runner: "Runner | None" = None) -> list[Judgement]:
-        replies = [
-            read_reply(one.question.question, "" if one.unfinished else one.text, one.question.choices)
-            for one in said
-        ]
-        found = self._answers(said, replies, runner)
+        replies = []
+        for response in said:
+            text = "" if response.unfinished else response.text
+            replies.append(read_reply(response.question.question, text, response.question.choices))
+        answers = self._answers(said, replies, runner)
         return [
-            self._judgement(one, reply, *answer)
-            for one, reply, answer in zip(said, replies, found, strict=True)
+            self._judgement(response, reply, span, answer_by)
+            for response, reply, (span, answer_by) in zip(said, replies, answers, strict=True)
         ]
 
     def verdict(self, question: Question, response: str) -> bool:
@@ -78,43 +78,53 @@ class Judge:
         self, said: Sequence[Said], replies: Sequence[Reply], runner: "Runner | None"
     ) -> list[tuple[Chars | None, str]]:
         """Each exact answer, and who found it. No gold answer is looked at."""
-        found: list[tuple[Chars | None, str]] = []
-        sentences = []
-        for row, (one, reply) in enumerate(zip(said, replies, strict=True)):
-            if one.question.answer_span:
-                found.append((_given_span(one), one.question.answer_by or "given"))
+        answers: list[tuple[Chars | None, str]] = []
+        reader_rows = []
+        for row, (response, reply) in enumerate(zip(said, replies, strict=True)):
+            question = response.question
+            if question.answer_span:
+                answers.append((_given_span(response), question.answer_by or "given"))
                 continue
             answer = answer_of(reply)
-            found.append((answer and answer.span, "rules"))
-            if answer and answer.open and self.reader and self.reader.covers(one.question):
-                sentences.append(row)
-        choices = (
-            self.reader.read([passage_of(replies[row]) for row in sentences], runner) if self.reader else []
-        )
-        for row, choice in zip(sentences, choices, strict=True):
-            if span := choice and exact_answer(replies[row], choice):
-                found[row] = span, "reader"
-        return found
+            answers.append((answer.span if answer else None, "rules"))
+            if answer and answer.open and self.reader and self.reader.covers(question):
+                reader_rows.append(row)
+        if not self.reader:
+            return answers
+        passages = [passage_of(replies[row]) for row in reader_rows]
+        for row, reader_span in zip(reader_rows, self.reader.read(passages, runner), strict=True):
+            span = exact_answer(replies[row], reader_span) if reader_span else None
+            if span:
+                answers[row] = (span, "reader")
+        return answers
 
     def _judgement(self, said: Said, reply: Reply, span: Chars | None, answer_by: str) -> Judgement:
-        question, by_rule = said.question, None
-        whole = replace(reply, text=said.text) if said.unfinished else reply
+        question = said.question
+        if said.unfinished:
+            reply = replace(reply, text=said.text)
+        by_rule = None
         if span and question.answers:
-            by_rule = (judge_alone if answer_by == "given" else judge)(whole, span, question.answers)
+            grade = judge_alone if answer_by == "given" else judge
+            by_rule = grade(reply, span, question.answers)
         correct: bool | None
         if question.correct is not None:
-            correct, label_by = question.correct, question.label_by or "given"
+            correct = question.correct
+            label_by = question.label_by or "given"
         elif self.grader:
-            correct, label_by = self.verdict(question, said.text) and not said.unfinished, "grader"
+            correct = self.verdict(question, said.text) and not said.unfinished
+            label_by = "grader"
         else:
-            correct, label_by = bool(by_rule and by_rule.correct) if question.answers else None, "rules"
-        if said.near and question.answers and "answer" not in question.words_win:  # its positions are probed
-            by_rule = judge_alone(whole, (min(said.near)[0], max(said.near)[1]), question.answers)
+            correct = bool(by_rule and by_rule.correct) if question.answers else None
+            label_by = "rules"
+        if said.near and question.answers and "answer" not in question.words_win:
+            # The row's own positions are what is probed, so `span_disagrees` is about the text there.
+            probed_span = (min(said.near)[0], max(said.near)[1])
+            by_rule = judge_alone(reply, probed_span, question.answers)
         columns = {
             "correct": correct,
             "label_by": None if correct is None else label_by,
-            "answer_by": span and answer_by,
-            "span_disagrees": by_rule and by_rule.at_span != correct,
+            "answer_by": answer_by if span else None,
+            "span_disagrees": (by_rule.at_span != correct) if by_rule else None,
         }
         return Judgement(span, NOT_IN_RESPONSE if question.answer_span else NO_ANSWER, columns)
 
@@ -123,4 +133,6 @@ def _given_span(said: Said) -> Chars | None:
     start = after_reasoning(said.text)
     near = [(first - start, last - start) for first, last in said.near]
     span = locate(said.text[start:], said.question.answer_span or "", near)
-    return span and (span[0] + start, span[1] + start)
+    if span is None:
+        return None
+    return span[0] + start, span[1] + start

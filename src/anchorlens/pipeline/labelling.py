@@ -1,4 +1,4 @@
-"""Steps 2 and 3: from a response to an example, with its label and its token positions."""
+"""From a response to an example, with its label and its token positions."""
 
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -48,7 +48,8 @@ class Answered(NamedTuple):
     response: Response
 
     def said(self) -> Said:
-        steps = [at - len(self.prompt.tokens.ids) for at in self.question.answer_positions or ()]
+        prompt_length = len(self.prompt.tokens.ids)
+        steps = [position - prompt_length for position in self.question.answer_positions or ()]
         # Some chat templates open the reasoning block themselves.
         unfinished = opens_reasoning(self.prompt.tokens.text) and not after_reasoning(self.tokens.text)
         return Said(self.question, self.tokens.text, self.tokens.characters(steps, 0), unfinished)
@@ -65,19 +66,18 @@ class Labeller:
     special: frozenset[int] = frozenset()  # the tokenizer's control tokens
 
     def describe(self, dataset: str, rows: list[Answered], runner: Runner) -> list[Example]:
-        judged = Judge(self.reader, self.grader).judge([row.said() for row in rows], runner)
-        return [self._example(dataset, *pair) for pair in zip(rows, judged, strict=True)]
+        judgements = Judge(self.reader, self.grader).judge([row.said() for row in rows], runner)
+        return [self._example(dataset, row, judged) for row, judged in zip(rows, judgements, strict=True)]
 
     def _example(self, dataset: str, row: Answered, judged: Judgement) -> Example:
         question, prompt, tokens, response = row
+        has_ids = question.response_ids is not None or bool(question.token_ids)
         example = replace(
             unanswered(dataset, question),
             **judged.columns,
             response=tokens.text,
             truncated=response.truncated,
-            retokenized=question.response is not None
-            and question.response_ids is None
-            and not question.token_ids,
+            retokenized=question.response is not None and not has_ids,
             token_ids=(*prompt.tokens.ids, *tokens.ids),
             prompt_length=len(prompt.tokens.ids),
         )
@@ -90,15 +90,13 @@ class Labeller:
     def agrees(self, question: Question, example: Example) -> bool:
         """Whether the user's functions still give a stored example's label and words. Our own rules do not count."""
         if self.extractor and not question.question_positions and example.skipped in (None, NOT_IN_QUESTION):
+            spans = QuestionSpans(self.settings, self.extractor)
             try:
-                words = (
-                    QuestionSpans(self.settings, self.extractor).keywords(question).words(question.question)
-                )
+                words = spans.keywords(question).words(question.question)
             except Skip:
                 words = None
-            if words != (
-                None if example.skipped else {"subject": example.subject, "property": example.property}
-            ):
+            stored = None if example.skipped else {"subject": example.subject, "property": example.property}
+            if words != stored:
                 return False
         if self.grader is None or example.skipped or question.correct is not None:
             return True
@@ -106,7 +104,8 @@ class Labeller:
 
     def _with_answer(self, example: Example, row: Answered, judged: Judgement) -> Example:
         question, _, tokens, response = row
-        first, pieces = example.prompt_length, [tokens.text[start:end] for start, end in tokens.offsets]
+        prompt_length = example.prompt_length
+        pieces = [tokens.text[start:end] for start, end in tokens.offsets]
         # The probe reads no control token or blank, nor a token such as ".\n\n" that closes a line.
         readable = [
             step
@@ -114,26 +113,34 @@ class Labeller:
             if piece.strip() and "\n" not in piece.lstrip() and tokens.ids[step] not in self.special
         ]
         if question.answer_positions and "answer" not in question.words_win:
-            steps = sorted({position - first for position in question.answer_positions})
+            steps = sorted({position - prompt_length for position in question.answer_positions})
             if steps[0] < 0 or steps[-1] >= len(tokens.ids):
                 raise Skip("answer_positions are outside the response")
-            text = tokens.text[tokens.offsets[steps[0]][0] : tokens.offsets[steps[-1]][1]].strip()
+            start = tokens.offsets[steps[0]][0]
+            end = tokens.offsets[steps[-1]][1]
+            text = tokens.text[start:end].strip()
             example = replace(example, answer_by="given")
-        elif (span := judged.span) is None:
+        elif judged.span is None:
             raise Skip(judged.missing)
         else:
-            steps, text = tokens.overlapping([span]), tokens.text[span[0] : span[1]]
+            start, end = judged.span
+            text = tokens.text[start:end]
+            steps = tokens.overlapping([judged.span])
             while steps and steps[-1] not in readable:
                 steps.pop()
             if not steps:
                 raise Skip(NO_ANSWER)
-        place = {"answer": steps[-1], "before_answer": steps[0] - 1, "last": max([steps[-1], *readable])}
+        probed_steps = {
+            "answer": steps[-1],
+            "before_answer": steps[0] - 1,
+            "last": max([steps[-1], *readable]),
+        }
         logprobs = [response.logprobs[step] for step in steps]
         return replace(
             example,
             answer=text,
-            answer_positions=tuple(first + step for step in steps),
-            probe_position=first + place[self.settings.position],
+            answer_positions=tuple(prompt_length + step for step in steps),
+            probe_position=prompt_length + probed_steps[self.settings.position],
             mean_logprob=fmean(logprobs),
             min_logprob=min(logprobs),
             entropy=fmean(response.entropies[step] for step in steps),

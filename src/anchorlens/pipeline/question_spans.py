@@ -1,4 +1,4 @@
-"""Step 3 for the prompt: the tokens of the question, its subject and property, the context and the control."""
+"""The spans of a prompt: the tokens of the question, its subject and property, the context and the control."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -27,23 +27,32 @@ class QuestionSpans:
     extractor: Extractor | None = None
 
     def add(self, example: Example, question: Question, prompt: Prompt, response: Tokens) -> Example:
-        whole, context = prompt.own_tokens(prompt.question), prompt.own_tokens(prompt.context)
+        whole = prompt.own_tokens(prompt.question)
+        context = prompt.own_tokens(prompt.context)
         if question.question_positions and "question" not in question.words_win:
             exact = tuple(sorted(set(question.question_positions)))
             if exact[0] < 1 or exact[-1] >= len(prompt.tokens.ids):
                 raise Skip("question_positions are outside the prompt, or hold position 0")
-            example, whole = replace(example, question_positions=exact), whole or exact
+            example = replace(example, question_positions=exact)
+            whole = whole or exact
         elif prompt.question is None:
             raise Skip("the question is not in the token_ids")
         else:
             example = self._with_keywords(example, question, prompt, response, whole)
-        exact, block = example.question_positions, self.settings.block
-        blocked = {"question": exact, "context": context}.get(block, tuple(sorted({*exact, *context})))
+        exact = example.question_positions
+        block = self.settings.block
+        if block == "question":
+            blocked = exact
+        elif block == "context":
+            blocked = context
+        else:
+            blocked = tuple(sorted({*exact, *context}))
         if not blocked or not whole:
             raise Skip(f"no {'context' if block == 'context' else 'question'} token to block")
         # Nothing in a prompt is comparable to a whole passage, so blocking one has no control.
-        others = [at for at in whole if at not in exact] if block == "question" else []
-        draw = generator(self.settings.seed, "random", question.id)
+        others = [position for position in whole if position not in exact] if block == "question" else []
+        rng = generator(self.settings.seed, "random", question.id)
+        control = rng.sample(others, min(len(blocked), len(others)))
         return replace(
             example,
             question_start=whole[0],
@@ -52,15 +61,16 @@ class QuestionSpans:
             closing_ids=prompt.closing_ids,
             context_positions=context,
             blocked_positions=blocked,
-            random_positions=tuple(sorted(draw.sample(others, min(len(blocked), len(others))))),
+            random_positions=tuple(sorted(control)),
         )
 
     def keywords(self, question: Question, earlier: Sequence[Chars] = ()) -> Keywords:
-        """`earlier` are the places that an earlier run used, for a row of its examples."""
+        """`earlier` are the characters that an earlier run used, if the row comes from that run's examples."""
         text = question.question
         if "question" in question.words_win:
             return Keywords(
-                *(_pieces(text, words, earlier) for words in (question.subject, question.property))
+                _locate_joined(text, question.subject, earlier),
+                _locate_joined(text, question.property, earlier),
             )
         if self.extractor is None:
             try:
@@ -79,48 +89,66 @@ class QuestionSpans:
         self, example: Example, question: Question, prompt: Prompt, response: Tokens, whole: Sequence[int]
     ) -> Example:
         assert prompt.question is not None
-        text, shift = prompt.tokens.text[slice(*prompt.question)], prompt.question[0]
-        earlier = prompt.tokens.characters(question.question_positions or (), shift)
-        found = self.keywords(replace(question, question=text), earlier)
+        offset, question_end = prompt.question
+        text = prompt.tokens.text[offset:question_end]
+        earlier = prompt.tokens.characters(question.question_positions or (), offset)
+        keywords = self.keywords(replace(question, question=text), earlier)
 
-        def touching(spans: Sequence[Chars]) -> list[int]:
-            return prompt.tokens.overlapping((start + shift, end + shift) for start, end in spans)
+        def positions_of(spans: Sequence[Chars]) -> list[int]:
+            return prompt.tokens.overlapping((start + offset, end + offset) for start, end in spans)
 
-        names = [text[start:end] for start, end in found.subject]
-        repeats = [one for name in names for one in copies(text, name) if not overlaps(one, found.subject)]
-        first, every = touching(found.subject), touching([*found.subject, *repeats])
-        subject = tuple(at for at in every if at in whole)
-        asked = tuple(at for at in touching(found.property) if at in whole and at not in subject)
-        restated = response.overlapping(one for name in names for one in copies(response.text, name))
+        names = [text[start:end] for start, end in keywords.subject]
+        repeats = [span for span in _mentions(text, names) if not overlaps(span, keywords.subject)]
+        first_mention = positions_of(keywords.subject)
+        all_mentions = positions_of([*keywords.subject, *repeats])
+        subject = tuple(position for position in all_mentions if position in whole)
+        property_positions = tuple(
+            position
+            for position in positions_of(keywords.property)
+            if position in whole and position not in subject
+        )
+        subject_visible = any(
+            position not in subject or position >= example.probe_position for position in all_mentions
+        )
+        restated = []
+        for step in response.overlapping(_mentions(response.text, names)):
+            position = example.prompt_length + step
+            if position < example.probe_position and position not in example.answer_positions:
+                restated.append(position)
         return replace(
             example,
-            **found.words(text),
+            **keywords.words(text),
             subject_positions=subject,
-            property_positions=asked,
-            question_positions=tuple(sorted(subject + asked)),
-            repeat_positions=tuple(at for at in subject if at not in first),
-            subject_visible=any(at not in subject or at >= example.probe_position for at in every),
-            restated_positions=tuple(
-                at
-                for at in (example.prompt_length + step for step in restated)
-                if at < example.probe_position and at not in example.answer_positions
-            ),
+            property_positions=property_positions,
+            question_positions=tuple(sorted(subject + property_positions)),
+            repeat_positions=tuple(position for position in subject if position not in first_mention),
+            subject_visible=subject_visible,
+            restated_positions=tuple(restated),
         )
 
 
+def _mentions(text: str, names: Sequence[str]) -> list[Chars]:
+    return [span for name in names for span in copies(text, name)]
+
+
 def _locate_all(text: str, phrases: str | Sequence[str] | None) -> tuple[Chars, ...]:
-    spans = [locate(text, one) for one in ([phrases] if isinstance(phrases, str) else phrases or []) if one]
+    if isinstance(phrases, str):
+        phrases = [phrases]
+    spans = [locate(text, phrase) for phrase in phrases or [] if phrase]
     if None in spans:
         raise Skip(NOT_IN_QUESTION)
     return tuple(sorted(span for span in spans if span))
 
 
-def _pieces(text: str, joined: str | None, near: Sequence[Chars]) -> tuple[Chars, ...]:
+def _locate_joined(text: str, joined: str | None, near: Sequence[Chars]) -> tuple[Chars, ...]:
     """The places of phrases that the examples table has joined by spaces, as in "city born"."""
-    words, spans = (joined or "").split(), []
+    words = (joined or "").split()
+    spans = []
     while words:
-        longest_first = ((n, locate(text, " ".join(words[:n]), near)) for n in range(len(words), 0, -1))
-        count, span = next(((n, span) for n, span in longest_first if span), (0, None))
+        for count in range(len(words), 0, -1):  # the longest phrase first
+            span = locate(text, " ".join(words[:count]), near)
+            if span:
+                break
         if span is None:
             raise Skip(NOT_IN_QUESTION)
         words = words[count:]

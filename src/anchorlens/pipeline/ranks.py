@@ -15,14 +15,17 @@ class Ranks:
     """Ranks share no tensors. Each writes its shards to the run folder, and rank 0 carries on from there."""
 
     def __init__(self, device: str | torch.device | None) -> None:
-        self.index, self.count, self._state = 0, 1, None
+        self.index = 0
+        self.count = 1
+        self._state = None
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             from accelerate import PartialState
 
             # Without cpu=True every CPU rank acts as the main one. Ranks wait for as long as the probes take.
             on_cpu = str(device) == "cpu" or not torch.cuda.is_available()
             self._state = PartialState(cpu=on_cpu, timeout=timedelta(hours=48))
-            self.index, self.count = self._state.process_index, self._state.num_processes
+            self.index = self._state.process_index
+            self.count = self._state.num_processes
 
     @property
     def leads(self) -> bool:
@@ -50,7 +53,8 @@ class Ranks:
         if self.leads:
             with writing(mark):
                 mark.touch()
-        seen = self.gather((folder / self.gather(mark.name)[0]).exists())
+        leaders_mark = folder / self.gather(mark.name)[0]
+        seen = self.gather(leaders_mark.exists())
         mark.unlink(missing_ok=True)
         if not all(seen):
             raise FolderError(
@@ -60,9 +64,11 @@ class Ranks:
 
     def check_agree(self, facts: dict[str, Any]) -> None:
         """Raise on every rank unless all have the same facts. Their shards would be mixed."""
-        first, *others = self.gather(facts)
-        for rank, own in enumerate(others, 1):
-            for name in (name for name in first if own[name] != first[name]):
-                raise AnchorlensError(
-                    f"The ranks differ in their {name}: rank 0 has {first[name]!r}, and rank {rank} has {own[name]!r}."
-                )
+        leaders_facts, *others = self.gather(facts)
+        for rank, rank_facts in enumerate(others, 1):
+            for name, expected in leaders_facts.items():
+                if rank_facts[name] != expected:
+                    raise AnchorlensError(
+                        f"The ranks differ in their {name}: rank 0 has {expected!r}, "
+                        f"and rank {rank} has {rank_facts[name]!r}."
+                    )

@@ -36,8 +36,10 @@ class AnswerReader:
 
     def settle(self, questions: Iterable[Question]) -> None:
         """Choose now if these rows may need a reader, so that a run cannot change its mind halfway."""
+        if self.choice is not None:
+            return
         named = self.settings.reader != "auto"
-        if self.choice is not None or not (named or any(map(self._may_need, questions))):
+        if not named and not any(map(self._may_need, questions)):
             return
         try:
             self._reader = self._load(self.settings.reader if named else DEFAULT_READER)
@@ -49,9 +51,9 @@ class AnswerReader:
 
     def covers(self, question: Question) -> bool:
         """Whether the reader is for this row. The short prompt's answers are left to the rules."""
-        return bool(self.choice and self.choice["name"]) and (
-            self.settings.reader != "auto" or self._free(question)
-        )
+        if not self.choice or not self.choice["name"]:
+            return False
+        return self.settings.reader != "auto" or self._is_free_form(question)
 
     def read(self, passages: Sequence[Passage], runner: "Runner | None" = None) -> list[Chars | None]:
         """The answer in each passage. With a `runner` it goes through the cache."""
@@ -65,11 +67,11 @@ class AnswerReader:
     def _read(self, passage: Passage) -> Chars | None:
         return self._reader.read(passage)
 
-    def _free(self, question: Question) -> bool:
+    def _is_free_form(self, question: Question) -> bool:
         return self.settings.chat or question.has_response
 
     def _may_need(self, question: Question) -> bool:
-        if question.skipped or question.answer_span or not self._free(question):
+        if question.skipped or question.answer_span or not self._is_free_form(question):
             return False
         if question.response is None:
             return not question.answer_positions

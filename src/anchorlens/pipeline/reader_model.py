@@ -3,6 +3,7 @@
 It is given the question and the response, and never a gold answer. See Rajpurkar et al., arXiv:1806.03822.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -19,7 +20,8 @@ from anchorlens.text.passages import Passage
 from anchorlens.text.phrases import overlaps
 from anchorlens.text.words import Chars
 
-_LONGEST_INPUT, _LONGEST_ANSWER = 384, 24  # tokens
+_LONGEST_INPUT = 384  # tokens
+_LONGEST_ANSWER = 24  # tokens
 
 
 class Reader:
@@ -29,10 +31,11 @@ class Reader:
         from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
         with explaining(name), no_side_effects(), torch.device("cpu"):
-            if (folder := Path(name).expanduser()).is_dir():
+            folder = Path(name).expanduser()
+            if folder.is_dir():
                 name = str(folder.absolute())
             revision = read_config(name, ModelOptions(revision=revision))._commit_hash or revision
-            self.model, loaded = AutoModelForQuestionAnswering.from_pretrained(
+            self.model, loading_info = AutoModelForQuestionAnswering.from_pretrained(
                 name,
                 revision=revision,
                 dtype=torch.float32,
@@ -40,7 +43,7 @@ class Reader:
                 trust_remote_code=False,
             )
             self.tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-        if loaded["missing_keys"]:
+        if loading_info["missing_keys"]:
             raise ModelError(
                 f"{name} cannot be the reader: it was not trained to point at an answer in a text."
             )
@@ -70,16 +73,20 @@ class Reader:
             return_tensors="pt",
         )
         offsets = inputs.pop("offset_mapping")[0].tolist()
-        own = [part == 1 for part in inputs.sequence_ids()]
-        allowed, new = (
-            torch.tensor(
-                [mine and overlaps(tuple(at), places) for at, mine in zip(offsets, own, strict=True)]
-            )
-            for places in (passage.allowed, passage.new)
-        )
+        in_text = [sequence == 1 for sequence in inputs.sequence_ids()]  # the question is sequence 0
+
+        def mask_of(spans: Sequence[Chars]) -> Bool[Tensor, " token"]:
+            tokens = zip(offsets, in_text, strict=True)
+            return torch.tensor([is_text and overlaps(tuple(offset), spans) for offset, is_text in tokens])
+
         output = self.model(**inputs)
-        best = _best_span(output.start_logits[0], output.end_logits[0], allowed, new)
-        return best and (offsets[best[0]][0], offsets[best[1]][1])
+        best = _best_span(
+            output.start_logits[0], output.end_logits[0], mask_of(passage.allowed), mask_of(passage.new)
+        )
+        if best is None:
+            return None
+        first, last = best
+        return offsets[first][0], offsets[last][1]
 
 
 def _best_span(
@@ -91,6 +98,7 @@ def _best_span(
     """The first and last token of the best run of allowed tokens that holds a new one."""
 
     def counts(marks: Bool[Tensor, " token"]) -> Int[Tensor, "first last"]:
+        """How many tokens are marked from `first` to `last`, both included."""
         total = marks.cumsum(0)
         return total[None] - (total - marks.long())[:, None]
 
@@ -98,4 +106,5 @@ def _best_span(
     valid = (length > 0) & (length <= _LONGEST_ANSWER) & (counts(~allowed) == 0) & (counts(new) > 0)
     if not valid.any():
         return None
-    return divmod(int((starts[:, None] + ends[None]).masked_fill(~valid, -torch.inf).argmax()), len(starts))
+    scores = (starts[:, None] + ends[None]).masked_fill(~valid, -torch.inf)
+    return divmod(int(scores.argmax()), len(starts))

@@ -30,14 +30,15 @@ def new_record(labeller: Labeller) -> Record:
     return {
         "format_version": FORMAT_VERSION,
         "settings": asdict(labeller.settings),
-        "functions": {
-            role: function and getattr(function, "__qualname__", type(function).__qualname__)
-            for role, function in functions.items()
-        },
+        "functions": {role: function and _name_of(function) for role, function in functions.items()},
         "packages": {name: version(name) for name in _PACKAGES},
         "model": {},
         "datasets": {},
     }
+
+
+def _name_of(function: object) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)
 
 
 def set_record(questions: QuestionSet, result: SetResult, shard_size: int) -> dict[str, Any]:
@@ -62,29 +63,39 @@ def what_ranks_share(record: Record, sets: Sets) -> dict[str, Any]:
         **{key: model.get(key) for key in ("dtype", "model_class", "transformer_lens", "framing")},
         "weights": model["all_weights"],
         "reading model": (record["reader"] or {}).get("weights"),
-        "data": {name: data_hash(asked) for name, asked in sets.items()},
+        "data": {name: data_hash(question_set) for name, question_set in sets.items()},
     }
 
 
 def as_recorded(sets: Sets, folder: RunFolder | None, record: Record | None) -> Sets:
     """The sets as an older folder had them: with their repeated rows, or with that release's built-in aliases."""
-    recorded, found = record["datasets"] if record else {}, dict(sets)
-    for name, asked in sets.items():
-        if not folder or name not in recorded or recorded[name]["hash"] == data_hash(asked):
+    matched = dict(sets)
+    if not folder or not record:
+        return matched
+    for name, question_set in sets.items():
+        entry = record["datasets"].get(name)
+        if entry is None or entry["hash"] == data_hash(question_set):
             continue
-        earlier = asked.with_repeats
-        if asked.source == "built-in" and len(stored := folder.read(to_repair=True).examples):
-            gold = {one.id: one.answers for one in from_table(stored[stored["dataset"] == name])}
-            rows = [replace(row, answers=gold.get(row.id, ())) for row in asked.questions]
-            earlier = replace(asked, questions=rows)
-        if earlier and recorded[name]["hash"] == data_hash(earlier):
-            found[name] = earlier
-    return found
+        earlier = _earlier_form(name, question_set, folder)
+        if earlier and entry["hash"] == data_hash(earlier):
+            matched[name] = earlier
+    return matched
+
+
+def _earlier_form(name: str, question_set: QuestionSet, folder: RunFolder) -> QuestionSet | None:
+    if question_set.source == "built-in":
+        stored = folder.read(to_repair=True).examples
+        if len(stored):
+            gold = {example.id: example.answers for example in from_table(stored[stored["dataset"] == name])}
+            rows = [replace(row, answers=gold.get(row.id, ())) for row in question_set.questions]
+            return replace(question_set, questions=rows)
+    return question_set.with_repeats
 
 
 def check_same_settings(folder: RunFolder, old: Record, new: Record, sets: Sets) -> None:
     # A setting that an older folder lacks had its default there.
-    was, now = asdict(Settings(**old["settings"])) | old["functions"], new["settings"] | new["functions"]
+    was = asdict(Settings(**old["settings"])) | old["functions"]
+    now = new["settings"] | new["functions"]
     changed = [
         f"{name} is {was[name]!r} there and {now[name]!r} here" for name in now if was[name] != now[name]
     ]
@@ -106,25 +117,27 @@ def check_same_model(folder: RunFolder, old: Record, new: Record) -> None:
 
 
 def check_same_examples(
-    folder: RunFolder, prompter: Prompter, labeller: Labeller, asked: QuestionSet, stored: pd.DataFrame
+    folder: RunFolder, prompter: Prompter, labeller: Labeller, question_set: QuestionSet, stored: pd.DataFrame
 ) -> None:
     """A function's name does not show that its code is unchanged, but its results do."""
-    questions = {question.id: question for question in asked.questions}
+    questions = {question.id: question for question in question_set.questions}
     pairs = [(questions[example.id], example) for example in from_table(stored)]
-    if not all(labeller.agrees(*pair) for pair in pairs):
-        raise _another_run(folder, f"your functions now give other labels or spans on {asked.name}")
-    # An older folder has no digest of its prompts, and no record of a date in them.
+    if not all(labeller.agrees(question, example) for question, example in pairs):
+        raise _another_run(folder, f"your functions now give other labels or spans on {question_set.name}")
+    # An older folder has no digest of its prompts, so one of them is built again and compared. That cannot work
+    # for a template that writes the date, which such a folder did not record.
+    if prompter.prompt_format.digest or prompter.writes_date:
+        return
     built = [example for question, example in pairs if example.token_ids and not question.token_ids]
-    for one in built[:1] if not (prompter.prompt_format.digest or prompter.writes_date) else []:
-        if (
-            tuple(prompter.build(one.question, one.context, one.choices).tokens.ids)
-            != one.token_ids[: one.prompt_length]
-        ):
+    if built:
+        example = built[0]
+        prompt = prompter.build(example.question, example.context, example.choices)
+        if tuple(prompt.tokens.ids) != example.token_ids[: example.prompt_length]:
             raise _another_run(folder, "the chat template or the tokenizer has changed")
 
 
 def check_same_under_hooks(folder: RunFolder, recorded: Results, name: str, again: SetResult) -> None:
-    """Nor does a hook's name show what it does."""
+    """A hook's name does not show what it does, so the set is computed `again` and compared."""
     same = recorded.record["datasets"][name]["examples_hash"] == examples_hash(again.examples)
     for table in again.effects:
         both = table.merge(recorded.effects, on=["dataset", "id", "layer", "condition"])

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.example import Example, from_table
@@ -39,20 +40,27 @@ class Typed:
 
     def scores(self, engine: Engine, block: Block | None) -> pd.DataFrame:
         """The probe's verdict by layer, clean and under `block`."""
-        tokens, fold = self.example.probed_tokens(), np.array([self.example.fold])
-        read = engine.run([Pass(tokens), Pass(tokens, block)], Activations(self.site))
-        clean, after = (
-            np.column_stack([self.probes.p_right(layer, fold, own) for layer, own in enumerate(one)])
-            for one in read
-        )
-        return effects_table(self.example.dataset, [""], "knockout", clean, after, after)[SCORE_COLUMNS]
+        tokens = self.example.probed_tokens()
+        fold = np.array([self.example.fold])
+
+        def p_right(by_layer: Tensor) -> np.ndarray:
+            columns = [
+                self.probes.p_right(layer, fold, activations) for layer, activations in enumerate(by_layer)
+            ]
+            return np.column_stack(columns)
+
+        clean, blocked = engine.run([Pass(tokens), Pass(tokens, block)], Activations(self.site))
+        p_clean = p_right(clean)
+        p_after = p_right(blocked)
+        return effects_table(self.example.dataset, [""], "knockout", p_clean, p_after, p_after)[SCORE_COLUMNS]
 
 
 class Typist:
     """Builds prompts and finds spans as the run did. Nothing is written to its folder."""
 
     def __init__(self, results: Results, runner: Runner, dataset: str | None) -> None:
-        self.results, self.sets = results, results.datasets(dataset)
+        self.results = results
+        self.sets = results.datasets(dataset)
         self.runner = runner.fresh(Cache())
         self.reader = AnswerReader(runner.settings, runner.progress, results.record)
         self.responder = Responder(self.runner, Labeller(runner.settings, reader=self.reader))
@@ -64,44 +72,50 @@ class Typist:
     def read(self, question: Question) -> Typed:
         if not isinstance(question.question, str) or not question.question.strip():
             raise AnchorlensError("The question must be some text.")
-        if question.response is not None and not (
-            isinstance(question.response, str) and question.response.strip()
-        ):
+        response = question.response
+        if response is not None and (not isinstance(response, str) or not response.strip()):
             raise AnchorlensError("The answer must be some text. Leave it out to have the model answer.")
         question = self._as_in_study(replace(question, question=question.question.strip()))
         example = self._example(question)
         nearest, is_seen = self._nearest(example)
-        name, stored = nearest["dataset"], Probes.stored(self.results.probes, nearest["dataset"])
+        name = nearest["dataset"]
+        probes = Probes.stored(self.results.probes, name)
         if is_seen:
-            fold, about = int(nearest["fold"]), f"The probes of {name} that never saw this subject"
+            fold = int(nearest["fold"])
+            description = f"The probes of {name} that never saw this subject"
         else:
-            stored = Probes(*(part.mean(0, keepdim=True) for part in stored))
-            fold, about = 0, f"The mean of the probes of {name}"
+            probes = Probes(*(part.mean(0, keepdim=True) for part in probes))
+            fold = 0
+            description = f"The mean of the probes of {name}"
         return Typed(
             replace(example, dataset=name, fold=fold),
-            stored,
+            probes,
             self.runner.settings.site,
-            about,
+            description,
             bool(question.subject),
         )
 
     def _as_in_study(self, question: Question) -> Question:
         """A question of the study keeps its choices, context, subject and property, unless the user gives them."""
-        for known in from_table(self.known[self.known["question"] == question.question][:1]):
-            lacking = [name for name in ("choices", "context") if getattr(question, name) is None]
-            question = replace(question, **{name: getattr(known, name) for name in lacking})
-            if known.subject and not (question.subject or question.property):
-                question = replace(
-                    question, subject=known.subject, property=known.property, words_win=("question",)
-                )
+        matches = self.known[self.known["question"] == question.question]
+        if matches.empty:
+            return question
+        [known] = from_table(matches[:1])
+        if question.choices is None:
+            question = replace(question, choices=known.choices)
+        if question.context is None:
+            question = replace(question, context=known.context)
+        if known.subject and not (question.subject or question.property):
+            question = replace(
+                question, subject=known.subject, property=known.property, words_win=("question",)
+            )
         return question
 
     def _example(self, question: Question) -> Example:
         self.reader.settle([question])
         [example] = self.responder.respond("", [question])
-        if (
-            example.skipped == NO_ANSWER and question.response
-        ):  # such as "I don't know": then all of it is read
+        if example.skipped == NO_ANSWER and question.response:
+            # A response such as "I don't know" holds no answer, so all of it is read.
             [example] = self.responder.respond("", [replace(question, answer_span=question.response.strip())])
         if example.skipped == NO_ANSWER:
             raise AnchorlensError(f"There is no answer in the response {example.response!r}. Give one.")
@@ -111,12 +125,19 @@ class Typist:
 
     def _nearest(self, example: Example) -> tuple[pd.Series, bool]:
         """The study's example that says which set's probes to use, and whether they have trained on its group."""
-        words, topic = normalize(example.question), normalize(example.subject or "") or None
-        own = set(words.split())
-        overlap = self.known["words"].map(
-            lambda text: len(own & set(text.split())) / len(own | {*text.split(), ""})
-        )
-        overlap = overlap.mask(self.known["words"] == words, 2.0)
-        rows = self.known[self.known["dataset"] == self.known.loc[overlap.idxmax(), "dataset"]]
+        words = normalize(example.question)
+        topic = normalize(example.subject or "") or None
+        word_set = set(words.split())
+
+        def overlap_with(text: str) -> float:
+            other_words = set(text.split())
+            return len(word_set & other_words) / (len(word_set | other_words) + 1)  # both may be empty
+
+        overlap = self.known["words"].map(overlap_with)
+        overlap = overlap.mask(self.known["words"] == words, 2.0)  # the very same question beats any overlap
+        dataset = self.known.loc[overlap.idxmax(), "dataset"]
+        rows = self.known[self.known["dataset"] == dataset]
         seen = pd.concat([rows[rows["words"] == words], rows[rows["topic"] == topic]])
-        return (seen if len(seen) else rows).iloc[0], bool(len(seen))
+        if len(seen):
+            return seen.iloc[0], True
+        return rows.iloc[0], False
