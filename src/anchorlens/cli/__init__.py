@@ -31,18 +31,19 @@ _WRITTEN: tuple[Callable[..., None], ...] = (
     addons.detect,
     addons.experiment,
 )
-for command in (*_WRITTEN, *generated.analysis_commands(but=[written.__name__ for written in _WRITTEN])):
+_GENERATED = generated.analysis_commands(but=[command.__name__ for command in _WRITTEN])
+for command in (*_WRITTEN, *_GENERATED):
     app.command()(command)
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal's encoding has Δ
-    outside = IN_SHELL.set(True)
+    token = IN_SHELL.set(True)
     try:
         app(prog_name="anchorlens")
     except AnchorlensError as error:
         print(worded(f"Error: {error}"), file=sys.stderr)
         sys.exit(2)
     finally:
-        IN_SHELL.reset(outside)
+        IN_SHELL.reset(token)

@@ -69,23 +69,35 @@ def intervene(
     output: flags.Picture = None,
 ) -> None:
     """Add a knockout, a patch or a swap to a run. Repeat its flag for several spans at once."""
-    kinds: dict[Any, Any] = {al.Knockout: knockout, al.Patch: patch, al.Swap: swap}
-    if len(chosen := [kind for kind, spans in kinds.items() if spans]) != 1:
+    spans_by_kind: dict[Any, Any] = {al.Knockout: knockout, al.Patch: patch, al.Swap: swap}
+    chosen = [kind for kind, spans in spans_by_kind.items() if spans]
+    if len(chosen) != 1:
         raise AnchorlensError(f"Give one of --knockout, --patch and --swap, with a span: {flags.SPANS}.")
-    kind, known = chosen[0], list(chosen[0].__dataclass_fields__)[1:]
-    lists = {"layers": flags.numbers("--layers", layers), "heads": flags.numbers("--heads", heads)}
-    words = {"queries": queries, "mode": mode, "site": site, "source": source, "examples": examples}
-    given = {flag: value for flag, value in (lists | words).items() if value is not None}
-    if wrong := sorted(given.keys() - known):
+    [kind] = chosen
+    options = {
+        "layers": flags.numbers("--layers", layers),
+        "heads": flags.numbers("--heads", heads),
+        "queries": queries,
+        "mode": mode,
+        "site": site,
+        "source": source,
+        "examples": examples,
+    }
+    given = {flag: value for flag, value in options.items() if value is not None}
+    accepted = [field for field in kind.__dataclass_fields__ if field != "span"]
+    refused = sorted(given.keys() - accepted)
+    if refused:
         raise AnchorlensError(
-            f"--{kind.__name__.lower()} takes --{', --'.join(known)}, and not --{wrong[0]}."
+            f"--{kind.__name__.lower()} takes --{', --'.join(accepted)}, and not --{refused[0]}."
         )
-    result = study.intervene(kind(kinds[kind], **given), name=name, datasets=dataset, limit=limit)
-    later = result.table[result.table["layer"] >= later_half(study.record["model"]["n_layers"]).start]
-    means = {"n": ("id", "nunique"), "flips": ("flipped", "mean"), "delta_p": ("delta_p", "mean")}
-    printing.print_table(
-        later.groupby("dataset", sort=False).agg(**means).reset_index(), printing.INTERVENTION
+    intervention = kind(spans_by_kind[kind], **given)
+    result = study.intervene(intervention, name=name, datasets=dataset, limit=limit)
+    first_layer = later_half(study.record["model"]["n_layers"]).start
+    later = result.table[result.table["layer"] >= first_layer]
+    means = later.groupby("dataset", sort=False).agg(
+        n=("id", "nunique"), flips=("flipped", "mean"), delta_p=("delta_p", "mean")
     )
+    printing.print_table(means.reset_index(), printing.INTERVENTION)
     print("These are means over the later half of the layers. curves.csv has the intervals.")
     printing.print_files(folder, "effects.parquet", "curves.csv", "report.html")
     stem = re.sub(r"\W+", "-", result.table["condition"][0])[:60]
@@ -111,10 +123,10 @@ def experiment(
     methods = [name.replace("-", "_") for name in names]
     for method in methods:
         extra = {"layer": layer} if method == "saliency" else {}
-        save_plot(getattr(study, method)(datasets=dataset, limit=limit, **extra), folder / f"{method}.png")
-    printing.print_claims(
-        study.findings, [claim for method in methods for claim in registered_as(method).claims]
-    )
+        result = getattr(study, method)(datasets=dataset, limit=limit, **extra)
+        save_plot(result, folder / f"{method}.png")
+    claims = [claim for method in methods for claim in registered_as(method).claims]
+    printing.print_claims(study.findings, claims)
     printing.print_files(folder, "report.html")
 
 
@@ -139,6 +151,6 @@ def detect(
     printing.print_files(folder, "detections.parquet", "report.html")
     save_plot(result, folder / "detectors.png", output)
     if save:
-        print(
-            f"Wrote {study.detector(detector[-1] if detector else 'combined', datasets=dataset).save(save)}"
-        )
+        name = detector[-1] if detector else "combined"
+        path = study.detector(name, datasets=dataset).save(save)
+        print(f"Wrote {path}")

@@ -34,12 +34,14 @@ def knockout(
 ) -> None:
     """Add a knockout in each layer, or window of layers, to a run. Join spans with + to block them as one."""
     check_by(study, by, ["pathway"])
-    sweeps = {
-        "span": list(map(_joined, span or ["question"])),
-        "queries": list(map(_joined, queries or ["all"])),
-    }
     result = study.knockout(
-        **sweeps, window=window, readout=readout, read_layer=read_layer, datasets=dataset, limit=limit
+        span=[_joined(text) for text in span or ["question"]],
+        queries=[_joined(text) for text in queries or ["all"]],
+        window=window,
+        readout=readout,
+        read_layer=read_layer,
+        datasets=dataset,
+        limit=limit,
     )
     printing.print_files(folder, "knockouts.parquet", "report.html")
     save_plot(result, folder / "knockout.png", output, by=by)
@@ -60,16 +62,21 @@ def heads(
     output: flags.Picture = None,
 ) -> None:
     """Find the heads that carry a span to the probe, or to the answer's probability."""
-    search = {"span": _joined(span), "queries": _joined(queries), "top": top, "exact": exact}
-    circuit = study.heads(**search, readout=readout, read_layer=read_layer, datasets=dataset, limit=limit)
-    named = [
-        ",".join(
-            f"{layer}.{head}"
-            for layer, head in circuit.top(min(top, row.checked, 3), dataset=row.dataset, verdict=row.verdict)
-        )
-        for row in circuit.checks.itertuples()
-    ]
-    printing.print_table(circuit.checks.assign(heads=named), printing.HEADS)
+    circuit = study.heads(
+        span=_joined(span),
+        queries=_joined(queries),
+        top=top,
+        exact=exact,
+        readout=readout,
+        read_layer=read_layer,
+        datasets=dataset,
+        limit=limit,
+    )
+    head_lists = []
+    for row in circuit.checks.itertuples():
+        top_heads = circuit.top(min(top, row.checked, 3), dataset=row.dataset, verdict=row.verdict)
+        head_lists.append(",".join(f"{layer}.{head}" for layer, head in top_heads))
+    printing.print_table(circuit.checks.assign(heads=head_lists), printing.HEADS)
     print(
         "The heads' effects should add up to the full knockout's. intervene --heads takes the top heads as printed."
     )

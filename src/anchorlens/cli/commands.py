@@ -72,15 +72,18 @@ def run(
     given: dict[str, Any] = locals() | {"prompt": prompt.replace("\\n", "\n")}
     settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__})
     loading = flags.loading(given)
-    files, columns = flags.named_data(data), flags.column_map(column)
+    files = flags.named_data(data)
+    columns = flags.column_map(column)
     if dry_run:
         from anchorlens.data import load_sets
         from anchorlens.pipeline.estimate import estimate
 
         sets = load_sets(files, limit=limit, seed=seed, columns=columns, encoding=encoding)
-        for note in (f"{name}: {note}" for name, one in sets.items() for note in one.notes):
-            print(worded(f"Note: {note}"), file=sys.stderr)
-        print(f"{model} on {sum(len(one.questions) for one in sets.values()):,} questions needs about:")
+        for name, question_set in sets.items():
+            for note in question_set.notes:
+                print(worded(f"Note: {name}: {note}"), file=sys.stderr)
+        n_questions = sum(len(question_set.questions) for question_set in sets.values())
+        print(f"{model} on {n_questions:,} questions needs about:")
         for item, count in estimate(model, sets, settings, sources=sources, **loading).items():
             print(f"  {item:<36}{printing.size(count):>12}")
         return
@@ -152,15 +155,12 @@ def inspect(
     """Print the questions as read, one JSON object per line. Loads no model."""
     from anchorlens.data import load_sets
 
-    for questions in load_sets(source, columns=flags.column_map(column), encoding=encoding).values():
-        for question in questions.questions:
-            print(
-                json.dumps(
-                    question.given(),
-                    ensure_ascii=not (sys.stdout.encoding or "").lower().startswith("utf"),
-                )
-            )
-        for note in questions.notes:
+    sets = load_sets(source, columns=flags.column_map(column), encoding=encoding)
+    prints_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    for question_set in sets.values():
+        for question in question_set.questions:
+            print(json.dumps(question.given(), ensure_ascii=not prints_unicode))
+        for note in question_set.notes:
             print(worded(f"Note: {note}"), file=sys.stderr)
 
 
@@ -183,7 +183,8 @@ def label(
             )
     table = al.label(source, reader=reader, columns=flags.column_map(column), encoding=encoding)
     printing.save_table(table, output)
-    right, graded = table["correct"].sum(), table["correct"].count()
+    right = table["correct"].sum()
+    graded = table["correct"].count()
     print(f"{right:,} of {graded:,} graded responses are right, in {len(table):,} rows.", file=sys.stderr)
 
 
@@ -205,31 +206,24 @@ def plot(
     """Draw a figure with one panel per run. Loads no model."""
     flags.check_picture(output)
     check_choice("--figure", figure, ("delta_p", "accuracy", "sources", "patch"))
+    draw: Any
+    groups: dict[str, Any] = {"grouped_by": grouped_by, "verdict": verdict}
     if figure in ("sources", "patch"):
         if (verdict, condition, grouped_by) != ("all", "knockout", "knockout"):
             raise AnchorlensError(
                 f"--figure {figure} has no groups by flips, so it takes no --verdict, --condition or --grouped-by."
             )
-        plot: Any = al.plot_sources if figure == "sources" else al.plot_patch
-        return printing.save_figure(
-            plot([al.load(one) for one in folders], by=by, datasets=dataset, figsize=width), output
-        )
-    if figure == "accuracy" and condition != "knockout":
-        raise AnchorlensError(
-            "Accuracy is that of the original answers: choose its groups with --grouped-by."
-        )
-    draw: Any = partial(al.plot_delta_p, condition=condition) if figure == "delta_p" else al.plot_accuracy
-    printing.save_figure(
-        draw(
-            [al.load(one) for one in folders],
-            grouped_by=grouped_by,
-            verdict=verdict,
-            by=by,
-            datasets=dataset,
-            figsize=width,
-        ),
-        output,
-    )
+        draw = al.plot_sources if figure == "sources" else al.plot_patch
+    elif figure == "accuracy":
+        if condition != "knockout":
+            raise AnchorlensError(
+                "Accuracy is that of the original answers: choose its groups with --grouped-by."
+            )
+        draw = partial(al.plot_accuracy, **groups)
+    else:
+        draw = partial(al.plot_delta_p, condition=condition, **groups)
+    studies = [al.load(folder) for folder in folders]
+    printing.save_figure(draw(studies, by=by, datasets=dataset, figsize=width), output)
 
 
 def report(

@@ -43,9 +43,8 @@ def _command(method: ast.FunctionDef) -> Callable[..., None]:
 
         analysis = registered_as(method.name)
         check_by(study, by, analysis.extra_splits)
-        given = {
-            name: value for name, value in (options | {"datasets": dataset}).items() if value is not None
-        }
+        options["datasets"] = dataset
+        given = {name: value for name, value in options.items() if value is not None}
         result = getattr(study, method.name)(**given)
         printing.print_claims(study.findings, analysis.claims)
         table_name = analysis.result or analysis.first_table()
@@ -96,7 +95,7 @@ def _described(option: str, docstring: str) -> str:
 
 def _choices(type_names: list[str]) -> str:
     """The values of a type such as `Site`."""
-    choices = [
-        choice for name in dict.fromkeys(type_names) for choice in get_args(getattr(settings, name, None))
-    ]
+    choices: list[str] = []
+    for name in dict.fromkeys(type_names):
+        choices += get_args(getattr(settings, name, None))
     return f"One of {', '.join(choices)}." if choices else ""

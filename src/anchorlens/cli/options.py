@@ -58,17 +58,21 @@ def named_data(values: list[str] | None) -> list[tuple[str | None, str]] | None:
     pairs: list[tuple[str | None, str]] = []
     for value in values or []:
         name, equals, source = value.partition("=")
-        pairs.append((name, source) if equals and not Path(value).exists() else (None, value))
+        if equals and not Path(value).exists():
+            pairs.append((name, source))
+        else:
+            pairs.append((None, value))
     return pairs or None
 
 
 def column_map(values: list[str] | None) -> dict[str, str | None] | None:
+    columns = {}
     for value in values or []:
-        if "=" not in value:
+        field, equals, column = value.partition("=")
+        if not equals:
             raise AnchorlensError(f"--column takes FIELD=COLUMN, as in question=Query, not {value!r}.")
-    return {
-        field: column or None for field, _, column in (value.partition("=") for value in values or [])
-    } or None
+        columns[field] = column or None
+    return columns or None
 
 
 def loading(given: dict[str, Any]) -> dict[str, Any]:
@@ -88,26 +92,35 @@ def loading(given: dict[str, Any]) -> dict[str, Any]:
 
 def numbers(flag: str, values: list[str] | None) -> list[Any] | None:
     """Each value is a list such as 0-5,9. An entry such as 5.1 is a pair."""
-    found: list[Any] = []
-    for entry in ",".join(values).split(",") if values else ():
-        if not (parts := re.fullmatch(r"\s*(\d{1,4})(?:([-.:])(\d{1,4}))?\s*", entry)):
+    if not values:
+        return None
+    parsed: list[Any] = []
+    for entry in ",".join(values).split(","):
+        match = re.fullmatch(r"\s*(\d{1,4})(?:([-.:])(\d{1,4}))?\s*", entry)
+        if not match:
             raise AnchorlensError(f"{flag} takes numbers from 0 and ranges, as in 0-5,9, not {entry!r}.")
-        first, last = int(parts[1]), int(parts[3] or parts[1])
-        if parts[2] == "-" and last < first:
+        first = int(match[1])
+        separator = match[2]
+        last = int(match[3]) if separator else first
+        if separator in (".", ":"):
+            parsed.append((first, last))
+        elif last < first:
             raise AnchorlensError(f"{flag} has the empty range {entry}.")
-        found += [(first, last)] if parts[2] in (".", ":") else range(first, last + 1)
-    return found or None
+        else:
+            parsed.extend(range(first, last + 1))
+    return parsed
 
 
 def default_folder(model: str, settings: Settings, *more: object) -> Path:
     """The same command finds its folder again, and other settings get another."""
     # A later setting counts only if it is set, so that earlier folders keep their names.
-    items = enumerate(asdict(settings).items())
-    named = {
-        key: value for at, (key, value) in items if at < _ALWAYS_HASHED or value != getattr(Settings, key)
-    }
-    digest = hashlib.sha256(json.dumps([model, named, *more]).encode()).hexdigest()[:6]
-    return Path("runs") / (re.sub(r"[^\w.-]+", "-", Path(model).name) + f"-{digest}")
+    hashed = {}
+    for index, (name, value) in enumerate(asdict(settings).items()):
+        if index < _ALWAYS_HASHED or value != getattr(Settings, name):
+            hashed[name] = value
+    digest = hashlib.sha256(json.dumps([model, hashed, *more]).encode()).hexdigest()[:6]
+    model_name = re.sub(r"[^\w.-]+", "-", Path(model).name)
+    return Path("runs") / f"{model_name}-{digest}"
 
 
 def check_picture(path: Path | None) -> None:

@@ -75,12 +75,15 @@ DETECTORS = {
 
 def print_table(frame: Any, columns: Mapping[str, tuple[str, str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for title, form in columns.values():
-        table.add_column(title, justify="left" if form == "{}" else "right", overflow="fold")
+    for title, template in columns.values():
+        table.add_column(title, justify="left" if template == "{}" else "right", overflow="fold")
+    templates = [template for _, template in columns.values()]
     shown = frame[list(columns)]
     for row, missing in zip(shown.itertuples(index=False), shown.isna().to_numpy(), strict=True):
-        cells = zip(columns.values(), row, missing, strict=True)
-        table.add_row(*(Text("–" if absent else form.format(value)) for (_, form), value, absent in cells))
+        cells = []
+        for template, value, is_missing in zip(templates, row, missing, strict=True):
+            cells.append(Text("–" if is_missing else template.format(value)))
+        table.add_row(*cells)
     Console().print(table)
 
 

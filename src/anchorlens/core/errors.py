@@ -43,10 +43,11 @@ def worded(message: str) -> str:
 
     def flags(mapping: re.Match[str]) -> str:
         pairs = ast.literal_eval(mapping[1]).items()
-        words = (_quoted(f"{field}={column or ''}") for field, column in pairs)
-        return " ".join(f"--column {word}" for word in words) + " " * bool(
-            mapping[2]
-        )  # the stop is no part of it
+        words = [_quoted(f"{field}={column or ''}") for field, column in pairs]
+        text = " ".join(f"--column {word}" for word in words)
+        if mapping[2]:  # a full stop follows, which must not be pasted with the last flag
+            text += " "
+        return text
 
     if not IN_SHELL.get():
         return message

@@ -1,8 +1,8 @@
 """One row of a study, and the table that holds them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import get_args
+from typing import Any, get_args
 
 import pandas as pd
 
@@ -71,15 +71,19 @@ class Example:
     def span(self, name: Span | Sequence[Span]) -> list[int]:
         """The positions of one span or several, among `probed_tokens`."""
         whole: Sequence[int] = range(self.question_start, self.question_start + self.question_length)
-        if (
-            whole
-            and self.question_positions[:1] == (whole[0],)
-            and len(self.question_positions) == len(whole)
-        ):
-            whole = self.question_positions  # given ones, with gaps, may be all that is known of the question
-        computed = {"last_prompt_token": [self.prompt_length - 1], "whole_question": whole}
-        parts = [computed.get(one, getattr(self, f"{one}_positions", ())) for one in span_names(name)]
-        return sorted({at for part in parts for at in part if at <= self.probe_position})
+        exact = self.question_positions
+        if whole and len(exact) == len(whole) and exact[0] == whole[0]:
+            # Positions that the user gave may be all that is known of the question, and may have gaps.
+            whole = exact
+        positions: set[int] = set()
+        for span in span_names(name):
+            if span == "last_prompt_token":
+                positions.add(self.prompt_length - 1)
+            elif span == "whole_question":
+                positions.update(whole)
+            else:
+                positions.update(getattr(self, f"{span}_positions"))
+        return sorted(position for position in positions if position <= self.probe_position)
 
 
 OUR_COLUMNS = tuple(field.name for field in fields(Example))  # any other is the user's own
@@ -107,9 +111,8 @@ def to_table(examples: Sequence[Example]) -> pd.DataFrame:
     for field in fields(Example):
         cells = [getattr(example, field.name) for example in examples]
         if field.type is int:
-            columns[field.name] = pd.Series(
-                [None if cell == UNSET else cell for cell in cells], dtype="Int64"
-            )
+            numbers = [None if cell == UNSET else cell for cell in cells]
+            columns[field.name] = pd.Series(numbers, dtype="Int64")
         elif field.type in _DTYPES:
             columns[field.name] = pd.Series(cells, dtype=_DTYPES[field.type])
         else:
@@ -118,9 +121,13 @@ def to_table(examples: Sequence[Example]) -> pd.DataFrame:
 
 
 def from_table(table: pd.DataFrame) -> list[Example]:
-    def known(row: dict[str, object]) -> Iterable[tuple[str, object]]:
+    examples = []
+    for row in table.filter(OUR_COLUMNS).to_dict("records"):
+        values: dict[Any, Any] = {}
         for name, cell in row.items():
-            if isinstance(cell, list) or pd.notna(cell):
-                yield name, tuple(cell) if isinstance(cell, list) else cell
-
-    return [Example(**dict(known(row))) for row in table.filter(OUR_COLUMNS).to_dict("records")]  # type: ignore[arg-type]
+            if isinstance(cell, list):
+                values[name] = tuple(cell)
+            elif pd.notna(cell):  # a null leaves the field at its default
+                values[name] = cell
+        examples.append(Example(**values))
+    return examples

@@ -28,7 +28,8 @@ class Meter:
 
     @contextmanager
     def reporting(self, report: Callable[[float], object]) -> Iterator[None]:
-        outer, self._report = self._report, report
+        outer = self._report
+        self._report = report
         try:
             yield
         finally:
@@ -41,18 +42,21 @@ class Meter:
 
     def over(self, steps: Sequence[Step], size: Callable[[Any], float] = len) -> Iterator[Step]:
         """The steps, each of which counts as done when the next is asked for."""
-        sizes, done = list(map(size, steps)), 0.0
+        sizes = [size(step) for step in steps]
         total = sum(sizes)
-        for step, own in zip(steps, sizes, strict=True):
+        done = 0.0
+        for step, step_size in zip(steps, sizes, strict=True):
             yield step
-            self.advance((done := done + own) / total)
+            done += step_size
+            self.advance(done / total)
 
 
 class Progress:
     """Shows progress unless switched off, and keeps the time that each stage took."""
 
     def __init__(self, enabled: bool = True) -> None:
-        self.enabled, self.meter = enabled, Meter()
+        self.enabled = enabled
+        self.meter = Meter()
         self.seconds: dict[str, float] = defaultdict(float)
 
     def bar(self, label: str, total: int, unit: str = "example", **options: Any) -> tqdm:

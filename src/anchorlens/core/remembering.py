@@ -9,7 +9,11 @@ Value = TypeVar("Value")
 
 
 def remembered(function: Callable[..., Value]) -> Callable[..., Value]:
-    """Compute once for the very same objects. The last must be the first to go, and its value goes with it."""
+    """Compute once for the very same objects.
+
+    The value is dropped when the last argument is collected. The other arguments must outlive that one, or a new
+    object could take over their id.
+    """
     values: dict[tuple[int, ...], Value] = {}
 
     @wraps(function)

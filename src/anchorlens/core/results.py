@@ -20,7 +20,9 @@ Size = float | tuple[float, float | None] | None  # inches: a width, or a width 
 
 
 def listed_names(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(() if names is None else names)
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) else list(names)
 
 
 class Record(TypedDict):
@@ -110,7 +112,7 @@ class Results:
 
     def probed(self) -> list[str]:
         """The sets that have a probe, which may be none."""
-        return [name for name, about in self.record["datasets"].items() if not about["no_probe"]]
+        return [name for name, entry in self.record["datasets"].items() if not entry["no_probe"]]
 
     @property
     def has_summaries(self) -> bool:
@@ -124,10 +126,12 @@ class Results:
         """These results with `rows` in the effects or an extra table, in place of any with the same `keys`."""
         old = self.effects if table == "effects" else self.extras.get(table)
         if old is not None and len(old):
-            found = old[list(keys)].merge(rows[list(keys)].drop_duplicates(), how="left", indicator=True)
-            rows = pd.concat([old[(found["_merge"] == "left_only").to_numpy()], rows], ignore_index=True)
-        changed: Any = {"effects": rows} if table == "effects" else {"extras": self.extras | {table: rows}}
-        return replace(self, **changed)
+            merged = old[list(keys)].merge(rows[list(keys)].drop_duplicates(), how="left", indicator=True)
+            is_kept = (merged["_merge"] == "left_only").to_numpy()
+            rows = pd.concat([old[is_kept], rows], ignore_index=True)
+        if table == "effects":
+            return replace(self, effects=rows)
+        return replace(self, extras=self.extras | {table: rows})
 
 
 Runs = Sequence[tuple[str, Results]]  # each run of a figure, with its title
@@ -155,7 +159,9 @@ class Experiment:
         curves: pd.DataFrame | None = None,
         results: Results | None = None,
     ) -> None:
-        self.table, self.curves, self._results = table, curves, results
+        self.table = table
+        self.curves = curves
+        self._results = results
         self._draw = draw
 
     def plot(
@@ -165,8 +171,9 @@ class Experiment:
 
         For a sweep, `by="pathway"` gives each pathway a panel.
         """
-        for name in listed_names(datasets) if "dataset" in self.table else ():
-            check_choice("dataset", name, self.table["dataset"].unique())
+        if "dataset" in self.table:
+            for name in listed_names(datasets):
+                check_choice("dataset", name, self.table["dataset"].unique())
         options = {"by": by, "datasets": datasets, "ax": ax, "figsize": figsize}
         return self._draw(**{name: value for name, value in options.items() if value is not None})
 

@@ -36,8 +36,10 @@ Span = Literal[
 Source = Literal["donor", "mean", "zero"]
 Verdict = Literal["all", "right", "wrong"]
 Reads = Literal["probe", "answer"]
-SITES, MODES = get_args(Site), get_args(Mode)
-HEAD_SITES, HOOK_SITES = get_args(HeadSite), get_args(HookSite)
+SITES = get_args(Site)
+MODES = get_args(Mode)
+HEAD_SITES = get_args(HeadSite)
+HOOK_SITES = get_args(HookSite)
 
 
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
@@ -146,9 +148,12 @@ class Settings:
             raise AnchorlensError(
                 f'reader must be "auto", "rules", or a model\'s name or folder, not {self.reader!r}.'
             )
-        longest = self.max_new_tokens
-        if longest is None:
-            longest = 1024 if self.thinking else 64 if chat else 16
+        if self.max_new_tokens is not None:
+            max_new_tokens = self.max_new_tokens
+        elif self.thinking:
+            max_new_tokens = 1024
+        else:
+            max_new_tokens = 64 if chat else 16
         # Plain Python values, so that equal settings compare equal after a trip through run.json.
         resolved = {
             "chat": chat,
@@ -156,7 +161,7 @@ class Settings:
             "probe": self.probe if isinstance(self.probe, str) else Classifier.of(self.probe),
             "penalty": float(self.penalty),
             "limit": None if self.limit is None else check_integer("limit", self.limit, 1),
-            "max_new_tokens": check_integer("max_new_tokens", longest, 1),
+            "max_new_tokens": check_integer("max_new_tokens", max_new_tokens, 1),
             "folds": check_integer("folds", self.folds, 3, 20),  # choosing a layer leaves two folds out
             "seed": check_integer("seed", self.seed, 0, 2**31 - 1),
             "probe_seed": check_integer("probe_seed", self.probe_seed, 0, 2**31 - 1),

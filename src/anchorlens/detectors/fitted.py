@@ -44,7 +44,9 @@ class Detector:
     """
 
     def __init__(self, record: dict[str, Any], weights: Weights, model: RecordedModel) -> None:
-        self._record, self._weights, self._model = record, weights, model
+        self._record = record
+        self._weights = weights
+        self._model = model
         self._settings = Settings(**record["settings"])
 
     @property
@@ -93,51 +95,53 @@ class Detector:
             raise AnchorlensError(
                 f"This detector was trained on spans from {self._record['extractor']}: pass it as extractor=."
             )
-        sets, shown = (
-            load_sets(data, columns=columns, encoding=encoding, need_answers=False),
-            Progress(progress),
-        )
-        chosen = self._model if model is None else _recorded_model(self._record, model)
-        runner = Runner(self._settings, chosen, shown)
-        tables = []
-        reader = AnswerReader(self._settings, shown, self._record)
-        reader.settle(row for asked in sets.values() for row in asked.questions)
+        sets = load_sets(data, columns=columns, encoding=encoding, need_answers=False)
+        reporter = Progress(progress)
+        recorded_model = self._model if model is None else _recorded_model(self._record, model)
+        runner = Runner(self._settings, recorded_model, reporter)
+        reader = AnswerReader(self._settings, reporter, self._record)
+        reader.settle(question for question_set in sets.values() for question in question_set.questions)
         for note in about_reader(reader.choice):
-            shown.say(f"Note: {note}")
+            reporter.say(f"Note: {note}")
         responder = Responder(runner, Labeller(self._settings, extractor=extractor, reader=reader))
-        for name, asked in sets.items():
-            rows = runner.map(
-                f"{name}: scoring",
-                asked.questions,
-                partial(self._score_shard, responder, name),
-                runner.shards(name, asked.questions),
-            )
-            tables.append(self._table(*zip(*rows, strict=True)))
-            for reason, count in tables[-1]["skipped"].value_counts().items():
-                shown.say(f"{name}: skipped {count} of {len(rows)} rows: {reason}.")
+        tables = []
+        for name, question_set in sets.items():
+            questions = question_set.questions
+            score_shard = partial(self._score_shard, responder, name)
+            rows = runner.map(f"{name}: scoring", questions, score_shard, runner.shards(name, questions))
+            table = self._table(*zip(*rows, strict=True))
+            for reason, count in table["skipped"].value_counts().items():
+                reporter.say(f"{name}: skipped {count} of {len(rows)} rows: {reason}.")
+            tables.append(table)
         return pd.concat(tables, ignore_index=True)
 
     def _score_shard(
         self, responder: Responder, name: str, questions: list[Question]
     ) -> list[tuple[Example, float, float]]:
-        examples, p = responder.respond(name, questions), np.full((2, len(questions)), np.nan)
-        if any(good := [example.skipped is None for example in examples]):
-            used = ExampleSet.of(name, to_table(examples), responder.runner)
-            p[:, good] = predict(self.name, self._weights, used), p_q_anchored(self._weights, used)
+        examples = responder.respond(name, questions)
+        p_right = np.full(len(questions), np.nan)
+        p_q = np.full(len(questions), np.nan)
+        is_usable = [example.skipped is None for example in examples]
+        if any(is_usable):
+            example_set = ExampleSet.of(name, to_table(examples), responder.runner)
+            p_right[is_usable] = predict(self.name, self._weights, example_set)
+            p_q[is_usable] = p_q_anchored(self._weights, example_set)
         responder.runner.cache.discard(lambda _: True)
-        return list(zip(examples, *p, strict=True))
+        return list(zip(examples, p_right, p_q, strict=True))
 
     def _table(
         self, examples: Sequence[Example], p_right: Sequence[float], p_q: Sequence[float]
     ) -> pd.DataFrame:
-        table, unscored = to_table(examples), np.isnan(p_right)
+        table = to_table(examples)
+        unscored = np.isnan(p_right)
+        # A usable row can still lack a score: P(True) asks a longer question, which may not fit the context.
+        too_long = table["skipped"].isna() & unscored
+        pathway = pd.Series(np.where(np.greater(p_q, 0.5), "Q", "A"), dtype="string")
         return table.assign(
-            skipped=table["skipped"].mask(
-                table["skipped"].isna() & unscored, TOO_LONG
-            ),  # P(True) asks a longer question
+            skipped=table["skipped"].mask(too_long, TOO_LONG),
             p_right=p_right,
             p_q_anchored=np.where(unscored, np.nan, p_q),
-            pathway=pd.Series(np.where(np.greater(p_q, 0.5), "Q", "A"), dtype="string").mask(unscored),
+            pathway=pathway.mask(unscored),
         )[_COLUMNS]
 
     def __repr__(self) -> str:
@@ -177,7 +181,8 @@ def load_detector(folder: Folder, *, model: Any = None, **loading: Any) -> Detec
     path = Path(folder).expanduser()
     record, weights = saving.read(path)
     try:
-        missing = {"extractor", "datasets"} - record.keys() | _MODEL_FIELDS - record["model"].keys()
+        missing = {"extractor", "datasets"} - record.keys()
+        missing |= _MODEL_FIELDS - record["model"].keys()
         if missing:
             raise KeyError(min(missing))
         check_method(record["name"], Settings(**record["settings"]))

@@ -21,13 +21,13 @@ from anchorlens.text.positions import encode
 def identify(user_hooks: UserHooks, text: str = "") -> dict[str, Any]:
     """The model under these hooks. If there are any, it is also sketched on `text`, a sample of the run's."""
     adapter = user_hooks.adapter
-    about = adapter.describe()
-    name = source = about["name"]
+    description = adapter.describe()
+    name = source = description["name"]
     if Path(name).is_dir():
         folder = Path(name).absolute()
         name = folder.name
         source = folder
-    return about | {
+    return description | {
         "name": name,
         "source": str(source),
         "architecture": adapter.architecture,

@@ -1,7 +1,7 @@
 """Predictors that need no activations, cross-fitted on the probe's own folds."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -20,22 +20,23 @@ WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]
 
 def free_baselines(examples: pd.DataFrame) -> dict[str, Float[np.ndarray, " example"]]:
     """Scores for "right" from each baseline that the usable examples of one set allow."""
-    if given := [name for name in examples if name.startswith(GIVEN) and examples[name].notna().any()]:
+    given = [name for name in examples if name.startswith(GIVEN) and examples[name].notna().any()]
+    if given:
         return {name.removeprefix(GIVEN): numbers(examples, name) for name in given}
-    correct, fold = examples["correct"].to_numpy(dtype=bool), examples["fold"].to_numpy(dtype=int)
+    correct = examples["correct"].to_numpy(dtype=bool)
+    fold = examples["fold"].to_numpy(dtype=int)
     answers = zip(examples["answer"], examples["token_ids"], examples["answer_positions"], strict=True)
     features = {}
-    if (relation := relations(examples)) is not None:
+    relation = relations(examples)
+    if relation is not None:
         features["relation_only"] = _indicators([str(name)] for name in relation)
     features["question_only"] = _indicators(_words(question) for question in examples["question"])
-    features["answer_only"] = _indicators(
-        [*_words(text), f"whole {text}", *(f"last token {ids[at]}" for at in positions[-1:])]
-        for text, ids, positions in answers
-    )
+    features["answer_only"] = _indicators(_answer_features(*answer) for answer in answers)
     features["length"] = csr_matrix(log_lengths(examples))
     scores = {name: _cross_fit(matrix, correct, fold) for name, matrix in features.items()}
     for kind in ("min", "mean"):
-        if not np.isnan(logprob := numbers(examples, f"{kind}_logprob")).all():
+        logprob = numbers(examples, f"{kind}_logprob")
+        if not np.isnan(logprob).all():
             scores[f"{kind}_token_probability"] = logprob
     return scores
 
@@ -64,11 +65,12 @@ def pathway_from_score(
     right = says_right(p)
     basis = np.stack([right, ~right, right * (p - 0.5), ~right * (p - 0.5)], axis=-1).transpose(1, 0, 2)
     predicted = np.empty_like(p)
-    for value in np.unique(fold):
-        train = fold != value
-        x, y = basis[:, train], q[train].T
-        own_class = np.where(y, y.sum(axis=1, keepdims=True), (~y).sum(axis=1, keepdims=True))
-        weighted = (x / own_class[..., None]).transpose(0, 2, 1)  # class-balanced, like the probes
+    for held_out in np.unique(fold):
+        train = fold != held_out
+        x = basis[:, train]
+        y = q[train].T
+        class_size = np.where(y, y.sum(axis=1, keepdims=True), (~y).sum(axis=1, keepdims=True))
+        weighted = (x / class_size[..., None]).transpose(0, 2, 1)  # class-balanced, like the probes
         lines = np.linalg.solve(weighted @ x + 1e-6 * np.eye(4), weighted @ (y[..., None] - 0.5))
         predicted[~train] = (basis[:, ~train] @ lines)[..., 0].T
     return predicted
@@ -78,17 +80,25 @@ def _words(text: object) -> list[str]:
     return WORD.findall(text.casefold()) if isinstance(text, str) else []
 
 
+def _answer_features(text: object, token_ids: Sequence[int], positions: Sequence[int]) -> list[str]:
+    features = [*_words(text), f"whole {text}"]
+    if len(positions):
+        features.append(f"last token {token_ids[positions[-1]]}")
+    return features
+
+
 def _indicators(rows: Iterable[list[str]]) -> csr_matrix:
     """A feature that no training row has keeps a weight of 0, so a shared vocabulary leaks nothing."""
     matrix = csr_matrix(DictVectorizer().fit_transform(dict.fromkeys([*row, ""], 1) for row in rows))
-    matrix.indices, matrix.indptr = matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)
+    matrix.indices = matrix.indices.astype(np.int32)
+    matrix.indptr = matrix.indptr.astype(np.int32)
     return matrix
 
 
 def _cross_fit(features: csr_matrix, labels: np.ndarray, fold: np.ndarray) -> np.ndarray:
     scores = np.zeros(len(labels))
-    for value in np.unique(fold):
-        train = fold != value
+    for held_out in np.unique(fold):
+        train = fold != held_out
         if labels[train].any() and not labels[train].all():
             model = LogisticRegression(solver="liblinear", class_weight="balanced", random_state=0)
             model.fit(features[train], labels[train])

@@ -60,7 +60,8 @@ def numbers(table: pd.DataFrame, column: str) -> np.ndarray:
 def same_size(examples: pd.DataFrame) -> np.ndarray:
     """For each example, whether the random control blocks as many tokens as the knockout."""
     rows = examples[["blocked_positions", "random_positions", "probe_position"]].itertuples(index=False)
-    # Blocking the probed token changes nothing, since it still sees itself.
-    return np.array(
-        [len({*blocked} - {probed}) == len({*drawn} - {probed}) for blocked, drawn, probed in rows], bool
-    )
+    is_same = []
+    for blocked, control, probed in rows:
+        # Blocking the probed token changes nothing, since it still sees itself.
+        is_same.append(len(set(blocked) - {probed}) == len(set(control) - {probed}))
+    return np.array(is_same, bool)

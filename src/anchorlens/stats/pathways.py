@@ -24,7 +24,8 @@ def flipped(p: Probabilities, p_after: Probabilities) -> Bool[np.ndarray, "*shap
 
 def delta_p(p: Probabilities, p_after: Probabilities) -> Float[np.ndarray, "*shape"]:
     """The change, in points, of the probability of the probe's own first verdict."""
-    p, p_after = np.asarray(p, dtype=float), np.asarray(p_after, dtype=float)
+    p = np.asarray(p, dtype=float)
+    p_after = np.asarray(p_after, dtype=float)
     return 100 * np.where(says_right(p), p_after - p, p - p_after)
 
 
@@ -38,7 +39,8 @@ def effects_table(
 ) -> pd.DataFrame:
     """One row per example and layer. The pathway comes from `p_knockout`, whatever the condition."""
     names = pd.Series(list(ids), dtype=str)
-    p_clean, p_after, p_knockout = arrays = [np.asarray(p, float) for p in (p_clean, p_after, p_knockout)]
+    arrays = [np.asarray(p, float) for p in (p_clean, p_after, p_knockout)]
+    p_clean, p_after, p_knockout = arrays
     if any(p.ndim != 2 or p.shape != (len(names), p_clean.shape[-1]) for p in arrays):
         raise AnchorlensError(
             f"Expected three [{len(names)}, layer] arrays, not {[p.shape for p in arrays]}."

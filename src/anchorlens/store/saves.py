@@ -12,7 +12,8 @@ from pathlib import Path
 
 from anchorlens.store.files import writing
 
-_UNFINISHED, _FINISHED = ".saving", ".saved"
+_UNFINISHED = ".saving"
+_FINISHED = ".saved"
 
 
 def save_together(folder: Path, files: Mapping[str, bytes]) -> None:
