@@ -10,9 +10,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import reference
 import tiny
 
 import anchorlens as al
+from anchorlens.analysis import saliency
+from anchorlens.engine.readouts import LogProbability
+from anchorlens.pipeline.analysis import Analysis
 
 PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text(encoding="utf-8")
 MODEL = str(tiny.FORMAT_1 / "model")
@@ -72,3 +76,27 @@ def test_the_manuals_analysis_is_saved_resumed_split_reported_and_a_command(tmp_
     by_kind = pd.Series(distance.numpy()).groupby(study.examples["kind"].to_numpy()).mean()
     drawn = [float(line[5:]) for line in done.stdout.splitlines() if line.startswith("line:")]
     assert drawn == pytest.approx(by_kind.tolist(), abs=1e-5)
+
+
+def test_the_manuals_task_equals_plain_transformers(study_of, plain):
+    names = vars(saliency) | {"LogProbability": LogProbability, "__name__": __name__}
+    exec(block("A task"), names)
+    state = study_of()._state
+    examples = state.examples(state.runner, "Tiny").sample(4)
+    by_row = names["last_token_logprobs"](examples)
+    assert len(by_row) == 4
+    for row, logprob in by_row.items():
+        example = examples.examples[row]
+        logits, _ = reference.forward(plain, example.token_ids)
+        expected = reference.probability(logits, example.token_ids, [example.probe_position])
+        assert logprob.exp().item() == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("table", ["scores", "curves", "auc", "tokens", "saliency", "../outside"])
+def test_an_analysis_cannot_take_the_name_of_another_table(table):
+    for attributes in (
+        {"tables": {table: ("dataset",)}},
+        {"tables": {"new": ("dataset",)}, "summaries": (table,)},
+    ):
+        with pytest.raises(TypeError, match="cannot call a table"):
+            type("New", (Analysis,), {"name": "new"} | attributes)

@@ -170,6 +170,15 @@ def test_a_value_that_could_hide_an_input_is_refused():
     assert digest(Gradient(READOUT, torch.flatten)) != digest(Gradient(READOUT, torch.abs))
 
 
+def test_a_task_whose_options_are_not_fields_is_refused():
+    class Plain(Score):
+        def __init__(self, scale):
+            self.scale = scale
+
+    with pytest.raises(TypeError, match=r"Plain\.scale cannot be part of a cache key"):
+        name_of(Plain(2), [([5], [6])])
+
+
 @pytest.mark.usefixtures("quick_pictures")
 def test_two_models_share_no_shard(folder_of, tmp_path):
     shards = []

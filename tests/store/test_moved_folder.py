@@ -8,6 +8,7 @@ import torch
 
 import anchorlens as al
 from anchorlens.engine.engine import Engine
+from anchorlens.report import publishing
 
 pytestmark = pytest.mark.usefixtures("quick_pictures")
 OPTIONS = {"prompt": "raw", "folds": 3, "sources": False, "progress": False}
@@ -58,21 +59,24 @@ def test_a_study_whose_folder_was_renamed(model_of, folder_of, tmp_path, expecte
     assert folder.exists() == (successor != "nothing")
 
 
-def test_a_folder_that_is_replaced_during_a_pass_gets_no_shard(model_of, folder_of, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("owner", "step"), [(Engine, "run"), (publishing, "render_report")])
+def test_a_folder_that_is_replaced_half_way_is_left_alone(
+    model_of, folder_of, tmp_path, monkeypatch, owner, step
+):
     study = al.run(model_of(), ROWS, out=tmp_path / "demo", **OPTIONS)
     al.run(folder_of(seed=1), ROWS, out=tmp_path / "other", **OPTIONS)
-    others_files = sorted(path.name for path in files_in(tmp_path / "other"))
-    run = Engine.run
+    others_files = sorted(files_in(tmp_path / "other").values())
+    original = getattr(owner, step)
 
-    def swap_folders_and_run(*arguments, **options):
+    def swap_folders_first(*arguments, **options):
         (tmp_path / "demo").rename(tmp_path / "kept")
         (tmp_path / "other").rename(tmp_path / "demo")
-        return run(*arguments, **options)
+        return original(*arguments, **options)
 
-    monkeypatch.setattr(Engine, "run", swap_folders_and_run)
+    monkeypatch.setattr(owner, step, swap_folders_first)
     with pytest.raises(al.AnchorlensError, match="now holds another run"):
         study.answer_only()
-    assert sorted(path.name for path in files_in(tmp_path / "demo")) == others_files
+    assert sorted(files_in(tmp_path / "demo").values()) == others_files
 
 
 def test_a_study_carries_on_when_its_folder_gains_a_set_or_is_made_again(model_of, tmp_path):

@@ -84,3 +84,32 @@ def test_only_the_listed_tables_inside_the_folder_are_read(study, tmp_path):
     for name in ("run.json", "run.backup.json"):
         (study.folder / name).write_text(json.dumps(record))
     assert al.load(study.folder).tables.keys() == study.tables.keys()
+
+
+@pytest.mark.usefixtures("quick_pictures")
+def test_editing_the_lists_in_a_table_changes_nothing_in_the_study(study):
+    before = study.intervene(al.Knockout("subject"), limit=8).table
+    for row in study.examples.itertuples():
+        row.subject_positions.extend(row.property_positions)
+    assert study.intervene(al.Knockout("subject"), limit=8).table.equals(before)
+    assert study.examples.equals(al.load(study.folder).examples)
+
+
+@pytest.mark.parametrize(
+    ("lost", "still_shown"),
+    [
+        ("source_scores", "Where the signal comes from"),
+        ("causal_scores", "Causal trace"),
+        ("head_scores", "disagree with the exact knockouts"),
+        ("tables/heads", "Causal trace"),
+        ("patches", "Knockout by layer"),
+        ("detections", "Hallucination detectors"),
+    ],
+)
+def test_what_is_whole_stays_in_the_report_when_a_table_is_lost(tmp_path, lost, still_shown):
+    stored = tiny.FORMAT_1.parent / "a07340d" / "run"
+    folder = shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("cache"))
+    (folder / f"{lost}.parquet").unlink()
+    page = al.load(folder, progress=False).report().read_text()
+    assert still_shown in page
+    assert f"{lost}.parquet is missing or damaged" in page

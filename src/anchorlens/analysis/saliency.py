@@ -127,7 +127,7 @@ class Saliency(Analysis):
         task = MeanSaliency(
             examples.settings.site, self.layer, probes.weight[:, self.layer], probes.bias[:, self.layer]
         )
-        by_row = examples.compute(task, dict(enumerate(examples.examples))).by_item()
+        by_row = examples.compute(task, examples.examples).by_item()
         table = examples.rows[["dataset", "id"]].assign(
             layer=self.layer,
             saliency=[value.item() for value in by_row.values()],

@@ -112,6 +112,8 @@ class Sources(Analysis):
     @classmethod
     def warnings(cls, results: Results) -> Iterator[str]:
         yield from about_answer_shares(results).values()
+        if SCORES not in results.extras:
+            return
         n_used = results.overview.set_index("dataset")["used"]
         scores = results.extras[SCORES]
         for name, rows in scores[scores["layer"] == 0].groupby("dataset", sort=False):
@@ -121,6 +123,10 @@ class Sources(Analysis):
                 if len(rows) < n_used[name]:
                     causes.append(f"a sample of {len(rows):,}")
                 yield f"{name}: the sources rest on {n_measured:,} of {n_used[name]:,} examples ({'; '.join(causes)})."
+
+    @classmethod
+    def can_chart(cls, results: Results) -> bool:
+        return BY_LAYER in results.extras
 
     @classmethod
     def chart(cls, results: Results) -> Chart:

@@ -179,7 +179,7 @@ def plot_patch(
     """
     runs = _titled(experiments, (Study, Experiment), "results of study.patch, or studies")
     for title, results in runs:
-        if not PatchSweep.has_run(results):
+        if not PatchSweep.can_chart(results):
             raise AnchorlensError(f"{title} holds no patching sweep. Run patch on its study first.")
     options = PlotOptions(by, datasets, ax, figsize)
     if options.extra_split(PatchSweep):

@@ -77,7 +77,7 @@ class Study:
     @property
     def examples(self) -> pd.DataFrame:
         """One row per input row: the response, its label, its spans, or why it was skipped."""
-        return self._state.results.examples.copy()
+        return _detached(self._state.results.examples)
 
     @property
     def effects(self) -> pd.DataFrame:
@@ -104,7 +104,7 @@ class Study:
         """The other tables by name: the controls, the probes' scores, and what experiments have added."""
         results = self._state.results
         return {
-            name: table.copy()
+            name: _detached(table)
             for name, table in (results.controls | {"scores": results.scores} | results.extras).items()
             if name != TOKENS
         }
@@ -593,3 +593,17 @@ class Study:
 
     def _as_runs(self) -> Runs:
         return [(self._state.results.model_name, self._state.results)]
+
+
+def _detached(table: pd.DataFrame) -> pd.DataFrame:
+    """A copy that the user may edit, with copies of the lists in its cells too."""
+    table = table.copy()
+    for column in table.columns[table.dtypes == "object"]:
+        table[column] = pd.Series([_copied(cell) for cell in table[column]], index=table.index, dtype=object)
+    return table
+
+
+def _copied(cell: Any) -> Any:
+    """Much faster than `deepcopy` on a long list of token ids."""
+    is_flat_list = isinstance(cell, list) and (not cell or isinstance(cell[0], int | str))
+    return list(cell) if is_flat_list else copy.deepcopy(cell)

@@ -69,9 +69,7 @@ def _flag(option: ast.arg, default: ast.expr | None, docstring: str) -> inspect.
     type_names = re.findall(r"\w+", ast.unparse(option.annotation)) if option.annotation else []
     value_type: Any = next((kind for name, kind in _TYPES.items() if name in type_names), str)
     help_texts = [_described(option.arg, docstring) or _choices(type_names)]
-    value: Any = inspect.Parameter.empty
-    if default is not None:  # a flag that is left at None is not passed on, so the method's own default holds
-        value = default.value if isinstance(default, ast.Constant) else None
+    value = inspect.Parameter.empty if default is None else _literal(default)
     if "Sequence" in type_names:
         value_type = list[value_type]
         if "Span" in type_names:
@@ -81,6 +79,14 @@ def _flag(option: ast.arg, default: ast.expr | None, docstring: str) -> inspect.
             help_texts.append(f"By default {value}.")
             value = None
     return _parameter(option.arg, Annotated[value_type | None, Option(help=" ".join(help_texts))], value)
+
+
+def _literal(default: ast.expr) -> Any:
+    """None for a default such as a named constant. That flag is then not passed on, so the default still holds."""
+    try:
+        return ast.literal_eval(default)
+    except ValueError:
+        return None
 
 
 def _parameter(name: str, annotation: Any, default: Any = inspect.Parameter.empty) -> inspect.Parameter:

@@ -20,7 +20,6 @@ class ModelOptions:
     offload_folder: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
-    keyword_order: tuple[str, ...] = ()  # an error lists the keywords as the user wrote them
 
     @classmethod
     def from_keywords(cls, caller: str, keywords: dict[str, Any]) -> "ModelOptions":
@@ -30,8 +29,7 @@ class ModelOptions:
             raise AnchorlensError(
                 f"{caller} has no option {min(unknown)!r}. It takes {', '.join(MODEL_OPTIONS)}."
             )
-        given = {name: value for name, value in keywords.items() if value is not None}
-        return cls(**given, keyword_order=tuple(given))
+        return cls.pop_from(dict(keywords))
 
     @classmethod
     def pop_from(cls, keywords: dict[str, Any]) -> "ModelOptions":
@@ -41,12 +39,8 @@ class ModelOptions:
 
     def loading_keywords(self) -> dict[str, Any]:
         """Those keywords of `load_model` that are set."""
-        keywords = {}
-        for name in (*self.keyword_order, *_LOADING_OPTIONS):
-            value = getattr(self, name)
-            if name in _LOADING_OPTIONS and value not in (None, False):
-                keywords[name] = value
-        return keywords
+        keywords = {name: getattr(self, name) for name in _LOADING_OPTIONS}
+        return {name: value for name, value in keywords.items() if value not in (None, False)}
 
 
 DEFAULT_OPTIONS = ModelOptions()

@@ -173,7 +173,7 @@ class Settings:
     def from_keywords(cls, keywords: dict[str, Any]) -> "Settings":
         """Like the constructor, with a helpful error for a misspelt keyword."""
         names = [field.name for field in fields(cls)]
-        for name in keywords.keys() - set(names):
+        for name in sorted(keywords.keys() - set(names)):
             close = difflib.get_close_matches(name, names, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"The settings are {', '.join(names)}."
             raise AnchorlensError(f"There is no setting {name!r}. {hint}")

@@ -93,10 +93,6 @@ class Detect(Analysis):
         return {"detectors": table_from_detections(results.extras["detections"], results.examples)}
 
     @classmethod
-    def has_run(cls, results: Results) -> bool:
-        return not results.extras.keys().isdisjoint(cls.tables)
-
-    @classmethod
     def chart(cls, results: Results) -> Chart:
         return detectors_chart(results.extras["detectors"])
 

@@ -199,6 +199,10 @@ class CausalTrace(Measured):
         return {"causal_trace": build(blocks, _MEAN_COLUMNS)}
 
     @classmethod
+    def can_chart(cls, results: Results) -> bool:
+        return "causal_trace" in results.extras
+
+    @classmethod
     def chart(cls, results: Results) -> Chart:
         means = results.extras["causal_trace"]
         return causal_trace_chart(results.model_name, means).with_notes(notes_on_read_probes(results, means))

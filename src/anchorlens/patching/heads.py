@@ -155,7 +155,7 @@ class Heads(Blocking):
 
     @classmethod
     def exhibits(cls, results: Results) -> Iterator[Exhibit]:
-        if "heads" not in results.extras:
+        if not cls.can_chart(results):
             return
         for circuit, heads in split_by(results.extras["heads"], CIRCUIT):
             curves = results.extras["head_curves"].merge(heads[list(KEYS)].drop_duplicates())

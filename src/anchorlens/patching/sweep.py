@@ -185,6 +185,10 @@ class Sweep(Measured):
             }
 
     @classmethod
+    def can_chart(cls, results: Results) -> bool:
+        return cls.first_table() in results.extras
+
+    @classmethod
     def chart(cls, results: Results) -> Chart:
         return cls.side_by_side([(results.model_name, results)])
 
@@ -194,6 +198,8 @@ class Sweep(Measured):
 
     @classmethod
     def exhibits(cls, results: Results) -> Iterator[Exhibit]:
+        if not cls.can_chart(results):
+            return
         caption = f"{cls.caption} A set's lines in one panel are on the same examples."
         yield Exhibit(cls.title, caption, cls.side_by_side([("", results)], curves_of=cls._saved_curves))
 

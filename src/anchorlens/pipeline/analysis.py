@@ -1,6 +1,7 @@
 """What every analysis is. docs/extending.md has a complete example."""
 
 import pkgutil
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.runner import Runner
 from anchorlens.stats.claims import Claim
 from anchorlens.store.cache import Cache
+from anchorlens.store.contents import RUN_TABLES
 from anchorlens.visual.chart import Chart
 
 Section = Literal["main", "circuits", "further"]
@@ -67,8 +69,21 @@ class Analysis:
     gets_probe_warnings: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            _REGISTRY[cls.name] = cls
+        if "name" not in vars(cls):
+            return
+        others = [analysis for name, analysis in _REGISTRY.items() if name != cls.name]
+        taken = {*RUN_TABLES, *(table for analysis in others for table in analysis.saved_tables())}
+        for table in cls.saved_tables():
+            if table in taken or not re.fullmatch(r"\w+", table):
+                raise TypeError(
+                    f"{cls.__name__} cannot call a table {table!r}: the name is taken, or is no word."
+                )
+        _REGISTRY[cls.name] = cls
+
+    @classmethod
+    def saved_tables(cls) -> list[str]:
+        """Those that it has to itself. Any analysis may add rows to the effects."""
+        return [name for name in (*cls.tables, *cls.summaries) if name != "effects"]
 
     @classmethod
     def first_table(cls) -> str:
@@ -132,7 +147,8 @@ class Analysis:
 
     @classmethod
     def has_run(cls, results: Results) -> bool:
-        return cls.first_table() in results.extras
+        """Any one table counts, since the others may be damaged."""
+        return not results.extras.keys().isdisjoint(cls.saved_tables())
 
     @classmethod
     def warnings(cls, results: Results) -> Iterable[str]:
@@ -158,13 +174,19 @@ class Analysis:
         raise NotImplementedError(f"{cls.__name__} needs a chart method.")
 
     @classmethod
+    def can_chart(cls, results: Results) -> bool:
+        """Whether no table that `chart` reads is lost."""
+        return results.extras.keys() >= set(cls.saved_tables())
+
+    @classmethod
     def split_chart(cls, results: Results, by: str) -> Chart:
         raise NotImplementedError(f"{cls.__name__} has extra_splits, and needs a split_chart method.")
 
     @classmethod
     def exhibits(cls, results: Results) -> Iterator[Exhibit]:
         """Its figures in the report, once it has run."""
-        yield Exhibit(cls.title, cls.caption, cls.chart(results))
+        if cls.can_chart(results):
+            yield Exhibit(cls.title, cls.caption, cls.chart(results))
 
 
 @dataclass(frozen=True, kw_only=True)

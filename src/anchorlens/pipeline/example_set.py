@@ -161,9 +161,16 @@ class ExampleSet:
         return items, skipped
 
     def compute(
-        self, task: Task[Item], items: Mapping[int, Item], shard_size: int | None = None, *, delay: float = 0
+        self,
+        task: Task[Item],
+        items: Mapping[int, Item] | Sequence[Item],
+        shard_size: int | None = None,
+        *,
+        delay: float = 0,
     ) -> Computed:
-        """A task on an item for each of some rows, with a progress bar."""
+        """A task on an item for every row, or on those of some rows by their numbers, with a progress bar."""
+        if not isinstance(items, Mapping):
+            items = dict(zip(range(len(self.rows)), items, strict=True))
         rows = list(items)
         shards = split_into_shards([self.examples[row] for row in rows], shard_size)
         shards = [[rows[index] for index in shard] for shard in shards]

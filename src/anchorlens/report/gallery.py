@@ -31,7 +31,8 @@ def pictures(results: Results) -> dict[str, Chart]:
         "accuracy.png": chart_of_runs(accuracy_chart, runs),
     }
     for analysis in analyses_in(results, "main"):
-        charts[f"{analysis.name}.png"] = _warned(analysis, analysis.chart(results), results)
+        if analysis.can_chart(results):
+            charts[f"{analysis.name}.png"] = _warned(analysis, analysis.chart(results), results)
     return charts
 
 

@@ -156,6 +156,7 @@ class FolderCache(Cache):
     def _write(self, name: str, tensors: Tensors, row_keys: list[str]) -> None:
         self._check_folder()  # again, since a shard can take minutes
         metadata = {"checksum": _checksum(tensors), "rows": json.dumps(row_keys)}
+        tensors = {part: tensor.contiguous() for part, tensor in tensors.items()}
         write_file(self._path / name, save(tensors, metadata=metadata))
         self._verified.add(name)
 

@@ -32,6 +32,7 @@ _UNLISTED = (
     *("curves.csv", "findings.csv"),
 )
 
+RUN_TABLES = (*_CORE, *_SUMMARIES, *_CONTROLS, TOKENS)
 ESSENTIAL = (*_CORE.values(), PROBES)
 ALWAYS = (*ESSENTIAL, ATTENTION, *_SUMMARIES.values(), *_CONTROLS.values())
 

@@ -33,6 +33,7 @@ _OUR_FILES = (
     "accuracy.png",
     "sources.png",
 )
+_IF_MOVED = "If you have moved the run's folder, open it from its new place with load."
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, ArrowException, SafetensorError)
 
 
@@ -112,13 +113,9 @@ class RunFolder:
 
     def check_holds(self, run: RunIdentity) -> None:
         """Raise unless this run is still here. Folders get renamed, and other runs take their names."""
-        remedy = "If you have moved the run's folder, open it from its new place with load."
-        texts = self._manifest_texts()
-        if all(text is None for text in texts):
-            raise FolderError(f"{self.path} no longer holds this run: it has no run.json. {remedy}")
-        present = RunIdentity.of(self._parse(texts).record)
+        present = self._identity()
         if present.setup != run.setup or not present.datasets >= run.datasets:
-            raise FolderError(f"{self.path} now holds another run. {remedy}")
+            raise FolderError(f"{self.path} now holds another run. {_IF_MOVED}")
 
     def started_record(self) -> Record | None:
         """The record of the run that has work in this folder, or None if the folder is free."""
@@ -184,7 +181,20 @@ class RunFolder:
             files[name] = content
             if shows is not None:
                 manifest.pictures[name] = [shows, _checksum(content)]
+        self._check_grows_into(RunIdentity.of(results.record))  # last, since drawing can take minutes
         self._save(manifest._replace(record=results.record, checksums=checksums), files)
+
+    def _check_grows_into(self, run: RunIdentity) -> None:
+        """Raise unless what is here is this run, or this run before its newest sets."""
+        present = self._identity()
+        if present.setup != run.setup or not present.datasets <= run.datasets:
+            raise FolderError(f"{self.path} now holds another run. {_IF_MOVED}")
+
+    def _identity(self) -> RunIdentity:
+        texts = self._manifest_texts()
+        if all(text is None for text in texts):
+            raise FolderError(f"{self.path} no longer holds this run: it has no run.json. {_IF_MOVED}")
+        return RunIdentity.of(self._parse(texts).record)
 
     def _save(self, manifest: _Manifest, files: dict[str, bytes]) -> None:
         entries = {**manifest.record, "files": manifest.checksums, "pictures": manifest.pictures}

@@ -82,6 +82,10 @@ def _content(value: Any) -> object:
     if isinstance(value, range):
         return list(value)
     if is_dataclass(value) and not isinstance(value, type):
+        if unlisted := vars(value).keys() - {field.name for field in fields(value)}:
+            raise TypeError(
+                f"{type(value).__name__}.{min(unlisted)} cannot be part of a cache key: make it a field of a dataclass."
+            )
         names = [field.name for field in fields(value) if field.metadata.get("in_key", True)]
         return [type(value).__name__, {name: getattr(value, name) for name in names}]
     # A lambda or an inner function has "<" in its name. It may use variables that no key would hold.
