@@ -113,6 +113,6 @@ def test_tables_that_do_not_match_are_refused(planted):
 
 
 @pytest.mark.full
-def test_needs_no_torch():
-    code = "import sys, anchorlens.analysis.summary; sys.exit('torch' in sys.modules)"
+def test_the_statistics_need_no_torch():
+    code = "import sys, anchorlens.stats.curves, anchorlens.stats.baselines; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -46,7 +46,8 @@ def test_the_manuals_analysis_is_saved_resumed_split_reported_and_a_command(tmp_
     source = (package / "api/study.py").read_text(encoding="utf-8")
     source = source.replace("\nclass Probe(", "\nfrom anchorlens.analysis.shift import Shift\n\nclass Probe(")
     method = textwrap.indent(block("A method of Study"), "    ")
-    (package / "api/study.py").write_text(f"{source}\n{method}", encoding="utf-8")
+    source = source.replace("    def __repr__", f"{method}\n    def __repr__")
+    (package / "api/study.py").write_text(source, encoding="utf-8")
 
     rows = [row | {"kind": "odd" if index % 2 else "even"} for index, row in enumerate(tiny.answered(48))]
     rows[0] |= {"question": "France?", "subject": "France", "property": None}  # it has no property to hide
