@@ -22,7 +22,7 @@ from anchorlens.core.example import Example
 from anchorlens.core.remembering import remembered
 from anchorlens.core.results import Results, Runs, Tables, titled_notes
 from anchorlens.engine.passes import Pass
-from anchorlens.pipeline.analysis import Analysis
+from anchorlens.pipeline.analysis import Analysis, Exhibit
 from anchorlens.pipeline.donors import source_donors
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.probe_warnings import probe_notes
@@ -131,6 +131,14 @@ class Sources(Analysis):
     @classmethod
     def chart(cls, results: Results) -> Chart:
         return cls.side_by_side([(results.model_name, results)])
+
+    @classmethod
+    def exhibits(cls, results: Results) -> Iterator[Exhibit]:
+        """Under the model's full name, like the charts beside it."""
+        if cls.can_chart(results):
+            yield Exhibit(
+                cls.title, cls.caption, cls.side_by_side([(results.record["model"]["name"], results)])
+            )
 
     @classmethod
     def side_by_side(cls, runs: Runs) -> Chart:
