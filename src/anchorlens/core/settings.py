@@ -51,6 +51,15 @@ def check_integer(name: str, value: Any, low: int, high: int | None = None) -> i
     return int(value)
 
 
+def settle(frozen: object, **plain: Any) -> None:
+    """For a frozen dataclass's `__post_init__`: put checked, plain values in place of the given ones.
+
+    Equal options then compare and hash alike, also after a trip through JSON.
+    """
+    for name, value in plain.items():
+        object.__setattr__(frozen, name, value)
+
+
 def several(name: str, given: Any) -> list[Any]:
     """The values of an option that takes one value or a list."""
     values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -166,8 +175,7 @@ class Settings:
             "seed": check_integer("seed", self.seed, 0, 2**31 - 1),
             "probe_seed": check_integer("probe_seed", self.probe_seed, 0, 2**31 - 1),
         }
-        for name, value in resolved.items():
-            object.__setattr__(self, name, value)
+        settle(self, **resolved)
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "Settings":

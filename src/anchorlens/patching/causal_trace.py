@@ -22,7 +22,7 @@ from anchorlens.core.errors import AnchorlensError, Skip, check_choice
 from anchorlens.core.example import Example
 from anchorlens.core.results import Results, Tables
 from anchorlens.core.seeding import generator
-from anchorlens.core.settings import SITES, Site, check_integer
+from anchorlens.core.settings import SITES, Site, check_integer, settle
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Edit, Noise, Overwrite, Pass
 from anchorlens.engine.readouts import Readout
@@ -134,9 +134,9 @@ class CausalTrace(Measured):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("site", self.site, SITES)
-        self.settle(draws=check_integer("draws", self.draws, 1))
+        settle(self, draws=check_integer("draws", self.draws, 1))
         if self.window is not None:
-            self.settle(window=check_integer("window", self.window, 1))
+            settle(self, window=check_integer("window", self.window, 1))
         if not isinstance(self.noise, Real) or not 0 < self.noise < math.inf:
             raise AnchorlensError(f"noise must be a number above 0, not {self.noise!r}.")
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from anchorlens.core.errors import check_choice
 from anchorlens.core.results import Results, Tables
-from anchorlens.core.settings import check_integer
+from anchorlens.core.settings import check_integer, settle
 from anchorlens.patching.head_search import HeadSearch, ranking
 from anchorlens.patching.measured import (
     BLOCKING_COLUMNS,
@@ -88,7 +88,7 @@ class Heads(Blocking):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.settle(top=check_integer("top", self.top, 1))
+        settle(self, top=check_integer("top", self.top, 1))
         check_choice("exact", self.exact, (False, True))
 
     def run(self, examples: ExampleSet) -> Tables:

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from anchorlens.core.results import Tables
-from anchorlens.core.settings import check_integer
+from anchorlens.core.settings import check_integer, settle
 from anchorlens.patching.measure import windows
 from anchorlens.patching.measured import BLOCKING_COLUMNS, EVERY_QUERY, Blocking, span_words
 from anchorlens.patching.sweep import MEAN_COLUMNS, RESULT_COLUMNS, Sweep
@@ -46,7 +46,7 @@ class KnockoutSweep(Sweep, Blocking):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.settle(window=check_integer("window", self.window, 1))
+        settle(self, window=check_integer("window", self.window, 1))
 
     def run(self, examples: ExampleSet) -> Tables:
         swept = windows(self.measure(examples).layers, self.window)

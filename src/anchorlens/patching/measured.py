@@ -9,7 +9,7 @@ import pandas as pd
 from anchorlens.core.errors import Skip, check_choice
 from anchorlens.core.example import Example, span_names
 from anchorlens.core.results import Results
-from anchorlens.core.settings import Reads
+from anchorlens.core.settings import Reads, settle
 from anchorlens.engine.passes import Block, Pass
 from anchorlens.patching.measure import Measure
 from anchorlens.pipeline.analysis import Analysis, check_applies
@@ -61,7 +61,7 @@ class Blocking(Measured):
     def __post_init__(self) -> None:
         super().__post_init__()
         knockout = Knockout(self.span, queries=self.queries)  # which checks them, and makes tuples of lists
-        self.settle(span=knockout.span, queries=knockout.queries)
+        settle(self, span=knockout.span, queries=knockout.queries)
 
     @property
     def span_columns(self) -> dict[str, Any]:

@@ -89,11 +89,6 @@ class Analysis:
     def first_table(cls) -> str:
         return next(iter(cls.tables))
 
-    def settle(self, **options: Any) -> None:
-        """For `__post_init__`: put checked, plain values in place of the given ones."""
-        for name, value in options.items():
-            object.__setattr__(self, name, value)
-
     # Running
 
     @property

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError, Skip, check_choice
 from anchorlens.core.example import Example, span_names
-from anchorlens.core.settings import MODES, SITES, Mode, Settings, Site, Source, Span, check_integer
+from anchorlens.core.settings import MODES, SITES, Mode, Settings, Site, Source, Span, check_integer, settle
 from anchorlens.engine.passes import Block, Overwrite, Pass
 from anchorlens.pipeline.donors import Donors, stretch, swap_donors
 
@@ -65,11 +65,6 @@ class Intervention:
     def describe(self) -> dict[str, Any]:
         return {"kind": type(self).__name__, "label": self.label, "fields": asdict(self)}
 
-    def _settle(self, **plain: Any) -> None:
-        """Plain tuples, so that equal interventions compare and hash alike, also after a trip through JSON."""
-        for name, value in plain.items():
-            object.__setattr__(self, name, value)
-
 
 @dataclass(frozen=True)
 class Knockout(Intervention):
@@ -101,7 +96,7 @@ class Knockout(Intervention):
         heads = _numbers("heads", self.heads, pairs=self.layers is None)
         span = _spans(self.span)
         layers = _numbers("layers", self.layers)
-        self._settle(span=span, layers=layers, heads=heads, queries=queries)
+        settle(self, span=span, layers=layers, heads=heads, queries=queries)
 
     @property
     def label(self) -> str:
@@ -166,7 +161,7 @@ class Patch(Intervention):
     def __post_init__(self) -> None:
         check_choice("site", self.site, SITES)
         check_choice("source", self.source, get_args(Source))
-        self._settle(span=_spans(self.span), layers=_numbers("layers", self.layers))
+        settle(self, span=_spans(self.span), layers=_numbers("layers", self.layers))
 
     @property
     def label(self) -> str:
@@ -219,7 +214,7 @@ class Swap(Intervention):
     def __post_init__(self) -> None:
         check_choice("source", self.source, ("donor", "nothing"))
         check_choice("examples", self.examples, ("all", "right"))
-        self._settle(span=_spans(self.span))
+        settle(self, span=_spans(self.span))
 
     @property
     def label(self) -> str:

@@ -245,16 +245,16 @@ class RunFolder:
         parts = {}
         for name in contents.result_files(checksums):
             content = self.read_file(name)
-            if content is not None and checksums.get(name) in (None, _checksum(content)):
+            checksum = _checksum(content or b"")
+            if content is not None and checksums.get(name) in (None, checksum):
                 with suppress(*_UNREADABLE):
-                    parts[name] = self._decode(name, content, record, is_listed=name in checksums)
+                    parts[name] = self._decode(name, content, checksum, record, is_listed=name in checksums)
             is_expected = name in contents.ALWAYS or name in checksums
             if name not in parts and (is_expected or content is not None):
                 damaged += (name,)
         return contents.assemble(record, parts, damaged)
 
-    def _decode(self, name: str, content: bytes, record: Record, *, is_listed: bool) -> Any:
-        checksum = _checksum(content)
+    def _decode(self, name: str, content: bytes, checksum: str, record: Record, *, is_listed: bool) -> Any:
         known_checksum, part = self._known.get(name, ("", None))
         if checksum != known_checksum:
             part = contents.decode(name, content, list(record["datasets"]))

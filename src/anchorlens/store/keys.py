@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from typing import Any
@@ -36,12 +36,11 @@ class Key:
     def file_name(self, model: str) -> str:
         return f"{self.kind}-{digest([model, self._task_digest, self._item_digests])}.safetensors"
 
-    def file_names(self, model: str) -> list[str]:
-        """Each name that the shard may have."""
-        names = [self.file_name(model)]
+    def file_names(self, model: str) -> Iterator[str]:
+        """Each name that the shard may have. The older one is hashed only if it is asked for."""
+        yield self.file_name(model)
         if self.released_inputs is not None:
-            names.append(f"{self.kind}-{_hash(self.released_inputs, _released_content)}.safetensors")
-        return names
+            yield f"{self.kind}-{_hash(self.released_inputs, _released_content)}.safetensors"
 
     def row_keys(self, model: str) -> list[str]:
         if not self.by_row:
