@@ -27,6 +27,7 @@ from anchorlens.api.run_state import RunState
 from anchorlens.api.stages import run_stages
 from anchorlens.api.tracing import Trace, trace_example, trace_text
 from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.core.paths import user_path
 from anchorlens.core.results import TOKENS, By, Experiment, Names, Runs, Size
 from anchorlens.core.settings import Reads, Settings, Site, Source, Span, Verdict, check_integer, several
 from anchorlens.data import Question
@@ -224,8 +225,9 @@ class Study:
                 raise AnchorlensError("This study has no folder: give the report a path.")
             self._state.check_folder()
             path = self.folder / REPORT
-        write_file(Path(path), report_file(self._state.results))
-        return Path(path)
+        file = user_path(path)
+        write_file(file, report_file(self._state.results))
+        return file
 
     def probe(self, layer: int, *, dataset: str | None = None, fold: int | None = None) -> Probe:
         """The probe at one layer, for the run's site and position.

@@ -5,7 +5,6 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
@@ -14,6 +13,7 @@ from pyarrow import ArrowException
 from safetensors import SafetensorError
 
 from anchorlens.core.errors import FolderError
+from anchorlens.core.paths import user_path
 from anchorlens.core.results import Record, Results
 from anchorlens.core.settings import Settings
 from anchorlens.store import contents
@@ -78,7 +78,7 @@ class RunFolder:
     """run.json lists the finished data sets and each result file's checksum. run.backup.json is its copy."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = user_path(path).absolute()
         self.cache = self.path / "cache"
         # By file: the checksum and the part as last read or written, so that neither is done twice.
         self._known: dict[str, tuple[str, Any]] = {}

@@ -15,6 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from anchorlens.core.errors import FolderError
+from anchorlens.core.paths import user_path
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,7 +31,7 @@ class Html:
 
     def save(self, path: str | PathLike[str]) -> Path:
         """Write the view as one page that opens without a network."""
-        file = Path(path).expanduser()
+        file = user_path(path)
         page = render("page.html", title=self.title, content=Markup(str(self)))
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
