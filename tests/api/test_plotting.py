@@ -63,6 +63,14 @@ def test_every_plot_takes_axes_sets_and_a_size(study, name):
         assert (figure.get_size_inches().tolist(), figure.legends, figure.texts) == ([9, 4], [], [])
 
 
+@pytest.mark.parametrize("name", [name for name in PLOTS if name != "scores"])
+def test_every_plot_of_a_study_is_split_by_a_column(study, name, monkeypatch):
+    monkeypatch.setattr("anchorlens.api.plotting.draw", lambda chart, canvas: repr(chart))
+    plot = PLOTS[name](study)
+    halves = pd.Series(study.examples.index % 2, name="half")
+    assert "half = 1" in plot(by=halves) and "half = 1" not in plot()
+
+
 def test_a_set_keeps_its_numbers_and_colour_and_its_warning_is_not_lost(study):
     label = "A-Anchored (Two)"
     ax = Figure().subplots()

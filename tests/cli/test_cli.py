@@ -162,6 +162,7 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(cli, tmp_path):
         (["run", "--model", "./absent"], "no model folder"),
         (["run", "--limit", "0"], "limit must be"),
         (["run", "--column", "question"], "FIELD=COLUMN"),
+        (["run", "--column", "answers=a", "--column", "answers=b"], "maps answers twice"),
         (["run", "--out", "rows.csv"], "Cannot write"),
         (["report", "."], "no run folder"),
         (["plot", ".", "-o", "figure.txt"], ".png, .pdf or .svg"),
@@ -248,3 +249,29 @@ def test_the_verdict_opens_the_output_and_sources_can_be_added_and_compared(cli,
     assert cli("plot", "run", "--figure", "sources", "--verdict", "right", "-o", "x.png")[0] == 2
     status, _, errors = cli("calibrate", "--model", "no/such/model", "--out", "run")
     assert status == 2 and "holds another run" in errors
+
+
+@pytest.mark.usefixtures("quick_pictures")
+def test_a_tilde_that_the_shell_left_is_the_home_folder(cli, folder_of, tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    home.mkdir()
+    (tmp_path / "rows.csv").rename(home / "rows.csv")
+    monkeypatch.setenv("HOME", str(home))
+    _, output, _ = cli(
+        "run", f"--model={folder_of()}", "--data=Mine=~/rows.csv", "--out=~/run", "--no-sources"
+    )
+    assert f"Wrote {home / 'run/delta_p.png'}" in output
+    assert cli("plot", "~/run", "--output=~/plot.png")[0] == 0
+    assert cli("experiment", "~/run", "answer-only")[0] == 0
+    assert cli("label", "~/rows.csv", "--reader=rules", "--output=~/labels.csv")[0] == 0
+    assert "is the input file" in cli("label", "~/rows.csv", "--output=~/rows.csv")[2]
+    assert "--layer is for saliency" in cli("experiment", "~/run", "answer-only", "--layer=1")[2]
+    assert {path.name for path in home.iterdir()} == {"rows.csv", "run", "plot.png", "labels.csv"}
+    assert (home / "run/answer_only.png").exists() and list(tmp_path.iterdir()) == [home]
+
+
+def test_a_repeated_flag_that_takes_one_value_is_named(cli):
+    _, _, errors = cli(
+        "heads", "absent", "--span", "subject", "--span", "property", "--dataset=a", "--dataset=b"
+    )
+    assert errors.count("Note:") == 1 and "--span takes one value" in errors

@@ -27,6 +27,8 @@ from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.pipeline.run import Run
 from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.shards import recorded_shard_sizes
+from anchorlens.pipeline.unused_options import with_unused_options
+from anchorlens.report.caveats import about_settings
 from anchorlens.report.warnings import all_warnings
 from anchorlens.store.cache import open_cache
 from anchorlens.store.contents import damage_notes
@@ -91,9 +93,11 @@ def run(
     )
     folder = None if out is None else RunFolder(out)
     labeller = Labeller(settings, grader, extractor)
+    sets = with_unused_options(sets, labeller)
     stages = run_stages(sources=sources)
     job = Run(model, labeller, stages, folder, progress, model_options)
-    early_notes = [f"{name}: {note}" for name, question_set in sets.items() for note in question_set.notes]
+    early_notes = list(about_settings(settings))
+    early_notes += [f"{name}: {note}" for name, question_set in sets.items() for note in question_set.notes]
     for note in early_notes:  # now, while stopping costs nothing
         job.progress.say(f"Note: {note}")
     results, runner = job.carry_out(sets, None if reuse is None else RunFolder(reuse))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typer import Typer
 
 from anchorlens.cli import addons, circuits, commands, generated
+from anchorlens.cli.every_command import NotingRepeats, expanding_paths
 from anchorlens.core.errors import IN_SHELL, AnchorlensError, worded
 
 app = Typer(
@@ -33,7 +34,7 @@ _WRITTEN: tuple[Callable[..., None], ...] = (
 )
 _GENERATED = generated.analysis_commands(but=[command.__name__ for command in _WRITTEN])
 for command in (*_WRITTEN, *_GENERATED):
-    app.command()(command)
+    app.command(cls=NotingRepeats)(expanding_paths(command))
 
 
 def main() -> None:

@@ -120,6 +120,8 @@ def experiment(
 
     for name in names:
         check_choice("NAME", name, _EXPERIMENTS)
+    if layer is not None and "saliency" not in names:
+        raise AnchorlensError("--layer is for saliency. The other experiments read every layer.")
     methods = [name.replace("-", "_") for name in names]
     for method in methods:
         extra = {"layer": layer} if method == "saliency" else {}

@@ -14,6 +14,7 @@ import anchorlens as al
 from anchorlens.cli import options as flags
 from anchorlens.cli import printing
 from anchorlens.core.errors import AnchorlensError, check_choice, worded
+from anchorlens.core.paths import user_path
 from anchorlens.core.settings import DEFAULT_MODEL, PLANTED_ROWS, Settings
 
 
@@ -177,7 +178,8 @@ def label(
     """Grade responses, and find their answers and subjects. Loads no model under study."""
     if output:
         check_choice("The ending of --output", output.suffix.lower(), printing.TABLE_FORMATS)
-        if output.exists() and Path(source).exists() and output.samefile(source):
+        source_file = user_path(source)
+        if output.exists() and source_file.exists() and output.samefile(source_file):
             raise AnchorlensError(
                 "--output is the input file, whose other columns would be lost. Choose another."
             )

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.model_options import MODEL_OPTIONS
+from anchorlens.core.paths import user_path
 from anchorlens.core.settings import Settings
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
@@ -58,7 +59,7 @@ def named_data(values: list[str] | None) -> list[tuple[str | None, str]] | None:
     pairs: list[tuple[str | None, str]] = []
     for value in values or []:
         name, equals, source = value.partition("=")
-        if equals and not Path(value).exists():
+        if equals and not user_path(value).exists():
             pairs.append((name, source))
         else:
             pairs.append((None, value))
@@ -66,11 +67,13 @@ def named_data(values: list[str] | None) -> list[tuple[str | None, str]] | None:
 
 
 def column_map(values: list[str] | None) -> dict[str, str | None] | None:
-    columns = {}
+    columns: dict[str, str | None] = {}
     for value in values or []:
         field, equals, column = value.partition("=")
         if not equals:
             raise AnchorlensError(f"--column takes FIELD=COLUMN, as in question=Query, not {value!r}.")
+        if columns.get(field, column or None) != (column or None):
+            raise AnchorlensError(f"--column maps {field} twice, and a field is read from one column.")
         columns[field] = column or None
     return columns or None
 

@@ -151,6 +151,8 @@ class Settings:
         chat = bool(self.chat or self.prompt == "chat")
         if not chat and (self.thinking or self.system is not None):
             raise AnchorlensError('thinking and system need a chat prompt: set prompt="chat" or chat=True.')
+        if not isinstance(self.system, str | None):
+            raise AnchorlensError(f"system must be the text of a message, not {self.system!r}.")
         if not isinstance(self.penalty, Real) or not 0 < self.penalty < math.inf:
             raise AnchorlensError(f"penalty must be a number above 0, not {self.penalty!r}.")
         if not isinstance(self.reader, str | os.PathLike) or not str(self.reader).strip():
@@ -166,6 +168,8 @@ class Settings:
         # Plain Python values, so that equal settings compare equal after a trip through run.json.
         resolved = {
             "chat": chat,
+            "thinking": bool(self.thinking),
+            "add_bos": bool(self.add_bos),
             "reader": os.fspath(self.reader),
             "probe": self.probe if isinstance(self.probe, str) else Classifier.of(self.probe),
             "penalty": float(self.penalty),

@@ -1,0 +1,51 @@
+"""Notes on the options of a run that its rows leave with nothing to do, since what a row brings wins."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from anchorlens.core.settings import Settings
+from anchorlens.data import Question, QuestionSet
+from anchorlens.pipeline.labelling import Labeller
+
+_PROMPT_SETTINGS = ("prompt", "chat", "system", "thinking", "add_bos")
+
+
+def with_unused_options(sets: dict[str, QuestionSet], labeller: Labeller) -> dict[str, QuestionSet]:
+    """An option that serves any row of the run is used. The prompt is named for each set that passes it by."""
+    all_rows = [row for question_set in sets.values() for row in question_set.questions if not row.skipped]
+    unused = list(_unused(all_rows, labeller)) if all_rows else []
+    noted = {}
+    for name, question_set in sets.items():
+        notes = [*question_set.notes, *_unused_prompt(question_set.questions, labeller.settings), *unused]
+        noted[name] = replace(question_set, notes=notes)
+    return noted
+
+
+def _unused(rows: Sequence[Question], labeller: Labeller) -> Iterator[str]:
+    settings = labeller.settings
+    usual_length = replace(settings, max_new_tokens=None).max_new_tokens
+    if settings.max_new_tokens != usual_length and all(row.has_response for row in rows):
+        yield "max_new_tokens changes nothing here: every row brings its response, which is read whole."
+    if labeller.grader and all(row.correct is not None for row in rows):
+        yield (
+            "Your grader is not used: every row brings its own label. "
+            "To grade them anew, pass columns={'correct': None}."
+        )
+    if labeller.extractor and all(_brings_spans(row) for row in rows):
+        yield "Your extractor is not used: every row brings its own subject and property, or their positions."
+    if settings.reader not in ("auto", "rules") and all(row.answer_span for row in rows):
+        yield "The reading model is not used: every row brings its own exact answer."
+
+
+def _brings_spans(row: Question) -> bool:
+    return bool(row.question_positions or "question" in row.words_win or (row.subject and row.property))
+
+
+def _unused_prompt(rows: Sequence[Question], settings: Settings) -> Iterator[str]:
+    chosen = [name for name in _PROMPT_SETTINGS if getattr(settings, name) != getattr(Settings, name)]
+    count = sum(bool(row.token_ids) for row in rows)
+    if chosen and count:
+        yield (
+            f"{count:,} of {len(rows):,} rows bring their prompt in token_ids, and keep it whatever "
+            f"{chosen[0]} says. To give them this run's prompt, leave out the columns of token ids and positions."
+        )
