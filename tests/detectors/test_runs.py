@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from functools import cache
 
 import numpy as np
@@ -16,6 +17,7 @@ from anchorlens.core.errors import AnchorlensError, FolderError, ModelError
 from anchorlens.detectors import compare, saving
 from anchorlens.detectors.methods import reweighting
 from anchorlens.detectors.registry import METHODS, predict
+from anchorlens.pipeline.unscored import unscored_sentences
 
 ROWS = tiny.answered(100)
 SETS = {"First": ROWS[:50], "Second": ROWS[50:]}
@@ -143,6 +145,59 @@ def test_scoring_loads_the_recorded_model_answers_and_accounts_for_every_row(sav
     assert scored.loc["given", "answer"] == "Lima"
     assert 0 < scored.loc["given", "p_right"] < 1
     assert load_detector(saved, model=model_of()).score(rows[1:2], progress=False)["p_right"].isna().all()
+
+
+def test_it_is_said_when_only_one_span_of_a_paragraph_is_scored(run_of):
+    detector = run_of("bridge").detector("probe", datasets="First")
+    responses = [
+        "Lima is the capital. It lies on the coast. It is a large city.",
+        "Lima is the capital. It lies on the Moon.",
+        "Lima is the capital.",
+        "I don't know. Ask someone else.",
+    ]
+    rows = [
+        {"question": "What is the capital of Peru?", "response": text, "answer_span": "Lima"}
+        for text in responses
+    ]
+    with pytest.warns(UserWarning, match=r"2 of 4 responses .* 'Lima' in id '0'.* 3 in all") as warned:
+        scored = detector.score(rows, progress=False)
+    assert [warning.filename for warning in warned] == [__file__]
+    assert scored["unscored_sentences"].tolist() == [2, 1, 0, pd.NA]
+    np.testing.assert_allclose(scored["p_right"][:3], scored["p_right"][2], atol=1e-4)
+    with warnings.catch_warnings(action="error"):
+        detector.score(rows[2:], progress=False)
+
+
+@pytest.mark.parametrize(
+    ("response", "count"),
+    [
+        ("Lima", 0),
+        ("Sure! The capital is Lima.", 0),
+        ("Yes. It is Lima.", 0),
+        ("The capital of Peru is:\n\n**Lima**", 0),
+        ("Dr. J. R. Smith of St. Louis says Lima, 3.5 km away.", 0),
+        ("It is Lima, but Cusco once was.", 0),
+        ("<think>Maybe Cusco. Or Quito.</think> Lima.", 0),
+        ("Peru is in Asia. The answer is Lima. Lima has no coast.", 2),
+        ("1. Lima\n2. Quito\n3. Bogota", 2),
+    ],
+)
+def test_only_sentences_that_say_something_count_as_unscored(response, count):
+    assert unscored_sentences(response, "Lima") == count
+
+
+def test_an_extractor_that_cannot_change_a_score_is_refused(run_of):
+    detector = run_of("bridge").detector("probe", datasets="First")
+    with pytest.raises(AnchorlensError, match="extractor would change no score"):
+        detector.score(ROWS[:1], extractor=lambda question: (question, None))
+    with pytest.raises(AnchorlensError, match="must be a function"):
+        detector.score(ROWS[:1], extractor="subject")
+
+
+def test_a_detectors_folder_may_start_with_a_tilde(run_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert run_of("bridge").detector("length", datasets="First").save("~/mine") == tmp_path / "mine"
+    assert load_detector("~/mine").name == "length"
 
 
 def test_another_model_is_refused(saved, folder_of):

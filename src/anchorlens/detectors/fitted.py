@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.example import Example, to_table
 from anchorlens.core.model_options import DEFAULT_OPTIONS, ModelOptions
+from anchorlens.core.paths import user_path
 from anchorlens.core.progress import Progress
 from anchorlens.core.results import Record
 from anchorlens.core.settings import Settings
 from anchorlens.data import Question, load_sets
+from anchorlens.data.table import shown
 from anchorlens.detectors import saving
 from anchorlens.detectors.platt import Weights
 from anchorlens.detectors.registry import METHODS, check_method, predict, train
@@ -28,12 +31,14 @@ from anchorlens.pipeline.reader import AnswerReader, about_reader, recorded_read
 from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
+from anchorlens.pipeline.unscored import unscored_sentences
 
 Folder = str | os.PathLike[str]
 _MODEL_FIELDS = {"name", "source", "revision", "dtype", "n_layers", "d_model", "weights", "signature"}
 _COLUMNS = [
     *("dataset", "id", "question", "response", "answer"),
     *("p_right", "p_q_anchored", "pathway", "correct", "truncated", "retokenized", "skipped"),
+    "unscored_sentences",
 ]
 
 
@@ -60,7 +65,7 @@ class Detector:
         Args:
             folder: A new or empty folder, or one with an earlier detector, which is replaced.
         """
-        path = Path(folder).expanduser()
+        path = user_path(folder)
         saving.write(path, self._record, self._weights)
         return path
 
@@ -76,6 +81,8 @@ class Detector:
     ) -> pd.DataFrame:
         """Say how likely each answer is to be right. The model answers the rows that have no `response`.
 
+        One span of each response is scored, its exact `answer`. If responses have further sentences, it warns.
+
         Args:
             data: Questions in any form that `run` takes. Gold answers are not needed.
             model: The detector's model, if it is not to be loaded by its recorded name. Another is refused.
@@ -88,20 +95,20 @@ class Detector:
             One row per input row, in order. `p_right` is calibrated on the training sets, and `pathway` is "Q"
                 where the predicted `p_q_anchored` is above 0.5. They are null where `skipped` gives a reason.
                 `correct` is filled only for rows with gold answers, and plays no part in the score.
+                `unscored_sentences` counts the response's other sentences, which `p_right` does not judge.
         """
         if data is None:
             raise AnchorlensError("score needs questions: a file, a DataFrame or a list of dicts.")
-        if extractor is None and self._record["extractor"] and METHODS[self.name].uses_spans:
-            raise AnchorlensError(
-                f"This detector was trained on spans from {self._record['extractor']}: pass it as extractor=."
-            )
+        check_choice("progress", progress, (False, True))
+        self._check_extractor(extractor)
         sets = load_sets(data, columns=columns, encoding=encoding, need_answers=False)
         reporter = Progress(progress)
         recorded_model = self._model if model is None else _recorded_model(self._record, model)
         runner = Runner(self._settings, recorded_model, reporter)
         reader = AnswerReader(self._settings, reporter, self._record)
         reader.settle(question for question_set in sets.values() for question in question_set.questions)
-        for note in about_reader(reader.choice):
+        notes = [f"{name}: {note}" for name, question_set in sets.items() for note in question_set.notes]
+        for note in [*notes, *about_reader(reader.choice)]:
             reporter.say(f"Note: {note}")
         responder = Responder(runner, Labeller(self._settings, extractor=extractor, reader=reader))
         tables = []
@@ -113,7 +120,25 @@ class Detector:
             for reason, count in table["skipped"].value_counts().items():
                 reporter.say(f"{name}: skipped {count} of {len(rows)} rows: {reason}.")
             tables.append(table)
-        return pd.concat(tables, ignore_index=True)
+        scored = pd.concat(tables, ignore_index=True)
+        _warn_of_unscored(scored)
+        return scored
+
+    def _check_extractor(self, extractor: Extractor | None) -> None:
+        trained_with = self._record["extractor"]
+        uses_spans = METHODS[self.name].uses_spans
+        if extractor is None:
+            if trained_with and uses_spans:
+                raise AnchorlensError(
+                    f"This detector was trained on spans from {trained_with}: pass it as extractor=."
+                )
+        elif not callable(extractor):
+            raise AnchorlensError(f"extractor must be a function, not {extractor!r}.")
+        elif not trained_with and not uses_spans:
+            raise AnchorlensError(
+                f"extractor would change no score: the detector {self.name} does not read the question's subject "
+                "or property. Leave it out."
+            )
 
     def _score_shard(
         self, responder: Responder, name: str, questions: list[Question]
@@ -137,16 +162,35 @@ class Detector:
         # A usable row can still lack a score: P(True) asks a longer question, which may not fit the context.
         too_long = table["skipped"].isna() & unscored
         pathway = pd.Series(np.where(np.greater(p_q, 0.5), "Q", "A"), dtype="string")
+        n_other_sentences = [
+            unscored_sentences(example.response or "", example.answer or "") for example in examples
+        ]
         return table.assign(
             skipped=table["skipped"].mask(too_long, TOO_LONG),
             p_right=p_right,
             p_q_anchored=np.where(unscored, np.nan, p_q),
             pathway=pathway.mask(unscored),
+            unscored_sentences=pd.Series(n_other_sentences, dtype="Int64").mask(unscored),
         )[_COLUMNS]
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name} ({entry['used']:,})" for name, entry in self._record["datasets"].items())
         return f"<Detector {self.name} for {self._record['model']['name']}, trained on {sizes}>"
+
+
+def _warn_of_unscored(scored: pd.DataFrame) -> None:
+    """A Python warning, so that it shows without progress too."""
+    partly_scored = scored[scored["unscored_sentences"].fillna(0) > 0]
+    if partly_scored.empty:
+        return
+    first = partly_scored.iloc[0]
+    warnings.warn(
+        f"{len(partly_scored):,} of {len(scored):,} responses have several sentences, and p_right is for one span of "
+        f"each, such as {shown(first['answer'])} in id {shown(first['id'])}. The rest was not scored, and may be "
+        f"false. The column unscored_sentences counts it: {partly_scored['unscored_sentences'].sum():,} in all. "
+        "To score another claim, give it a row with its own question.",
+        stacklevel=3,
+    )
 
 
 def fit_detector(name: str, examples: ExampleSet, run: Record) -> Detector:
@@ -178,7 +222,7 @@ def load_detector(folder: Folder, *, model: Any = None, **loading: Any) -> Detec
         **loading: `batch_tokens`, and any keyword of [`load_model`][anchorlens.load_model].
     """
     options = ModelOptions.from_keywords("load_detector", loading)
-    path = Path(folder).expanduser()
+    path = user_path(folder)
     record, weights = saving.read(path)
     try:
         missing = {"extractor", "datasets"} - record.keys()
