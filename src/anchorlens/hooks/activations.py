@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.settings import HEAD_SITES, HOOK_SITES, HookSite
-from anchorlens.hooks.wiring import Hooks, PositionLists, Positions, Wiring, hook_name, indices
+from anchorlens.hooks.wiring import Hooks, PositionLists, Positions, Wiring, hook_name, some_indices
 
 Activation = Float[Tensor, "batch pos *feature"]  # a feature is [d_model], [head, d_head] or [head, key]
 
@@ -49,13 +49,14 @@ def capture(
         detach: Set False to keep the autograd graph.
         cached: The length of a key-value cache that you filled without these hooks.
     """
-    place = _Place(site, positions, heads, cached)
+    place = _Place(site, positions, layers, heads, cached)
+    check_choice("detach", detach, (False, True))
     if not isinstance(store, MutableMapping):
         raise AnchorlensError(f"capture's first argument is a dict to fill, not {store!r}.")
 
     def keep(given: Tensor, layer: int, start: int) -> Tensor | None:
         activation = place.of_heads(place.by_position(given.detach() if detach else given))
-        continues = start not in (0, cached)  # a later step of cached generation
+        continues = place.continues(start)
         if place.positions is not None:
             if not continues:
                 cells = place.cells(activation, start)
@@ -77,7 +78,7 @@ def capture(
         store[layer] = place.by_position(activation)  # it must stay in the graph, so the model gets the copy
         return given.clone()
 
-    return Wiring(site, layers, cached, place.positions).hooks(keep)
+    return place.wiring.hooks(keep)
 
 
 def patch(
@@ -93,7 +94,8 @@ def patch(
 
     Args:
         site: As for `capture`.
-        positions: The positions to replace, or None for all. A pattern's positions are its queries.
+        positions: The positions to replace, or None for all, generated ones too. A pattern's positions are its
+            queries.
         source: What to put there.
 
             - A dict of layer to tensor, as `capture` fills it. With one entry for each of `positions`, these are
@@ -108,15 +110,16 @@ def patch(
         heads: The heads to patch, as for `capture`. A patch of "k" or "v" reaches every head of its group.
         cached: The length of a key-value cache that you filled without these hooks.
     """
-    place = _Place(site, positions, heads, cached)
+    place = _Place(site, positions, layers, heads, cached)
     if isinstance(source, str):
         check_choice("source", source, ("mean", "zero"))
 
     def replace(given: Tensor, layer: int, start: int) -> Tensor | None:
-        if start not in (0, cached):
-            return None  # the cache already holds the patched positions
-        if place.positions is not None and not place.positions.flat:
-            return None
+        if place.positions is not None:
+            if place.continues(start):
+                return None  # the cache already holds the patched positions
+            if not place.positions.flat:
+                return None
         activation = place.by_position(given)
         in_heads = place.of_heads(activation)
         cells = place.cells(activation, start)
@@ -124,10 +127,13 @@ def patch(
             values = _donor_values(source, layer, place, activation, cells, start)
         elif source == "zero":
             values = activation.new_zeros(())
-        elif len(cells.row) > 1:
-            values = in_heads[cells.row, cells.position].mean(0)
+        elif place.holds_generated(start):
+            raise AnchorlensError(
+                "The mean of all positions would change with each generated token. Give the prompt's positions, "
+                "or a mean of your own as a tensor."
+            )
         else:
-            raise AnchorlensError("The mean of one position is itself. Pass a mean of your own as a tensor.")
+            values = _mean(in_heads, cells)
         if site == "pattern" and values.ndim:
             _check_causal(values, cells.position + start)
         where: tuple[Tensor, ...] = (cells.row, cells.position)
@@ -135,7 +141,7 @@ def patch(
             where = (cells.row[:, None], cells.position[:, None], cells.row.new_tensor(place.heads))
         return place.by_position(activation.index_put(where, values))
 
-    return Wiring(site, layers, cached, place.positions).hooks(replace)
+    return place.wiring.hooks(replace)
 
 
 class _Cells(NamedTuple):
@@ -148,20 +154,35 @@ class _Cells(NamedTuple):
 
 
 class _Place:
-    """Some positions and heads of a site."""
+    """Some positions, layers and heads of a site."""
 
     def __init__(
-        self, site: HookSite, positions: Positions | None, heads: Iterable[int] | int | None, cached: int
+        self,
+        site: HookSite,
+        positions: Positions | None,
+        layers: Iterable[int] | int | None,
+        heads: Iterable[int] | int | None,
+        cached: int,
     ) -> None:
         check_choice("site", site, HOOK_SITES)
         if heads is not None and site not in HEAD_SITES:
             raise AnchorlensError(f"{site} has no heads. These sites have: {', '.join(HEAD_SITES)}.")
         self.site = site
-        self.heads = None if heads is None else indices("heads", heads)
+        self.heads = None if heads is None else some_indices("heads", heads)
         self.positions = None if positions is None else PositionLists("positions", positions)
+        self.wiring = Wiring(site, layers, cached, self.positions)
+        cached = self.wiring.cached
         first = min(self.positions.flat, default=cached) if self.positions else cached
         if first < cached:
             raise AnchorlensError(f"Position {first} is in the cache: positions start at {cached}.")
+
+    def continues(self, start: int) -> bool:
+        """Whether a pass from this position is a later step of cached generation."""
+        return start not in (0, self.wiring.cached)
+
+    def holds_generated(self, start: int) -> bool:
+        """Whether generated tokens are among the positions, with or without the KV cache."""
+        return self.positions is None and (self.continues(start) or self.wiring.generated > 0)
 
     def by_position(self, activation: Tensor) -> Activation:
         """From TransformerLens's shape to ours, or back."""
@@ -194,6 +215,14 @@ class _Place:
         return _Cells(row, slot, position, max(map(len, lists)))
 
 
+def _mean(activation: Activation, cells: _Cells) -> Float[Tensor, "*feature"]:
+    """A position that is listed twice counts once."""
+    row, position = torch.stack([cells.row, cells.position]).unique(dim=1)
+    if len(row) == 1:
+        raise AnchorlensError("The mean of one position is itself. Pass a mean of your own as a tensor.")
+    return activation[row, position].mean(0)
+
+
 def _donor_values(
     source: Any, layer: int, place: _Place, activation: Activation, cells: _Cells, start: int
 ) -> Float[Tensor, "#cell *feature"]:
@@ -210,6 +239,12 @@ def _donor_values(
         raise misfit
     missing_axes = (None,) * (activation.ndim - given.ndim)
     donor = place.by_position(given.to(activation)[missing_axes])
+    holds_generated = place.holds_generated(start)
+    if holds_generated and not one_for_all and donor.shape[1] < start + length:
+        raise AnchorlensError(
+            f"The source has nothing for the generated token at position {start + length - 1}. To patch the "
+            "prompt alone, give its positions in place of None."
+        )
     if heads is not None and donor.shape[2] == feature[0]:
         if len(heads) == feature[0] and heads != sorted(heads):
             raise AnchorlensError("heads lists every head, so the source's order is unclear. Leave it out.")
@@ -219,15 +254,22 @@ def _donor_values(
     if len(donor) not in (1, batch) or list(donor.shape[2:]) != needed[2:]:
         raise misfit
     # The donor holds either just the patched positions, in order, or every position of its input.
-    column = cells.slot
-    if _is_cache(source):
-        _check_uncut(source, donor.shape[1], start + length)
-        column = cells.position + start
-    elif one_for_all:
+    # Its length is compared with the prompt's, so that each step of generation reads it the same way.
+    prompt_length = length - place.wiring.generated
+    if one_for_all:
         return donor[0]
-    elif donor.shape[1] == length and (cells.width != length or _lacks_filling(donor, cells, batch)):
+    if holds_generated:
+        column = cells.position + start
+    elif _is_cache(source):
+        _check_uncut(source, donor.shape[1], start + prompt_length)
+        column = cells.position + start
+    elif donor.shape[1] in (prompt_length, length) and (
+        donor.shape[1] != cells.width or _lacks_filling(donor, cells, batch)
+    ):
         column = cells.position
-    elif donor.shape[1] != cells.width:
+    elif donor.shape[1] == cells.width:
+        column = cells.slot
+    else:
         raise misfit
     if donor.shape[1] <= column.max():
         raise AnchorlensError(
@@ -238,7 +280,22 @@ def _donor_values(
         raise AnchorlensError(
             "The source holds NaN: a donor row has fewer positions than the row it patches."
         )
+    _check_one_value_each(values, cells, heads)
     return values
+
+
+def _check_one_value_each(
+    values: Float[Tensor, "cell *feature"], cells: _Cells, heads: list[int] | None
+) -> None:
+    """PyTorch does not say which value wins where an index is written twice."""
+    places = list(zip(cells.row.tolist(), cells.position.tolist(), strict=True))
+    for name, written, axis in (("positions", places, 0), ("heads", heads or [], 1)):
+        last_index = {place: index for index, place in enumerate(written)}
+        if len(last_index) == len(written):
+            continue
+        by_index = values.movedim(axis, 0)
+        if not torch.equal(by_index, by_index[[last_index[place] for place in written]]):
+            raise AnchorlensError(f"{name} lists an index twice, and the source has two values for it.")
 
 
 def _donor(source: Any, layer: int, site: str) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.settings import MODES, Mode
-from anchorlens.hooks.wiring import Hooks, PositionLists, Positions, Wiring, indices
+from anchorlens.hooks.wiring import Hooks, PositionLists, Positions, Wiring, some_indices
 
 Attention = Float[Tensor, "batch head query key"]
 
@@ -45,7 +45,7 @@ def knockout(
     check_choice("mode", mode, MODES)
     if heads is None:
         return block(keys, queries, None, mode, layers, cached)
-    chosen = [indices("heads", heads)]
+    chosen = [some_indices("heads", heads)]
     return block(keys, queries, lambda layer: chosen, mode, layers, cached)
 
 
@@ -124,7 +124,7 @@ def reweight(
     amplify = torch.as_tensor(a)
     damp = torch.as_tensor(b)
     gates = torch.as_tensor(gate).reshape(-1, 1, 1, 1)
-    if amplify.ndim != 1 or amplify.shape != damp.shape:
+    if amplify.ndim != 1 or amplify.shape != damp.shape or not len(amplify):
         raise AnchorlensError("a and b must each hold one number per layer, for the same layers.")
 
     def scale(pattern: Attention, layer: int, start: int) -> Attention:
@@ -145,6 +145,8 @@ class _Edges:
     def __init__(self, keys: Positions, queries: Positions | None) -> None:
         self.keys = PositionLists("keys", keys)
         self.queries = None if queries is None else PositionLists("queries", queries)
+        if self.queries is not None:
+            _check_order(self.keys, self.queries)
         self._mask: Tensor | None = None
         self._mask_inputs: object = None
 
@@ -165,6 +167,15 @@ class _Edges:
             marks = _marks(self.queries, batch, length)[:, start:]
             edges = edges & rearrange(marks, "batch query -> batch 1 query 1")
         return edges
+
+
+def _check_order(keys: PositionLists, queries: PositionLists) -> None:
+    if keys.per_row or queries.per_row:
+        return  # those of another batch may have edges
+    if max(queries.flat) <= min(keys.flat):
+        raise AnchorlensError(
+            "No query comes after a key, so the hook would do nothing. The keys are the earlier tokens."
+        )
 
 
 def _head_marks(heads: Sequence[Sequence[int]], count: int) -> Bool[Tensor, "#batch head 1 1"]:

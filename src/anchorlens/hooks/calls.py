@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 _CACHE_ARGUMENTS = ("past_kv_cache", "past_key_values")
+_STEP_VARIABLES = ("gen_step_idx", "index")  # of the decoding loops of a bridge and of HookedTransformer
 
 
 class Call(NamedTuple):
@@ -15,6 +16,7 @@ class Call(NamedTuple):
     tokenized: bool = False  # TransformerLens got a list of texts, and padded them itself
     generating: bool = False
     kv_cache: Any = None
+    generated: int = 0  # how many tokens `generate` has added to the prompt so far
 
     def cached_length(self, layer: int) -> int:
         """How many positions the layer's KV cache holds."""
@@ -47,8 +49,16 @@ def current_call() -> Call:
                 hook_frames += 1
             elif function.startswith(("forward", "generate", "run_with")):
                 _read_arguments(function, frame.f_locals, fields)
+            if function.lstrip("_").startswith("generate"):
+                _read_step(frame.f_locals, fields)
         frame = frame.f_back
     return Call(**fields)
+
+
+def _read_step(variables: dict[str, Any], fields: dict[str, Any]) -> None:
+    for name in _STEP_VARIABLES:
+        if name in variables:
+            fields.setdefault("generated", variables[name])
 
 
 def _read_arguments(function: str, variables: dict[str, Any], fields: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """What all hooks share: finding hook points, knowing the absolute position, and noticing a dead hook."""
 
-import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError
-from anchorlens.core.settings import HEAD_SITES
+from anchorlens.core.settings import HEAD_SITES, check_integer
 from anchorlens.hooks.calls import Call, current_call
 
 Hooks = list[tuple[str | Callable[[str], bool], Callable[..., Any]]]
@@ -36,31 +35,49 @@ def _suffix(site: str) -> str:
 
 def indices(name: str, values: Iterable[int] | int) -> list[int]:
     """Whole numbers from 0 up, as a list."""
-    plain: Any = values.tolist() if hasattr(values, "tolist") else values
-    items = list(plain) if isinstance(plain, Iterable) else [plain]
-    try:
-        numbers = [operator.index(item) for item in items]
-    except TypeError:
-        numbers = [-1]  # refused below, like any negative number
-    if min(numbers, default=0) < 0 or any(isinstance(item, bool) for item in items):
+    items = as_list(values)
+    if any(isinstance(item, bool) for item in items):
+        raise AnchorlensError(
+            f"{name} must be whole numbers, not a mask. For a row of booleans, give torch.where(row)[0]."
+        )
+    if not all(isinstance(item, int) and item >= 0 for item in items):
         raise AnchorlensError(f"{name} must be whole numbers counted from 0, not {values!r}.")
+    return items
+
+
+def some_indices(name: str, values: Iterable[int] | int) -> list[int]:
+    """As `indices`, for a choice that may not be empty."""
+    numbers = indices(name, values)
+    if not numbers:
+        raise AnchorlensError(f"{name} is empty, so the hook would do nothing.")
     return numbers
+
+
+def as_list(values: Any) -> list[Any]:
+    """One value or several as a list, with Python's own values in place of NumPy's and PyTorch's."""
+    values = _plain(values)
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        return [values]
+    return [_plain(value) for value in values]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 class PositionLists:
     """One list of positions for the whole batch, or one list per row. `name` is the argument that gave them."""
 
     def __init__(self, name: str, positions: Positions) -> None:
-        plain: Any = positions.tolist() if hasattr(positions, "tolist") else positions
-        items = list(plain) if isinstance(plain, Iterable) and not isinstance(plain, str) else [plain]
+        items = as_list(positions)
         self.name = name
-        self.per_row = any(isinstance(item, Iterable) and getattr(item, "ndim", 1) > 0 for item in items)
-        if self.per_row:
+        self.per_row = any(isinstance(item, Iterable) for item in items)
+        if self.per_row:  # any row may be empty
             self.lists = [indices(name, row) for row in items]
             # `find_positions` notes how many pad tokens it counted in each row. -1 stands for unknown.
             self._counted_pads = [getattr(row, "leading_pads", -1) for row in items]
         else:
-            self.lists = [indices(name, items)]
+            self.lists = [some_indices(name, items)]
             self._counted_pads = [-1]
         self._given = self.lists
 
@@ -106,8 +123,9 @@ class Wiring:
     ) -> None:
         self.site = site
         self.positions = [lists for lists in positions if lists is not None]
-        self.layers = None if layers is None else set(indices("layers", layers))
-        self.cached = indices("cached", cached)[0]
+        self.layers = None if layers is None else set(some_indices("layers", layers))
+        self.cached = check_integer("cached", _plain(cached), 0)
+        self.generated = 0  # how many tokens of a pass with no KV cache come after the prompt
         self._n_layers = 0
         self._starts: dict[int, int] = {}  # by layer, the position of this pass's first new token
         self._ends: dict[int, int] = {}  # by layer, how many keys the latest pass had
@@ -165,8 +183,10 @@ class Wiring:
                 "pass its length as cached=."
             )
         if start in (0, self.cached) and not self._fired:
+            call = current_call()
+            self.generated = call.generated
             for lists in self.positions:
-                lists.align(current_call())
+                lists.align(call)
         self._starts[layer] = start
 
     def _check_layers(self, _: Tensor, hook: Any) -> None:
