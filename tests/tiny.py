@@ -1,6 +1,8 @@
 """Tiny random models built from configs, as each TransformerLens class that is installed."""
 
 import itertools
+import json
+import warnings
 import zlib
 from functools import cache
 from importlib.metadata import version
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import anchorlens as al
@@ -88,6 +91,17 @@ def save(folder, family="llama3", *, seed=0, stop_ids=None, chat_template=None, 
     model.save_pretrained(folder)
     (words or (tokenizer(chat_template) if chat_template else tokenizer())).save_pretrained(folder)
     return str(folder)
+
+
+def edit_weights(folder, edit):
+    """`edit` takes a saved model's weights by name, and returns those to save in their place."""
+    file = Path(folder) / "model.safetensors"
+    weights = {name: weight.clone() for name, weight in load_file(file).items()}
+    save_file(edit(weights), file, {"format": "pt"})
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def plain(folder, **options):
@@ -193,3 +207,20 @@ def sentences(count=60):
         | {"response": f"Old maps give {(row if coin(row['question']) else other)['answers'][0]} for that."}
         for row, other in itertools.pairwise(rows)
     ]
+
+
+def save_adapter(folder, base, *, config_class="LoraConfig", **settings):
+    """A random adapter on the model in `base`, which is a folder or a loaded model. Returns it in plain peft."""
+    import peft
+
+    if config_class == "LoraConfig":
+        settings = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | settings
+    with torch.random.fork_rng(), warnings.catch_warnings(action="ignore"):
+        torch.manual_seed(1)
+        network = plain(base) if isinstance(base, str) else base
+        adapted = peft.get_peft_model(network, getattr(peft, config_class)(**settings)).eval()
+        for weight in adapted.parameters():
+            if weight.requires_grad:
+                weight.data += 0.05 * torch.randn_like(weight)
+        adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted

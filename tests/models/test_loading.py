@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -57,6 +58,42 @@ def test_wrong_models_and_options(tmp_path, folder_of, plain, model):
             al.run(given, tiny.answered(), progress=False, **options)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": 99}, "device '99' cannot be used"),
+        ({"device_map": np.int64(99)}, "device '99' cannot be used"),
+        ({"device": 0, "device_map": 0}, "not both"),
+        ({"dtype": 0}, "dtype must be one of"),
+        ({"revision": "main"}, "is a local folder"),
+        ({"revision": 3000}, "revision must be the name"),
+        ({"offload_folder": "spill"}, "needs a device_map"),
+        ({"offload_folder": "spill", "device_map": "cpu"}, "needs a device_map"),
+        ({"offload_folder": "spill", "device_map": {"": "cpu"}}, "needs a device_map"),
+        ({"trust_remote_code": "no"}, "trust_remote_code must be"),
+        ({"batch_tokens": 0}, "batch_tokens must be a whole number"),
+    ],
+    ids=str,
+)
+def test_a_loading_option_that_cannot_act_is_refused(folder_of, options, message):
+    with pytest.raises(al.AnchorlensError, match=message):
+        al.run(folder_of(), tiny.answered(2), progress=False, **options)
+
+
+@pytest.mark.parametrize("option", ["device", "device_map"])
+def test_the_first_gpu_is_not_taken_for_no_choice(model_of, folder_of, option):
+    with pytest.raises(al.AnchorlensError, match=f"{option} can be set only for a model given by name"):
+        al.load(tiny.FORMAT_1 / "run", model=model_of(), **{option: np.int64(0)})
+    if not torch.cuda.is_available():
+        with pytest.raises(al.AnchorlensError, match="device '0' cannot be used"):
+            al.run(folder_of(), tiny.answered(2), progress=False, **{option: 0})
+
+
+@pytest.mark.parametrize("device_map", ["cpu", torch.device("cpu"), "auto"], ids=repr)
+def test_a_device_map_may_be_one_device_or_a_strategy(folder_of, device_map):
+    al.check_model(al.load_model(folder_of(), device_map=device_map), sites=[])
+
+
 def test_overflow_in_float16_is_named(folder_of, kind):
     model = tiny.load(folder_of(), kind, torch.float16)
     for weight in model.parameters():
@@ -70,6 +107,7 @@ def test_a_device_map_without_a_gpu_gets_float32(monkeypatch):
     options = ModelOptions(device_map={"model": "cpu", "lm_head": "disk"})
     place = choose_device(None, options.device_map)
     assert choose_dtype(options, place, tiny.config("llama3")) == torch.float32
+    assert choose_device(None, "cpu").type == "cpu"
     assert choose_device(None, "auto").type == choose_device(None, {"model": 0}).type == "cuda"
 
 
@@ -81,6 +119,7 @@ def test_disk_offload_gives_the_same_run(tmp_path, folder_of):
     assert any(weight.is_meta for weight in split.original_model.parameters())
     options = {"data": tiny.questions(), "grader": tiny.coin, "max_new_tokens": 3, "progress": False}
     found, expected = al.run(split, **options), al.run(folder_of(), device="cpu", **options)
+    assert found.record["model"]["all_weights"] == expected.record["model"]["all_weights"]
     assert found.examples["token_ids"].tolist() == expected.examples["token_ids"].tolist()
     torch.testing.assert_close(
         *(torch.tensor(one.effects["p_after"].to_numpy()) for one in (found, expected)), atol=1e-4, rtol=0

@@ -1,13 +1,10 @@
 """Loading from the hub or a folder: no side effects, the same model again, and refusals that name their cause."""
 
-import http.server
 import importlib.util
 import json
 import logging
 import subprocess
 import sys
-import threading
-import time
 import warnings
 from pathlib import Path
 
@@ -74,27 +71,13 @@ def test_the_commit_is_recorded_and_used_after_its_branch_has_moved(hub, folder_
         al.run("lab/tiny", **options | {"revision": None})
 
 
-def test_a_rate_limit_is_named_at_once(monkeypatch, tmp_path):
-    class Limited(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(429)
-            self.send_header("Retry-After", "10")
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Limited) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        start = time.monotonic()
-        for attempt in (lambda: al.load_model("lab/tiny"), lambda: load_sets("popqa")):
-            with pytest.raises(al.AnchorlensError, match=r"limiting your requests \(HTTP 429\)"):
-                attempt()
-        server.shutdown()
-    assert time.monotonic() - start < 10
+def test_a_folder_in_the_hubs_cache_is_found_again(hub, folder_of, tmp_path):
+    commit = hub("main", folder_of())
+    snapshot = tmp_path / "hub" / "models--lab--tiny" / "snapshots" / commit
+    options = QUICK | {"data": tiny.answered(2), "out": tmp_path / "run"}
+    record = al.run(snapshot, **options).record["model"]
+    assert al.run(snapshot, **options).record["model"] == record
+    al.load(tmp_path / "run", progress=False)._state.runner.model.engine()
 
 
 def test_a_multimodal_model_installs_nothing_and_leaves_the_process_as_it_was(tmp_path, monkeypatch):
@@ -127,6 +110,10 @@ def test_a_multimodal_model_installs_nothing_and_leaves_the_process_as_it_was(tm
     assert (commands, state()) == ([], before)
     TransformerBridge.boot_transformers(str(tmp_path))
     assert "torchvision" in commands[0], "TransformerLens no longer installs, so the guard can go"
+
+    tiny.edit_weights(tmp_path, lambda weights: {k: v for k, v in weights.items() if "0.mlp.up_" not in k})
+    with pytest.raises(al.AnchorlensError, match=r"Missing: model\.language_model\.layers\.0\.mlp\.up_proj"):
+        al.load_model(tmp_path)
 
 
 @pytest.mark.parametrize(

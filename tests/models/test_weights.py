@@ -8,6 +8,7 @@ import tiny
 import torch
 import xxhash
 from accelerate import cpu_offload
+from accelerate.hooks import SequentialHook
 
 from anchorlens.models import weights
 from anchorlens.models.weights import hash_weights
@@ -117,6 +118,14 @@ def test_the_hash_is_the_recorded_one_wherever_the_weights_are(network):
     assert hash_weights(network) == expected
     network[0]._hf_hook.weights_map["bias"][0] += 1
     assert hash_weights(network) != expected
+
+
+def test_weights_behind_a_chain_of_hooks_are_hashed(network):
+    expected = recorded_hash(network)
+    cpu_offload(network[0], execution_device=tiny.DEVICE)
+    assert isinstance(network[0]._hf_hook, SequentialHook)
+    assert hash_weights(network) == expected
+    assert network[0].weight.is_meta
 
 
 def test_weights_with_no_values_are_left_out(network, copied):

@@ -8,9 +8,11 @@ import tiny
 from tokenizers import processors
 
 import anchorlens as al
+from anchorlens.text.prompts import Prompter, choose_prompt_format
 
 DATED = "{{ bos_token }}Today is {{ strftime_now('%d %b %Y') }}.\n" + tiny.CHAT
-ALWAYS_THINKS = tiny.CHAT.split("{% if not")[0] + "{{ '<think>\\n' }}"
+NO_SWITCH = tiny.CHAT.split("{% if not")[0]
+ALWAYS_THINKS = NO_SWITCH + "{{ '<think>\\n' }}"
 pytestmark = pytest.mark.usefixtures("quick_pictures")
 
 
@@ -106,6 +108,64 @@ def test_a_template_that_always_opens_its_reasoning_has_it_closed(folder_of):
     assert prompt_of(study, model).endswith("<think>\n\n</think>\n\n")
     assert study.overview.loc[0, "used"] > 50
     assert prompt_of(run(model, count=1, thinking=True), model).endswith("<think>\n")
+
+
+def chat_prompt(template, **options):
+    tokenizer = tiny.tokenizer(template)
+    settings = al.Settings(**{"prompt": "chat"} | options)
+    return (
+        Prompter(tokenizer, settings, choose_prompt_format(tokenizer, settings, 0)).build("Why?").tokens.text
+    )
+
+
+@pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
+@pytest.mark.parametrize("default", ["true", "false"])
+def test_either_name_of_the_switch_turns_thinking_on_and_off(switch, default):
+    template = NO_SWITCH + f"{{{{ 'Ponder.' if {switch} | default({default}) else 'Answer.' }}}}"
+    assert chat_prompt(template, thinking=True).endswith("Ponder.")
+    assert chat_prompt(template).endswith("Answer.")
+
+
+@pytest.mark.parametrize(
+    ("template", "options", "message"),
+    [
+        (NO_SWITCH, {"thinking": True}, "thinking=True changes nothing"),
+        (
+            NO_SWITCH + "{% if ponder %}<think>{% endif %}",
+            {"thinking": True},
+            "thinking=True changes nothing",
+        ),
+        (
+            NO_SWITCH + "{% if enable_thinking %}{% endif %}",
+            {"thinking": True},
+            "thinking=True changes nothing",
+        ),
+        ("{{ messages[-1].content }}", {"system": "Be exact."}, "drops the system message"),
+        (NO_SWITCH, {"prompt": "{context} {question} {context}", "block": "context"}, "twice"),
+    ],
+)
+def test_an_option_that_the_template_ignores_is_refused(template, options, message):
+    with pytest.raises(al.AnchorlensError, match=message):
+        chat_prompt(template, **options)
+
+
+def test_options_that_ask_for_what_is_so_anyway_are_accepted():
+    template = (
+        "{{ bos_token }}{{ messages[0].content if messages[1] else 'Be kind.' }} {{ messages[-1].content }}"
+    )
+    assert chat_prompt(template, system="Be kind.", add_bos=True) == chat_prompt(template)
+
+
+def test_a_stored_run_whose_switch_was_ignored_keeps_its_prompts(folder_of, tmp_path, monkeypatch):
+    model = tiny.load(folder_of(chat_template=NO_SWITCH + "{% if thinking %}<think>{% endif %}"))
+    with monkeypatch.context() as release:
+        release.setattr("anchorlens.text.prompts._SWITCHES", ("enable_thinking",))
+        release.setattr("anchorlens.text.prompts._check_chat_options", lambda prompter: None)
+        first = run(model, count=1, thinking=True, out=tmp_path)
+    assert run(model, count=1, thinking=True, out=tmp_path).examples.equals(first.examples)
+    prompter = al.load(tmp_path, model=model)._state.runner.prompter()
+    assert prompter.build(first.examples["question"][0]).tokens.text == prompt_of(first, model)
+    assert prompt_of(run(model, count=1, thinking=True), model) == prompt_of(first, model) + "<think>"
 
 
 def test_a_model_that_reasons_unasked_is_warned_of(model_of):

@@ -1,9 +1,12 @@
 """How a model is loaded and run. Users give these as keywords, and inside the package they travel as one value."""
 
+import os
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
-from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.core.settings import check_integer, settle
 
 _LOADING_OPTIONS = ("device", "dtype", "device_map", "offload_folder", "revision", "trust_remote_code")
 MODEL_OPTIONS = ("batch_tokens", *_LOADING_OPTIONS)
@@ -16,10 +19,35 @@ class ModelOptions:
     batch_tokens: int | None = None
     device: Any = None
     dtype: Any = None
-    device_map: str | dict[str, Any] | None = None
+    device_map: Any = None
     offload_folder: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
+    recorded_adapter: dict[str, Any] | None = (
+        None  # not a keyword: it pins an adapter's base to that of a record
+    )
+
+    def __post_init__(self) -> None:
+        if self.device is not None and self.device_map is not None:
+            raise AnchorlensError("Set device or device_map, not both.")
+        if self.revision is not None and not (isinstance(self.revision, str) and self.revision):
+            raise AnchorlensError(
+                f"revision must be the name of a branch, tag or commit, not {self.revision!r}."
+            )
+        if not isinstance(self.offload_folder, str | os.PathLike | None):
+            raise AnchorlensError(f"offload_folder must be a path, not {self.offload_folder!r}.")
+        if self.batch_tokens is not None:
+            settle(self, batch_tokens=check_integer("batch_tokens", self.batch_tokens, 1))
+        check_choice("trust_remote_code", self.trust_remote_code, (None, False, True))
+        device_map = _plain(self.device_map)
+        if isinstance(device_map, dict):
+            device_map = {module: _plain(place) for module, place in device_map.items()}
+        settle(
+            self,
+            device=_plain(self.device),
+            device_map=device_map,
+            trust_remote_code=bool(self.trust_remote_code),
+        )
 
     @classmethod
     def from_keywords(cls, caller: str, keywords: dict[str, Any]) -> "ModelOptions":
@@ -40,7 +68,13 @@ class ModelOptions:
     def loading_keywords(self) -> dict[str, Any]:
         """Those keywords of `load_model` that are set."""
         keywords = {name: getattr(self, name) for name in _LOADING_OPTIONS}
-        return {name: value for name, value in keywords.items() if value not in (None, False)}
+        # By identity, since 0 equals False and is the first GPU.
+        return {name: value for name, value in keywords.items() if value is not None and value is not False}
+
+
+def _plain(place: Any) -> Any:
+    """A GPU's number as an int, which a NumPy integer is not."""
+    return int(place) if isinstance(place, Integral) and not isinstance(place, bool) else place
 
 
 DEFAULT_OPTIONS = ModelOptions()

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from anchorlens.core.errors import ModelError
 from anchorlens.core.progress import Meter
-from anchorlens.core.settings import HookSite, Mode, check_integer
+from anchorlens.core.settings import HookSite, Mode
 from anchorlens.engine.decoding import Response, StopRule, usual_length
+from anchorlens.engine.gradients import allowing_gradients, with_ordinary_tensors
 from anchorlens.engine.passes import Block, Overwrite, Pass, alike
-from anchorlens.engine.readouts import Activations, LogProbability, Readout
+from anchorlens.engine.readouts import Activations, Gradient, LogProbability, Readout
 from anchorlens.engine.rows import Ids, PrefixRows, WholeRows
 from anchorlens.engine.sweep import LayerSweep
 from anchorlens.engine.tree import Tree, capacity
@@ -48,20 +49,21 @@ class Engine:
         if batch_tokens is None:
             self._budget = 1024 if adapter.device.type == "cpu" else 8192
         else:
-            self._budget = check_integer("batch_tokens", batch_tokens, 1)
+            self._budget = batch_tokens
         self._chunk_size = _MOST_EXAMPLES
         self._failures: dict[str, str | None] = {}  # by route, how it fails on this model
         self.checker = Checker(adapter)
         self.meter = Meter()
         self.capacity = capacity(adapter.token_bytes, adapter.device)
+        self.checker.lora()
         self.checker.knockout(mode)
         self.refresh()
         failure = None if self.user_hooks.active else self._failure(PrefixRows)
         if failure:  # generation cannot do without a KV cache
-            raise self.checker.refusal(
-                f"with a KV cache {failure}, as happens to the 3.9 bridge with transformers 5.24 or later "
-                f"(this is {version('transformers')})"
-            )
+            cause = ""
+            if version("transformer-lens").startswith("3.") and _minor_version("transformers") >= (5, 24):
+                cause = ", as happens to the 3.9 bridge with transformers 5.24 or later"
+            raise self.checker.refusal(f"with a KV cache {failure}{cause}")
 
     def refresh(self) -> None:
         """Look at the model again, whose owner may have changed it."""
@@ -75,6 +77,12 @@ class Engine:
 
     def run(self, passes: Sequence[Pass], readout: Readout, *, without: str = "") -> list[Tensor]:
         """The readout of each pass. `without` names a route to leave out."""
+        if not isinstance(readout, Gradient):
+            return self._run(passes, readout, without)
+        with allowing_gradients(self.adapter):
+            return self._run([with_ordinary_tensors(pass_) for pass_ in passes], readout, without)
+
+    def _run(self, passes: Sequence[Pass], readout: Readout, without: str) -> list[Tensor]:
         for pass_ in passes:
             if isinstance(pass_.edit, Block):
                 self.checker.knockout(pass_.edit.mode)
@@ -238,6 +246,10 @@ class Engine:
         clean = [Pass(row) for row in rows]
         knocked_out = [Pass(row, Block(BLOCKED, "mask")) for row in rows[:2]]
         return clean + knocked_out, Activations("resid_post")
+
+
+def _minor_version(package: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in version(package).split(".")[:2])
 
 
 def _donor(pass_: Pass) -> Pass | None:

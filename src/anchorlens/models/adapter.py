@@ -16,6 +16,8 @@ from anchorlens.core.errors import ModelError
 from anchorlens.core.settings import HOOK_SITES
 from anchorlens.hooks.wiring import EMBEDDING, FIRST_HOOKS, LAST_HOOK, Hooks, hook_name, is_ours
 from anchorlens.models.bos import adds_bos
+from anchorlens.models.quantisation import describe_quantisation, four_bit_layers, without_repacking
+from anchorlens.models.rounding import coarsest
 
 Keys = Float[Tensor, "batch head pos d_head"]
 KVCache = list[tuple[Keys, Keys]]  # keys and values, one pair per layer
@@ -66,6 +68,7 @@ class Adapter(ABC):
         self.n_ctx: int = cfg.n_ctx
         self.architecture_bos: int | None = self.tokenizer.bos_token_id if cfg.default_prepend_bos else None
         self.points: dict[str, Any] = dict(model.hook_dict)
+        self.four_bit_layers = four_bit_layers(self.network)
         names = [*FIRST_HOOKS, LAST_HOOK]
         for layer in range(self.n_layers):
             names += [hook_name(layer, site) for site in ("attn_scores", *HOOK_SITES)]
@@ -88,7 +91,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """The model's name, revision and weight processing."""
+        """The model's name, revision and weight processing, and its adapter if it has one."""
 
     @abstractmethod
     def configured_stop_ids(self) -> int | list[int] | None: ...
@@ -112,6 +115,15 @@ class Adapter(ABC):
         return next(weight.dtype for weight in self.network.parameters() if weight.is_floating_point())
 
     @property
+    def precision(self) -> torch.dtype:
+        """The coarsest dtype that the model computes in. Quantised layers may have one of their own."""
+        return coarsest([self.dtype, *(layer.compute_dtype or self.dtype for layer in self.four_bit_layers)])
+
+    def quantisation(self) -> dict[str, Any]:
+        """Empty for a plain model."""
+        return describe_quantisation(self.network, getattr(self.network, "config", None))
+
+    @property
     def token_bytes(self) -> int:
         """The size of one token's keys and values."""
         cfg = self.model.cfg
@@ -126,9 +138,14 @@ class Adapter(ABC):
     @property
     def bos(self) -> int | None:
         """What a prompt opens with: the BOS that TransformerLens would add, or else the tokenizer's own."""
-        if self.architecture_bos is None and adds_bos(self.tokenizer, self.describe()["revision"]):
+        if self.architecture_bos is None and adds_bos(self.tokenizer, self.tokenizer_revision):
             return self.tokenizer.bos_token_id
         return self.architecture_bos
+
+    @property
+    def tokenizer_revision(self) -> str | None:
+        description = self.describe()
+        return description.get("adapter", {}).get("base_revision") or description["revision"]
 
     @cached_property
     def embedding_std(self) -> float:
@@ -194,6 +211,7 @@ class Adapter(ABC):
         with (
             torch.set_grad_enabled(grad),
             self._evaluating(),
+            without_repacking(self.four_bit_layers),
             self._hooked([*(hooks or []), *ending]),
             suppress(_Done),
         ):

@@ -8,9 +8,12 @@ from jaxtyping import Int
 from torch import Tensor
 from transformers import DynamicCache
 
+from anchorlens.core.errors import ModelError
 from anchorlens.hooks.wiring import Hooks
 from anchorlens.models.adapter import Adapter, Branches, Keys, KVCache, rows_of
-from anchorlens.models.config import check_architecture, commit_in, rope_switch
+from anchorlens.models.config import check_architecture, rope_switch
+from anchorlens.models.location import commit_in
+from anchorlens.models.lora import describe_layers
 
 
 class _SharedCache(DynamicCache):
@@ -37,6 +40,11 @@ class _Exchange(DynamicCache):
 
 class BridgeAdapter(Adapter):
     def __init__(self, model: Any) -> None:
+        if hasattr(type(model.original_model), "get_base_model"):
+            raise ModelError(
+                "This bridge wraps a PeftModel, in which TransformerLens misplaces the model's parts. Build it with "
+                "hf_model=peft_model.merge_and_unload(), or pass the adapter's folder."
+            )
         config = model.original_model.config
         check_architecture(type(model.original_model).__name__, config)
         super().__init__(model)
@@ -63,11 +71,15 @@ class BridgeAdapter(Adapter):
 
     def describe(self) -> dict[str, Any]:
         commit = getattr(self.network.config, "_commit_hash", None)
-        return {
+        description = {
             "name": self.network.config.name_or_path or self.model.cfg.model_name,
             "revision": commit or commit_in(self.tokenizer.init_kwargs.values()),
             "weight_processing": "compatibility mode" if self.model.compatibility_mode else "none",
         }
+        description |= getattr(self.network, "anchorlens_origin", {})  # from `load_model`, for an adapter
+        if unmerged := describe_layers(self.network):
+            description["adapter"] = description.get("adapter", {}) | unmerged
+        return description
 
     def configured_stop_ids(self) -> int | list[int] | None:
         generation_config = getattr(self.network, "generation_config", None)

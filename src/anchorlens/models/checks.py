@@ -1,6 +1,8 @@
 """Checks by effect that interventions work on a model."""
 
+import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,10 +15,15 @@ from anchorlens.core.settings import MODES, SITES, HookSite, Mode
 from anchorlens.hooks.wiring import Hooks
 from anchorlens.models.adapter import Adapter, stack_layers
 from anchorlens.models.loading import adapt
+from anchorlens.models.lora import acting_adapters, adapter_layers
+from anchorlens.models.rounding import are_close
 from anchorlens.models.user_hooks import UserHooks
+from anchorlens.models.wording import quantisation_in_words
 
 BLOCKED = (1, 2)
 _LENGTH = 4  # within any sliding window
+# Modules that a few tokens of text may rightly never reach.
+_SELDOM_RUN = re.compile("expert|vision|visual|audio|projector")
 
 
 def check_model(model: Any = None, *, sites: Sequence[HookSite] = SITES) -> None:
@@ -30,6 +37,7 @@ def check_model(model: Any = None, *, sites: Sequence[HookSite] = SITES) -> None
         sites: The sites at which to check patching, such as `["z", "pattern"]`.
     """
     checker = Checker(adapt(model))
+    checker.lora()
     for mode in MODES:
         checker.knockout(mode)
     for site in sites:
@@ -43,11 +51,6 @@ def check_finite(activations: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"
             "If it has hooks of yours, see whether they give NaN."
         )
     return activations
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """The relative difference between two routes to one activation that rounding can explain."""
-    return {torch.bfloat16: 0.1, torch.float16: 0.02}.get(dtype, 0.003)
 
 
 def sample_tokens(adapter: Adapter, count: int, seed: int = 0) -> list[int]:
@@ -92,13 +95,39 @@ class Checker:
             raise self.refusal(f"edits to its {site} are ignored")
         self._passed.add(site)
 
+    def lora(self) -> None:
+        """Where TransformerLens reads a layer's weights and does not call it, an unmerged adapter has no effect."""
+        layers = adapter_layers(self.adapter.network)
+        unused = {
+            layer: name
+            for name, layer in layers.items()
+            if acting_adapters(layer) and not layer.merged and not _SELDOM_RUN.search(name)
+        }
+        if not unused:
+            return
+
+        def note(layer: torch.nn.Module, _: Any) -> None:
+            unused.pop(layer, None)
+
+        with ExitStack() as handles:
+            for layer in unused:
+                handles.enter_context(layer.register_forward_pre_hook(note))
+            self.adapter.run(self.rows[:1], unembed=lambda final: final)
+        if unused:
+            raise ModelError(
+                f"TransformerLens bypasses the adapter on {min(unused.values())}, so this is not the adapted model. "
+                "Build the bridge with hf_model=peft_model.merge_and_unload(), or pass the adapter's folder."
+            )
+
     def close(self, actual: Tensor, expected: Tensor) -> bool:
-        gap = (actual.float() - expected.float()).norm(dim=-1)
-        return bool((gap <= tolerance(self.adapter.dtype) * expected.float().norm(dim=-1)).all())
+        return are_close(actual, expected, self.adapter.precision)
 
     def refusal(self, reason: str) -> ModelError:
         kind = type(self.adapter.model).__name__
-        return ModelError(f"Interventions do not work on {self.adapter.architecture} as a {kind}: {reason}.")
+        message = f"Interventions do not work on {self.adapter.architecture} as a {kind}: {reason}."
+        if quantisation := self.adapter.quantisation():
+            message += f" It is {quantisation_in_words(quantisation)}, so try the unquantised model."
+        return ModelError(message)
 
     def _pass(self, edits: Hooks) -> Float[Tensor, "row pos d_model"]:
         residuals = []

@@ -1,53 +1,42 @@
 """What a model's configuration tells before any weight is read: its commit, its size, and whether it can work."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 
 from anchorlens.core.errors import ModelError
-from anchorlens.core.hub import raise_if_rate_limited
 from anchorlens.core.model_options import ModelOptions
 from anchorlens.models.failures import explaining
+from anchorlens.models.location import CONFIG, Location, locate
+from anchorlens.models.quantisation import check_quantisation
 
 _NOT_ATTENTION = re.compile("linear|mamba|conv|recurrent|hybrid|ssm")
-_SNAPSHOT = re.compile(r"snapshots[/\\]([0-9a-f]{40})[/\\]")
-_WEIGHTS = [
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-]
 _HEAD_COUNTS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "num_query_heads")
 
 
-def load_config(name: str, options: ModelOptions) -> Any:
+def load_config(location: Location, options: ModelOptions) -> Any:
     """The configuration of a model that can be studied."""
-    config = read_config(name, options)
-    check_architecture(name, config)
+    config = read_config(location, options)
+    check_architecture(location.name, config)
     return config
 
 
-def read_config(name: str, options: ModelOptions) -> Any:
+def read_config(location: Location | str, options: ModelOptions) -> Any:
     """Any model's configuration. For one on the hub, `_commit_hash` holds the commit that the revision stands for."""
     from transformers import AutoConfig
 
-    revision = options.revision
-    is_folder = Path(name).is_dir()
-    if not is_folder and (name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name):
-        raise ModelError(f"There is no model folder {name}.")
-    if is_folder and not (Path(name) / "config.json").is_file():
-        raise ModelError(f"{name} is no model folder: it has no config.json.")
-    with explaining(name):
-        if not is_folder and not _cached_commit(name, revision, _WEIGHTS):
-            raise_if_rate_limited(name, "config.json", revision=revision)
+    if isinstance(location, str):
+        location = locate(location, options.revision)
+    name = location.name
+    if location.is_folder and not (Path(name) / CONFIG).is_file():
+        raise ModelError(f"{name} is no model folder: it has no {CONFIG}.")
+    with location.reading():
         config = AutoConfig.from_pretrained(
-            name, revision=revision, trust_remote_code=options.trust_remote_code
+            name, revision=location.revision, trust_remote_code=options.trust_remote_code
         )
-        config._commit_hash = None if is_folder else _cached_commit(name, revision)
+        config._commit_hash = location.commit
     return config
 
 
@@ -69,6 +58,7 @@ def check_architecture(name: str, config: Any) -> None:
         )
     if not any(hasattr(text, key) for key in _HEAD_COUNTS):
         raise ModelError(f"{name} has no attention heads, so there is nothing to knock out.")
+    check_quantisation(name, config)
 
 
 def rope_switch(config: Any) -> int | None:
@@ -91,16 +81,3 @@ def count_parameters(config: Any, options: ModelOptions) -> int:
     kind: Any = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
     with explaining(config.name_or_path), torch.device("meta"):
         return kind.from_config(config, trust_remote_code=options.trust_remote_code).num_parameters()
-
-
-def commit_in(paths: Iterable[object]) -> str | None:
-    """The commit of the first path that lies in the hub's cache."""
-    for path in paths:
-        match = _SNAPSHOT.search(path) if isinstance(path, str) else None
-        if match:
-            return match[1]
-    return None
-
-
-def _cached_commit(name: str, revision: str | None, files: Iterable[str] = ("config.json",)) -> str | None:
-    return commit_in(try_to_load_from_cache(name, file, revision=revision) for file in files)

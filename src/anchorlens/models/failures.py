@@ -17,6 +17,8 @@ _CAUSES = {
     "If it is private, run `hf auth login`.",
     "mixes CPU/disk offload": "TransformerLens cannot split a model between a GPU and the CPU or disk. "
     'Use more GPUs or dtype="bfloat16", or keep all of it off the GPU.',
+    "instantiate the backend tokenizer": "it has no tokenizer that can be read. Save the model's there with "
+    "tokenizer.save_pretrained. If it has only a tokenizer.model, install sentencepiece or tiktoken.",
     "couldn't connect": "it is no local folder or cached model, and the hub cannot be reached or refuses it.",
 }
 

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from anchorlens import hooks
 from anchorlens.models.adapter import Adapter, stack_layers
-from anchorlens.models.checks import sample_tokens, tolerance
-from anchorlens.models.loading import DTYPES
+from anchorlens.models.checks import sample_tokens
+from anchorlens.models.rounding import recorded_precision, tolerance
 from anchorlens.models.user_hooks import TRIAL_LENGTH, UserHooks, editing_hooks
 from anchorlens.models.weights import hash_weights
+from anchorlens.models.wording import quantisation_in_words
 from anchorlens.text.positions import encode
 
 
@@ -27,6 +28,8 @@ def identify(user_hooks: UserHooks, text: str = "") -> dict[str, Any]:
         folder = Path(name).absolute()
         name = folder.name
         source = folder
+    if quantisation := adapter.quantisation():
+        description["quantisation"] = quantisation
     return description | {
         "name": name,
         "source": str(source),
@@ -54,6 +57,9 @@ def difference(recorded: dict[str, Any], current: dict[str, Any], *, any_dtype: 
         if recorded[key] != current[key]:
             return f"its {key} is {current[key]}, not {recorded[key]}"
 
+    if reason := _other_form(recorded, current):
+        return reason
+
     # Another class, version or dtype holds the same model in other tensors, so only its activations can tell.
     if all(recorded[key] == current[key] for key in ("model_class", "transformer_lens", "dtype")):
         for key in ("weights", "all_weights"):
@@ -65,7 +71,7 @@ def difference(recorded: dict[str, Any], current: dict[str, Any], *, any_dtype: 
     if added := editing_hooks(current) - _hook_names(recorded):
         return f"it has the hook {min(added)}"
 
-    allowed = max(tolerance(DTYPES.get(model["dtype"], torch.float32)) for model in (recorded, current))
+    allowed = max(tolerance(recorded_precision(model)) for model in (recorded, current))
     norm_orders = {"signature": 2.0}
     if _hook_names(recorded) and _hook_names(current):
         norm_orders["hooks_signature"] = torch.inf  # a hook may change few positions
@@ -74,6 +80,20 @@ def difference(recorded: dict[str, Any], current: dict[str, Any], *, any_dtype: 
         new = torch.tensor(current[key])
         if old.shape != new.shape or not (old - new).norm(order) <= allowed * old.norm(order):
             return "its activations differ, through other weights, weight processing or hooks"
+    return None
+
+
+def _other_form(recorded: dict[str, Any], current: dict[str, Any]) -> str | None:
+    """What the hash of the weights does not see. Older records say nothing of it, even where the model had it."""
+    if "quantisation" in recorded:
+        was = quantisation_in_words(recorded["quantisation"])
+        if "quantisation" not in current or quantisation_in_words(current["quantisation"]) != was:
+            return f"it is not {was}"
+        if recorded["quantisation"]["scales"] != current["quantisation"]["scales"]:
+            return "its weights differ"
+    scalings = [model.get("adapter", {}).get("scaling") for model in (recorded, current)]
+    if None not in scalings and scalings[0] != scalings[1]:
+        return "its adapter is scaled otherwise, or switched on or off"
     return None
 
 

@@ -1,21 +1,29 @@
 """From a hub name, a folder or the user's own model to an adapter."""
 
 import os
+from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 import torch
 
 from anchorlens.core.errors import AnchorlensError, ModelError, check_choice
 from anchorlens.core.model_options import DEFAULT_OPTIONS, ModelOptions
+from anchorlens.core.paths import user_path
 from anchorlens.core.settings import DEFAULT_MODEL
 from anchorlens.models.adapter import Adapter
+from anchorlens.models.checkpoint import check_tokenizer, load_whole
 from anchorlens.models.config import count_parameters, load_config
-from anchorlens.models.failures import explaining
+from anchorlens.models.failures import is_out_of_memory
 from anchorlens.models.isolation import no_side_effects
+from anchorlens.models.location import Location, locate
+from anchorlens.models.lora import SavedAdapter, apply_adapter, find_adapter, record_of
+from anchorlens.models.quantisation import method_of, prepare_quantised
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # In parameters. The card's size plays no part, so that a model gets one default everywhere.
 _MOST_IN_FLOAT32 = 2e9
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential", "disk")
 
 
 def load_model(
@@ -31,7 +39,7 @@ def load_model(
     """Load a TransformerBridge with its raw weights, so that probes also apply to the plain transformers model.
 
     Args:
-        name: A name on the Hugging Face hub, or a local folder.
+        name: A name on the Hugging Face hub, or a local folder. It may be that of a LoRA adapter.
         device: By default CUDA if there is one, and otherwise the CPU. "mps" is used only if you ask for it.
         dtype: "float32", "bfloat16" or "float16". By default float32, except that on CUDA a model of over 2 billion
             parameters, or with a `device_map`, gets bfloat16. On a card that lacks bfloat16 it gets float16.
@@ -41,43 +49,137 @@ def load_model(
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Allow the model's repository to run its own Python code.
     """
-    name = expand(name)
-    if device is not None and device_map is not None:
-        raise AnchorlensError("Set device or device_map, not both.")
-    place = choose_device(device, device_map)
-    placement: dict[str, Any] = {"device": place} if device_map is None else {"device_map": device_map}
-    if offload_folder is not None:
-        placement["offload_folder"] = expand(offload_folder)
     options = ModelOptions(
-        dtype=dtype, device_map=device_map, revision=revision, trust_remote_code=trust_remote_code
+        device=device,
+        dtype=dtype,
+        device_map=device_map,
+        offload_folder=offload_folder,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
     )
-    with no_side_effects(), explaining(name):
-        config = load_config(name, options)
-        chosen = choose_dtype(options, place, config)
-        commit = getattr(config, "_commit_hash", None)
+    return _load(name, options)
 
-        from transformer_lens.model_bridge import TransformerBridge
 
-        model: Any = TransformerBridge.boot_transformers(
-            name, dtype=chosen, revision=commit or revision, trust_remote_code=trust_remote_code, **placement
-        )
-    model.original_model.config._commit_hash = commit  # where transformers itself kept it before 5.23
+def _load(name: str | os.PathLike[str], options: ModelOptions) -> Any:
+    if not isinstance(name, str | os.PathLike):
+        raise ModelError(f"load_model takes a hub name or a folder, not a {type(name).__name__}.")
+    device = choose_device(options.device, options.device_map)
+    placement = _placement(options, device)
+    # Weights that are made in inference mode could never take part in a gradient.
+    with no_side_effects(), torch.inference_mode(False):
+        base, adapter = find_model(name, options)
+        config = load_config(base, options)
+        dtype = choose_dtype(options, device, config)
+        commit = config._commit_hash
+        with base.reading():
+            from transformer_lens.model_bridge import TransformerBridge
+
+            model: Any = TransformerBridge.boot_transformers(
+                base.name,
+                dtype=dtype,
+                revision=commit or base.revision,
+                trust_remote_code=options.trust_remote_code,
+                model_class=_NetworkLoader(config, adapter),
+                tokenizer=_tokenizer_of(adapter, options),
+                **placement,
+            )
+    check_tokenizer(base, model.tokenizer)
+    network = model.original_model
+    network.config._commit_hash = commit  # where transformers itself kept it before 5.23
+    if adapter:
+        network.anchorlens_origin = {
+            "name": adapter.location.name,
+            "revision": adapter.location.commit,
+            "adapter": record_of(adapter, commit),
+        }
     return model
 
 
-def expand(name: str | os.PathLike[str]) -> str:
-    return os.path.expanduser(name)  # noqa: PTH111 - a Path would rewrite a hub name, or raise for an unknown user
+def find_model(name: str | os.PathLike[str], options: ModelOptions) -> tuple[Location, SavedAdapter | None]:
+    """Where the model's own weights are, and the adapter that goes on them, if the name is that of one."""
+    location = locate(name, options.revision, needs_code=options.trust_remote_code)
+    adapter = find_adapter(location, options.recorded_adapter)
+    return (adapter.base if adapter else location), adapter
+
+
+@dataclass(frozen=True)
+class _NetworkLoader:
+    """TransformerLens takes this for a model class, so the network is checked and completed before it is wrapped."""
+
+    config: Any
+    adapter: SavedAdapter | None
+
+    def from_pretrained(self, name: str, **options: Any) -> Any:
+        from transformer_lens.model_bridge.sources.transformers import (
+            determine_architecture_from_hf_config,
+            get_hf_model_class_for_architecture,
+        )
+
+        auto_class = get_hf_model_class_for_architecture(determine_architecture_from_hf_config(self.config))
+        method = method_of(self.config)
+        try:
+            network = load_whole(auto_class, name, "predict the next token", **options)
+        except (ImportError, NotImplementedError, RuntimeError, ValueError) as error:
+            if method is None or is_out_of_memory(error):
+                raise
+            cause = " ".join(str(error).split())[:400]
+            raise ModelError(
+                f"{name} is quantised with {method}, and cannot be loaded here. {cause}"
+            ) from error
+        if method:
+            if not getattr(network, "hf_quantizer", None):
+                raise ModelError(f"{name} is quantised with {method}, which transformers does not know.")
+            prepare_quantised(name, network)
+        return apply_adapter(self.adapter, network) if self.adapter else network
+
+
+def _tokenizer_of(adapter: SavedAdapter | None, options: ModelOptions) -> Any:
+    """An adapter may have been trained with a chat template of its own. None leaves the base model's tokenizer."""
+    from transformers import AutoTokenizer
+
+    if adapter is None or adapter.base == adapter.location or not adapter.has_tokenizer:
+        return None
+    return AutoTokenizer.from_pretrained(adapter.folder, trust_remote_code=options.trust_remote_code)
+
+
+def _placement(options: ModelOptions, device: torch.device) -> dict[str, Any]:
+    """The keywords that tell TransformerLens where the weights go."""
+    device_map = options.device_map
+    if device_map is None or _is_one_device(device_map):
+        placement: dict[str, Any] = {"device": device} if device_map is None else {"device_map": {"": device}}
+        can_offload = False
+    else:
+        placement = {"device_map": device_map}
+        can_offload = isinstance(device_map, str) or "disk" in device_map.values()
+    if options.offload_folder is not None:
+        if not can_offload:
+            raise AnchorlensError('offload_folder needs a device_map that is "auto" or names "disk".')
+        if version("transformer-lens").startswith("3."):
+            raise AnchorlensError("offload_folder needs TransformerLens 4.")
+        placement["offload_folder"] = str(user_path(options.offload_folder))
+    return placement
+
+
+def _is_one_device(device_map: Any) -> bool:
+    """transformers also takes a device in place of a map."""
+    return device_map is not None and not isinstance(device_map, dict) and device_map not in _STRATEGIES
+
+
+def is_by_name(model: Any, options: ModelOptions) -> bool:
+    """Whether the model is ours to load. If it is not, there must be no option for loading it."""
+    if model is None or isinstance(model, str | os.PathLike):
+        return True
+    if given := options.loading_keywords():
+        raise AnchorlensError(
+            f"{', '.join(given)} can be set only for a model given by name: your own model is left as it is."
+        )
+    return False
 
 
 def adapt(model: Any = None, options: ModelOptions = DEFAULT_OPTIONS) -> Adapter:
     """An adapter for a model object, or for a name that is loaded with `options`."""
-    given = options.loading_keywords()
-    if model is None or isinstance(model, str | os.PathLike):
-        model = load_model(DEFAULT_MODEL if model is None else model, **given)
-    elif given:
-        raise AnchorlensError(
-            f"{', '.join(given)} can be set only for a model given by name: your own model is left as it is."
-        )
+    if is_by_name(model, options):
+        model = _load(DEFAULT_MODEL if model is None else model, options)
     classes = {base.__name__ for base in type(model).__mro__}
     if "TransformerBridge" in classes:
         from anchorlens.models.bridge import BridgeAdapter
@@ -96,6 +198,8 @@ def adapt(model: Any = None, options: ModelOptions = DEFAULT_OPTIONS) -> Adapter
 def choose_device(device: str | torch.device | None, device_map: Any = None) -> torch.device:
     if isinstance(device_map, dict) and {str(place) for place in device_map.values()} <= {"cpu", "disk"}:
         return torch.device("cpu")
+    if _is_one_device(device_map):
+        device = device_map
     if device is None:
         # Not MPS, on which TransformerLens warns of silently wrong results.
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -5,11 +5,13 @@ a large model. So their hashes are remembered, and made again only when a checks
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import xxhash
-from accelerate.utils import align_module_device, has_offloaded_params
+from accelerate.hooks import AlignDevicesHook, SequentialHook
 from torch import Tensor
 
 _CHUNK_WORDS = 2**22  # a checksum needs 16 bytes of the device's memory for each word of one chunk
@@ -26,11 +28,13 @@ def hash_weights(network: torch.nn.Module) -> str:
     hashes: set[bytes] = set()
     resident: dict[int, Tensor] = {}  # by id, so that a tied weight is read once
     for module in network.modules():
-        if has_offloaded_params(module):
-            with align_module_device(module):  # reads them from disk, for the length of this block
-                hashes.update(_hash(weight) for weight in _weights_of(module))
-        else:
-            resident.update((id(weight), weight) for weight in _weights_of(module))
+        resident.update((id(weight), weight) for weight in _weights_of(module))
+        for hook in _offloading_hooks(getattr(module, "_hf_hook", None)):
+            try:
+                hook.pre_forward(module)  # reads them from disk
+                hashes.update(_hash(weight) for weight in _weights_of(module, hook.place_submodules))
+            finally:
+                hook.post_forward(module, None)
 
     by_device = defaultdict(list)
     for weight in resident.values():
@@ -43,8 +47,20 @@ def hash_weights(network: torch.nn.Module) -> str:
     return xxhash.xxh3_64_hexdigest(b"".join(sorted(hashes)))
 
 
-def _weights_of(module: torch.nn.Module) -> list[Tensor]:
-    return [weight for weight in module.parameters(recurse=False) if not weight.is_meta]
+def hash_tensors(tensors: Iterable[Tensor]) -> str:
+    """For small tensors, which are copied from their device each time. Their order counts."""
+    return xxhash.xxh3_64_hexdigest(b"".join(_hash(tensor) for tensor in tensors))
+
+
+def _offloading_hooks(hook: Any) -> list[Any]:
+    """accelerate chains the hooks of a module that has several."""
+    if isinstance(hook, SequentialHook):
+        return [inner for link in hook.hooks for inner in _offloading_hooks(link)]
+    return [hook] if isinstance(hook, AlignDevicesHook) and hook.offload else []
+
+
+def _weights_of(module: torch.nn.Module, recurse: bool = False) -> list[Tensor]:
+    return [weight for weight in module.parameters(recurse=recurse) if not weight.is_meta]
 
 
 def _needs_copy(device: torch.device) -> bool:

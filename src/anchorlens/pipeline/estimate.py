@@ -7,7 +7,7 @@ from anchorlens.core.settings import Settings
 from anchorlens.data import QuestionSet
 from anchorlens.engine.tree import capacity
 from anchorlens.models.config import count_parameters, load_config
-from anchorlens.models.loading import choose_device, choose_dtype, expand
+from anchorlens.models.loading import choose_device, choose_dtype, find_model
 from anchorlens.pipeline.interventions import OWN_CONDITIONS
 from anchorlens.pipeline.shards import SHARD_SIZE, guess_tokens
 
@@ -17,7 +17,8 @@ def estimate(
 ) -> dict[str, int]:
     """Bytes for each large item. The `keywords` are the model's options."""
     options = ModelOptions.pop_from(keywords)
-    config = load_config(expand(model), options)
+    base, _ = find_model(model, options)
+    config = load_config(base, options)
     device = choose_device(options.device, options.device_map)
     itemsize = choose_dtype(options, device, config).itemsize
 

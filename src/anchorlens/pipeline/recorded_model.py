@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from anchorlens.core.progress import Progress
 from anchorlens.core.settings import DEFAULT_MODEL, Mode
 from anchorlens.engine.engine import Engine
 from anchorlens.models.identity import difference, identify
-from anchorlens.models.loading import adapt, choose_device
+from anchorlens.models.loading import adapt, choose_device, is_by_name
 from anchorlens.models.user_hooks import editing_hooks
 
 
@@ -40,7 +40,7 @@ class RecordedModel:
         self._progress = progress
         self._options = options
         self._for_detector = for_detector
-        self._by_name = given is None or isinstance(given, str | os.PathLike)
+        self._by_name = is_by_name(given, options)
         self._engine: Engine | None = None
         self._is_verified = False
 
@@ -77,7 +77,11 @@ class RecordedModel:
         if not asked_earlier:
             # An older folder does not say what was asked, and on a GPU its default dtype depended on the card.
             asked_earlier = {"dtype": None} if earlier["device"] == "cuda" else {}
-        names = ["dtype", "revision"] if self._is_named(earlier) else ["dtype"]
+        names = ["dtype"]
+        if self._is_named(earlier):
+            if not Path(earlier["source"]).is_dir():
+                names.append("revision")
+            self._options = replace(self._options, recorded_adapter=earlier.get("adapter"))
         for name in names:
             if name in asked_earlier and asked_earlier[name] == self.asked[name] and earlier[name]:
                 self._options = replace(self._options, **{name: earlier[name]})
@@ -108,7 +112,8 @@ class RecordedModel:
                 options = replace(options, dtype=self.record["dtype"])
             if model is None or self._is_named(self.record):
                 model = self.record["source"]
-                if options.revision is None:
+                options = replace(options, recorded_adapter=self.record.get("adapter"))
+                if options.revision is None and not Path(model).is_dir():
                     options = replace(options, revision=self.record["revision"])
             if torch.cuda.is_available() and options.device is None and options.device_map is None:
                 options = replace(options, device_map=self.record.get("loading", {}).get("device_map"))

@@ -30,6 +30,8 @@ _FIELD = re.compile(r"\{(question|context|choices)\}")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _CHANNELS = re.compile(r"<\|channel\|>")  # gpt-oss writes these with thinking on or off
 _OTHER_REASONING = re.compile(r"<\|channel\|?>|\[THINK\]|<\w+:think>")
+# The names that chat templates give their switch: Qwen3's and GLM's, then DeepSeek-V3.1's and Granite's.
+_SWITCHES = ("enable_thinking", "thinking")
 _PLACEHOLDER = "\ue000anchorlens\ue000"
 
 
@@ -90,12 +92,13 @@ class PromptFormat:
     date: str | None = None  # for a chat template that writes today's
     closes_reasoning: bool = False
     digest: str | None = None  # of a sample prompt's ids
+    switch: str = _SWITCHES[0]  # the chat template's variable for thinking
 
 
 def choose_prompt_format(
     tokenizer: Any, settings: Settings, bos: int | None, date: str | None = None
 ) -> PromptFormat:
-    """`bos` is the model's own. A chat template whose responses we could not read is refused."""
+    """`bos` is the model's own. Refuses responses that we could not read, and options that the template ignores."""
     if settings.add_bos:
         bos = tokenizer.bos_token_id
         if bos is None:
@@ -108,9 +111,47 @@ def choose_prompt_format(
             f"This chat template marks reasoning with {marker[0]}, and only <think> can be read. "
             f'Use prompt="short" or "raw"{other_remedy}.'
         )
+    if settings.block != "question" and settings.prompt.count("{context}") > 1:
+        raise AnchorlensError("The template holds {context} twice, and knockout would block only one copy.")
+    if settings.chat:
+        prompt_format = replace(prompter.prompt_format, switch=_thinking_switch(prompter))
+        prompter = Prompter(tokenizer, settings, prompt_format)
+        _check_chat_options(prompter)
     if not prompter.writes_date:
         date = None
     return replace(prompter.prompt_format, date=date, digest=prompter.digest())
+
+
+def _thinking_switch(prompter: "Prompter") -> str:
+    """The variable that changes this template's prompt, if one does."""
+    for switch in _SWITCHES:
+        prompt_format = replace(prompter.prompt_format, switch=switch, closes_reasoning=False)
+        if _changes_prompt(prompter, prompt_format, "thinking", False, True):
+            return switch
+    return _SWITCHES[0]
+
+
+def _check_chat_options(prompter: "Prompter") -> None:
+    settings = prompter.settings
+    prompt_format = prompter.prompt_format
+    if settings.thinking and not _changes_prompt(prompter, prompt_format, "thinking", False, True):
+        raise ModelError(
+            f"thinking=True changes nothing in this model's prompt: neither {' nor '.join(_SWITCHES)} has an effect "
+            "in its chat template. Leave it off. If the model reasons by itself, give it room with max_new_tokens=1024."
+        )
+    # Not against no message: a user may well give the template's default one.
+    if settings.system is not None and not _changes_prompt(prompter, prompt_format, "system", "Yes.", "No."):
+        raise ModelError(
+            "This model's chat template drops the system message. Put its text into your own template, as in "
+            'prompt="Be exact. {question}" with chat=True.'
+        )
+
+
+def _changes_prompt(prompter: "Prompter", prompt_format: PromptFormat, option: str, *values: Any) -> bool:
+    all_settings = [replace(prompter.settings, **{option: value}) for value in values]
+    return (
+        len({Prompter(prompter.tokenizer, settings, prompt_format).digest() for settings in all_settings}) > 1
+    )
 
 
 class Prompter:
@@ -186,7 +227,7 @@ class Prompter:
                 chat_template=self.chat_template,
                 tokenize=False,
                 add_generation_prompt=True,
-                enable_thinking=self.settings.thinking,
+                **{self.prompt_format.switch: self.settings.thinking},
             )
         except Exception as error:  # templates raise what they like, as Gemma's does for a system message
             raise ModelError(f"The model's chat template refuses this prompt: {error}") from error

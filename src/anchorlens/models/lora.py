@@ -1,0 +1,221 @@
+"""LoRA and peft's other adapters: found beside a model, checked, and merged into it."""
+
+import json
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anchorlens.core.errors import ModelError
+from anchorlens.models.checkpoint import list_faults
+from anchorlens.models.location import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    TOKENIZER_SETTINGS,
+    VOCABULARIES,
+    Location,
+    has_any,
+    has_weights,
+    locate,
+)
+from anchorlens.models.rounding import are_close
+
+_TRIAL_TOKENS = [[5, 17, 11, 23]]
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    """An adapter whose files are in `folder`, and the model that it belongs on."""
+
+    location: Location
+    folder: Path
+    settings: dict[str, Any]
+    base: Location
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return has_any(self.folder, VOCABULARIES)
+
+
+def find_adapter(location: Location, recorded: dict[str, Any] | None = None) -> SavedAdapter | None:
+    """The adapter at this location, if there is one. A `recorded` one goes on the base that it had then."""
+    name = location.name
+    file = location.file(ADAPTER_CONFIG)
+    if file is None:
+        if location.is_folder and has_any(Path(name), ADAPTER_WEIGHTS):
+            raise ModelError(
+                f"{name} has an adapter's weights but no {ADAPTER_CONFIG}. Restore it, or remove them."
+            )
+        return None
+    with location.reading():
+        settings = json.loads(file.read_bytes())
+    base_name = settings.get("base_model_name_or_path")
+    is_beside_base = location.is_folder and (file.parent / CONFIG).is_file() and has_weights(file.parent)
+    if is_beside_base:
+        base_name = name
+    _check_usable(name, settings, base_name)
+
+    if not any(location.file(weights) for weights in ADAPTER_WEIGHTS):
+        raise ModelError(
+            f"Cannot load the adapter {name}: {location.outage or f'it has no {ADAPTER_WEIGHTS[0]}.'}"
+        )
+    if location.file("tokenizer_config.json"):
+        for tokenizer_file in (*VOCABULARIES, *TOKENIZER_SETTINGS, "merges.txt"):
+            location.file(tokenizer_file)
+
+    if is_beside_base:
+        return SavedAdapter(location, file.parent, settings, location)
+    source = base_name
+    revision = None if Path(base_name).is_dir() else settings.get("revision")
+    if recorded and recorded.get("base") == base_name:  # a branch may have moved, or the working directory
+        source = recorded["base_source"]
+        revision = recorded["base_revision"]
+    try:
+        base = locate(source, revision)
+        if not base.file(CONFIG) and not base.file(ADAPTER_CONFIG):
+            raise ModelError(f"{source} is no model folder, and {base.outage or 'the hub does not give it.'}")
+    except ModelError as error:
+        raise ModelError(
+            f"{name} is an adapter, whose base model was not found. {error} "
+            f"The base is named by base_model_name_or_path in {ADAPTER_CONFIG}."
+        ) from error
+    if base.file(ADAPTER_CONFIG):
+        raise ModelError(
+            f"{name} is an adapter on {base_name}, which holds an adapter too. Merge that one first."
+        )
+    return SavedAdapter(location, file.parent, settings, base)
+
+
+def _check_usable(name: str, settings: dict[str, Any], base_name: str | None) -> None:
+    if not base_name:
+        raise ModelError(
+            f"{name} is an adapter with no base model. Set base_model_name_or_path in {ADAPTER_CONFIG}."
+        )
+    if "num_virtual_tokens" in settings:
+        raise ModelError(
+            f"{name} is a {settings.get('peft_type')} adapter. It adds tokens and cannot be merged into the weights, "
+            "so TransformerLens cannot run it."
+        )
+    if settings.get("task_type") not in (None, "CAUSAL_LM"):
+        raise ModelError(
+            f"{name} is an adapter for {settings['task_type']}, not for predicting the next token."
+        )
+    if find_spec("peft") is None:
+        raise ModelError(
+            f"{name} holds a {_kind(settings)} adapter, which needs peft: pip install peft. "
+            f"Or merge it where peft is installed, and pass the new folder: {_how_to_merge(name)}"
+        )
+
+
+def apply_adapter(adapter: SavedAdapter, network: Any) -> Any:
+    """The network with the adapter merged in. On a quantised one it stays apart, since merging would round it away."""
+    import peft
+
+    name = adapter.location.name
+    if any(weight.is_meta for weight in network.parameters()):
+        raise ModelError(
+            f"An adapter cannot be merged into offloaded weights. Merge it first: {_how_to_merge(name)}"
+        )
+    config = peft.PeftConfig.from_pretrained(str(adapter.folder))
+    config.inference_mode = True
+    trainable = [weight for weight in network.parameters() if weight.requires_grad]
+    try:
+        wrapped = peft.PeftModel(network, config)
+        report = wrapped.load_adapter(str(adapter.folder), "default", torch_device="cpu")
+    except (RuntimeError, ValueError, KeyError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise ModelError(
+            f"The adapter {name} does not fit its base model {adapter.base.name}: {cause}"
+        ) from error
+    if faults := list_faults(report.missing_keys, report.unexpected_keys):
+        raise ModelError(f"The adapter {name} does not fit its base model {adapter.base.name}. {faults}")
+    wrapped.eval()
+    if getattr(network, "is_quantized", False):
+        return wrapped.get_base_model()
+
+    tokens = torch.tensor(_TRIAL_TOKENS, device=network.device)
+    with torch.no_grad():
+        expected = wrapped(tokens).logits
+        _untie_head(network)
+        merged = wrapped.merge_and_unload()
+        if not are_close(merged(tokens).logits, expected, merged.dtype):
+            raise ModelError(f"The adapter {name} cannot be merged: its base model then gives other logits.")
+    for weight in trainable:  # peft freezes them
+        weight.requires_grad_()
+    return merged
+
+
+def _untie_head(network: Any) -> None:
+    """An adapter on the embedding or on the head must not be merged into a matrix that both use."""
+    embedding = network.get_input_embeddings()
+    head = network.get_output_embeddings()
+    if hasattr(embedding, "base_layer") or hasattr(head, "base_layer"):
+        inner = getattr(head, "base_layer", head)
+        if inner.weight is embedding.weight:
+            inner.weight = torch.nn.Parameter(inner.weight.clone(), requires_grad=False)
+            network.config.tie_word_embeddings = False
+
+
+def record_of(adapter: SavedAdapter, base_commit: str | None) -> dict[str, Any]:
+    """What only the loader knows. `base` is as the adapter names it, and `base_source` is where it was found."""
+    is_beside_base = adapter.base == adapter.location
+    return {
+        "kind": _kind(adapter.settings),
+        "rank": adapter.settings.get("r"),
+        "base": None if is_beside_base else adapter.settings["base_model_name_or_path"],
+        "base_source": adapter.base.name,
+        "base_revision": base_commit,
+        "merged": True,
+    }
+
+
+def adapter_layers(network: torch.nn.Module) -> dict[str, Any]:
+    """The layers that peft has added to a network, by name. peft need not be installed."""
+    return {
+        name.replace("._original_component", ""): module
+        for name, module in network.named_modules()
+        if any(kind.__name__ == "BaseTunerLayer" for kind in type(module).__mro__)
+    }
+
+
+def describe_layers(network: torch.nn.Module) -> dict[str, Any]:
+    """Empty if peft has added no layer. `scaling` holds what decides their effect and is no weight."""
+    layers = adapter_layers(network).values()
+    if not layers:
+        return {}
+    scalings = set()
+    ranks = set()
+    for layer in layers:
+        for name in acting_adapters(layer):
+            scalings.add(f"{name}: {getattr(layer, 'scaling', {}).get(name, 1):g}")
+            ranks.add(getattr(layer, "r", {}).get(name, 0))
+    method = type(next(iter(layers))).__module__.split(".")[-2]  # as in peft.tuners.lora.layer
+    return {
+        "kind": _kind({"peft_type": method.upper()}),
+        "rank": max(ranks, default=0) or None,
+        "merged": False,
+        "scaling": sorted(scalings),
+    }
+
+
+def acting_adapters(layer: Any) -> list[str]:
+    if layer.disable_adapters:
+        return []
+    return list(layer.merged_adapters or layer.active_adapters)
+
+
+def _kind(settings: dict[str, Any]) -> str:
+    if settings.get("use_dora"):
+        return "DoRA"
+    kind = settings.get("peft_type", "LORA")
+    return "LoRA" if kind == "LORA" else kind
+
+
+def _how_to_merge(name: str) -> str:
+    return (
+        f'peft.AutoPeftModelForCausalLM.from_pretrained({name!r}).merge_and_unload().save_pretrained("merged"), '
+        "and save the tokenizer there too."
+    )
