@@ -83,6 +83,8 @@ def test_a_model_for_another_task_is_refused(copy_of, family, head):
 
 @pytest.mark.parametrize("device_map", [None, {"": "cpu"}, {"model": "cpu", "lm_head": "disk"}], ids=str)
 def test_a_shard_that_is_absent_or_short_is_named(copy_of, plain, tmp_path, device_map):
+    if tiny.HAS_HOOKED and "disk" in str(device_map):
+        pytest.skip("disk offload needs TransformerLens 4")
     folder = copy_of()
     (folder / "model.safetensors").unlink()
     plain.save_pretrained(folder, max_shard_size="120KB")

@@ -93,7 +93,12 @@ def test_an_adapter_that_does_not_fit_is_refused(folder_of, tmp_path):
         save_file(damaged, file)
         with pytest.raises(al.AnchorlensError, match=f"does not fit its base model.*{message}"):
             al.load_model(tmp_path)
-    save_file(weights, file)
+
+
+@needs_peft
+@pytest.mark.skipif(tiny.HAS_HOOKED, reason="disk offload needs TransformerLens 4")
+def test_an_adapter_on_offloaded_weights_is_refused(folder_of, tmp_path):
+    tiny.save_adapter(tmp_path, folder_of())
     with pytest.raises(al.AnchorlensError, match=r"offloaded weights\. Merge it first"):
         al.load_model(tmp_path, device_map={"model": "cpu", "lm_head": "disk"})
 
