@@ -287,7 +287,7 @@ def test_equal_interventions_are_equal_values():
 
 def test_an_intervention_that_moves_nothing_says_so(model_of, capsys):
     study = al.run(model_of(), tiny.answered(40), sources=False)
-    study.intervene(al.Knockout("subject", queries="property"), name="backwards")  # the property comes first
-    study.intervene(al.Knockout("subject"), name="forwards")
+    study.intervene(lambda batch: [], name="idle")
+    study.intervene(al.Knockout("subject"), name="active")
     said = capsys.readouterr().err
-    assert ("backwards moves no probe" in said, "forwards moves no probe" in said) == (True, False)
+    assert ("idle moves no probe" in said, "active moves no probe" in said) == (True, False)

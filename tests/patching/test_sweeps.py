@@ -122,7 +122,10 @@ def test_a_donor_is_stretched_with_its_ends_in_place():
 
 
 def test_the_context_is_patched_and_blocked_like_any_span(model, plain, by_id):
-    rows = [row | {"context": "Lima is far" + " away" * (at % 7)} for at, row in enumerate(tiny.answered())]
+    rows = [
+        row | {"context": f"{row['subject']} is far" + " away" * (at % 7)}
+        for at, row in enumerate(tiny.answered())
+    ]
     study = al.run(model, rows, sources=False, progress=False)
     examples, patched = by_id(study), study.patch(span="context", limit=8).table
     assert patched["stretched"].any()

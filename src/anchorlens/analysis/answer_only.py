@@ -1,5 +1,6 @@
 """Answer only, from Luo et al. (arXiv:2601.07422): the question goes, and the template, context and answer stay."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,8 +10,9 @@ import pandas as pd
 from anchorlens.analysis.controls import Controls
 from anchorlens.analysis.findings import SAME_VERDICT, q_less_a
 from anchorlens.core.results import Results, Tables
-from anchorlens.pipeline.analysis import Conditions
+from anchorlens.pipeline.analysis import Conditions, check_applies
 from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.interventions import built_in
 from anchorlens.stats.claims import Claim, Effect
 from anchorlens.stats.curves import select
 from anchorlens.visual.building import PATHWAYS, empty_chart, line_panel, paired_legend, percent_axis, sets_in
@@ -39,8 +41,11 @@ class AnswerOnly(Conditions):
         ),
     )
 
+    def check(self, sets: Sequence[ExampleSet]) -> None:
+        sets[0].check_reads_answer("answer_only")
+        check_applies(sets, built_in(sets[0].settings)["answer_only"].bind)
+
     def run(self, examples: ExampleSet) -> Tables:
-        examples.check_reads_answer("answer_only")
         table, skipped = examples.effects("answer_only")
         examples.say_skipped("answer_only", skipped)
         return {"effects": table}

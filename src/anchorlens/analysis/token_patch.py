@@ -3,6 +3,7 @@
 The control swaps the random-knockout tokens for the same donor's.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -10,9 +11,9 @@ import pandas as pd
 from anchorlens.analysis.curves import TITLES
 from anchorlens.analysis.findings import SAME_VERDICT, more_flips, q_less_a
 from anchorlens.core.results import Results, Tables
-from anchorlens.pipeline.analysis import Conditions
+from anchorlens.pipeline.analysis import Conditions, check_applies
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.pipeline.interventions import WRONG_ANSWER
+from anchorlens.pipeline.interventions import WRONG_ANSWER, built_in
 from anchorlens.stats.claims import Claim
 from anchorlens.stats.curves import select
 from anchorlens.visual.building import PATHWAYS, empty_chart, line_panel, paired_legend, percent_axis, sets_in
@@ -47,6 +48,9 @@ class TokenPatch(Conditions):
             control_of="token_patch",
         ),
     )
+
+    def check(self, sets: Sequence[ExampleSet]) -> None:
+        check_applies(sets, built_in(sets[0].settings)["token_patch"].bind)
 
     def run(self, examples: ExampleSet) -> Tables:
         tables = []

@@ -35,6 +35,9 @@ def explore(
     results: Results, runner: Runner, question: str | None, answer: str | None, dataset: str | None
 ) -> Any:
     """The widget, which opens with the given text or with a right answer of the study."""
+    for name, text in (("question", question), ("answer", answer)):
+        if text is not None and not isinstance(text, str):
+            raise AnchorlensError(f"{name} must be some text, not {text!r}.")
     typist = Typist(results, runner, dataset)
     known = typist.known
     if question is None:
@@ -124,10 +127,11 @@ class Explorer:
             self.typed = self.typist.read(Question(id="", question=self.question.value, **given))
             example = self.typed.example
             labels = token_labels(self.engine.adapter.tokenizer, example.probed_tokens())
+            blocked = set(example.blocked_positions)
             self.token_buttons = {}
             for position in range(max(example.own_start(), 1), example.probe_position):
                 label = show_whitespace(labels[position])
-                is_blocked = position in example.blocked_positions
+                is_blocked = position in blocked
                 self.token_buttons[position] = self._toggle(label, is_blocked, f"Position {position}")
             probed = widgets.Label(f"{show_whitespace(labels[-1])} ← the probe reads this token")
             self.tokens.children = [*self.token_buttons.values(), probed]

@@ -22,8 +22,9 @@ from anchorlens.engine.decoding import StopRule
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Block, Pass
 from anchorlens.engine.readouts import Attention
+from anchorlens.hooks.wiring import as_list
 from anchorlens.patching import prompt_charts
-from anchorlens.patching.measure import Measure
+from anchorlens.patching.measure import Measure, check_window
 from anchorlens.patching.patch_map import PatchMap, choose_metric
 from anchorlens.patching.prompt import attention_of, head_effects, knockout_windows
 from anchorlens.pipeline.probe_warnings import about_probes
@@ -42,6 +43,8 @@ from anchorlens.visual.html import Html
 from anchorlens.visual.tokens import token_view
 
 _NEVER_BLOCKED = "which is never knocked out. Set add_bos=True to put BOS before it."
+_MAX_NEW_TOKENS = 12
+_WINDOW = 5
 
 
 def trace(
@@ -53,7 +56,7 @@ def trace(
     answer: str | None = None,
     occurrence: int | None = None,
     mode: Mode = "mask",
-    max_new_tokens: int = 12,
+    max_new_tokens: int = _MAX_NEW_TOKENS,
     add_bos: bool = False,
 ) -> "Trace":
     """Look at one raw prompt, with no data set, labels or probe.
@@ -65,15 +68,20 @@ def trace(
         subject: The words to knock out. With neither a subject nor a property, a rule chooses both.
         property: More words to knock out.
         answer: The answer whose probability is read. By default the model's own greedy one.
-        occurrence: Which copy of the subject is meant, if there are several. -1 is the last.
+        occurrence: Which copy of the subject is meant, if there are several. -1 is the last. With a property
+            alone, which copy of that.
         mode: "mask" or "zero", as in `hooks.knockout`.
-        max_new_tokens: The longest response to generate.
+        max_new_tokens: The longest response to generate, if you give no `answer`.
         add_bos: Add BOS even if the model has none of its own, so that the first word can be knocked out.
     """
     check_choice("mode", mode, MODES)
     max_new_tokens = check_integer("max_new_tokens", max_new_tokens, 1)
-    if not isinstance(prompt, str) or not prompt.strip() or (answer is not None and not answer.strip()):
+    if not _is_text(prompt) or (answer is not None and not _is_text(answer)):
         raise AnchorlensError("The prompt, and the answer if you give one, must be some text.")
+    if answer is not None and max_new_tokens != _MAX_NEW_TOKENS:
+        raise AnchorlensError("With answer= nothing is generated, so max_new_tokens would do nothing.")
+    if occurrence is not None:
+        occurrence = check_integer("occurrence", occurrence, -len(prompt))
     if prompt.endswith(" "):
         prompt = prompt.rstrip(" ")
         if answer is not None:
@@ -110,19 +118,33 @@ def trace(
     return Trace(recorded, example, lambda: prompter)
 
 
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip())
+
+
 def _question_spans(
     prompt: str, subject: str | None, property: str | None, occurrence: int | None
 ) -> tuple[list[Chars], list[Chars]]:
     """Where the subject and the property stand in the prompt. If neither is given, a rule chooses both."""
     if subject is None and property is None:
+        if occurrence is not None:
+            raise AnchorlensError("occurrence chooses among the copies of a subject, so give subject= too.")
         keywords = find_keywords(prompt)
         subject_spans = list(keywords.subject)
         for start, end in keywords.subject:
             subject_spans.extend(copies(prompt, prompt[start:end]))
         return subject_spans, list(keywords.property)
-    subject_spans = [] if subject is None else [find_phrase(prompt, subject, occurrence)]
-    property_spans = [] if property is None else [find_phrase(prompt, property)]
-    return subject_spans, property_spans
+    if subject is None:
+        return [], [find_phrase(prompt, cast(str, property), occurrence)]
+    subject_spans = [find_phrase(prompt, subject, occurrence)]
+    if property is None:
+        return subject_spans, []
+    first_copy = find_phrase(prompt, property, 0)
+    if first_copy != find_phrase(prompt, property, -1):
+        raise AnchorlensError(
+            f"The property {property!r} occurs more than once in the prompt: add a word beside the copy that you mean."
+        )
+    return subject_spans, [first_copy]
 
 
 def _blockable_positions(tokens: Tokens, spans: list[Chars]) -> tuple[int, ...]:
@@ -261,9 +283,13 @@ class Trace:
         }
         return token_view(self.tokens, {name: positions for name, positions in spans.items() if positions})
 
-    def knockout(self, *, window: int = 5) -> Experiment:
+    def knockout(self, *, window: int = _WINDOW) -> Experiment:
         """The answer's probability with the question knocked out in `window` layers round each layer."""
-        table = knockout_windows(self._model.engine(), self._example, check_integer("window", window, 1))
+        engine = self._model.engine()
+        window = check_integer("window", window, 1)
+        if window != _WINDOW:  # the default serves the smallest models too
+            check_window(window, engine.adapter.n_layers)
+        table = knockout_windows(engine, self._example, window)
         return of_prompt(table, lambda: prompt_charts.knockout_windows_chart(table))
 
     def patch(
@@ -299,7 +325,7 @@ class Trace:
         """
         check_choice("site", site, HOOK_SITES)
         check_choice("restore", restore, (False, True))
-        if donor is not None and (not isinstance(donor, str) or not donor.strip()):
+        if donor is not None and not _is_text(donor):
             raise AnchorlensError(f"The donor must be some text, not {donor!r}.")
         engine = self._model.engine()
         chosen_positions = None if positions is None else self._prompt_positions(positions)
@@ -325,8 +351,8 @@ class Trace:
         if head is None:
             heads = list(range(n_heads))
         else:
-            given = head if isinstance(head, Iterable) else [head]
-            heads = [check_integer("head", index, 0, n_heads - 1) for index in given]
+            given = [check_integer("head", index, 0, n_heads - 1) for index in several("head", as_list(head))]
+            heads = list(dict.fromkeys(given))
         return attention_of(engine, self._example, layer, heads, self._model.name)
 
     def head_map(
@@ -387,10 +413,9 @@ class Trace:
         if isinstance(given, str):
             positions = replace(self._example, probe_position=length - 1).span(cast(Span, given))
         else:
-            plain = given.tolist() if hasattr(given, "tolist") else given
             positions = [
                 check_integer("A position", position, -length, length - 1) % length
-                for position in several("positions", plain)
+                for position in several("positions", as_list(given))
             ]
         if not positions:
             raise AnchorlensError(f"The prompt has no token of the {given}.")

@@ -38,7 +38,10 @@ def knock_out(
         examples.name, examples.rows["id"], "knockout", fitted.clean, fitted.knockout, fitted.knockout
     )
     examples = replace(examples, knockout=knockout)
-    control, _ = examples.effects("random", delay=1)
+    control, skipped = examples.effects("random", delay=1)
+    # The overview counts the examples that have no such token.
+    unread = {row: reason for row, reason in skipped.items() if examples.examples[row].random_positions}
+    examples.say_skipped("random knockout", unread)
     with examples.runner.progress.timed("attention views and noise floor"):
         views = _attention_views(examples, n_views, kept_views)
         noise_floor = _noise_floor(examples, fitted)

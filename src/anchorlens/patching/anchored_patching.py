@@ -77,11 +77,16 @@ class PatchSweep(Sweep):
 
     def prepare(self, examples: ExampleSet) -> Callable[[Example], Example]:
         measure = self.measure(examples)
+        patched_positions = Patch(self.span, site=self.site, source=self.source).positions(examples)
+        donor_for = examples.patch_donors(self.span, self.read_layer)
 
         def as_read(example: Example) -> Example:
             example = measure.as_read(example)
             if not example.span(self.span):
                 raise Skip(f"no token of the {self.span} up to the one that is read")
+            patched_positions(example)
+            if self.source == "donor":
+                donor_for(example)
             return example
 
         return as_read
@@ -98,7 +103,7 @@ class PatchSweep(Sweep):
 
         rows = []
         for example, by_layer in self.swept_rows(examples, "patch", patched, windows(layers, 1)):
-            shared = asdict(self)
+            shared = asdict(self) | {"read_layer": self.verdict_layer(examples)}
             if self.source == "donor" and "skipped" not in by_layer[0]:
                 example = as_read(example)
                 donor = donor_for(example)

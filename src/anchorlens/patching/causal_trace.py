@@ -6,7 +6,7 @@
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from numbers import Real
@@ -26,7 +26,7 @@ from anchorlens.core.settings import SITES, Site, check_integer, settle
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Edit, Noise, Overwrite, Pass
 from anchorlens.engine.readouts import Readout
-from anchorlens.patching.measure import compare, in_windows, windows
+from anchorlens.patching.measure import check_window, compare, in_windows, windows
 from anchorlens.patching.measured import Measured, notes_on_read_probes
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.tasks import Task
@@ -137,8 +137,15 @@ class CausalTrace(Measured):
         settle(self, draws=check_integer("draws", self.draws, 1))
         if self.window is not None:
             settle(self, window=check_integer("window", self.window, 1))
-        if not isinstance(self.noise, Real) or not 0 < self.noise < math.inf:
+        is_number = isinstance(self.noise, Real) and not isinstance(self.noise, bool)
+        if not is_number or not 0 < self.noise < math.inf:
             raise AnchorlensError(f"noise must be a number above 0, not {self.noise!r}.")
+        settle(self, noise=float(self.noise))
+
+    def check(self, sets: Sequence[ExampleSet]) -> None:
+        if self.window is not None:
+            check_window(self.window, sets[0].n_layers)
+        super().check(sets)
 
     def prepare(self, examples: ExampleSet) -> Callable[[Example], Corruptions]:
         measure = self.measure(examples)
@@ -156,7 +163,7 @@ class CausalTrace(Measured):
             draws = []
             for index in range(self.draws):
                 random = generator(examples.settings.seed, "noise", example.id, index)
-                noise = Noise(subject, float(self.noise), random.getrandbits(32))
+                noise = Noise(subject, self.noise, random.getrandbits(32))
                 # One token of each role estimates the role's mean, at a cost that does not grow with its size.
                 draws.append(
                     Draw(noise, {role: random.choice(positions) for role, positions in roles.items()})
@@ -217,11 +224,12 @@ def noised_positions(example: Example) -> tuple[int, ...]:
 def token_roles(subject: tuple[int, ...], last: int) -> dict[str, list[int]]:
     """The positions of each role that the prompt has. A subject's only token counts as its last."""
     roles: dict[str, list[int]] = {role: [] for role in ROLES}
+    in_subject = set(subject)
     for position in range(subject[0], last + 1):
-        follows_subject = position - 1 in subject
-        if position in subject and position + 1 not in subject:
+        follows_subject = position - 1 in in_subject
+        if position in in_subject and position + 1 not in in_subject:
             roles["subject_last"].append(position)
-        elif position in subject:
+        elif position in in_subject:
             roles["subject_middle" if follows_subject else "subject_first"].append(position)
         elif position < last:
             roles["next" if follows_subject else "further"].append(position)

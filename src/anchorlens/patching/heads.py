@@ -94,10 +94,11 @@ class Heads(Blocking):
     def run(self, examples: ExampleSet) -> Tables:
         measure = self.measure(examples)
         passes, skipped = examples.prepare(self.prepare(examples))
+        examples.say_lacking(self.span)
         examples.say_skipped("the search for heads", skipped)
         verdicts = np.full(len(examples.rows), "all")
         if measure.probes:
-            p_clean = examples.under_knockout("p_clean")[:, self.read_layer]
+            p_clean = examples.under_knockout("p_clean")[:, measure.layers[-1]]
             verdicts = np.where(says_right(p_clean), "right", "wrong")
 
         circuit = self.span_columns | measure.columns

@@ -16,7 +16,7 @@ from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.results import Record, Results, Tables
 from anchorlens.core.settings import Settings
 from anchorlens.patching.user_function import TOKEN_PREFIX, Function
-from anchorlens.pipeline.analysis import Conditions, Draft, Exhibit
+from anchorlens.pipeline.analysis import Conditions, Draft, Exhibit, applies_to_none
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.interventions import OWN_CONDITIONS, Intervention, Knockout, Patch, Swap, built_in
 from anchorlens.stats.curves import select
@@ -56,12 +56,19 @@ class Intervene(Conditions):
 
     def add_to(self, draft: Draft, sets: Sequence[ExampleSet]) -> Tables:
         """All the sets are added at once, so that a failure leaves no trace."""
+        by_set = [examples.effects(self.condition, self.intervention) for examples in sets]
         tables = []
         counts = {}
-        for examples in sets:
-            table, skipped = examples.effects(self.condition, self.intervention)
+        all_reasons = Counter[str]()
+        for examples, (table, skipped) in zip(sets, by_set, strict=True):
+            if isinstance(self.intervention, Function):
+                skipped = self.intervention.left_unchanged(examples.examples)
+                table = table[~table["id"].isin(examples.rows["id"][list(skipped)])]
+            elif isinstance(self.intervention, Knockout | Patch | Swap):
+                examples.say_lacking(self.intervention.span)
             examples.say_skipped(self.condition, skipped)
             reasons = Counter(skipped.values())
+            all_reasons += reasons
             counts[examples.name] = {
                 "limit": examples.limit,
                 "examples": len(examples.rows),
@@ -70,7 +77,7 @@ class Intervene(Conditions):
             tables.append(table)
         effects = pd.concat(tables, ignore_index=True)
         if effects.empty:
-            raise AnchorlensError(f"{self.label} applies to no example: {reasons.most_common(1)[0][0]}.")
+            raise applies_to_none(self.label, all_reasons)
         if effects["delta_p"].abs().max() < _ROUNDING:
             draft.runner.progress.say(
                 f"Note: {self.condition} moves no probe. If it should, see whether this model ignores the edit: "

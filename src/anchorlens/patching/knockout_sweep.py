@@ -1,5 +1,6 @@
 """Knockout in each layer alone or in a window round it, from Geva et al. (arXiv:2304.14767)."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import pandas as pd
 
 from anchorlens.core.results import Tables
 from anchorlens.core.settings import check_integer, settle
-from anchorlens.patching.measure import windows
+from anchorlens.patching.measure import check_window, windows
 from anchorlens.patching.measured import BLOCKING_COLUMNS, EVERY_QUERY, Blocking, span_words
 from anchorlens.patching.sweep import MEAN_COLUMNS, RESULT_COLUMNS, Sweep
 from anchorlens.pipeline.example_set import ExampleSet
@@ -48,9 +49,14 @@ class KnockoutSweep(Sweep, Blocking):
         super().__post_init__()
         settle(self, window=check_integer("window", self.window, 1))
 
+    def check(self, sets: Sequence[ExampleSet]) -> None:
+        check_window(self.window, sets[0].n_layers)
+        super().check(sets)
+
     def run(self, examples: ExampleSet) -> Tables:
         swept = windows(self.measure(examples).layers, self.window)
-        options = asdict(self) | self.span_columns
+        options = asdict(self) | self.span_columns | {"read_layer": self.verdict_layer(examples)}
+        examples.say_lacking(self.span)
         rows = []
         for _, by_layer in self.swept_rows(examples, "knockout_sweep", self.prepare(examples), swept):
             rows += [options | row for row in by_layer]

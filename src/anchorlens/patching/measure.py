@@ -10,6 +10,7 @@ from jaxtyping import Float
 from scipy.special import expit
 from torch import Tensor
 
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.example import Example
 from anchorlens.core.settings import Site
 from anchorlens.engine.engine import Engine
@@ -67,6 +68,14 @@ class Measure:
 def windows(layers: range, width: int) -> list[range]:
     """The `width` layers round each of `layers`. Windows shrink at the ends."""
     return [layers[max(centre - (width - 1) // 2, 0) : centre + width // 2 + 1] for centre in layers]
+
+
+def check_window(width: int, n_layers: int) -> None:
+    widest = 2 * n_layers - 1
+    if width > widest:
+        raise AnchorlensError(
+            f"window={width} is too wide: the model has {n_layers} layers, and at {widest} every window holds them all."
+        )
 
 
 def in_windows(edit: Edit, windows: Sequence[Sequence[int]]) -> list[Edit]:

@@ -10,12 +10,13 @@ from anchorlens.core.errors import Skip, check_choice
 from anchorlens.core.example import Example, span_names
 from anchorlens.core.results import Results
 from anchorlens.core.settings import Reads, settle
-from anchorlens.engine.passes import Block, Pass
+from anchorlens.engine.passes import Pass
 from anchorlens.patching.measure import Measure
 from anchorlens.pipeline.analysis import Analysis, check_applies
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.pipeline.interventions import Knockout, Spans
+from anchorlens.pipeline.interventions import NOT_READ, Knockout, Spans
 from anchorlens.pipeline.probe_warnings import probe_notes
+from anchorlens.stats.layers import choose_layer
 from anchorlens.stats.tables import of_type
 
 EVERY_QUERY = "all"
@@ -29,7 +30,7 @@ class Measured(Analysis):
     section = "circuits"
     gets_probe_warnings = False  # the answer's probability needs none
     readout: Reads
-    read_layer: int
+    read_layer: int | None
 
     def __post_init__(self) -> None:
         check_choice("readout", self.readout, get_args(Reads))
@@ -38,16 +39,21 @@ class Measured(Analysis):
     def needs_probe(self) -> bool:
         return self.readout == "probe"
 
+    def verdict_layer(self, examples: ExampleSet) -> int:
+        """`read_layer`, checked, or the default one."""
+        return choose_layer("read_layer", self.read_layer, examples.n_layers)
+
     def measure(self, examples: ExampleSet) -> Measure:
         if self.readout == "answer":
             return Measure(range(examples.n_layers))
-        return Measure(range(self.read_layer + 1), examples.probes, examples.settings.site)
+        return Measure(range(self.verdict_layer(examples) + 1), examples.probes, examples.settings.site)
 
     def prepare(self, examples: ExampleSet) -> Callable[[Example], Any]:
         """Gives what the analysis needs of an example, or raises `Skip`. It runs no pass."""
         raise NotImplementedError
 
     def check(self, sets: Sequence[ExampleSet]) -> None:
+        self.verdict_layer(sets[0])
         check_applies(sets, self.prepare)
 
 
@@ -74,9 +80,10 @@ class Blocking(Measured):
         knock_out = Knockout(self.span, queries=self.queries).bind(examples)
 
         def blocked(example: Example) -> Pass:
-            edit = knock_out(measure.as_read(example)).edit
-            if not isinstance(edit, Block) or (edit.queries and max(edit.queries) <= min(edit.keys)):
-                raise Skip(f"nothing that is read or blocked comes after the {self.span_columns['span']}")
+            edit: Any = knock_out(measure.as_read(example)).edit
+            is_one_layer = measure.probes and len(measure.layers) == 1
+            if is_one_layer and edit.queries and example.probe_position not in edit.queries:
+                raise Skip(NOT_READ)
             return measure.ask(example, edit)
 
         return blocked

@@ -1,6 +1,7 @@
 """Activation patching for a single prompt, by layer and position or by layer and head."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -136,8 +137,20 @@ class PatchMap:
         else:
             exchange = self._with_zeros(clean, positions)
         shown = range(exchange.shown_from, len(self.prompt)) if positions is None else positions
-        tabulate = self._by_head if self.site in HEAD_SITES else self._by_position
-        table = tabulate(exchange, shown)
+        patched = [position for position in shown if position in exchange.places]
+        is_own_donor = donor is not None and tuple(donor) == self.prompt
+        if is_own_donor and self.site not in HEAD_SITES:  # a common check, which gives exactly 0
+            warnings.warn(
+                "The donor has the prompt's own tokens, so no patch changes anything.", stacklevel=3
+            )
+        elif not patched:
+            raise AnchorlensError(
+                "There is nothing to patch: at these positions the runs are equal, or do not align."
+            )
+        if self.site in HEAD_SITES:
+            table = self._by_head(exchange, patched)
+        else:
+            table = self._by_position(exchange, patched, shown)
         if restore:
             [clean_score] = self._scores([clean], [])
             table["clean"] = clean_score
@@ -170,16 +183,16 @@ class PatchMap:
         places = {position: _Place(source=in_donor[position], target=position) for position in in_donor}
         return _Exchange([clean], tuple(donor), places, same_until, shown_from)
 
-    def _by_position(self, exchange: _Exchange, shown: Sequence[int]) -> pd.DataFrame:
-        patched = [position for position in shown if position in exchange.places]
+    def _by_position(self, exchange: _Exchange, patched: list[int], shown: Sequence[int]) -> pd.DataFrame:
         activations = self._source_activations(exchange, patched)
+        index_of = {position: index for index, position in enumerate(patched)}
         [unpatched_score] = self._scores(exchange.runs, [])
         rows = []
         with self.progress.bar("Patching", len(patched), "position") as bar:
             for position in shown:
                 before = unpatched_score
-                if position in patched:
-                    by_layer = dict(enumerate(activations[:, [patched.index(position)]]))
+                if position in index_of:
+                    by_layer = dict(enumerate(activations[:, [index_of[position]]]))
                     edit = Overwrite(self.site, (exchange.places[position].target,), by_layer)
                     before, *after = self._scores(exchange.runs, in_windows(edit, windows(self.layers, 1)))
                     bar.update()
@@ -191,12 +204,7 @@ class PatchMap:
                 rows += [(layer, position, label, before, after[layer]) for layer in self.layers]
         return pd.DataFrame(rows, columns=["layer", "position", "token", "before", "after"])
 
-    def _by_head(self, exchange: _Exchange, shown: Sequence[int]) -> pd.DataFrame:
-        patched = [position for position in shown if position in exchange.places]
-        if not patched:
-            raise AnchorlensError(
-                "There is nothing to patch: at these positions the runs are equal, or do not align."
-            )
+    def _by_head(self, exchange: _Exchange, patched: list[int]) -> pd.DataFrame:
         activations = self._source_activations(exchange, patched)
         targets = tuple(exchange.places[position].target for position in patched)
         heads = range(activations.shape[2])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.example import Example
 from anchorlens.core.progress import Progress
 from anchorlens.engine.engine import Engine
@@ -22,7 +23,7 @@ def knockout_windows(engine: Engine, example: Example, width: int) -> pd.DataFra
     """One row for each layer, with the answer's probability when the `width` layers round it are knocked out."""
     measure = Measure(range(engine.adapter.n_layers))
     swept = windows(measure.layers, width)
-    blocked = measure.ask(example, Block(example.blocked_positions, engine.mode))
+    blocked = measure.ask(example, _block(engine, example, measure))
     before, *after = sweep(engine, [blocked], swept, measure.readout)[0].exp().tolist()
     rows = [(layer, window[0], window[-1], before, after[layer]) for layer, window in enumerate(swept)]
     return pd.DataFrame(rows, columns=["layer", "first_layer", "last_layer", "before", "after"])
@@ -30,7 +31,7 @@ def knockout_windows(engine: Engine, example: Example, width: int) -> pd.DataFra
 
 def head_effects(engine: Engine, example: Example, measure: Measure, progress: Progress) -> pd.DataFrame:
     """The change in the score when the knockout is made in each head alone."""
-    block = Block(example.blocked_positions, engine.mode)
+    block = _block(engine, example, measure)
     heads = range(engine.adapter.n_heads)
     rows = []
     with progress.bar("Knocking out heads", len(measure.layers), "layer") as bar:
@@ -40,6 +41,15 @@ def head_effects(engine: Engine, example: Example, measure: Measure, progress: P
             rows += [(layer, head, after[head] - before) for head in heads]
             bar.update()
     return pd.DataFrame(rows, columns=["layer", "head", "effect"])
+
+
+def _block(engine: Engine, example: Example, measure: Measure) -> Block:
+    if min(example.blocked_positions) >= measure.as_read(example).probe_position:
+        raise AnchorlensError(
+            "Nothing that is read comes after the words to knock out, and a token always sees itself, so no "
+            "knockout can change the result. Put more text after them."
+        )
+    return Block(example.blocked_positions, engine.mode)
 
 
 def attention_of(

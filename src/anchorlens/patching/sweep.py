@@ -105,7 +105,9 @@ class Sweep(Measured):
         task = SweepWindows(step, measure.readout, [list(window) for window in windows])
         scores = examples.compute(task, passes, SMALL_SHARD).by_item()
         examples.say_skipped(f"the {step.replace('_', ' ')}", skipped)
-        pathways = examples.under_knockout("pathway")[:, self.read_layer] if examples.probes else None
+        pathways = None
+        if examples.probes:
+            pathways = examples.under_knockout("pathway")[:, self.verdict_layer(examples)]
         for row, example in sorted(enumerate(examples.examples), key=lambda pair: pair[1].token_ids):
             shared = examples.identify(row) | {"pathway": None if pathways is None else pathways[row]}
             if row in skipped:

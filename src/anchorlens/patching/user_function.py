@@ -1,17 +1,20 @@
 """A user's function from a batch to a hook list, as an intervention."""
 
+import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from typing import Any
 
+import pandas as pd
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError
-from anchorlens.core.example import Example
+from anchorlens.core.example import OUR_COLUMNS, Example
 from anchorlens.engine.passes import Custom, Pass
 from anchorlens.hooks.wiring import Hooks, hook_name, is_ours
 from anchorlens.pipeline.interventions import Apply, Intervention, Spans
@@ -29,7 +32,8 @@ class Batch:
 
     def positions(self, span: Spans) -> list[list[int]]:
         """One list per row, as the hooks take them."""
-        return [example.span(span) for example in self.examples]
+        # Through the class, since a column of the user's may be called "span".
+        return [Example.span(example, span) for example in self.examples]
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Function(Intervention):
 
     function: Callable[[Batch], Hooks] | None = None  # None once it has been through run.json
     token: str = field(default_factory=lambda: TOKEN_PREFIX + os.urandom(8).hex())
+    # The set and id of each example in which a hook has changed an activation.
+    _changed: set[tuple[str, str]] = field(default_factory=set, init=False, compare=False)
 
     @property
     def label(self) -> str:
@@ -51,15 +57,43 @@ class Function(Intervention):
         return {"kind": "Function", "label": self.label, "fields": {"token": self.token}}
 
     def bind(self, examples: Any) -> Apply:
+        own_table = examples.rows.drop(columns=list(OUR_COLUMNS), errors="ignore").astype(object)
+        row_number = {id_: number for number, id_ in enumerate(examples.rows["id"])}
+
         def build(rows: list[Example]) -> Hooks:
             if self.function is None:
                 raise AnchorlensError("The cache has lost this function's activations. Run intervene again.")
             tokens = torch.tensor([row.probed_tokens() for row in rows], device=examples.runner.model.device)
-            return _must_fire(self.function(Batch(rows, tokens)), examples.n_layers)
+            shown = [_with_columns(row, own_table.iloc[row_number[row.id]]) for row in rows]
+            hooks = _checked(self.function(Batch(shown, tokens)))
+            watched: Hooks = [(target, partial(self._watch, rows, hook)) for target, hook in hooks]
+            return _must_fire(watched, [is_ours(hook) for _, hook in hooks], examples.n_layers)
 
         builder = _HookBuilder(self.token, build)
         # The function may read any column of its example, so the whole example is in the pass, and so in the key.
+        # Its set and id stand for the user's own columns, which cannot change during one use.
         return lambda example: Pass(example.probed_tokens(), Custom(builder, example))
+
+    def left_unchanged(self, examples: Sequence[Example]) -> dict[int, str]:
+        """After the passes, the rows to skip. A function that changed no example may only read, and skips none."""
+        if not self._changed:
+            return {}
+        return {
+            row: "the function's hooks changed no activation"
+            for row, example in enumerate(examples)
+            if (example.dataset, example.id) not in self._changed
+        }
+
+    def _watch(self, rows: list[Example], function: Callable[..., Any], activation: Any, hook: Any) -> Any:
+        """Call one of the function's hooks, and note the rows that it changes."""
+        may_edit_in_place = isinstance(activation, Tensor) and not is_ours(function)
+        before = activation.clone() if may_edit_in_place else activation
+        returned = function(activation, hook=hook)
+        after = activation if returned is None else returned
+        if after is not before:
+            changed_rows = compress(rows, _differing_rows(before, after, len(rows)))
+            self._changed.update((row.dataset, row.id) for row in changed_rows)
+        return returned
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,11 +105,32 @@ class _HookBuilder:
         return self.build(examples)
 
 
-def _must_fire(hooks: Any, n_layers: int) -> Hooks:
-    """A hook that never fires would read as "no effect", so it is an error."""
+def _with_columns(example: Example, cells: pd.Series) -> Example:
+    """A copy with the user's own cells as further attributes. A null is None, as in our columns."""
+    example = copy.copy(example)
+    for name, cell in cells.where(cells.notna(), None).items():
+        vars(example)[str(name)] = copy.deepcopy(cell)
+    return example
+
+
+def _differing_rows(before: Any, after: Any, n_rows: int) -> list[bool]:
+    if not isinstance(before, Tensor) or not isinstance(after, Tensor) or before.shape != after.shape:
+        return [True] * n_rows
+    differs = before != after
+    if differs.shape[:1] != (n_rows,):  # as with rotary embeddings, which all rows share
+        return [bool(differs.any())] * n_rows
+    return differs.reshape(n_rows, -1).any(1).tolist()
+
+
+def _checked(hooks: Any) -> Hooks:
     if not isinstance(hooks, list | tuple) or not all(map(_is_hook, hooks)):
         raise AnchorlensError(f"The function must return a list of (name, hook) pairs, not {hooks!r}.")
-    silent = {index: target for index, (target, hook) in enumerate(hooks) if not is_ours(hook)}
+    return list(hooks)
+
+
+def _must_fire(hooks: Hooks, checks_itself: list[bool], n_layers: int) -> Hooks:
+    """A hook that never fires would read as "no effect", so it is an error."""
+    silent = {index: target for index, (target, _) in enumerate(hooks) if not checks_itself[index]}
 
     def fire(index: int, activation: Tensor, hook: Any) -> Any:
         silent.pop(index, None)

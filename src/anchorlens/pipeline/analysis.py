@@ -255,5 +255,10 @@ def check_applies(sets: Sequence[ExampleSet], prepare: Callable[[ExampleSet], Ca
         if items:
             return
         reasons.update(skipped.values())
-    reason = reasons.most_common(1)[0][0] if reasons else "every row was skipped"
-    raise AnchorlensError(f"This experiment applies to no example: {reason}.")
+    raise applies_to_none("This experiment", reasons)
+
+
+def applies_to_none(what: str, reasons: Counter[str]) -> AnchorlensError:
+    """`reasons` counts the skipped examples."""
+    causes = "; ".join(f"{reason} ({count:,} skipped)" for reason, count in reasons.most_common())
+    return AnchorlensError(f"{what} applies to no example: {causes or 'every row was skipped'}.")

@@ -13,7 +13,7 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError, Skip
-from anchorlens.core.example import Example, from_table
+from anchorlens.core.example import Example, from_table, span_names
 from anchorlens.core.results import Results
 from anchorlens.core.seeding import generator
 from anchorlens.core.settings import Settings, Site, check_integer
@@ -115,6 +115,15 @@ class ExampleSet:
         for reason, count in Counter(skipped.values()).items():
             self.say(f"{what} skips {count} of {len(self.rows)} examples: {reason}.")
 
+    def say_lacking(self, spans: Spans) -> None:
+        """An example that has only some of several spans is not skipped, so it is counted here."""
+        names = span_names(spans)
+        if len(names) == 1:
+            return
+        for name in names:
+            if count := sum(not example.span(name) for example in self.examples):
+                self.say(f"{count} of {len(self.rows)} examples have no token of the span {name!r}.")
+
     def check_reads_answer(self, experiment: str) -> None:
         if self.settings.position == "before_answer":
             raise AnchorlensError(
@@ -204,6 +213,8 @@ class ExampleSet:
         passes, skipped = self.prepare(intervention.bind(self))
         if condition in OWN_CONDITIONS:  # these keep a place for every example
             passes |= {row: Pass(self.examples[row].probed_tokens()) for row in skipped}
+        if condition == "knockout":  # every example takes its pathway from it
+            skipped = {}
         task = ReadActivations(self.settings.site, intervention.shard_prefix)
         shards = [[row for row in shard if row in passes] for shard in self.shards]
         label = f"{self.name}: {condition}"

@@ -6,7 +6,6 @@ Knockout, token patching and answer-only are from Luo et al., "Two Pathways to T
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from itertools import chain, product
-from numbers import Integral
 from typing import Any, Literal, Protocol, get_args
 
 import torch
@@ -17,14 +16,30 @@ from anchorlens.core.errors import AnchorlensError, Skip, check_choice
 from anchorlens.core.example import Example, span_names
 from anchorlens.core.settings import MODES, SITES, Mode, Settings, Site, Source, Span, check_integer, settle
 from anchorlens.engine.passes import Block, Overwrite, Pass
+from anchorlens.hooks.wiring import as_list
 from anchorlens.pipeline.donors import Donors, stretch, swap_donors
 
 Spans = Span | Sequence[Span]
 Layers = int | Iterable[int] | None
 Apply = Callable[[Example], Pass]
+Replacements = list[tuple[list[int], list[int]]]  # each run of positions, with the tokens that take its place
 
 OWN_CONDITIONS = ("clean", "knockout", "random")  # every run reads these for every example
 WRONG_ANSWER = "the answer is wrong"
+NOT_READ = "no layer after the edit carries it to what the probe reads"
+
+_SITES_IN_ORDER = ("attn_out", "mlp_out", "resid_post")  # as a block computes them
+# Where two spans are the same tokens, a swap takes the donor's for the one that comes first here.
+_SWAP_ORDER = (
+    "whole_question",
+    "context",
+    "answer",
+    "subject",
+    "property",
+    "random",
+    "restated",
+    "last_prompt_token",
+)
 
 
 class Examples(Protocol):
@@ -122,6 +137,7 @@ class Knockout(Intervention):
         # None stands for all of them, which lets the engine take its faster routes.
         blocked_layers = None if len(layers) == examples.n_layers else layers
         blocked_heads = None if len(pairs) == len(layers) * n_heads else pairs
+        is_last_layer = _is_last_layer(layers, examples)
 
         def apply(example: Example) -> Pass:
             keys = tuple(
@@ -129,7 +145,11 @@ class Knockout(Intervention):
             )
             queries = None if self.queries is None else _positions(example, self.queries)
             if not keys:
-                return Pass(example.probed_tokens())
+                raise Skip(f"nothing that is read comes after {_words(self.span)}")
+            if self.queries and queries and queries[-1] <= keys[0]:
+                raise Skip(f"no token of {_words(self.queries)} comes after {_words(self.span)}")
+            if is_last_layer and queries and example.probe_position not in queries:
+                raise Skip(NOT_READ)
             mode = self.mode or examples.settings.mode
             block = Block(keys, mode, queries, layers=blocked_layers, heads=blocked_heads)
             return Pass(example.probed_tokens(), block)
@@ -177,6 +197,7 @@ class Patch(Intervention):
     def bind(self, examples: Examples, donors: Donors | None = None) -> Apply:
         layers = _layers(self.layers, examples)
         donors = donors or examples.patch_donors(self.span)
+        patched_positions = self.positions(examples)
         if self.source == "mean":
             by_layer = examples.mean(self.site, self.span)
         else:
@@ -184,7 +205,7 @@ class Patch(Intervention):
         values = {layer: by_layer[layer] for layer in layers}
 
         def apply(example: Example) -> Pass:
-            positions = _positions(example, self.span)
+            positions = patched_positions(example)
             source: Any = values
             if self.source == "donor":
                 donor = donors(example)
@@ -192,6 +213,24 @@ class Patch(Intervention):
             return Pass(example.probed_tokens(), Overwrite(self.site, positions, source, layers=layers))
 
         return apply
+
+    def positions(self, examples: Examples) -> Callable[[Example], tuple[int, ...]]:
+        """Gives the positions to patch, or raises `Skip` if the probe could read no change. It runs no pass."""
+        is_last_layer = _is_last_layer(_layers(self.layers, examples), examples)
+        feeds_probed_site = _SITES_IN_ORDER.index(self.site) <= _SITES_IN_ORDER.index(examples.settings.site)
+        is_own_mean = self.source == "mean" and _has_one_activation(examples.examples, self.span)
+
+        def patched_positions(example: Example) -> tuple[int, ...]:
+            positions = _positions(example, self.span)
+            if is_last_layer and not (feeds_probed_site and example.probe_position in positions):
+                raise Skip(NOT_READ)
+            if is_own_mean:
+                raise Skip(
+                    "the mean is of one token after one text, and so it is that token's own activation"
+                )
+            return positions
+
+        return patched_positions
 
 
 @dataclass(frozen=True)
@@ -201,7 +240,8 @@ class Swap(Intervention):
     The donor is a wrong answer on another subject. Its words may not fit the rest of the sentence.
 
     Attributes:
-        span: As for `Knockout`. Each of several spans takes the donor's span of that name.
+        span: As for `Knockout`. Each of several spans takes the donor's span of that name. One that lies inside
+            another goes with that one.
         source: "donor", or "nothing" to drop the tokens.
         examples: "all", or only the "right" answers, as in the paper's token patching.
     """
@@ -243,11 +283,20 @@ class Swap(Intervention):
     def swapped(self, example: Example, donor: Example | None) -> tuple[int, ...]:
         """The probed tokens with the donor's spans in place of the example's. With no donor the spans are dropped."""
         pieces = [[token] for token in example.probed_tokens()]  # what will stand at each position
-        spans: list[Span] = []
-        for name in span_names(self.span):
-            spans += ["subject", "property"] if name == "question" else [name]
-        for span in spans:
-            for run, tokens in _replacements(example, donor, span):
+        names = set(span_names(self.span))
+        if "question" in names:
+            names |= {"subject", "property"}
+        spans: list[Any] = [span for span in _SWAP_ORDER if span in names]
+        replaced: set[int] = set()
+        by_span = [_replacements(example, donor, span) for span in spans]
+        for replacements in sorted(by_span, key=lambda replacements: -len(_covered(replacements))):
+            positions = _covered(replacements)
+            if positions <= replaced:
+                continue
+            if positions & replaced:
+                raise Skip("two of the spans overlap, and neither holds the other")
+            replaced |= positions
+            for run, tokens in replacements:
                 pieces[run[0] : run[-1] + 1] = [[] for _ in run]
                 pieces[run[-1]] = tokens
         if not donor and "whole_question" in spans:
@@ -255,7 +304,7 @@ class Swap(Intervention):
             before = example.question_start - 1
             after = example.question_start + example.question_length
             for position, template_ids in ((before, example.opening_ids), (after, example.closing_ids)):
-                if template_ids and position < example.probe_position:
+                if template_ids and position < example.probe_position and position not in replaced:
                     pieces[position] = list(template_ids)
         if not pieces[-1]:
             raise Skip("the probed token would be gone")
@@ -277,7 +326,7 @@ def built_in(settings: Settings) -> dict[str, Intervention]:
 
 
 def _spans(spans: Spans, what: str = "span") -> Spans:
-    names = tuple(dict.fromkeys(span_names(spans, what)))
+    names = tuple(dict.fromkeys(span_names(as_list(spans), what)))
     return names[0] if len(names) == 1 else names
 
 
@@ -285,18 +334,13 @@ def _numbers(name: str, given: Any, *, pairs: bool = False) -> tuple[Any, ...] |
     """Sorted whole numbers, or pairs of them. Their range is checked once the model is known."""
     if given is None:
         return None
-    values = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(values, Iterable):
-        values = [values]
-    entries = [tuple(value) if isinstance(value, Iterable) else (value,) for value in values]
-    are_whole = all(
-        isinstance(number, Integral) and not isinstance(number, bool) for number in chain(*entries)
-    )
+    entries = [as_list(value) for value in as_list(given)]
+    are_whole = all(isinstance(number, int) and not isinstance(number, bool) for number in chain(*entries))
     lengths = {len(entry) for entry in entries}
     if are_whole and lengths == {1}:
-        return tuple(sorted({int(number) for (number,) in entries}))
+        return tuple(sorted({number for (number,) in entries}))
     if are_whole and pairs and lengths == {2}:
-        return tuple(sorted({(int(layer), int(head)) for layer, head in entries}))
+        return tuple(sorted({(layer, head) for layer, head in entries}))
     or_pairs = ", or (layer, head) pairs with no layers=" if name == "heads" else ""
     raise AnchorlensError(
         f"{name} must be one or more whole numbers counted from 0{or_pairs}, not {given!r}."
@@ -309,14 +353,33 @@ def _layers(layers: Any, examples: Examples) -> tuple[int, ...]:
     return tuple(sorted({check_integer("A layer", layer, 0, examples.n_layers - 1) for layer in layers}))
 
 
+def _is_last_layer(layers: Sequence[int], examples: Examples) -> bool:
+    """Then no later layer carries an edit from another position to the probed one."""
+    return 0 < layers[0] == examples.n_layers - 1
+
+
+def _has_one_activation(examples: Sequence[Example], span: Spans) -> bool:
+    """Whether the span is everywhere the same single token, after the same text."""
+    prefixes = set()
+    for example in examples:
+        for position in example.span(span):
+            prefixes.add(example.token_ids[: position + 1])
+            if len(prefixes) > 1:
+                return False
+    return True
+
+
 def _positions(example: Example, span: Spans) -> tuple[int, ...]:
     if positions := example.span(span):
         return tuple(positions)
     raise Skip(f"no token of {_words(span)} up to the probed one")
 
 
-def _replacements(example: Example, donor: Example | None, span: Span) -> list[tuple[list[int], list[int]]]:
-    """Each run of the span's positions, with the tokens that take its place."""
+def _covered(replacements: Replacements) -> set[int]:
+    return {position for run, _ in replacements for position in run}
+
+
+def _replacements(example: Example, donor: Example | None, span: Span) -> Replacements:
     runs = _runs(example, span)
     repeats = []
     if span == "subject":
@@ -346,7 +409,7 @@ def _runs(example: Example, span: Span) -> list[list[int]]:
         return _adjacent(example.span(span))
     has_keywords = bool(example.span(("subject", "property")))
     positions = example.span("subject" if has_keywords else "question")
-    return _adjacent([position for position in positions if position not in example.repeat_positions])
+    return _adjacent(sorted(set(positions) - set(example.repeat_positions)))
 
 
 def _adjacent(positions: Sequence[int]) -> list[list[int]]:
