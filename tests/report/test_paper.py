@@ -81,6 +81,63 @@ def test_the_methods_follow_the_record(study, model_of):
     )
 
 
+def test_the_methods_say_what_was_corrected_and_not_what_was_undone(model_of):
+    def always_right(question, response, answers):
+        return True
+
+    asked = tiny.questions(30)
+    sets = {"Asked": asked, "Given": tiny.answered(4)}
+    study = al.run(model_of(), sets, grader=tiny.coin, max_new_tokens=2, sources=False, progress=False)
+    assert "supplied 4 responses (4 in Given); the others were generated" in study.methods()
+    assert "in part, for Given." in study.to_latex()
+    assert "correct" not in study.methods()
+
+    def relabelled(study, *edits, **options):
+        rows = [{"dataset": "Asked", "id": asked[at]["id"], **cells} for at, cells in edits]
+        return study.relabel(rows, **options)
+
+    label = tiny.coin(asked[3]["question"])
+    study = relabelled(
+        study,
+        (0, {"response": "Oslo"}),
+        (1, {"response": "Oslo"}),
+        (2, {"question": "Which city rules Mu?"}),
+        (3, {"correct": not label}),
+        (4, {"skipped": "ambiguous"}),
+        grader=tiny.coin,
+    )
+    assert "the question in 1 row, the label in 1 row." in study.methods()
+    study = relabelled(
+        study,
+        (1, {"response": "Bern"}),
+        (3, {"correct": label}),
+        (5, {"subject": "What"}),
+        grader=always_right,
+    )
+    for sentence in (
+        "At first, the data supplied 4 responses",
+        "We then replaced the response in 2 rows with text of our own.",
+        "we corrected the question in 1 row, the subject in 1 row.",
+        "In 1 row the response is still the one to the uncorrected prompt.",
+        "We left out 1 row",
+        "function coin or test_the_methods",
+    ):
+        assert sentence in study.methods()
+    assert "in part, for Asked, Given." in study.to_latex()
+
+
+def test_the_methods_claim_no_step_that_was_not_taken(model_of):
+    table = al.label(tiny.sentences(4), grader=tiny.coin, reader="rules", progress=False)
+    study = al.run(
+        model_of(), table.assign(context="Mu sank."), block="context", reader="rules", progress=False
+    )
+    assert "No probe could be fitted" in study.methods()
+    assert not [
+        word for word in ("None", "cross-fitting", "bootstrap", "generated") if word in study.methods()
+    ]
+    assert "no random control" in study.to_latex()
+
+
 def test_the_version_is_the_same_everywhere(study):
     assert study.record["packages"]["anchorlens"] == al.__version__
     assert f"\nversion: {al.__version__}\n" in (Path(__file__).parents[2] / "CITATION.cff").read_text()

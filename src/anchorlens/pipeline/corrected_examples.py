@@ -8,33 +8,67 @@ from anchorlens.core.errors import AnchorlensError, DataError
 from anchorlens.core.example import Example
 from anchorlens.core.results import Record
 from anchorlens.data.edits import NO_ANSWER, checksums
-from anchorlens.pipeline.corrections import Correction
+from anchorlens.pipeline.correction_log import Key
+from anchorlens.pipeline.edited_cells import Correction
 from anchorlens.pipeline.judging import Judge, Said
 from anchorlens.pipeline.labelling import Labeller
+from anchorlens.pipeline.record import new_record
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
 
-Corrected = dict[tuple[str, str], Example]  # by data set and id
+Corrected = dict[Key, Example]
 
 
-def check_functions(record: Record, labeller: Labeller, corrections: Sequence[Correction]) -> None:
-    """Raise if the corrections need a function of the user's that the run had, and that was not passed again."""
-    questions = [correction.question for correction in corrections]
-    reworded = [correction.question for correction in corrections if "question" in correction.changed]
-    is_needed = {
-        "grader": any(question.correct is None and not question.skipped for question in questions),
-        "extractor": any(not question.subject for question in reworded),
-    }
-    for role, name in record["functions"].items():
-        if name and is_needed[role] and getattr(labeller, role) is None:
-            raise AnchorlensError(f"These corrections need the run's {role}, {name}: pass it as {role}=.")
+def other_functions(record: Record, labeller: Labeller, corrections: Sequence[Correction]) -> dict[str, str]:
+    """By role, the names of the user's functions that are not the run's.
+
+    Raises if the corrections need one of the run's that was not passed again, or if another would do nothing.
+    """
+    names = new_record(labeller)["functions"]
+    others = {}
+    for role, is_needed, advice in (
+        (
+            "grader",
+            any(map(needs_grading, corrections)),
+            "To grade rows anew, clear their correct in the whole table",
+        ),
+        ("extractor", any(map(_needs_keywords, corrections)), "To find subjects anew, run again with reuse"),
+    ):
+        function = getattr(labeller, role)
+        runs_name = record["functions"][role]
+        name = names[role]
+        if function is not None and not callable(function):
+            raise AnchorlensError(f"{role} must be a function, not {function!r}.")
+        if is_needed and runs_name and not name:
+            raise AnchorlensError(
+                f"These corrections need the run's {role}, {runs_name}: pass it as {role}=."
+            )
+        if name and name != runs_name:
+            if not is_needed:
+                raise AnchorlensError(
+                    f"{role} would change nothing: it serves only corrected rows, and none of them needs it. {advice}."
+                )
+            others[role] = name
+    return others
+
+
+def needs_grading(correction: Correction) -> bool:
+    question = correction.question
+    return bool(correction.changed) and question.correct is None and not question.skipped
+
+
+def _needs_keywords(correction: Correction) -> bool:
+    question = correction.question
+    has_words = "question" in question.words_win or (question.subject and question.property)
+    return needs_model(correction) and not has_words and not question.question_positions
 
 
 def needs_model(correction: Correction) -> bool:
     """Whether the example's tokens or spans change."""
-    if correction.question.skipped:
+    if correction.question.skipped or not correction.changed:
         return False
-    return correction.was.response is None or not correction.changed <= {"correct", "answers"}
+    changed = correction.changed - {"skipped"} if correction.left_out else correction.changed
+    return correction.was.response is None or not changed <= {"correct", "answers"}
 
 
 def corrected_examples(corrections: Sequence[Correction], runner: Runner, labeller: Labeller) -> Corrected:
@@ -45,12 +79,18 @@ def corrected_examples(corrections: Sequence[Correction], runner: Runner, labell
         in_set = [correction for correction in corrections if correction.was.dataset == name]
         if with_new_tokens := list(filter(needs_model, in_set)):
             examples += _answered_again(name, with_new_tokens, runner, labeller)
-    for example in examples:
+    corrected = {(example.dataset, example.id): example for example in examples}
+    for correction in corrections:
+        example = corrected[correction.row.key]
+        example = replace(example, skipped=correction.left_out or example.skipped, **correction.groupings)
         if example.correct is None and not example.skipped:
             raise DataError(
                 f"The correction of id {example.id!r} leaves it with no label and no gold answer."
             )
-    return {(example.dataset, example.id): example for example in examples}
+        if correction.changed:
+            example = replace(example, checksums=checksums(vars(example)))
+        corrected[correction.row.key] = example
+    return corrected
 
 
 def _answered_again(
@@ -61,7 +101,7 @@ def _answered_again(
     examples = runner.map(f"{name}: corrections", questions, respond, delay=1)
     for correction, example in zip(corrections, examples, strict=True):
         was = correction.was
-        if example.skipped not in (None, NO_ANSWER, was.skipped):
+        if example.skipped not in (None, NO_ANSWER, was.skipped) and not correction.left_out:
             raise DataError(f"The correction of id {example.id!r} cannot be used: {example.skipped}.")
         if "response" in correction.changed:
             yield example
@@ -72,10 +112,8 @@ def _answered_again(
 def _with_label(correction: Correction, labeller: Labeller) -> Example:
     was = correction.was
     question = correction.question
-    if question.skipped:
-        example = replace(was, skipped=question.skipped)
-    else:
-        [judgement] = Judge(None, labeller.grader).judge([Said(question, was.response or "")])
-        example = replace(was, **judgement.columns)
-        example = replace(example, answers=question.answers, answer_by=was.answer_by)
-    return replace(example, checksums=checksums(vars(example)))
+    if question.skipped or not correction.changed:
+        return was
+    [judgement] = Judge(None, labeller.grader).judge([Said(question, was.response or "")])
+    example = replace(was, **judgement.columns)
+    return replace(example, answers=question.answers, answer_by=was.answer_by)

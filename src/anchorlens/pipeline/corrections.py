@@ -1,5 +1,7 @@
-"""A user's corrections to a run's examples: which rows they mean, and what they change."""
+"""Read a table of corrections: which example each row means, and what each column holds."""
 
+import difflib
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -7,94 +9,226 @@ from typing import Any
 import pandas as pd
 
 from anchorlens.core.errors import DataError
-from anchorlens.core.example import UNSET, Example, from_table
-from anchorlens.data import Question, cells
-from anchorlens.data.edits import EDITABLE, LEFT_OUT, checksums, edited_columns
-from anchorlens.data.layouts import recognise
+from anchorlens.core.example import OUR_COLUMNS, Example, from_table
+from anchorlens.data import cells
+from anchorlens.data.columns import NAMES
+from anchorlens.data.edits import EDITABLE, GROUPINGS, OFFSETS, has_checksums
 from anchorlens.data.origins import read_table
-from anchorlens.data.rows import to_questions
+from anchorlens.data.own_columns import own_columns
+from anchorlens.data.rows import _number_parser
 from anchorlens.data.table import Row, Table, plain, shown
+from anchorlens.pipeline.correction_log import Key
 
-_NAMES = {plain(name): name for name in EDITABLE} | {"answerspan": "answer", "exactanswer": "answer"}
-_FIXED = ("probe_position", "fold")  # these look as if they could be set
+_CAN_BE_EDITED = (*EDITABLE, *GROUPINGS)
+_OURS = {plain(name): name for name in (*OUR_COLUMNS, *OFFSETS)}
+_ANSWER_SPANS = ("answerspan", "exactanswer")
+# Other names under which `run` reads a field. Here they are refused, since "answer" shows that they mean other things.
+_OTHER_NAMES = {plain(name): field for field in _CAN_BE_EDITED for name in NAMES.get(field, "").split()}
+_NOT_FOR_RELABEL = {plain(field) for field in NAMES} - _OURS.keys() - set(_ANSWER_SPANS)
+_MISSPELT = 0.82  # "anwser" is this close to "answer", and "old_answer" is not
+_PANDAS_INDEX = re.compile(r"Unnamed: [\d.]+")
+# The table that the report's page saves.
+_REPORT_NAMES = {"gold": "answers", "grade": "correct"}
+_REPORT_RESULTS = {"pathway", "pclean", "pknockout", "layer", "notes"}
 
 
 @dataclass(frozen=True)
-class Correction:
-    """One example, the columns that were changed, and the row as it now reads."""
+class GivenRow:
+    """A row of the corrections, beside the study's row. The cells are by the study's names for their columns."""
 
+    place: str
     was: Example
-    changed: set[str]
-    question: Question
+    cells: Row
+    user_cells: Row  # those of the user's own columns
+    users_were: Row
+
+    @property
+    def key(self) -> Key:
+        return self.was.dataset, self.was.id
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its checksums show what was edited. If not, its empty cells are not among `cells`."""
+        return "checksums" in self.cells
 
 
-def read_corrections(edited: Any, examples: pd.DataFrame, encoding: str | None = None) -> list[Correction]:
+@dataclass(frozen=True)
+class CorrectionTable:
+    rows: list[GivenRow]
+    notes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+def read_corrections(edited: Any, examples: pd.DataFrame, encoding: str | None = None) -> CorrectionTable:
     """`edited` holds any of the examples' rows and columns, with their `id`."""
-    by_id = defaultdict(list)
-    for example in from_table(examples):
-        by_id[example.id].append(example)
     table = read_table(edited, "The corrections", "id", encoding)
     if not table.columns:
         raise DataError("The corrections are empty: there are no rows.")
-    if not {plain(column) for column in table.columns} & _NAMES.keys():
-        raise DataError(
-            f"The corrections have none of the columns that can be edited: {', '.join(EDITABLE)}."
-        )
-    corrections = []
-    seen = set()
-    for given, place in zip(table.rows, table.places, strict=True):
-        row = {plain(column): cells.unguarded(cells.native(cell)) for column, cell in given.items()}
+    notes = list(table.notes)
+    users_table = examples.drop(columns=list(OUR_COLUMNS), errors="ignore")
+    ours, users = _named_columns(table, list(users_table), notes)
+    user_columns = own_columns(table, users)
+    read_popularity = _number_parser(_texts_under("popularity", table, ours), notes)
+
+    stored = from_table(examples)
+    users_stored = users_table.to_dict("index")
+    by_id = defaultdict(list)
+    for index, example in zip(examples.index, stored, strict=True):
+        by_id[example.id].append((index, example))
+    rows: dict[Key, GivenRow] = {}
+    for number, (given, place) in enumerate(zip(table.rows, table.places, strict=True)):
         try:
-            was = _example(row, by_id)
-            if (was.dataset, was.id) in seen:
-                raise DataError(f"id {shown(was.id)} is there twice.")
-            seen.add((was.dataset, was.id))
-            if correction := _correction(was, row):
-                corrections.append(correction)
+            row_cells = _our_cells(given, ours)
+            if "popularity" in row_cells:
+                row_cells["popularity"] = read_popularity(row_cells["popularity"])
+            index, was = _example(row_cells, by_id)
+            if (was.dataset, was.id) in rows:
+                raise DataError(f"id {shown(was.id)} is there twice. Keep one row for it.")
         except DataError as error:
             raise DataError(f"The corrections, {place}: {error}") from None
-    return corrections
+        user_cells = {users[column]: None for column in given if column in users}
+        for column, values in user_columns.items():
+            if values[number] is not None:
+                user_cells[users.get(column, column)] = cells.unguarded(values[number])
+        if "checksums" not in row_cells:
+            row_cells = {name: cell for name, cell in row_cells.items() if not _is_empty(name, cell)}
+            user_cells = {name: cell for name, cell in user_cells.items() if not _is_empty(name, cell)}
+        users_were = {str(name): cells.native(cell) for name, cell in users_stored[index].items()}
+        rows[was.dataset, was.id] = GivenRow(place, was, row_cells, user_cells, users_were)
+
+    if not any(row.user_cells or row.cells.keys() & set(_CAN_BE_EDITED) for row in rows.values()):
+        raise DataError(
+            "The corrections hold no value, and an empty cell changes nothing. To clear a cell, do so in the whole "
+            "table of examples."
+        )
+    if len(rows) < len(stored) and any(row.is_whole for row in rows.values()):
+        notes.append(
+            f"Rows that they lack stay as they are: {len(stored) - len(rows):,}. "
+            "To leave one out, give a reason in skipped."
+        )
+    return CorrectionTable(list(rows.values()), notes)
 
 
-def _example(row: Row, by_id: dict[str, list[Example]]) -> Example:
+def _named_columns(
+    table: Table, users_stored: list[str], notes: list[str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The study's name for each of the table's columns: first for those of ours, then for the user's own."""
+    if table.repeated_columns - {""}:
+        raise DataError(
+            f"The corrections have two columns named {shown(max(table.repeated_columns))}. Keep one."
+        )
+    present = set(map(plain, table.columns))
+    is_from_report = present >= {*_REPORT_NAMES, "pknockout"}
+    names = _OURS | dict.fromkeys(_ANSWER_SPANS, "answer_span")
+    if is_from_report:
+        names |= _REPORT_NAMES
+    results = _REPORT_RESULTS if is_from_report else {"pathway"}
+    users_names = {plain(name): name for name in users_stored}
+    ours = {}
+    users = {}
+    new_columns = []
+    unread = []
+    for column in table.columns:
+        renamed = f"user{plain(column)}"  # as a run renames a column of the user's that has a name of ours
+        if column in users_stored and plain(column) not in names:
+            users[column] = column
+        elif (
+            renamed in users_names
+            and not {renamed, "checksums"} & present
+            and plain(column) not in _OTHER_NAMES
+        ):
+            users[column] = users_names[renamed]
+        elif plain(column) in names:
+            ours[column] = names[plain(column)]
+        elif plain(column) in results:
+            unread.append(column)
+        elif plain(column) in users_names:
+            users[column] = users_names[plain(column)]
+        elif not _PANDAS_INDEX.fullmatch(column):
+            new_columns.append(column)
+    for column in new_columns:
+        _check_new_column(column, set(ours.values()))
+    if not users and not set(ours.values()) & {*_CAN_BE_EDITED, "answer_span"}:
+        raise DataError(
+            f"The corrections have none of the columns that can be edited: {', '.join(_CAN_BE_EDITED)}."
+        )
+    if new_columns:
+        notes.append(f"New columns are kept as your own, and change no result: {shown(new_columns)}.")
+    if unread:
+        notes.append(f"These columns are results, and were not read: {shown(unread)}.")
+    return ours, users | {column: column for column in new_columns}
+
+
+def _check_new_column(column: str, present: set[str]) -> None:
+    """Raise if it seems to be meant as one of ours."""
+    name = plain(column)
+    if name in _NOT_FOR_RELABEL:
+        raise DataError(
+            f"The corrections have {shown(column)}, which only run reads. Edit answers or response instead."
+        )
+    plain_names = [plain(field) for field in _CAN_BE_EDITED]
+    close = difflib.get_close_matches(name[:100], plain_names, n=1, cutoff=_MISSPELT)
+    meant = _OURS[close[0]] if close else None
+    if name in _OTHER_NAMES and _OTHER_NAMES[name] not in present:
+        meant = _OTHER_NAMES[name]
+    if meant:
+        raise DataError(
+            f"The corrections have a column {shown(column)}, and the study has none. Did you mean {meant!r}? "
+            "To keep it as a column of your own, give it a name that is less like that."
+        )
+
+
+def _texts_under(name: str, table: Table, ours: dict[str, str]) -> list[str]:
+    columns = [column for column in ours if ours[column] == name]
+    return [
+        row[column].strip() for row in table.rows for column in columns if isinstance(row.get(column), str)
+    ]
+
+
+def _our_cells(given: Row, ours: dict[str, str]) -> Row:
+    row: Row = {}
+    for column, cell in given.items():
+        if column not in ours:
+            continue
+        name = ours[column]
+        cell = cells.unguarded(cells.native(cell))
+        if name in row and not _is_empty(name, row[name]):
+            if not _is_empty(name, cell):
+                raise DataError(f"two columns are named like {shown(column)}. Keep one.")
+        else:
+            row[name] = cell
+    answer_span = row.pop("answer_span", None)
+    if not _is_empty("answer", answer_span):
+        row["answer"] = answer_span
+    if not has_checksums(row):
+        row.pop("checksums", None)
+    return row
+
+
+def _is_empty(name: str, cell: Any) -> bool:
+    if name == "correct":
+        return not cells.has_value(cell)
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def _example(row: Row, by_id: dict[str, list[tuple[Any, Example]]]) -> tuple[Any, Example]:
+    """The example that a row means, with its place in the study's table."""
     id_ = cells.label(row.get("id"))
     dataset = cells.label(row.get("dataset"))
     if not id_:
         raise DataError("it has no id, which says which example is meant.")
     matches = by_id.get(id_, [])
     # A table from `label`, which has subject_spans, names its set after its own source and not after the study's.
-    if dataset and (len(matches) > 1 or "subjectspans" not in row):
-        matches = [example for example in matches if example.dataset == dataset]
+    if dataset and (len(matches) > 1 or "subject_spans" not in row):
+        matches = [(index, example) for index, example in matches if example.dataset == dataset]
     if not matches:
         in_dataset = f" in {dataset}" if dataset else ""
-        raise DataError(f"the study has no example with id {shown(id_)}{in_dataset}.")
+        raise DataError(
+            f"the study has no example with id {shown(id_)}{in_dataset}. To add rows or rename them, give the table "
+            "to run."
+        )
     if len(matches) > 1:
         raise DataError(f"several data sets have the id {shown(id_)}. Add the dataset column.")
     return matches[0]
-
-
-def _correction(was: Example, row: Row) -> Correction | None:
-    """None if the row changes nothing."""
-    stored = vars(was) | {"checksums": checksums(vars(was))}
-    new = {
-        _NAMES[key]: cell
-        for key, cell in row.items()
-        if key in _NAMES and (key in EDITABLE or cells.has_value(cell))
-    }
-    # In a table of a few columns, an empty cell is one that was left alone.
-    if "checksums" not in row:
-        new = {name: cell for name, cell in new.items() if cell not in (None, "")}
-    elif row["checksums"] == was.checksums:
-        for name in _FIXED:
-            if cells.whole_number(row.get(plain(name))) not in (None, stored[name]):
-                raise DataError(f"{name} follows from the other columns, and cannot be edited.")
-    unset = {name: None for name, cell in stored.items() if cell == UNSET}
-    merged = stored | new | unset
-    changed = edited_columns(merged)
-    if not changed:
-        return None
-    table = Table([merged], ["its new values"])
-    [question], *_ = to_questions(*recognise(table, {}), {}, need_answers=False)
-    if question.skipped and not question.skipped.startswith(LEFT_OUT):
-        raise DataError(f"it cannot be used: {question.skipped}.")
-    return Correction(was, changed, question)

@@ -1,5 +1,6 @@
 """A run as a paper needs it: a table in LaTeX, and a paragraph of methods."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -9,6 +10,9 @@ import pandas as pd
 from anchorlens.analysis.sources import LATER, SOURCES, about_answer_shares
 from anchorlens.core.results import Results
 from anchorlens.core.settings import Settings
+from anchorlens.data.cells import text as cell_text
+from anchorlens.data.edits import LEFT_OUT, TEXTS
+from anchorlens.pipeline.correction_log import Change, History
 from anchorlens.pipeline.probe_warnings import about_probes
 from anchorlens.stats.intervals import N_DRAWS
 from anchorlens.stats.tables import usable
@@ -62,9 +66,26 @@ _POSITIONS = {
 }
 _LABELLERS = {
     "rules": "assigned by rule-based matching against the gold answers",
-    "given": "supplied with the data or corrected afterwards",
+    "given": "supplied with the data",
 }
-_FINDERS = {"rules": "by rules", "given": "as supplied", "reader": "by the extractive reader"}
+_FINDERS = {"rules": "by rules", "given": "as supplied"}
+_CORRECTED = {
+    "question": "the question",
+    "context": "the context",
+    "choices": "the choices",
+    "answers": "the gold answers",
+    "correct": "the label",
+    "answer": "the exact answer",
+    "subject": "the subject",
+    "property": "the property",
+    "question_positions": "the exact question tokens",
+    "subject_positions": "the subject's tokens",
+    "property_positions": "the property's tokens",
+    "answer_positions": "the exact answer tokens",
+    "relation": "the relation",
+    "popularity": "the popularity",
+    "fold_group": "the group that stays in one fold",
+}
 
 
 def latex_table(results: Results) -> str:
@@ -95,20 +116,38 @@ def latex_table(results: Results) -> str:
         if set_shares["share"].notna().any():
             intervals = map(_interval, set_shares["low"], set_shares["high"])
             lines.append([""] * len(cells) + list(intervals))
+    name = escaped(results.record["model"]["name"])
+    flip = f"of verdicts that flip in the later half of the layers when {_BLOCKED[results.block]}"
     caption = [
-        f"{escaped(results.record['model']['name'])}. Right is the percentage of right answers.",
-        "AUC is the probe's, held out, at its best layer. Flips and Random are the percentages of verdicts that flip"
-        " in the later",
-        f"half of the layers when {_BLOCKED[results.block]}, or random tokens, are knocked out.",
+        f"{name}. Right is the percentage of right answers among the $n$ usable examples.",
+        "AUC is the probe's, held out, at its best layer.",
     ]
+    if results.block == "question":
+        caption.append(f"Flips and Random are the percentages {flip}, or random tokens, are knocked out.")
+    else:
+        caption.append(f"Flips is the percentage {flip} are knocked out. That has no random control.")
     if has_shares:
         caption.append(
             r"The last three columns are the shares of the signal in those layers, with 95\% intervals."
         )
+    if supplied := _with_supplied_responses(results):
+        caption.append(f"Responses were supplied, wholly or in part, for {escaped(', '.join(supplied))}.")
     caption += [f"{mark}{meaning}" for mark, (names, meaning) in caveats.items() if names]
     header_line, *body = [" & ".join(cells) + r" \\" for cells in lines]
     alignments = "r" * (len(header) - 1)
     return _TABLE % (" ".join(caption), alignments, header_line, "\n".join(body))
+
+
+def _with_supplied_responses(results: Results) -> list[str]:
+    """The sets whose accuracy may not be the model's."""
+    history = History(results)
+    replaced = {change.dataset for change in _replaced(history)}
+    names = []
+    for name, entry in results.record["datasets"].items():
+        is_retokenized = results.examples.loc[results.examples["dataset"] == name, "retokenized"].any()
+        if entry.get("supplied") or is_retokenized or name in replaced:
+            names.append(name)
+    return names
 
 
 def _partly_measured(results: Results) -> list[str]:
@@ -168,9 +207,14 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
     if any(hook["edits"] for hook in model.get("hooks", [])):
         yield "The model ran with additional hooks of ours attached."
     yield from _prompts(results, settings, used)
-    yield _responses(results, settings)
-    yield _labels(results, used)
-    yield from _probes(results, settings)
+    history = History(results)
+    yield from _responses(results, settings, history)
+    yield from _corrections(results, settings, history)
+    yield _labels(results, used, history)
+    if not results.probed():
+        yield "No probe could be fitted, so no knockout was scored."
+        return
+    yield from _probes(results, settings, used)
     yield from _knockout(settings)
     if LATER in results.extras:
         yield (
@@ -178,14 +222,21 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
             "answers, among the answer, the question and their match, by exchanging questions and answers between "
             "examples of the same fold and relation."
         )
+        measured = results.extras[LATER]["dataset"].unique()
+        if len(measured) < len(results.probed()):
+            yield f"We took that measure only on {', '.join(measured)}."
         if partly := _partly_measured(results):
             yield f"That measure rests on only part of the examples of {', '.join(partly)}."
     for name, entry in results.interventions.items():
-        yield f"We added the intervention “{name}” (ours): {entry['label']}."
+        count = len(
+            results.effects.loc[results.effects["condition"] == name, ["dataset", "id"]].drop_duplicates()
+        )
+        part = f" on {count:,} of the {len(used):,} examples" if count < len(used) else ""
+        yield f"We added the intervention “{name}” (ours){part}: {entry['label']}."
     yield f"Our 95% intervals rest on {N_DRAWS:,} bootstrap resamples of groups that share a subject or a question."
 
 
-def _prompts(results: Results, settings: Settings, used: pd.DataFrame) -> Iterator[str]:
+def _prompt(settings: Settings) -> str:
     prompts = {
         "short": "a two-shot prompt for a short answer",
         "raw": "the question alone",
@@ -198,6 +249,13 @@ def _prompts(results: Results, settings: Settings, used: pd.DataFrame) -> Iterat
         prompt += " with reasoning on"
     if settings.system is not None:
         prompt += f" and the system message {settings.system!r}"
+    if settings.add_bos:
+        prompt += ", after a BOS token"
+    return prompt
+
+
+def _prompts(results: Results, settings: Settings, used: pd.DataFrame) -> Iterator[str]:
+    prompt = _prompt(settings)
     n_supplied = sum(entry.get("supplied_prompts", 0) for entry in results.record["datasets"].values())
     if n_supplied:
         yield f"In {n_supplied:,} rows the prompt came with the data, as token ids."
@@ -213,36 +271,104 @@ def _prompts(results: Results, settings: Settings, used: pd.DataFrame) -> Iterat
             yield f"The model was shown {what} in {count:,} examples."
 
 
-def _responses(results: Results, settings: Settings) -> str:
+def _responses(results: Results, settings: Settings, history: History) -> Iterator[str]:
     greedy = f"generated greedily, up to {settings.max_new_tokens} tokens"
-    entries = results.record["datasets"].values()
-    if any("supplied" not in entry for entry in entries):  # an older folder did not record this
-        return f"Responses that the data did not supply were {greedy}."
-    n_supplied = sum(entry["supplied"] for entry in entries)
-    if not n_supplied:
-        return f"Responses were {greedy}."
-    sentence = f"The data supplied {n_supplied:,} responses"
-    n_retokenized = results.examples["retokenized"].sum()
-    if n_retokenized:
-        sentence += f" ({n_retokenized:,} tokenised again from text)"
-    if n_supplied < len(results.examples):
-        sentence += f"; the others were {greedy}"
-    return sentence + "."
+    supplied = {name: entry.get("supplied") for name, entry in results.record["datasets"].items()}
+    n_supplied = sum(filter(None, supplied.values()))
+    n_replaced = len(_replaced(history))
+    n_regenerated = len(history.corrected.get("response", ())) - n_replaced
+    were_changed = n_replaced or n_regenerated or history.unlogged()["response"]
+    at_first = "At first, the" if were_changed else "The"
+    if None in supplied.values():  # an older folder did not record this
+        yield f"Responses that the data did not supply were {greedy}."
+    elif not n_supplied:
+        yield f"{at_first} responses were {greedy}." if were_changed else f"Responses were {greedy}."
+    else:
+        sentence = f"{at_first} data supplied {n_supplied:,} responses"
+        if n_supplied < results.examples["response"].notna().sum():
+            if len(supplied) > 1:
+                sentence += (
+                    f" ({', '.join(f'{count:,} in {name}' for name, count in supplied.items() if count)})"
+                )
+            sentence += f"; the others were {greedy}"
+        yield f"{sentence}."
+    if n_replaced:
+        yield f"We then replaced the response in {_rows(n_replaced)} with text of our own."
+    if n_regenerated:
+        yield f"In {_rows(n_regenerated)} we discarded the response, and a new one was {greedy}."
+    if n_retokenized := results.examples["retokenized"].sum():
+        yield f"In {_rows(n_retokenized)} the response was tokenised from text."
 
 
-def _labels(results: Results, used: pd.DataFrame) -> str:
-    functions = results.record["functions"]
+def _replaced(history: History) -> list[Change]:
+    """The responses that are now the user's text."""
+    return list(filter(_has_text, history.corrected.get("response", ())))
+
+
+def _has_text(edit: Change) -> bool:
+    """A cell that the user cleared was computed again."""
+    return bool(cell_text(json.loads(edit.given or "null")))
+
+
+def _corrections(results: Results, settings: Settings, history: History) -> Iterator[str]:
+    corrected = history.corrected
+    parts = [
+        f"{words} in {_rows(len(corrected[name]))}" for name, words in _CORRECTED.items() if name in corrected
+    ]
+    if parts:
+        yield f"After a first run, we corrected {', '.join(parts)}."
+    reworded = {(edit.dataset, edit.id) for name in TEXTS - {"response"} for edit in corrected.get(name, ())}
+    answered = {(edit.dataset, edit.id) for edit in corrected.get("response", ())}
+    if reworded - answered:
+        yield f"In {_rows(len(reworded - answered))} the response is still the one to the uncorrected prompt."
+    entries = results.record["datasets"]
+    if any(entries[name].get("supplied_prompts") for name, _ in reworded | answered):
+        yield f"A row whose text we corrected got a new prompt: {_prompt(settings)}."
+    if unlogged := history.unlogged():
+        counts = ", ".join(f"{name} in {_rows(count)}" for name, count in unlogged.items())
+        yield f"After a first run, we edited these columns of the examples: {counts}."
+    if n_left_out := results.examples["skipped"].str.startswith(LEFT_OUT).sum():
+        yield f"We left out {_rows(n_left_out)} by our own judgement."
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"
+
+
+def _labels(results: Results, used: pd.DataFrame, history: History) -> str:
+    graders = _functions(results, "grader")
+    extractors = _functions(results, "extractor")
+    if not results.record["functions"]["extractor"]:
+        extractors.insert(0, "a rule")
     reader = (results.record.get("reader") or {}).get("name")
-    labellers = _LABELLERS | {"grader": f"assigned by our function {functions['grader']}"}
-    finders = _FINDERS | {"reader": f"by the extractive reader {reader}"}
+    # A table from an earlier run says how its labels and answers were found, but names no function or reader.
+    grader = f"our function {' or '.join(graders)}" if graders else "a function of ours, in an earlier step"
+    labellers = _LABELLERS | {"grader": f"assigned by {grader}"}
+    finders = _FINDERS | {
+        "reader": f"by the extractive reader {reader}" if reader else "by an extractive reader"
+    }
+    edited = {*history.corrected, *history.unlogged()}
+    if "correct" in edited:
+        labellers["given"] += " or corrected afterwards"
+    if edited & {"answer", "answer_positions"}:
+        finders["given"] += " or corrected"
+    usual_labeller = "grader" if results.record["functions"]["grader"] else "rules"
     return (
-        f"Labels were {_counted(used, 'label_by', labellers)}. Exact answer tokens were found "
-        f"{_counted(used, 'answer_by', finders)}. The exact question tokens, its subject and property, came from the "
-        f"data where given, and otherwise from {functions['extractor'] or 'a rule'}. These procedures are ours."
+        f"Labels were {_counted(used, 'label_by', labellers, usual_labeller)}. Exact answer tokens were found "
+        f"{_counted(used, 'answer_by', finders, 'rules')}. The exact question tokens, its subject and property, came "
+        f"from the data where given, and otherwise from {' or '.join(extractors)}. These procedures are ours."
     )
 
 
-def _probes(results: Results, settings: Settings) -> Iterator[str]:
+def _functions(results: Results, role: str) -> list[str]:
+    """The names of the run's function, and of any other that served its corrections."""
+    names = [results.record["functions"][role]]
+    for entry in results.record["datasets"].values():
+        names += entry.get("corrected_with", {}).get(role, ())
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def _probes(results: Results, settings: Settings, used: pd.DataFrame) -> Iterator[str]:
     kinds = {
         "logistic": f"a logistic probe (standardised, class-balanced, L2 with C = {settings.penalty:g}; our choices)",
         "mass_mean": "a mass-mean probe (our choice; the paper's are logistic)",
@@ -253,7 +379,7 @@ def _probes(results: Results, settings: Settings) -> Iterator[str]:
         f"{_SITES[settings.site]} at {_POSITIONS[settings.position]} {_OURS}. Each example was scored by a probe that "
         f"had not seen it, its subject or its question, by {settings.folds}-fold cross-fitting {_OURS}."
     )
-    if "fold_group" in results.examples and results.examples["fold_group"].notna().any():
+    if "fold_group" in used and used["fold_group"].notna().any():
         yield "Rows that the data ties together stayed in one fold, and were resampled together."
     lacking = [name for name in results.record["datasets"] if name not in results.probed()]
     if lacking:
@@ -275,11 +401,11 @@ def _knockout(settings: Settings) -> Iterator[str]:
         yield f"As a control we blocked other tokens of the question: as many, or all if there were fewer {_OURS}."
 
 
-def _counted(used: pd.DataFrame, column: str, words: dict[str, str]) -> str:
+def _counted(used: pd.DataFrame, column: str, words: dict[str, str], usual: str) -> str:
     """Each way with its count, if there are several. An older folder has no such column."""
     counts = used[column].value_counts() if column in used else pd.Series()
     if counts.empty or counts.sum() < len(used):
-        return f"{words['rules']}, unless supplied"
+        return f"{words[usual]}, unless supplied"
     if len(counts) == 1:
         [way] = counts.index
         return words.get(way, way)
