@@ -437,3 +437,11 @@ def test_a_folder_is_not_taken_for_that_of_another_grader(first, tmp_path):
     assert first.relabel(fix, grader=lambda *_: True, out=tmp_path).examples["correct"][WRONG]
     with pytest.raises(al.AnchorlensError, match="other labels or spans"):
         first.relabel(fix, grader=lambda *_: False, out=tmp_path)
+
+
+def test_an_answer_that_pandas_reads_as_missing_is_not_taken_for_a_cleared_one(tmp_path):
+    rows = [{"question": "How many moons has Venus?", "answers": ["None"], "response": "None"}]
+    al.label(rows, reader="rules", progress=False).to_csv(tmp_path / "labels.csv")
+    assert load_sets(tmp_path / "labels.csv")["labels"].questions[0].response == "None"
+    with pytest.raises(al.AnchorlensError, match="keep_default_na=False"):
+        load_sets(pd.read_csv(tmp_path / "labels.csv"))

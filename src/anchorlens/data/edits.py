@@ -52,6 +52,7 @@ GROUPINGS = ("relation", "popularity", "fold_group")
 KEYS = ("dataset", "id", "checksums")
 COMPUTED = tuple(name for name in OUR_COLUMNS if name not in {*EDITABLE, *GROUPINGS, *KEYS})
 OFFSETS = ("answer_start", "answer_end", "subject_spans", "property_spans")  # those of `label`
+_MISSING_TO_PANDAS = ("None", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null")
 _CHECKSUMS = re.compile(r"(x[0-9a-f]{8})+")
 
 
@@ -77,7 +78,18 @@ def edited_columns(row: Row) -> set[str]:
     for name, stored in zip(EDITABLE, written.split("x")[1:], strict=False):
         if plain(name) in row and stored != checksum(name, row[plain(name)]):
             edited.add(name)
+            if cells.native(row[plain(name)]) is None:
+                _check_not_lost(name, stored)
     return edited
+
+
+def _check_not_lost(name: str, stored: str) -> None:
+    for word in _MISSING_TO_PANDAS:
+        if stored == checksum(name, word):
+            raise DataError(
+                f"its {name} was {word!r}, which pandas reads as a missing value. Give the file's path instead, or "
+                "read it with keep_default_na=False. To clear the cell, put '' in it."
+            )
 
 
 def has_checksums(row: Row) -> bool:

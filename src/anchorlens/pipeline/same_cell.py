@@ -12,6 +12,8 @@ import pandas as pd
 from anchorlens.core.errors import DataError
 from anchorlens.data import cells
 
+_JSON_ROUNDING = 1e-10  # pandas writes ten places
+
 
 def same_cell(cell: Any, value: Any, *, rounding: float = 0) -> bool:
     """A number may be off by `rounding`."""
@@ -26,12 +28,12 @@ def same_cell(cell: Any, value: Any, *, rounding: float = 0) -> bool:
         if isinstance(value, bool) or isinstance(cell, bool):
             return cells.verdict(cell) == cells.verdict(value)
         if isinstance(value, datetime.date) or isinstance(cell, datetime.date):
-            return pd.Timestamp(cell) == pd.Timestamp(value)
+            return _moment(cell) == _moment(value)
         if not (isinstance(value, str) and isinstance(cell, str)):
             number = float(str(cell).replace(",", "."))
             # A spreadsheet saves about ten digits of a fraction.
             digits_lost = 1e-8 if isinstance(value, float) and not value.is_integer() else 0
-            return math.isclose(number, float(value), rel_tol=digits_lost, abs_tol=rounding)
+            return math.isclose(number, float(value), rel_tol=digits_lost, abs_tol=max(rounding, _JSON_ROUNDING))
     return False
 
 
@@ -47,6 +49,11 @@ def _same_list(cell: Any, values: Any) -> bool:
             return True
     items = list(items)
     return items == list(values) or (len(items) == len(values) and all(map(same_cell, items, values)))
+
+
+def _moment(value: Any) -> pd.Timestamp:
+    """In JSON, pandas writes a date as milliseconds."""
+    return pd.Timestamp(int(value), unit="ms") if str(value).isdigit() else pd.Timestamp(value)
 
 
 def _tidy(value: Any) -> str:

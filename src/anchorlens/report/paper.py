@@ -12,6 +12,7 @@ from anchorlens.core.results import Results
 from anchorlens.core.settings import Settings
 from anchorlens.data.cells import text as cell_text
 from anchorlens.data.edits import LEFT_OUT, TEXTS
+from anchorlens.models.wording import model_details
 from anchorlens.pipeline.correction_log import Change, History
 from anchorlens.pipeline.probe_warnings import about_probes
 from anchorlens.stats.intervals import N_DRAWS
@@ -189,7 +190,6 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
     record = results.record
     model = record["model"]
     used = usable(results.examples)
-    revision = f", revision {model['revision'][:10]}" if model.get("revision") else ""
     yield (
         f"We follow Luo et al. (arXiv:2601.07422), as implemented in anchorlens {record['packages']['anchorlens']} "
         f"on TransformerLens {record['packages']['transformer-lens']}; what is marked as ours is not from their paper."
@@ -200,7 +200,7 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
     sample = ""
     if settings.limit:
         sample = f", from a random sample of at most {settings.limit:,} rows per set (seed {settings.seed})"
-    yield f"We studied {model['name']} ({model['n_layers']} layers, {model['dtype']}{revision}) on {sets}{sample}."
+    yield f"We studied {model['name']} ({model_details(model)}) on {sets}{sample}."
     built_in = [name for name, entry in record["datasets"].items() if entry["source"] == "built-in"]
     if built_in:
         yield f"The questions of {', '.join(built_in)} are model-written and ship with anchorlens."
