@@ -22,7 +22,8 @@ _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 
 def write(folder: Path, record: dict[str, Any], weights: Weights) -> None:
     """The weights are named by content and the record comes last, so a stop leaves one whole detector."""
-    earlier = _earlier_weights(folder)
+    check_folder(folder)
+    earlier = [path for path in folder.glob("*") if _WEIGHTS.fullmatch(path.name)]
     content = save({name: np.ascontiguousarray(array) for name, array in weights.items()})
     name = _name_of(content)
     write_file(folder / name, content)
@@ -64,15 +65,13 @@ def _read_record(folder: Path) -> dict[str, Any] | None:
     return record if kind == _KIND else None
 
 
-def _earlier_weights(folder: Path) -> list[Path]:
-    """An earlier detector's weights. A folder that holds anything but a detector is refused."""
+def check_folder(folder: Path) -> None:
+    """Raise if it holds anything but a detector."""
     if folder.exists() and not folder.is_dir():
         raise FolderError(f"{folder} is a file. A detector is saved as a folder.")
-    entries = sorted(folder.glob("[!.]*"))
-    weights = [path for path in entries if _WEIGHTS.fullmatch(path.name)]
-    if len(entries) > len(weights) and _read_record(folder) is None:
+    has_other_files = any(not _WEIGHTS.fullmatch(path.name) for path in folder.glob("[!.]*"))
+    if has_other_files and _read_record(folder) is None:
         raise FolderError(f"{folder} holds other files and no detector. Choose a new or empty folder.")
-    return weights
 
 
 def _name_of(content: bytes) -> str:

@@ -33,7 +33,9 @@ def same_cell(cell: Any, value: Any, *, rounding: float = 0) -> bool:
             number = float(str(cell).replace(",", "."))
             # A spreadsheet saves about ten digits of a fraction.
             digits_lost = 1e-8 if isinstance(value, float) and not value.is_integer() else 0
-            return math.isclose(number, float(value), rel_tol=digits_lost, abs_tol=max(rounding, _JSON_ROUNDING))
+            return math.isclose(
+                number, float(value), rel_tol=digits_lost, abs_tol=max(rounding, _JSON_ROUNDING)
+            )
     return False
 
 
