@@ -10,6 +10,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from anchorlens.api.tracing import about_unscored
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.results import Results
 from anchorlens.data import Question
@@ -161,7 +162,7 @@ class Explorer:
             view = attention_of(self.engine, shown, layer, range(len(self.heads)), model_name, block=block)
             clean = _verdict(scores.loc[layer, "p_clean"])
             after = _verdict(scores.loc[layer, "p_after"])
-            warning = self.warnings.get(example.dataset, "")
+            warning = f"{about_unscored(example)} {self.warnings.get(example.dataset, '')}".strip()
             self.verdict.value = (
                 f"At layer {layer} the probe calls “{escape(example.answer or '')}” {clean} on the clean pass, "
                 f"and {after} after knockout. {escape(warning)}"

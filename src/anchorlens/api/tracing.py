@@ -31,6 +31,7 @@ from anchorlens.pipeline.probe_warnings import about_probes
 from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.typed import SCORE_COLUMNS, Typist
+from anchorlens.pipeline.unscored import unscored_sentences
 from anchorlens.probes import Probes
 from anchorlens.stats.layers import choose_layer
 from anchorlens.text.answers import find_answer
@@ -218,6 +219,8 @@ def trace_text(results: Results, runner: Runner, question: Question, dataset: st
         )
     if typed.example.subject_visible:
         warnings.warn("Knockout leaves part of this question's subject visible.", stacklevel=3)
+    if unscored := about_unscored(typed.example):
+        warnings.warn(unscored, stacklevel=3)
     return Trace(
         runner.model,
         typed.example,
@@ -227,6 +230,14 @@ def trace_text(results: Results, runner: Runner, question: Question, dataset: st
         lambda layer: Measure(range(layer + 1), typed.probes, typed.site),
         typed.about,
     )
+
+
+def about_unscored(example: Example) -> str:
+    """A sentence if the probe reads one answer in a response of several sentences."""
+    count = unscored_sentences(example.response or "", example.answer or "")
+    if not count:
+        return ""
+    return f"Only {example.answer!r} is scored. The response's other sentences are not: {count:,}."
 
 
 def _patch_title(site: HookSite, donor: str | None, restore: bool) -> str:
