@@ -23,7 +23,8 @@ def test_a_trace_equals_plain_transformers(model_of, folder_of, by_id, kind, fam
         al.run(model_of(family, kind), rows, sources=False, progress=False),
         tiny.plain(folder_of(family)),
     )
-    options = {"site": site, "window": window, "noise": 3.0, "draws": 2, "readout": readout, "read_layer": 2}
+    options = {"site": site, "window": window, "noise": 3.0, "draws": 2, "readout": readout}
+    options["read_layer"] = 2 if readout == "probe" else None
     result, scores = study.causal_trace(**options, limit=3), study.tables["causal_scores"]
     examples = study._state.examples(study._state.runner, scores["dataset"][0])
     draw = CausalTrace(**options).prepare(examples)

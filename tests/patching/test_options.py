@@ -243,6 +243,8 @@ def test_what_could_do_nothing_is_refused(model_of, study, trace):
         (lambda: study.knockout(window=6), "at 5 every window holds them all"),
         (lambda: study.knockout(window=True), "window must be"),
         (lambda: study.causal_trace(window=6), "at 5 every window holds them all"),
+        (lambda: study.causal_trace(read_layer=1), "read_layer would do nothing"),
+        (lambda: study.heads(readout="answer", read_layer=1), "read_layer would do nothing"),
         (lambda: study.causal_trace(noise=0), "noise must be"),
         (lambda: study.causal_trace(noise=True), "noise must be"),
         (lambda: study.causal_trace(draws=0), "draws must be"),

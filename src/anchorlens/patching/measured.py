@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, ClassVar, get_args
 
 import pandas as pd
 
-from anchorlens.core.errors import Skip, check_choice
+from anchorlens.core.errors import AnchorlensError, Skip, check_choice
 from anchorlens.core.example import Example, span_names
 from anchorlens.core.results import Results
 from anchorlens.core.settings import Reads, settle
@@ -29,6 +29,7 @@ class Measured(Analysis):
 
     section = "circuits"
     gets_probe_warnings = False  # the answer's probability needs none
+    has_pathways: ClassVar[bool] = False  # whether `read_layer` has a use under the answer readout
     readout: Reads
     read_layer: int | None
 
@@ -53,7 +54,15 @@ class Measured(Analysis):
         raise NotImplementedError
 
     def check(self, sets: Sequence[ExampleSet]) -> None:
-        self.verdict_layer(sets[0])
+        is_chosen = self.verdict_layer(sets[0]) != choose_layer("read_layer", None, sets[0].n_layers)
+        if is_chosen and self.readout == "answer":
+            if not self.has_pathways:
+                raise AnchorlensError(
+                    'The answer readout reads no probe, so read_layer would do nothing. Set readout="probe".'
+                )
+            for examples in sets:
+                if not examples.probes:
+                    examples.say("there is no probe, so read_layer chooses no verdicts or pathways.")
         check_applies(sets, self.prepare)
 
 

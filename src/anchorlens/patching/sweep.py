@@ -71,6 +71,7 @@ class Sweep(Measured):
     """Sweeps with equal `panel_columns` are compared in one panel, where the `line_columns` tell them apart."""
 
     extra_splits = ("pathway",)
+    has_pathways = True
     panel_columns: ClassVar[tuple[str, ...]]
     line_columns: ClassVar[tuple[str, ...]]
     layer_column: ClassVar[str]
