@@ -406,9 +406,8 @@ class Study:
             datasets: The sets to patch.
             limit: The most examples per set.
         """
-        layer = self._layer("read_layer", read_layer)
         sweeps = [
-            PatchSweep(span=each_span, site=each_site, source=source, readout=readout, read_layer=layer)
+            PatchSweep(span=each_span, site=each_site, source=source, readout=readout, read_layer=read_layer)
             for each_span, each_site in product(several("span", span), several("site", site))
         ]
         return self._state.add(*sweeps, datasets=datasets, limit=limit)
@@ -439,9 +438,8 @@ class Study:
             datasets: The sets to run it on.
             limit: The most examples per set.
         """
-        layer = self._layer("read_layer", read_layer)
         sweeps = [
-            KnockoutSweep(span=hidden, queries=looking, window=window, readout=readout, read_layer=layer)
+            KnockoutSweep(span=hidden, queries=looking, window=window, readout=readout, read_layer=read_layer)
             for hidden, looking in product(several("span", span), several("queries", queries))
         ]
         return self._state.add(*sweeps, datasets=datasets, limit=limit)
@@ -468,14 +466,15 @@ class Study:
             queries: The span that may not look. By default every later token.
             readout: "probe" reads the logit of the probe at `read_layer`, with a map for each first verdict. "answer"
                 reads the log-probability of the model's own answer, with one map, and needs no probe.
-            read_layer: The probe's layer. By default two thirds of the way up.
+            read_layer: The probe's layer, for `readout="probe"`. By default two thirds of the way up.
             top: How many of the largest heads are checked by exact knockout, alone and together.
             exact: Knock out every head alone, which takes a pass for each.
             datasets: The sets to search.
             limit: The most examples per set.
         """
-        layer = self._layer("read_layer", read_layer)
-        search = Heads(span=span, queries=queries, readout=readout, read_layer=layer, top=top, exact=exact)
+        search = Heads(
+            span=span, queries=queries, readout=readout, read_layer=read_layer, top=top, exact=exact
+        )
         circuit = Circuit(self._state.add(search, datasets=datasets, limit=limit), self._state.runner.model)
         for warning in circuit.warnings:
             self._state.runner.progress.say(f"Note: {warning}")
@@ -505,7 +504,7 @@ class Study:
             draws: How many draws of noise each example gets.
             readout: "answer" reads the probability of the model's own answer, and needs no probe. "probe" reads that
                 of the first verdict of the probe at `read_layer`.
-            read_layer: The probe's layer. By default two thirds of the way up.
+            read_layer: The probe's layer, for `readout="probe"`. By default two thirds of the way up.
             datasets: The sets to trace.
             limit: The most examples per set.
 
@@ -514,10 +513,14 @@ class Study:
                 95% interval in `low` and `high`, over the `n` examples that have such a token. `clean` and
                 `corrupted` are the mean probabilities of all examples, in percent.
         """
-        layer = self._layer("read_layer", read_layer)
         traces = [
             CausalTrace(
-                site=each_site, window=window, noise=noise, draws=draws, readout=readout, read_layer=layer
+                site=each_site,
+                window=window,
+                noise=noise,
+                draws=draws,
+                readout=readout,
+                read_layer=read_layer,
             )
             for each_site in several("site", site)
         ]

@@ -44,6 +44,8 @@ HOOK_SITES = get_args(HookSite)
 
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     """Return `value` as an int, or raise with the valid range."""
+    if getattr(value, "ndim", None) == 0:  # such as the tensor that `argmax` gives
+        value = value.item()
     whole = isinstance(value, Integral) and not isinstance(value, bool)
     if not whole or value < low or (high is not None and value > high):
         valid = f"of at least {low}" if high is None else f"from {low} to {high}"
