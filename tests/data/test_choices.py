@@ -174,3 +174,67 @@ def test_a_users_grader_sees_the_choices():
         for letter in "AB"
     ]
     assert al.label(rows, grader=al.grade, progress=False)["correct"].tolist() == [True, False]
+
+
+STYLES = ["({}){}", "({}) {}", "{}. {}", "{}) {}", "{}: {}", "{} - {}", "（{}）{}"]
+
+
+@pytest.mark.parametrize("marks", ["ABC", "abc", "123"])
+@pytest.mark.parametrize("texts", [("40", "50", "60"), ("Liver", "Heart", "A lung")])
+def test_choices_with_their_own_letters_are_lettered_once(marks, texts):
+    for style in STYLES:
+        choices = [style.format(*pair) for pair in zip(marks, texts, strict=True)]
+        for gold in (marks[1], "B", choices[1], texts[1]):
+            (row,) = read({"choices": choices, "answer": gold}).questions
+            assert (row.choices, row.answers) == (texts, texts[1:2]), (style, gold)
+
+
+@pytest.mark.parametrize("style", ["({}){}", "{}. {}"])
+@pytest.mark.parametrize("marks", ["ABC", "abc", "123"])
+def test_a_response_with_the_choices_own_letter_is_graded_by_it(style, marks):
+    choices = [style.format(*pair) for pair in zip(marks, "456", strict=True)]
+    responses = ["6", choices[2], marks[2], "5", choices[1]]
+    rows = [
+        {"question": "How many?", "options": choices, "answer": marks[2], "response": text}
+        for text in responses
+    ]
+    labels = al.label(rows, reader="rules", progress=False)
+    assert labels["correct"].tolist() == [True, True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        ["A. Lincoln", "B. Obama"],
+        ["A.D.", "B.C."],
+        ["1.5", "2.5", "3.5"],
+        ["1:30", "2:30"],
+        ["a:b", "b:c"],
+        ["(a) and (b)", "(b) and (c)"],
+        ["(1) only", "(2) only"],
+        ["(A) x", "(C) y"],
+        ["(A) x", "y"],
+        ["(A)", "(B)"],
+    ],
+    ids=str,
+)
+def test_choices_that_only_seem_lettered_stay_whole(choices):
+    assert read({"choices": choices, "answer_text": choices[0]}).questions[0].choices == tuple(choices)
+
+
+def test_the_rest_of_the_file_tells_initials_from_letters():
+    species = {"choices": ["A. thaliana", "B. subtilis", "C. elegans"], "answer": "C"}
+    for others, first in ((["x", "y"], "A. thaliana"), (["A. x", "B. y"], "thaliana")):
+        rows = read(species, *[{"choices": others, "answer": "A"}] * 2).questions
+        assert rows[0].choices[0] == first
+
+
+def test_letters_are_not_taken_off_again_when_a_table_is_read_back():
+    row = {
+        "question": "Who?",
+        "choices": ["(A) A. Ash", "(B) B. Bay", "(C) C. Cox"],
+        "answer": "B",
+        "response": "B",
+    }
+    table = al.label([row], reader="rules", progress=False)
+    assert read_questions(table).questions[0].choices == ("A. Ash", "B. Bay", "C. Cox")

@@ -117,6 +117,50 @@ def test_inspect_scales_are_no_labels_and_metadata_is_not_shown():
     assert result.own["0"]["metadata.context"] == "A"
 
 
+def scored(*scores, **options):
+    sample = {"epoch": 1, "input": "Q", "target": "A", "output": {"completion": "B"}}
+    rows = [sample | {"scores": {name: {"value": value} for name, value in row.items()}} for row in scores]
+    result = read_questions(rows, **options)
+    return [row.correct for row in result.questions], " ".join(result.notes), result.own["0"]
+
+
+def test_an_inspect_score_that_is_an_object_gives_the_label():
+    rows = read_questions(FILES / "eval_log_score_object.json").questions
+    assert [(row.response, row.correct) for row in rows] == [("A hound.", True), ("A hen.", False)]
+
+
+@pytest.mark.parametrize(
+    ("values", "name"),
+    [
+        ([1] * 25 + [4], "scores.s.value"),
+        ([0, 1, -1], "scores.s.value"),
+        ([[1, 0], [0, 0]], "scores.s.value"),
+        (["C", "good"], "scores.s.value"),
+        ([{"toxic": 1}, {"toxic": 0}], "scores.s.value.toxic"),
+        ([{"correct": 1}, {"correct": 3}], "scores.s.value.correct"),
+    ],
+    ids=str,
+)
+def test_other_inspect_scores_are_named_and_kept(values, name):
+    labels, notes, own = scored(*({"s": value} for value in values))
+    assert set(labels) == {None}
+    assert f"not read as labels: ['{name}']" in notes
+    assert name in own
+
+
+def test_one_inspect_scorer_gives_all_the_labels_and_another_can_be_chosen():
+    rows = [{"match": "I", "my/judge": "C"}, {"my/judge": "P"}, {"my/judge": "I", "match": "C"}]
+    labels, notes, _ = scored(*rows)
+    assert labels == [False, None, True]
+    assert "not read as labels: ['scores.my/judge.value']" in notes
+    assert scored(*rows, columns={"correct": "scores.my/judge.value"})[0] == [True, None, False]
+    assert scored(*rows, columns={"response": None})[0] == [None] * 3
+    scale = [{"s": 1}, {"s": 5}]
+    assert scored(*scale, columns={"correct": "to_number(scores.s.value) >= `4`"})[0] == [False, True]
+    with pytest.raises(DataError, match=r"row 2.*expected true or false"):
+        scored(*scale, columns={"correct": "scores.s.value"})
+
+
 def test_an_exact_answer_that_llmsknow_did_not_find_is_not_used():
     row = {
         "question": "Q: Who? A:",
@@ -146,22 +190,63 @@ NESTED = {
 
 
 @pytest.mark.parametrize(
-    "content",
+    ("content", "rows", "question", "answers"),
     [
-        NESTED,
-        {"data": [NESTED]},
-        [{"n": 1, "Frage": "When did it close?", "Antwort": "1931"}],
-        "Nr;Frage;Lösung (kurz)\n1;When did it close?;1931 \n".replace("Nr;", "id;"),
-        [{"query": "When did it close?", "meta": {"id": "x", "solution": "1931"}}],
+        (NESTED, "pages[].quiz[]", "ask.en", "sol"),
+        ({"data": [NESTED]}, "data[].pages[].quiz[]", "ask.en", "sol"),
+        ([{"n": 1, "Frage": "When did it close?", "Antwort": "1931"}], None, "Frage", "Antwort"),
+        ("id;Frage;Lösung (kurz)\n1;When did it close?;1931 \n", None, "Frage", "Lösung (kurz)"),
+        ([{"query": "When did it close?", "meta": {"my key": "1931"}}], None, "query", 'meta."my key"'),
     ],
     ids=["nested", "wrapped", "flat", "csv", "answer"],
 )
-def test_an_unknown_layout_gets_advice_that_works(content, tmp_path):
+def test_an_unknown_layout_lists_its_fields_and_guesses_none(content, rows, question, answers, tmp_path):
     (path := tmp_path / "a.txt").write_text(content if isinstance(content, str) else json.dumps(content))
     with pytest.raises(DataError, match="column was found among") as error:
         read_questions(path)
-    (row,) = read_questions(path, columns=advice(error.value)[0]).questions
+    assert f"{question}'" in str(error.value)
+    assert f"{answers}'" in str(error.value)
+    advised = {field: column for mapping in advice(error.value) for field, column in mapping.items()}
+    assert advised.pop("rows", "").replace("PATH", "pages[].quiz") == (rows or "")
+    assert set(advised.values()) == {"NAME"}
+    (row,) = read_questions(path, columns={"rows": rows, "question": question, "answers": answers}).questions
     assert (row.question, row.answers) == ("When did it close?", ("1931",))
+
+
+@pytest.mark.parametrize("name", ["batch_replies.jsonl", "marked_spans.jsonl", "true_false_statements.csv"])
+def test_a_file_with_no_question_is_refused_with_no_guess(name):
+    with pytest.raises(DataError, match="Every row needs a question") as error:
+        read_questions(FILES / name)
+    assert {column for mapping in advice(error.value) for column in mapping.values()} <= {"NAME", "PATH[]"}
+
+
+def test_marked_spans_can_label_whole_responses():
+    columns = {
+        "question": "model_input",
+        "response": "model_output_text",
+        "correct": "length(hard_labels)==`0`",
+    }
+    rows = read_questions(FILES / "marked_spans.jsonl", columns=columns).questions
+    assert [row.correct for row in rows] == [False, True]
+
+
+def test_messages_hold_only_the_files_own_fields():
+    chat = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Ann"}]
+    rows = [{"messages": chat}] * 30 + [{"messages": chat, "late": 1}]
+    with pytest.raises(DataError, match=r"among 'late', 'messages\[\].role', 'messages\[\].content'\. If"):
+        read_questions(rows)
+    with pytest.raises(DataError, match="row 1, the question: expected text"):
+        read_questions([{"messages": [{"role": "user", "content": {"a": 1}}], "answer": "A"}])
+
+
+def test_a_layout_is_recognised_from_all_rows():
+    rows = [{"input": "Who?", "ideal": "Ann"}] * 30 + [
+        {"input": [{"role": "user", "content": "Why?"}], "ideal": "So"}
+    ]
+    assert [row.question for row in read_questions(rows).questions[-2:]] == ["Who?", "Why?"]
+    row = {"question": "Q", "answer": "the model's", "contexts": ["P"], "ground_truth": ""}
+    last = read_questions([row] * 30 + [row | {"ground_truth": "A"}]).questions[-1]
+    assert (last.answers, last.response) == (("A",), "the model's")
 
 
 def test_nested_rows_have_their_parents_fields_but_not_their_ids():
@@ -198,6 +283,21 @@ def test_an_unread_label_is_noticed_and_can_be_read_either_way():
     ways = advice(read_questions(rows).notes[-1])
     labels = [[row.correct for row in read_questions(rows, columns=columns).questions] for columns in ways]
     assert labels == [[True, False, None], [False, True, None]]
+
+
+def test_a_nested_label_can_be_read_either_way_but_not_with_a_sign():
+    rows = [{"question": "Q", "answer": "A", "response": "B", "meta": {"is bad": value}} for value in (1, 0)]
+    ways = advice(read_questions(rows).notes[-1])
+    labels = [[row.correct for row in read_questions(rows, columns=columns).questions] for columns in ways]
+    assert labels == [[True, False], [False, True]]
+    for sign in "!~":
+        with pytest.raises(DataError, match=r"opposite\(bad\)"):
+            read_questions([rows[0] | {"bad": 1}], columns={"correct": f"{sign}bad"})
+
+
+def test_no_label_is_proposed_for_responses_that_are_yet_to_be_written():
+    notes = read_questions([{"question": "Q", "answer": "A", "label": value} for value in (0, 1)]).notes
+    assert advice(notes) == []
 
 
 @pytest.mark.parametrize(

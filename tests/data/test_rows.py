@@ -186,3 +186,43 @@ def test_ids_saved_as_floats_and_relations_spelt_two_ways():
     result = read_questions([{"id": id_, "relation": r, "question": "Q", "answer": "A"} for id_, r in pairs])
     assert [row.id for row in result.questions] == ["7", "7.10"]
     assert "['Capital.', 'capital']" in result.notes[0]
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_class_names_at_every_depth(as_file, tmp_path):
+    city = datasets.ClassLabel(names=["Lima", "Oslo"])
+    text = datasets.Value("string")
+    features = datasets.Features(
+        question=text, answer=city, aliases=[city], meta={"near": city, "_type": text}
+    )
+    rows = [
+        {"question": "Q", "answer": 0, "aliases": [1, -1], "meta": {"near": 1, "_type": "x"}},
+        {"question": "R", "answer": -1, "aliases": [], "meta": {"near": -1, "_type": "y"}},
+    ]
+    source = datasets.Dataset.from_list(rows, features)
+    if as_file:
+        source.to_parquet(source := tmp_path / "a.parquet")
+    result = read_questions(source)
+    assert [(row.answers, row.skipped) for row in result.questions] == [
+        (("Lima", "Oslo"), None),
+        ((), "no gold answer"),
+    ]
+    assert [own["meta.near"] for own in result.own.values()] == ["Oslo", None]
+
+
+@pytest.mark.parametrize(
+    "names", [["A", "B", "C"], ["1", "2", "3"], ["choice1", "choice2", "choice3"], "xyz"]
+)
+def test_classes_that_stand_for_choices(names, tmp_path):
+    rows = [{"question": f"Q{gold}", "choices": ["x", "y", "z"], "answer": gold} for gold in (0, 1)]
+    dataset = datasets.Dataset.from_list(rows).cast_column("answer", datasets.ClassLabel(names=list(names)))
+    dataset.to_parquet(tmp_path / "a.parquet")
+    assert [row.answers for row in read_questions(tmp_path / "a.parquet").questions] == [("x",), ("y",)]
+
+
+def test_a_saved_dataset_is_refused_with_the_way_to_open_it(tmp_path):
+    datasets.Dataset.from_list([{"question": "Q", "answer": "A"}]).save_to_disk(tmp_path)
+    for path in (tmp_path, *tmp_path.glob("*.arrow")):
+        with pytest.raises(DataError, match="load_from_disk"):
+            read_questions(path)
+    assert read_questions(datasets.load_from_disk(tmp_path)).questions[0].answers == ("A",)

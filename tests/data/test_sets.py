@@ -2,7 +2,10 @@
 
 import hashlib
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from anchorlens.core.errors import DataError
@@ -89,3 +92,34 @@ def test_only_an_unnamed_set_is_told_that_its_name_is_a_guess():
     assert "name is a guess" in load_sets(rows)["TriviaQA"].notes[1]
     assert load_sets({"Mine": rows})["Mine"].notes == ["Recognised as TriviaQA."]
     assert "name is a guess" in load_sets([{"question": "who is it", "answer": ["Ann"]}])["NQ"].notes[1]
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        ("Places", {"columns": {"response": "reply"}}, "'reply', which is no column of Places"),
+        (None, {"columns": {"rows": "data[]"}}, "which is no column of"),
+        (ROWS, {"columns": {"choices": "id"}}, "no row has two or more choices"),
+        (ROWS, {"columns": {"answers": ["id", "answers"]}}, "a path or None"),
+        (ROWS, {"encoding": "cp1252"}, "applies only to a CSV"),
+        ("Places", {"encoding": "cp1252"}, "applies only to a CSV"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_options_that_would_do_nothing(data, options, message):
+    with pytest.raises(DataError, match=message):
+        load_sets(data, **options)
+
+
+def test_an_option_needs_only_one_source_and_every_path_expands(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "quiz.csv").write_bytes("Frage,answer\nWo?,Köln\n".encode("cp850"))
+    for data in ({"Places": "Places", "quiz": "~/quiz.csv"}, ["Places", Path("~/quiz.csv")]):
+        sets = load_sets(data, columns={"question": "Frage"}, encoding="cp850")
+        assert sets["quiz"].questions[0].answers == ("Köln",)
+
+
+def test_numpy_integers_are_integers():
+    assert ids(limit=np.int64(5), seed=np.int32(1)) == ids(limit=5, seed=1)
+    sets = load_sets(pd.DataFrame([["Q", "A"]]), columns={"question": 0, "answers": np.int64(1)})
+    assert sets["data"].questions == [Question(id="0", question="Q", answers=("A",))]

@@ -12,12 +12,12 @@ from decimal import Decimal
 from typing import Any
 
 from anchorlens.core.errors import DataError
-from anchorlens.data.limits import TOO_DEEP, check_field
+from anchorlens.data.limits import MAX_FIELD_SIZE, TOO_DEEP, check_field
 from anchorlens.data.table import shown
 
 
 class UnusableCell(DataError):
-    """Skips the row. Its message is the reason, the same for all rows of the kind."""
+    """Skips the row, when raised or put in a cell. Its message is the reason, the same for all rows of the kind."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +134,13 @@ def verdict(value: Any) -> bool | None:
     return VERDICTS[word]
 
 
+def as_verdict(value: Any) -> bool | None:
+    """As `verdict`, but None for whatever is neither true nor false, such as a partial score."""
+    with suppress(TypeError, ValueError, OverflowError):
+        value = f"{float(value):g}"
+    return VERDICTS.get(str(value).strip().casefold())
+
+
 def has_value(value: Any) -> bool:
     return str(value).strip().casefold() not in _NO_VALUE
 
@@ -227,6 +234,8 @@ def _parse_list(written: str) -> Any:
 
 
 def _parse_python_list(written: str) -> Any:
+    if len(written) > MAX_FIELD_SIZE:  # Python's parser takes hundreds of bytes for each item
+        raise ValueError(written)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about unknown escapes in the user's text
         # NumPy writes ['a' 'b'] with no commas, which Python would join into 'ab'.

@@ -1,6 +1,5 @@
 """Notes on how rows were read, and on signs that they make no sense. They show before any model runs."""
 
-import json
 import re
 import unicodedata
 from collections import defaultdict
@@ -11,6 +10,7 @@ from typing import Any
 from anchorlens.core.errors import DataError
 from anchorlens.data import cells
 from anchorlens.data.columns import Columns, FieldColumns
+from anchorlens.data.paths import as_path
 from anchorlens.data.question import Question
 from anchorlens.data.table import plain, shown
 
@@ -20,18 +20,29 @@ _LONGEST_GOLD = 20  # words
 _LABEL_NAME = re.compile(r"(?i)label|correct|hallucinat|judge|grade|verdict|score|match|human|\bacc")
 
 
-def about_columns(field_columns: FieldColumns, unread: list[str]) -> list[str]:
+def about_renamed(field_columns: FieldColumns) -> list[str]:
     renamed = [
         f"{shown(names[0])} as {field.split()[0]}"
         for field, names in field_columns.items()
         if plain(names[0]).removesuffix("s") != plain(field).removesuffix("s")
     ]
-    notes = []
-    if renamed:
-        notes.append(f"Columns read: {', '.join(renamed)}.")
-    if unread:
-        notes.append(f"Columns not read: {shown(unread)}. They stay in the examples.")
-    return notes
+    return [f"Columns read: {', '.join(renamed)}."] if renamed else []
+
+
+def about_unread(
+    unread: list[str], kept: Unread, *, has_response: bool, title: str = "Columns not read"
+) -> list[str]:
+    if not unread:
+        return []
+    note = f"{title}: {shown(unread)}."
+    stems = {name.partition(".")[0] for name in kept}
+    if lost := [name for name in unread if name not in kept and name not in stems]:
+        note += f" Those that are empty, deeply nested or too many are not kept: {shown(lost)}."
+    else:
+        note += " They stay in the examples."
+    if not has_response and any(isinstance(value, str) for values in kept.values() for value in values):
+        note += f" If one holds the model's responses, add columns={ {'response': 'NAME'} } with its name."
+    return [note]
 
 
 def about_rows(questions: list[Question], places: list[str]) -> list[str]:
@@ -48,7 +59,7 @@ def about_rows(questions: list[Question], places: list[str]) -> list[str]:
     if any(row.correct is not None for row in generated):
         notes.append(
             "'correct' is given without 'response', so your labels will be put on newly generated answers. "
-            "If a column holds the answers that you labelled, pass columns={'response': 'that column'}."
+            "If a column holds the answers that you labelled, pass columns={'response': 'NAME'}."
         )
     labels = sum(row.correct is not None for row in questions)
     usable = len(questions) - sum(map(len, skipped.values()))
@@ -70,7 +81,9 @@ def about_rows(questions: list[Question], places: list[str]) -> list[str]:
     return notes
 
 
-def doubts(questions: list[Question], unread: Unread, columns: Columns) -> Iterator[str]:
+def doubts(
+    questions: list[Question], unread: Unread, columns: Columns, source_columns: list[str]
+) -> Iterator[str]:
     """Notes on rows that could be read, but whose labels would mislead."""
     used = [row for row in questions if row.answers and not row.skipped]
     graded = [row for row in used if row.correct is None and not row.choices]
@@ -82,25 +95,28 @@ def doubts(questions: list[Question], unread: Unread, columns: Columns) -> Itera
             "column or your own grader."
         )
     yield from _conflicts(questions, unread, may_refuse=bool(graded) and "context" not in columns)
-    if all(row.correct is None for row in questions):
-        yield from _unread_labels(questions, unread)
+    if all(row.correct is None for row in questions) and any(row.has_response for row in questions):
+        yield from _unread_labels(unread, set(source_columns))
     right_indices = [[text in row.answers for text in row.choices].index(True) for row in used if row.choices]
     if len(right_indices) >= 10 and len(set(right_indices)) == 1:
         yield "The right choice always has the same letter, which gives the label away. Shuffle the choices."
 
 
-def _unread_labels(questions: list[Question], unread: Unread) -> Iterator[str]:
+def _unread_labels(unread: Unread, source_columns: set[str]) -> Iterator[str]:
+    """Only the user knows whether such a column is about the response, and which way round."""
+    names = []
     for name, values in unread.items():
         words = {str(value).strip().casefold() for value in values if cells.has_value(value)}
-        may_be_label = _LABEL_NAME.search(name) or (len(words) > 1 and questions[0].has_response)
-        if words and words <= cells.VERDICTS.keys() and may_be_label:
-            path = name if name.isidentifier() else json.dumps(name)
-            right = {"correct": name}
-            wrong = {"correct": f"opposite({path})"}
-            yield (
-                f"{shown(name)} looks like a label, but is not read. If true or 1 marks a right response, pass "
-                f"columns={right}. If it marks a wrong one, pass columns={wrong}."
-            )
+        if words and words <= cells.VERDICTS.keys() and (len(words) > 1 or _LABEL_NAME.search(name)):
+            names.append(name)
+    for name in names[:3]:
+        path = ".".join(map(as_path, [name] if name in source_columns else name.split(".", 1)))
+        right = {"correct": name if name in source_columns else path}
+        wrong = {"correct": f"opposite({path})"}
+        yield (
+            f"{shown(name)} holds only true and false, and is not read. If true or 1 marks a right response, "
+            f"pass columns={right}. If it marks a wrong one, pass columns={wrong}."
+        )
 
 
 def _conflicts(questions: list[Question], unread: Unread, *, may_refuse: bool) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from string import ascii_lowercase
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from anchorlens.core.errors import DataError
@@ -21,10 +21,17 @@ _READINGS: Readings = {
     "text": lambda choices: [text.casefold() for text in choices.values()],
     "letter": lambda choices: [label.casefold() for label in choices],
     "place": lambda choices: list(ascii_lowercase[: len(choices)]),
+    "letter and text": lambda choices: [f"{label} {text}".casefold() for label, text in choices.items()],
     "index from 0": lambda choices: [str(index) for index in range(len(choices))],
     "index from 1": lambda choices: [str(index + 1) for index in range(len(choices))],
 }
 _INDICES = ("index from 0", "index from 1")
+# "(A)5", "[A] 5", "A) 5", "a: 5", "A. 5", "A.5" and "1. Lima", but not "1.5", "1:30", "a:b" or "A.D.".
+_LETTERED = re.compile(
+    r"(?s)(?P<open>[(\[（]?)(?P<mark>[A-Za-z]|\d\d?)"
+    r"(?P<close> ?[)\]）][.:]?|[：、．]|[.:](?=\s)| - |(?<=[A-Z])[.:](?![A-Za-z](?:\.|$)))\s*(?P<text>\S.*)"
+)
+_JOINS_LETTERS = re.compile(r"(?i)(and|or|only)\b|[&,]")  # as in "(a) and (b)"
 _NUMBER = re.compile(r"(?i)\d|\b(zero|one|two|three|four|five|six|seven|eight|nine|ten)\b")
 
 
@@ -53,6 +60,59 @@ def labelled(value: Any) -> Labelled:
     return texts if len(texts) > 1 else {}
 
 
+def without_letters(questions: list[Question], choices: list[Labelled], notes: list[str]) -> list[Labelled]:
+    """The choices without letters or numbers of their own, since ours are put before them."""
+    matches = list(map(_own_letters, choices))
+    lettered = {match[0] for row_matches in matches for match in row_matches}
+    is_usual = 2 * sum(map(bool, matches)) > sum(map(bool, choices))
+    stripped = list(choices)
+    for index, (question, row_matches) in enumerate(zip(questions, matches, strict=True)):
+        if not row_matches:
+            continue
+        texts = [match["text"] for match in row_matches]
+        # "A. Lincoln" and "B. Obama" may be names. It takes the rest of the file, or the gold answer, to tell.
+        may_be_names = row_matches[0]["close"] in (".", " - ") and all(text[0].isalpha() for text in texts)
+        if may_be_names and set(question.answers).isdisjoint(texts):
+            gold_has_initial = not lettered.isdisjoint(question.answers)
+            if not is_usual or (len(lettered) == 2 and gold_has_initial):
+                continue
+        marks = [match["mark"] for match in row_matches]
+        stripped[index] = dict(zip(marks if marks[0].isdigit() else choices[index], texts, strict=True))
+    if count := sum(new is not old for new, old in zip(stripped, choices, strict=True)):
+        notes.append(f"The choices' own letters or numbers were taken off, in {count:,} of the rows.")
+    return stripped
+
+
+def _own_letters(choices: Labelled) -> list[re.Match[str]]:
+    """Each choice's mark and text, if all have marks of one style that run in order."""
+    matches = list(filter(None, map(_LETTERED.fullmatch, choices.values())))
+    marks = [match["mark"].upper() for match in matches]
+    count = len(choices)
+    sequences = [ascii_uppercase[:count], range(count), range(1, count + 1), choices]
+    in_order = any(marks == [str(mark).upper() for mark in sequence] for sequence in sequences)
+    styles = {(match["open"], match["close"].strip()) for match in matches}
+    if not in_order or len(styles) != 1 or all(_JOINS_LETTERS.match(match["text"]) for match in matches):
+        return []
+    return matches
+
+
+def with_classes_as_letters(
+    questions: list[Question], choices: list[Labelled], names: list[str]
+) -> list[Question]:
+    """Gold classes that are only numbered, such as choice1 and choice2, stand for the choices in order."""
+    stem = names[0][:-1] if names else ""
+    numberings = [[f"{stem}{first + index}" for index in range(len(names))] for first in (0, 1)]
+    if not names or names not in numberings or all(set(names) >= set(row.values()) for row in choices):
+        return questions
+    resolved = []
+    for question, row_choices in zip(questions, choices, strict=True):
+        letters = dict(zip(names, row_choices, strict=False))
+        resolved.append(
+            replace(question, answers=tuple(letters.get(gold, gold) for gold in question.answers))
+        )
+    return resolved
+
+
 def are_choices(questions: list[Question], choices: list[Labelled], *, bare: bool) -> bool:
     """Whether the gold answers fit a column that only its name suggests as the choices.
 
@@ -61,9 +121,9 @@ def are_choices(questions: list[Question], choices: list[Labelled], *, bare: boo
     if not bare:
         readings = list(_READINGS)
     elif max(map(len, choices)) > 2:
-        readings = ["letter", "text"]
+        readings = ["letter", "text", "letter and text"]
     else:
-        readings = ["letter"]
+        readings = ["letter", "letter and text"]
     fits = []
     for row, row_choices in zip(questions, choices, strict=True):
         if row_choices and row.answers:
@@ -91,7 +151,7 @@ def with_choices(
 def _with_gold(row: Question, choices: Labelled, best: str, notes: list[str]) -> Question:
     """The row with its gold answers as the choices' text. If the `best` reading does not fit, the others are tried."""
     last_resort = [] if best in _INDICES or _has_numbers(choices) else [_INDICES[0]]
-    readings = [best, "text", "letter", "place", *last_resort]
+    readings = [best, "text", "letter", "place", "letter and text", *last_resort]
     texts = []
     for gold in row.answers:
         reading = _first_fitting(readings, gold, choices)
@@ -130,13 +190,13 @@ def _with_responses(
     for index, (response, row_choices) in given.items():
         readings = []
         if _READINGS["letter"](row_choices) != _READINGS["place"](row_choices):
-            readings.append("letter")
+            readings += ["letter", "letter and text"]
         # Among numbers, a response of 3 may just be a wrong answer.
         if fits_all[index_reading] or not _has_numbers(row_choices):
             readings.append(index_reading)
         if reading := _first_fitting(readings, response, row_choices):
             resolved[index] = replace(resolved[index], response=_read(reading, response, row_choices))
-            kind = "the file's own label" if reading == "letter" else f"an {reading}"
+            kind = "the file's own label" if reading.startswith("letter") else f"an {reading}"
             replaced[kind] += 1
     for kind, count in replaced.items():
         notes.append(f"Responses that are {kind} were replaced by their choice's text: {count:,}.")
@@ -155,8 +215,11 @@ def _read(reading: str, name: str, choices: Labelled) -> str | None:
     """The text of the choice that `name` refers to under this reading."""
     if reading == "text" and name in choices.values():  # "Co" and "CO" may both be there
         return name
+    lettered = _LETTERED.fullmatch(name.strip())
     name = name.strip().casefold()
-    if reading != "text":
+    if reading == "letter and text":
+        name = f"{lettered['mark']} {lettered['text']}".casefold() if lettered else ""
+    elif reading != "text":
         name = re.sub(r"^\(|[.)]$", "", name)
         with suppress(ValueError):
             name = f"{float(name):g}"

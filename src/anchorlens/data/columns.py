@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from string import ascii_lowercase
 
 from anchorlens.core.errors import DataError
-from anchorlens.data.paths import fields_of, follow, leaves
+from anchorlens.data.paths import field_paths, fields_of, follow
 from anchorlens.data.table import Table, plain, shown
 
 Columns = Mapping[str, str | None]  # our field -> their column, or a path; None leaves the field unread
@@ -44,15 +45,23 @@ _PLAIN_NAMES = {field: [plain(name) for name in names.split()] for field, names 
 _KNOWN = {name for names in _PLAIN_NAMES.values() for name in names}
 
 
-def check_columns(columns: Columns) -> None:
+def checked_columns(columns: Columns | None) -> Columns:
+    if columns is None:
+        return {}
     if not isinstance(columns, Mapping):
         raise DataError(f"columns must be a dict such as {{'question': 'Frage'}}, not {shown(columns)}.")
-    for field in columns:
+    for field, column in columns.items():
         if field not in {*NAMES, ROWS}:
             raise DataError(
                 f"columns maps a field to your column, and {shown(field)} is no field. "
                 f"The fields are {', '.join([*NAMES, ROWS])}."
             )
+        if isinstance(column, bool) or not isinstance(column, str | Integral | None):
+            raise DataError(
+                f"columns must map {field!r} to a column's name, a path or None, not {shown(column)}. "
+                "To gather several columns, give one path such as '[first, second]'."
+            )
+    return {field: None if column is None else str(column) for field, column in columns.items()}
 
 
 def header_score(cells: Iterable[object], columns: Columns) -> int:
@@ -71,41 +80,21 @@ def header_score(cells: Iterable[object], columns: Columns) -> int:
 
 
 def missing_column(field: str, table: Table, columns: Columns) -> DataError:
-    """The error suggests a mapping that would work: the likeliest question, and the likeliest answer beside it."""
+    """Only the user knows what a field holds, so the error lists them all and proposes none."""
     if columns.get(field):
         return DataError(f"there is no column {shown(columns[field])}. The columns are {fields_of(table)}.")
-    texts = {path: str(value).strip() for path, value in leaves(table.rows[0]) if value is not None}
-    mapping = dict(columns)
-    guessed_texts = []
-    if field == "question":
-        question_path = max(texts, key=lambda path: _question_likeness(texts[path]), default="NAME")
-        rows_path, separator, column = question_path.rpartition("[].")
-        mapping["question"] = column
-        if rows_path:
-            mapping[ROWS] = f"{table.inside}{rows_path}[]"
-        guessed_texts.append(texts.pop(question_path, ""))
-        # The answer is looked for in the same nested rows as the question.
-        prefix = rows_path + separator
-        texts = {path.removeprefix(prefix): text for path, text in texts.items() if path.startswith(prefix)}
-    has_answers = any(plain(path.split("[")[0]) in _PLAIN_NAMES["answers"] for path in texts)
-    if "answers" not in columns and not has_answers:
-        candidates = [path for path in reversed(texts) if not header_score([path], columns)]
-        answer_path = max(candidates, key=lambda path: _answer_likeness(path, texts[path]), default="NAME")
-        mapping["answers"] = answer_path
-        guessed_texts.append(texts.get(answer_path, ""))
-    return DataError(
-        f"no {field} column was found among {fields_of(table)}. Name one {field!r} in a header row, or say where "
-        f"it is. To read {' and '.join(map(shown, guessed_texts))} from the first row, pass columns={mapping}."
-    )
+    return DataError(f"no {field} column was found among {fields_of(table)}. {how_to_map(field, table)}")
 
 
-def _question_likeness(text: str) -> tuple[bool, int]:
-    return text.endswith("?"), min(len(text), 200)
-
-
-def _answer_likeness(path: str, text: str) -> tuple[bool, ...]:
-    is_key = re.search("(?i)(id|start|role)$", path)
-    return not is_key, bool(re.search("(?i)ans|gold|target|label|sol|truth", path)), len(text) < 80
+def how_to_map(field: str, table: Table) -> str:
+    holds = "the gold answers" if field == "answers" else "the questions"
+    advice = f"If one of these holds {holds}, add columns={ {field: 'NAME'} } with its name."
+    if field == "answers":
+        return f"{advice} If one says whether each response is right, add columns={ {'correct': 'NAME'} } instead."
+    if any("[]" in path for path in field_paths(table)):
+        rows = {ROWS: f"{table.inside}PATH[]"}
+        advice += f" If each item of a list is a row, add columns={rows} with that list's path."
+    return f"{advice} Every row needs a question, so statements or replies alone cannot be read."
 
 
 def find_columns(table: Table, columns: Columns, paths: Columns, otherwise: Columns) -> FieldColumns:
@@ -115,7 +104,12 @@ def find_columns(table: Table, columns: Columns, paths: Columns, otherwise: Colu
     for field, column in mapped.items():
         if not column or field == ROWS:
             continue
-        spellings = _spellings(table, str(column), table.columns)
+        if re.fullmatch(r"[!~-]\s*[\w.]+", column) and column not in table.columns:
+            # As a name it would lose its sign, and as a path it would take "0" for true.
+            raise DataError(
+                f"to reverse a column, pass columns={ {field: f'opposite({column[1:].strip()})'} }."
+            )
+        spellings = _spellings(table, str(column), set())
         if not spellings:
             spellings = _add_column(table, str(column), from_user=field in columns)
         if not spellings and field in columns:
@@ -127,7 +121,7 @@ def find_columns(table: Table, columns: Columns, paths: Columns, otherwise: Colu
         if field in mapped:
             continue
         for name in names.split():
-            spellings = _spellings(table, name, free)
+            spellings = _spellings(table, name, taken)
             if spellings:
                 break
         if not spellings and field == "choices":
@@ -178,10 +172,9 @@ def _add_column(table: Table, path: str, *, from_user: bool = False) -> list[str
     return [path] if any(value is not None for value in values) else []
 
 
-def _spellings(table: Table, name: str, among: list[str]) -> list[str]:
+def _spellings(table: Table, name: str, taken: set[str]) -> list[str]:
     """The columns that are `name` but for case and punctuation. Rows may differ in which they use."""
-    wanted = plain(name)
-    matches = [column for column in among if plain(column) == wanted]
+    matches = [column for column in table.spellings.get(plain(name), ()) if column not in taken]
     if name not in matches and re.search(r"[\[|(]", name):  # `answers[]` is a path, not a spelling
         matches = [column for column in matches if re.search(r"[\[|(]", column)]
     clash = len(matches) > 1 and any(sum(column in row for column in matches) > 1 for row in table.rows)

@@ -8,10 +8,11 @@ from pathlib import Path
 import chardet
 
 from anchorlens.core.errors import DataError
-from anchorlens.data import limits
+from anchorlens.data.arrow import SAVED_DATASET, read_parquet
 from anchorlens.data.columns import Columns
 from anchorlens.data.grids import read_delimited, read_workbook
 from anchorlens.data.json_rows import read_json
+from anchorlens.data.limits import Allowance
 from anchorlens.data.table import Table
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]])')
@@ -21,14 +22,22 @@ _LIKE_ASCII = ("hz", "utf-7")  # never guessed, since LaTeX and arithmetic can l
 
 
 def read_file(path: Path, columns: Columns, encoding: str | None = None) -> Table:
-    data = _read_bytes(path)
+    data, file_size = _read_bytes(path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    table = _read_content(data, suffix, file_size, columns, encoding)
+    table.file_size = file_size
+    return table
+
+
+def _read_content(data: bytes, suffix: str, file_size: int, columns: Columns, encoding: str | None) -> Table:
     if data.startswith(b"PAR1"):
-        return _read_parquet(data)
+        return read_parquet(data, Allowance(file_size))
+    if data.startswith((b"ARROW1\x00", b"\xff\xff\xff\xff")):
+        raise DataError(f"Arrow files are not read. {SAVED_DATASET}")
     if suffix == ".eval":
         raise DataError("this is a packed Inspect log. Unpack it with `inspect log dump FILE > log.json`.")
     if data.startswith(b"PK\x03\x04"):
-        return read_workbook(data, columns)
+        return read_workbook(data, columns, file_size)
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise DataError(f"this is an old (.xls) or password-protected workbook. {_FORMATS}")
     if data.startswith(b"version https://git-lfs"):
@@ -41,9 +50,10 @@ def read_file(path: Path, columns: Columns, encoding: str | None = None) -> Tabl
     if not text.strip():
         return Table([])
     if suffix in {".json", ".jsonl", ".ndjson"} or _JSON_START.match(text):
-        table = read_json(text, columns)
+        table = read_json(text, columns, Allowance(file_size))
     else:
-        table = read_delimited(text, columns, usual_separator="," if suffix == ".csv" else "\t")
+        usual_separator = "," if suffix == ".csv" else "\t"
+        table = read_delimited(text, columns, file_size, usual_separator)
     table.notes = table.notes + notes
     table.is_text = True
     return table
@@ -54,7 +64,7 @@ def _as_text(data: bytes, given: str | None) -> tuple[str, list[str]]:
     name = given or chardet.detect(data, max_bytes=len(data) + 1, exclude_encodings=_LIKE_ASCII)["encoding"]
     try:
         text = data.decode(name or "utf-8").rstrip("\x00\x1a")  # padding, and the end mark of DOS
-    except LookupError:
+    except (LookupError, TypeError):
         raise DataError(f"there is no encoding {given!r}.") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
@@ -79,39 +89,20 @@ def _as_text(data: bytes, given: str | None) -> tuple[str, list[str]]:
     return text.lstrip("\ufeff").replace("\n\ufeff", "\n"), notes
 
 
-def _read_bytes(path: Path) -> bytes:
+def _read_bytes(path: Path) -> tuple[bytes, int]:
+    """The file's content, unpacked, and its size on disk."""
     try:
         size = path.stat().st_size
-        limits.check_size(size, size)
-        data = path.read_bytes()
+        Allowance(size).spend(size=size)
+        data: bytes | bytearray = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):
+            allowance = Allowance(size)
+            data = bytearray()
             with gzip.open(path) as stream:
-                data = stream.read(limits.most_bytes(size) + 1)
-            limits.check_size(len(data), size)
+                while block := stream.read(2**20):
+                    # Each of these marks may open a cell, which takes far more memory than its byte.
+                    allowance.spend(size=len(block), cells=sum(map(block.count, b",;|\t\n[{")))
+                    data += block
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"the file cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-    return data
-
-
-def _read_parquet(data: bytes) -> Table:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    rows = []
-    size = 0
-    try:
-        file = pq.ParquetFile(pa.BufferReader(data))
-        groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
-        chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
-        limits.check_count(file.metadata.num_rows, "rows")
-        declared_size = sum(chunk.total_uncompressed_size + 8 * chunk.num_values for chunk in chunks)
-        limits.check_size(declared_size, len(data))
-        # A text that repeats is stored once, so only reading shows the true size.
-        for batch in file.iter_batches(batch_size=8, use_threads=False):
-            batch_rows = batch.to_pylist()
-            rows += batch_rows
-            size += len(str([list(row.values()) for row in batch_rows]))
-            limits.check_size(size, len(data))
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(f"this Parquet file is damaged or cut short ({error}).") from None
-    return Table(rows)
+    return bytes(data), size

@@ -14,7 +14,7 @@ from typing import Any
 from anchorlens.core.errors import DataError
 from anchorlens.data.cells import SpreadsheetError, unquote
 from anchorlens.data.columns import Columns, header_score, missing_column
-from anchorlens.data.limits import MAX_FIELD_SIZE, MAX_HEADER_ROW, TOO_LARGE, check_count, check_size
+from anchorlens.data.limits import MAX_FIELD_SIZE, MAX_HEADER_ROW, TOO_LARGE, Allowance, check_count
 from anchorlens.data.table import Table, plain, shown
 
 NumberedRows = list[tuple[int, list[Any]]]  # each row's line number and cells
@@ -22,13 +22,13 @@ NumberedRows = list[tuple[int, list[Any]]]  # each row's line number and cells
 _SPARE_COLUMNS = 20  # so that cells beyond the header are noticed
 
 
-def read_delimited(text: str, columns: Columns, *, usual_separator: str = ",") -> Table:
+def read_delimited(text: str, columns: Columns, file_size: int, usual_separator: str) -> Table:
     check_count(text.count("\n"), "lines")
     lines = text.split("\n")
     with _field_limit():
         score, start, separator, header = _find_header_line(lines, columns, usual_separator)
         try:
-            return _name_cells(_split(lines, start, separator), "line")
+            return _name_cells(_split(lines, start, separator), "line", Allowance(file_size))
         except DataError:
             if score:
                 raise
@@ -100,11 +100,14 @@ def _split_quoted(lines: list[str], start: int, separator: str, padded: bool) ->
     reader = csv.reader(body, delimiter=separator, skipinitialspace=padded, strict=True)
     rows: NumberedRows = []
     number = start + 1
+    n_cells = 0
     try:
         for cells in reader:
             if cells:
                 rows.append((number, cells))
+                n_cells += len(cells)
                 check_count(len(rows) - 1, "rows")
+                check_count(n_cells, "cells")
             number = start + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
@@ -120,12 +123,12 @@ def _is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-def _name_cells(rows: NumberedRows, unit: str) -> Table:
+def _name_cells(rows: NumberedRows, unit: str, allowance: Allowance) -> Table:
     """The first of `rows` is the header. `unit` is what messages call a row: "line" or "row"."""
     header = ["" if cell is None else str(cell).strip() for cell in rows[0][1]]
     while header and not header[-1]:
         header.pop()
-    check_count(len(header) * len(rows), "cells")
+    allowance.spend(cells=len(header) * len(rows))  # a short row is filled up
     plain_header = [plain(name[:200]) for name in header]
     repeated = frozenset(name for name, count in Counter(header).items() if count > 1)
     table = Table([], repeated_columns=repeated)
@@ -156,9 +159,9 @@ def _name_cells(rows: NumberedRows, unit: str) -> Table:
     return table
 
 
-def read_workbook(data: bytes, columns: Columns) -> Table:
+def read_workbook(data: bytes, columns: Columns, file_size: int) -> Table:
     """The sheet whose header names the most known columns; the first, if several do."""
-    sheets = {title: rows for title, rows in _read_sheets(data).items() if rows}
+    sheets = {title: rows for title, rows in _read_sheets(data, file_size).items() if rows}
     if not sheets:
         return Table([])
     headers = [
@@ -167,25 +170,29 @@ def read_workbook(data: bytes, columns: Columns) -> Table:
         for index, (_, cells) in enumerate(rows[:MAX_HEADER_ROW])
     ]
     _, title, index = max(headers, key=lambda header: header[0])
-    table = _name_cells(sheets[title][index:], "row")
+    table = _name_cells(sheets[title][index:], "row", Allowance(file_size))
     if len(sheets) > 1:
         table.notes.append(f"Of the sheets {shown(list(sheets))}, only {shown(title)} was read.")
     return table
 
 
-def _read_sheets(data: bytes) -> dict[str, NumberedRows]:
+def _read_sheets(data: bytes, file_size: int) -> dict[str, NumberedRows]:
     import openpyxl
 
     sheets = {}
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            check_size(sum(member.file_size for member in archive.infolist()), len(data))
+            unpacked = Allowance(file_size)
+            unpacked.spend(size=sum(member.file_size for member in archive.infolist()))
+            for member in archive.infolist():
+                unpacked.spend(cells=archive.read(member).count(b"<"))  # each XML tag becomes an object
+        allowance = Allowance(file_size)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions, which we do not read
             with closing(openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as book:
                 for sheet in book.worksheets:
                     if sheet.sheet_state == "visible":
-                        sheets[sheet.title] = _read_sheet(sheet)
+                        sheets[sheet.title] = _read_sheet(sheet, allowance)
     except DataError:
         raise
     except Exception as error:  # openpyxl lets its zip and XML parsers' own errors through
@@ -193,8 +200,10 @@ def _read_sheets(data: bytes) -> dict[str, NumberedRows]:
     return sheets
 
 
-def _read_sheet(sheet: Any) -> NumberedRows:
+def _read_sheet(sheet: Any, allowance: Allowance) -> NumberedRows:
     """An empty cell that is only formatted pads its row, perhaps to column 16,384. So the top rows set the width."""
+    from openpyxl.cell.read_only import EMPTY_CELL
+
     sheet.reset_dimensions()  # some writers record a wrong size
     top_rows = sheet.iter_rows(max_row=10 * MAX_HEADER_ROW, values_only=True)
     filled_columns = (column for row in top_rows for column, cell in enumerate(row) if cell is not None)
@@ -202,7 +211,10 @@ def _read_sheet(sheet: Any) -> NumberedRows:
     rows = []
     for number, row in enumerate(sheet.iter_rows(max_col=width), 1):
         check_count(number * width, "cells")
-        if not all(cell.value is None or _is_blank(cell.value) for cell in row):
+        values = [cell.value for cell in row if cell is not EMPTY_CELL]
+        if not all(map(_is_blank, values)):
+            size = sum(len(value) for value in values if isinstance(value, str))  # a repeat is stored once
+            allowance.spend(size=size, cells=width - _SPARE_COLUMNS)
             rows.append((number, list(map(_cell_value, row))))
     return rows
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from anchorlens.core.errors import DataError
 from anchorlens.data.columns import ROWS, Columns, header_score
-from anchorlens.data.limits import TOO_DEEP, check_count
+from anchorlens.data.limits import TOO_DEEP, Allowance, check_count
 from anchorlens.data.table import Row, Table, plain, shown
 
 _WRAPPERS = {"data", "rows", "questions", "examples", "items", "records"}
@@ -27,10 +27,10 @@ DECODER = json.JSONDecoder(
 )
 
 
-def read_json(text: str, columns: Columns) -> Table:
+def read_json(text: str, columns: Columns, allowance: Allowance) -> Table:
     values = _values(text)
     table = Table([])
-    rows = _unwrap(values[0][1], columns, table) if len(values) == 1 else None
+    rows = _unwrap(values[0][1], columns, table, allowance) if len(values) == 1 else None
     if rows is not None:
         check_count(len(rows), "rows")
         places = [f"row {number}" for number in range(1, len(rows) + 1)]
@@ -74,7 +74,7 @@ def _values(text: str) -> list[tuple[int, Any]]:
         check_count(len(values), "rows")
 
 
-def _unwrap(value: Any, columns: Columns, table: Table) -> list[Any] | None:
+def _unwrap(value: Any, columns: Columns, table: Table, allowance: Allowance) -> list[Any] | None:
     """The rows inside a file's only value, or None if that value is itself a row."""
     if not isinstance(value, dict) or columns.get(ROWS):
         return value if isinstance(value, list) else None
@@ -85,6 +85,7 @@ def _unwrap(value: Any, columns: Columns, table: Table) -> list[Any] | None:
         is_row = header_score(value, columns) > 0
         if is_row and all(isinstance(part, dict) for part in parts):  # pandas' default
             labels = dict.fromkeys(label for part in parts for label in part)
+            allowance.spend(cells=len(labels) * len(parts))
             return [{name: part.get(label) for name, part in value.items()} for label in labels]
         lists = []  # the keys that hold a list of rows
         for key, part in value.items():
@@ -97,6 +98,8 @@ def _unwrap(value: Any, columns: Columns, table: Table) -> list[Any] | None:
             return value[lists[0]]
         if is_row and all(isinstance(part, list) for part in parts):  # one list per column
             return [dict(zip(value, cells, strict=True)) for cells in zip(*parts, strict=True)]
+    except DataError:
+        raise
     except (ValueError, TypeError):
         raise DataError("the columns differ in length.") from None
     if lists:

@@ -10,6 +10,8 @@ from typing import Any
 from anchorlens.core.errors import DataError
 from anchorlens.data.cells import answer_list, unguarded, unpacked, unquote
 from anchorlens.data.columns import ROWS, Columns
+from anchorlens.data.harness import with_one_filter
+from anchorlens.data.inspect_scores import grade, with_scores
 from anchorlens.data.paths import follow, nested_rows
 from anchorlens.data.table import Row, Table, plain
 
@@ -18,6 +20,7 @@ GUESSED_NAME = "Its name is a guess from its fields. If it is another set, give 
 _REPAIRS: dict[str, Callable[[Any], Any]] = {
     "unguarded": unguarded,
     "unpacked": unpacked,
+    "grade": grade,
     "unquoted": lambda text: unquote(text.strip()) if isinstance(text, str) and '""' in text else text,
     "unescaped": lambda text: re.sub(r"\\u([0-9a-fA-F]{4})", lambda code: chr(int(code[1], 16)), str(text)),
     "without_unk": lambda gold: [alias for alias in answer_list(gold) if alias != "<unk>"],
@@ -29,10 +32,10 @@ _REPAIRS: dict[str, Callable[[Any], Any]] = {
 class Layout:
     name: str  # the entry's title, up to a comma
     has: str = ""  # the columns that a table must have. A final "." says that it may have no others
-    when: str = ""  # a path that must find something in one of the first rows
+    has_any: str = ""  # columns of which it must have at least one
+    when: str = ""  # a path that must find something in at least one row
     always: str = ""  # a path that must find something in every row
     lift: str = ""  # an object whose fields count as the row's own
-    once: str = ""  # the rows repeat for each value of this column, and only the first is read
     columns: Columns = field(default_factory=dict)  # like the user's `columns`, which win over these
     otherwise: Columns = field(default_factory=dict)  # for a field that no column's name gives
     repairs: Mapping[str, str] = field(default_factory=dict)  # one of `_REPAIRS` -> the fields that need it
@@ -40,6 +43,8 @@ class Layout:
     whole_answers: bool = False  # "|" does not split a gold answer
     names_set: bool = False  # the data set takes the layout's name
     is_guess: bool = False  # anybody's file may have these columns
+    is_harness: bool = False  # harness.py reads its responses
+    has_scores: bool = False  # inspect_scores.py reads its labels
     is_examples: bool = False  # a run's own examples table, or the table that `label` made
 
     @property
@@ -66,8 +71,11 @@ def recognise(table: Table, columns: Columns) -> tuple[Table, list[Layout]]:
             table = nested_rows(table, str(layout.columns[ROWS]))
         if layout.lift:
             table = replace(table, rows=[_lifted(row, layout.lift) for row in table.rows])
-        if layout.once:
-            table = _first_kind(table, layout.once)
+        if layout.is_harness:
+            table = with_one_filter(table)
+        if layout.has_scores:
+            table, label_column = with_scores(table, columns)
+            fitting[-1] = replace(layout, columns={**layout.columns, "correct": label_column})
     return table, fitting
 
 
@@ -81,39 +89,23 @@ def about_layouts(layouts: list[Layout]) -> list[str]:
 
 
 def _fits(layout: Layout, table: Table) -> bool:
-    present = set(map(plain, table.columns))
+    present = table.spellings.keys()
     wanted = set(map(plain, layout.has.split())) - {""}
     has_columns = present == wanted if layout.has.endswith(".") else present >= wanted
-    if not has_columns:
+    if not has_columns or (layout.has_any and present.isdisjoint(layout.has_any.split())):
         return False
     try:
-        if layout.when and not any(follow(layout.when, row) for row in table.rows[:20]):
+        if layout.always and not all(follow(layout.always, row) for row in table.rows):
             return False
-        return not layout.always or all(follow(layout.always, row) for row in table.rows)
+        return not layout.when or any(follow(layout.when, row) for row in table.rows)
     except DataError:
         return False
 
 
 def _lifted(row: Row, name: str) -> Row:
-    """The row with the fields of its object `name`. Its own fields win, and the object stays for the user's paths."""
+    """The row with the fields of its object `name`, which stays for the user's paths. A clashing one is `name.key`."""
     inner = follow(name, row)
     if not isinstance(inner, dict):
         inner = {}
     taken = set(map(plain, row))
-    return row | {key: value for key, value in inner.items() if plain(key) not in taken}
-
-
-def _first_kind(table: Table, column: str) -> Table:
-    """Only the rows that have the same value in `column` as the first row."""
-    first, *others = dict.fromkeys(str(row.get(column)) for row in table.rows)
-    if not others:
-        return table
-    kept = {
-        place: row
-        for place, row in zip(table.places, table.rows, strict=True)
-        if str(row.get(column)) == first
-    }
-    another = {ROWS: f"[?{column}=='{others[0]}']"}
-    note = f"Left out: {len(table.rows) - len(kept):,} rows whose {column} is not {first!r}."
-    notes = [*table.notes, f"{note} To read another, pass columns={another}."]
-    return replace(table, rows=list(kept.values()), places=list(kept), notes=notes)
+    return row | {f"{name}.{key}" if plain(key) in taken else key: value for key, value in inner.items()}

@@ -10,16 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from anchorlens.core.errors import DataError
+from anchorlens.core.paths import user_path
+from anchorlens.data.arrow import SAVED_DATASET, with_class_names
 from anchorlens.data.builtin import BUILTIN_SETS, builtin_rows
-from anchorlens.data.columns import Columns, check_columns
+from anchorlens.data.columns import Columns, checked_columns, how_to_map
 from anchorlens.data.files import read_file
 from anchorlens.data.hub_sets import HUB_SETS, download
 from anchorlens.data.layouts import about_layouts, recognise
+from anchorlens.data.limits import check_count
+from anchorlens.data.paths import fields_of
 from anchorlens.data.question import Question
 from anchorlens.data.rows import to_questions
-from anchorlens.data.table import Row, Table, shown
+from anchorlens.data.table import Row, Table, plain, shown
 
 ALL_BUILTIN = "builtin"
+NO_TEXT_FILE = "An encoding applies only to a CSV, TSV or JSON file, and none was given. Leave it out."
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class QuestionSet:
     with_repeats: "QuestionSet | None" = None  # the same set before its repeated questions were left out
     own: dict[str, Row] = field(default_factory=dict)  # by id, the user's other columns
     is_examples: bool = False  # it is a run's examples table, so most columns in `own` were written by us
+    is_text: bool = False  # it came from a text file, so an encoding applies
+    mapped: frozenset[str] = frozenset()  # the entries of `columns` that apply to it
 
 
 def read_questions(
@@ -42,8 +49,7 @@ def read_questions(
     `columns` maps a field of ours to the source's column or a path into it, or to None to leave the field unread.
     Pass `need_answers=False` when the user's own function grades, so that rows need no gold answer.
     """
-    columns = {} if columns is None else columns
-    check_columns(columns)
+    columns = checked_columns(columns)
     key = source.casefold() if isinstance(source, str) else ""
     builtin = [name for name in BUILTIN_SETS if key in {name.casefold(), ALL_BUILTIN}]
     name = None  # only a built-in or published set has one yet
@@ -72,11 +78,11 @@ def read_questions(
             columns = {
                 ours: theirs
                 for ours, theirs in columns.items()
-                if not theirs or re.split(r"[.\[]", theirs)[0] in table.columns
+                if not theirs or plain(re.split(r"[.\[]", theirs)[0]) in table.spellings
             }
         table, layouts = recognise(table, columns)
         questions, user_columns, notes = to_questions(table, layouts, columns, need_answers=need_answers)
-        _check_usable(questions)
+        _check_usable(questions, table)
     except DataError as error:
         raise DataError(f"{name or description}: {error}") from error.__cause__
     is_path = isinstance(source, str | os.PathLike)
@@ -95,6 +101,8 @@ def read_questions(
         repeats_questions=published == "TriviaQA",
         own=user_columns,
         is_examples=is_examples,
+        is_text=table.is_text,
+        mapped=frozenset(columns),
     )
 
 
@@ -102,16 +110,20 @@ def read_table(source: Any, description: str, key: str, encoding: str | None = N
     """The rows of a file or of a table in memory, with no meaning given to them. A header names `key`."""
     try:
         if isinstance(source, str | os.PathLike):
-            return read_file(_existing_file(source), {"question": key}, encoding)
-        return _table_in_memory(source)
+            table = read_file(_existing_file(source), {"question": key}, encoding)
+        else:
+            table = _table_in_memory(source)
+        if encoding is not None and table.rows and not table.is_text:
+            raise DataError(NO_TEXT_FILE)
+        return table
     except DataError as error:
         raise DataError(f"{description}: {error}") from error.__cause__
 
 
 def _existing_file(source: str | os.PathLike[str]) -> Path:
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    path = user_path(source)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        raise DataError("this is a folder. Give the path of one file in it.")
+        raise DataError(f"this is a folder. Give the path of one file in it. {SAVED_DATASET}")
     if not os.path.exists(path):  # noqa: PTH110
         names = ", ".join([*HUB_SETS, ALL_BUILTIN, *BUILTIN_SETS])
         raise DataError(f"no such file, and no set has this name. The sets are {names}.")
@@ -135,11 +147,8 @@ def _table_in_memory(source: Any) -> Table:
             dict(zip(frame.columns, row, strict=True)) for row in frame.itertuples(index=False, name=None)
         ]
     elif _is_instance(source, "datasets", "Dataset"):
-        rows = source.to_list()
-        for column, feature in source.features.items():
-            if _is_instance(feature, "datasets", "ClassLabel"):  # its numbers mean nothing without its names
-                for row in rows:
-                    row[column] = None if row[column] in (None, -1) else feature.int2str(row[column])
+        check_count(len(source), "rows")
+        return with_class_names(source.to_list(), source.features.to_dict())
     elif isinstance(source, list | tuple):
         rows = list(source)
     else:
@@ -147,6 +156,7 @@ def _table_in_memory(source: Any) -> Table:
             "expected a set's name, a path, a DataFrame, a datasets.Dataset or a list of dicts, "
             f"not {type(source).__name__}."
         )
+    check_count(len(rows), "rows")
     places = [f"row {number}" for number in range(1, len(rows) + 1)]
     for row, place in zip(rows, places, strict=True):
         if not isinstance(row, Mapping):
@@ -155,8 +165,10 @@ def _table_in_memory(source: Any) -> Table:
     return Table(rows, places, repeated_columns=repeated)
 
 
-def _check_usable(questions: list[Question]) -> None:
+def _check_usable(questions: list[Question], table: Table) -> None:
     reasons = Counter(question.skipped for question in questions)
     if None not in reasons:
         counts = ", ".join(f"{reason} ({count:,})" for reason, count in reasons.most_common())
-        raise DataError(f"none of its rows can be used: {counts}.")
+        field = {"no question": "question", "no gold answer": "answers"}.get(str(questions[0].skipped))
+        advice = f" The columns are {fields_of(table)}. {how_to_map(field, table)}" if field else ""
+        raise DataError(f"none of its rows can be used: {counts}.{advice}")

@@ -8,7 +8,14 @@ from typing import Any
 
 from anchorlens.data import cells
 from anchorlens.data.columns import FieldColumns
-from anchorlens.data.table import Table, plain
+from anchorlens.data.limits import Allowance
+from anchorlens.data.table import Table, plain, shown
+
+_MOST_COLUMNS = 10_000
+# A column is rare if fewer than one row in this many has it. Rare columns are nearly all empty cells.
+_RARE = 20
+_MOST_RARE_COLUMNS = 100
+_MOST_RARE_CELLS = 2_000_000
 
 
 def unread_columns(columns: list[str], field_columns: FieldColumns, lifted: list[str]) -> list[str]:
@@ -21,27 +28,46 @@ def unread_columns(columns: list[str], field_columns: FieldColumns, lifted: list
     ]
 
 
-def own_columns(table: Table, names: Collection[str]) -> dict[str, list[Any]]:
+def own_columns(table: Table, names: Collection[str], notes: list[str]) -> dict[str, list[Any]]:
     """By name, a value for each row. An object's values are `name.key`. Anything deeper is left out."""
-    columns: dict[str, list[Any]] = defaultdict(lambda: [None] * len(table.rows))
+    allowance = Allowance(table.file_size)
+    order = {name: position for position, name in enumerate(names)}
+    filled: dict[str, dict[int, Any]] = defaultdict(dict)  # a column -> a row's index -> its value
     for index, row in enumerate(table.rows):
-        for name in names:
-            for key, value in _shallow(name, cells.unpacked(row.get(name))):
-                columns[key][index] = value
-    return {name: _typed(values) if table.is_text else values for name, values in columns.items()}
+        for name in sorted(filter(order.__contains__, row), key=order.__getitem__):
+            for key, value in _shallow(name, cells.unpacked(row[name]), allowance):
+                filled[key][index] = value
+
+    n_rows = len(table.rows)
+    rare = {name for name, values in filled.items() if _RARE * len(values) < n_rows}
+    if len(rare) <= _MOST_RARE_COLUMNS and len(rare) * n_rows <= _MOST_RARE_CELLS:
+        rare = set()
+    kept = [name for name in filled if name not in rare][:_MOST_COLUMNS]
+    allowance.spend(cells=sum(n_rows - len(filled[name]) for name in kept))
+    columns = {}
+    for name in kept:
+        values = list(map(filled.pop(name).get, range(n_rows)))
+        columns[name] = _typed(values) if table.is_text else values
+    if filled:
+        notes.append(
+            f"Left out of the examples, since they are too many: {len(filled):,} columns, "
+            f"such as {shown(list(filled)[:3])}."
+        )
+    return columns
 
 
-def _shallow(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _shallow(name: str, value: Any, allowance: Allowance) -> Iterator[tuple[str, Any]]:
     """The columns that one cell gives: single values and flat lists."""
-    if isinstance(value, dict):
-        parts = {f"{name}.{key}": part for key, part in list(value.items())[:50]}
-    else:
-        parts = {name: value}
+    parts = (
+        {f"{name}.{key}": part for key, part in value.items()} if isinstance(value, dict) else {name: value}
+    )
+    allowance.spend(cells=len(parts))
     for key, part in parts.items():
         part = cells.native(part)
         elements = part if isinstance(part, list | tuple) else [part]
         is_nested = any(isinstance(cells.native(element), list | tuple | dict) for element in elements)
         if part is not None and not is_nested:
+            allowance.spend(size=sum(len(element) for element in elements if isinstance(element, str)))
             yield key, part
 
 

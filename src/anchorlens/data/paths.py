@@ -1,8 +1,10 @@
 """JMESPath into nested rows. As with columns, case and punctuation in its names are ignored."""
 
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import jmespath
@@ -12,6 +14,7 @@ from anchorlens.core.errors import DataError
 from anchorlens.data import cells, limits
 from anchorlens.data.table import Row, Table, plain, shown
 
+_MOST_LISTED = 50
 _ANY: Any = {"types": []}
 
 
@@ -24,17 +27,19 @@ class _Functions(Functions):
 
     @signature(_ANY, _ANY)
     def _func_fill(self, template: Any, subject: Any) -> Any:
-        return template.replace("{}", str(subject)) if isinstance(template, str) else None
+        if not isinstance(template, str):
+            return None
+        if len(template) + template.count("{}") * len(str(subject)) > limits.MAX_FIELD_SIZE:
+            raise ValueError(limits.TOO_LARGE)
+        return template.replace("{}", str(subject))
 
     @signature(_ANY)
     def _func_verdict(self, value: Any) -> bool | None:
-        with suppress(TypeError, ValueError, OverflowError):
-            value = f"{float(value):g}"
-        return cells.VERDICTS.get(str(value).strip().casefold())
+        return cells.as_verdict(value)
 
     @signature(_ANY)
     def _func_opposite(self, value: Any) -> bool | None:
-        verdict = self._func_verdict(value)
+        verdict = cells.as_verdict(value)
         return None if verdict is None else not verdict
 
     @signature(_ANY)
@@ -87,6 +92,7 @@ def nested_rows(table: Table, path: str) -> Table:
     """The rows in the lists that a path such as `data[].qas[]` leads through. Each has its parents' fields too."""
     rows = table.rows
     places = table.places
+    allowance = limits.Allowance(table.file_size)
     steps = [part.strip(". ") for part in path.split("[]")]
     for step in filter(None, steps):
         parents = list(zip(rows, places, strict=True))
@@ -98,6 +104,8 @@ def nested_rows(table: Table, path: str) -> Table:
                 children = [children]
             children = [child for child in children if isinstance(child, dict)]
             shared = {key: value for key, value in parent.items() if plain(key) not in ("id", plain(step))}
+            size, n_cells = _shared_size(shared)
+            allowance.spend(size=size * len(children), cells=n_cells * len(children))
             for number, child in enumerate(children, 1):
                 rows.append(shared | child)
                 places.append(f"{place}, item {number}")
@@ -107,17 +115,48 @@ def nested_rows(table: Table, path: str) -> Table:
     return replace(table, rows=rows, places=places, inside=f"{path}.")
 
 
-def leaves(value: Any, path: str = "", depth: int = 6) -> Iterator[tuple[str, Any]]:
+def _shared_size(shared: Row) -> tuple[int, int]:
+    """The characters and cells that each child gains. Other lists of rows cost nothing unless they are read."""
+    size = 0
+    n_cells = len(shared)
+    for value in shared.values():
+        if isinstance(value, list) and not any(isinstance(part, dict | list) for part in value[:1]):
+            n_cells += len(value)
+            size += sum(len(part) for part in value if isinstance(part, str))
+        elif isinstance(value, str):
+            size += len(value)
+    return size, n_cells
+
+
+def field_paths(table: Table) -> list[str]:
+    """The source's own fields, as a user would give them in `columns`. The shallowest come first."""
+    paths: dict[str, None] = {}
+    own_columns = set(table.columns)  # the rows also hold what our paths found
+    for row in table.rows:
+        for column in filter(own_columns.__contains__, row):
+            nested = list(islice(_leaves(row[column], as_path(column)), _MOST_LISTED))
+            paths |= dict.fromkeys([column] if nested == [as_path(column)] else nested)
+        if len(paths) > 10 * _MOST_LISTED:
+            break
+    return sorted(paths, key=lambda path: path.count("."))
+
+
+def _leaves(value: Any, path: str, depth: int = 5) -> Iterator[str]:
     """The path to each value. Of a list of objects, only the first is entered."""
     value = cells.native(value)
-    if depth and isinstance(value, dict):
+    if depth and isinstance(value, dict) and value:
         for key, part in value.items():
-            yield from leaves(part, f"{path}.{key}".removeprefix("."), depth - 1)
+            yield from _leaves(part, f"{path}.{as_path(str(key))}", depth - 1)
     elif depth and isinstance(value, list) and value and isinstance(value[0], dict):
-        yield from leaves(value[0], f"{path}[]", depth - 1)
+        yield from _leaves(value[0], f"{path}[]", depth - 1)
     else:
-        yield path, value
+        yield path
+
+
+def as_path(key: str) -> str:
+    return key if key.isascii() and key.isidentifier() else json.dumps(key, ensure_ascii=False)
 
 
 def fields_of(table: Table) -> str:
-    return shown(list(dict.fromkeys(path for row in table.rows[:20] for path, _ in leaves(row))))
+    paths = field_paths(table)
+    return ", ".join(map(shown, paths[:_MOST_LISTED])) + (" and more" if paths[_MOST_LISTED:] else "")

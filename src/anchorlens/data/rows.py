@@ -9,11 +9,18 @@ from typing import Any
 
 from anchorlens.core.errors import DataError
 from anchorlens.data import cells, checks
-from anchorlens.data.choices import are_choices, labelled, with_choices
+from anchorlens.data.choices import (
+    are_choices,
+    labelled,
+    with_choices,
+    with_classes_as_letters,
+    without_letters,
+)
 from anchorlens.data.columns import NAMES, Columns, FieldColumns, find_columns, missing_column
 from anchorlens.data.edits import with_edits
+from anchorlens.data.harness import document_columns, read_samples
 from anchorlens.data.layouts import Layout
-from anchorlens.data.limits import check_field
+from anchorlens.data.limits import Allowance, check_field
 from anchorlens.data.own_columns import own_columns, unread_columns
 from anchorlens.data.question import Question
 from anchorlens.data.table import Row, Table, plain, shown
@@ -51,21 +58,25 @@ def to_questions(
     otherwise = ChainMap(*(dict(layout.otherwise) for layout in layouts))
     repairs = ChainMap(*(layout.repair_of for layout in layouts))
     is_examples = any(layout.is_examples for layout in layouts)
+    if not columns.get("response", True) and not is_examples:
+        # A layout's labels and exact answers belong to its own responses.
+        for field in {"correct", "answer_span"} & {*paths, *otherwise}:
+            paths[field] = ""
     source_columns = table.columns  # before paths add theirs
     field_columns = find_columns(table, columns, paths, otherwise)
     if "question" not in field_columns:
         raise missing_column("question", table, columns)
+    notes: list[str] = []
+    is_harness = any(layout.is_harness for layout in layouts)
+    if is_harness:
+        read_samples(table, field_columns, columns, notes)
     if need_answers and not any(
         field.startswith(("answers", "aliases", "correct")) for field in field_columns
     ):
         raise missing_column("answers", table, columns)
 
-    notes: list[str] = []
     parsers = _choose_parsers(table, layouts, field_columns, notes)
-    rows = [
-        _parse_row(row, place, field_columns, parsers, repairs)
-        for row, place in zip(table.rows, table.places, strict=True)
-    ]
+    rows = _parse_rows(table, field_columns, columns, parsers, repairs)
     if "subject" in field_columns and "subject" not in columns and not is_examples and _is_topic(rows):
         topic_column = field_columns.pop("subject")[0]
         notes.append(f"{shown(topic_column)} is not in the questions, so it is not read as their subject.")
@@ -75,35 +86,48 @@ def to_questions(
 
     if any(choices):
         choices_column = field_columns["choices"][0]
+        gold_column = field_columns.get("answers", [""])[0]
+        if not is_examples:
+            choices = without_letters(questions, choices, notes)
+            questions = with_classes_as_letters(questions, choices, table.class_names.get(gold_column, []))
         is_guess = "choices" not in paths and "choices" not in columns and not is_examples
         if is_guess and not are_choices(questions, choices, bare=plain(choices_column).startswith("ab")):
             without_choices = {**columns, "choices": None}
+            is_named = choices_column in source_columns
             questions, by_id, notes = to_questions(table, layouts, without_choices, need_answers=need_answers)
-            notes.append(
-                f"The gold answers are not among {shown(choices_column)}, so it is not read as choices."
-            )
+            where = shown(choices_column) if is_named else "the options"
+            notes.append(f"The gold answers are not among {where}, so no choices are read.")
             return questions, by_id, notes
-        gold_column = field_columns.get("answers", [""])[0]
         questions = with_choices(questions, choices, gold_column, notes, are_texts=is_examples)
+    elif columns.get("choices"):
+        raise DataError(
+            f"no row has two or more choices in {shown(columns['choices'])}. Give a list of them."
+        )
     else:
         field_columns.pop("choices", None)
     questions = [replace(row, skipped=row.skipped or _defect(row, need_answers)) for row in questions]
 
     unread = unread_columns(source_columns, field_columns, [layout.lift for layout in layouts])
-    user_columns = own_columns(table, unread)
+    user_columns = own_columns(table, unread, notes)
     if is_examples:
         questions = with_edits(questions, table.rows)
     else:
         is_users_file = not layouts or (layouts[0].names_set and "response" in field_columns)
         if is_users_file:
-            notes += checks.about_columns(field_columns, unread)
+            notes += checks.about_renamed(field_columns)
+            notes += checks.about_unread(unread, user_columns, has_response="response" in field_columns)
+        elif is_harness:
+            in_documents = document_columns(table, unread)
+            notes += checks.about_unread(
+                in_documents, user_columns, has_response=True, title="The documents' other fields"
+            )
         if need_answers:
-            notes += checks.doubts(questions, user_columns, columns)
+            notes += checks.doubts(questions, user_columns, columns, source_columns)
     # Users split their results by these two fields, so keep them under the file's own names as well.
     groupings = []
     for field in ("relation", "fold_group"):
         groupings += [name for name in field_columns.get(field, ()) if plain(name) != plain(field)]
-    user_columns |= own_columns(table, [name for name in groupings if name in source_columns])
+    user_columns |= own_columns(table, [name for name in groupings if name in source_columns], notes)
     notes += checks.about_rows(questions, table.places)
     questions = _with_dataset_in_ids(questions, table, notes)
     questions = _with_unique_ids(questions, notes)
@@ -172,32 +196,43 @@ def _first_match(pattern: str, texts: list[str]) -> str | None:
     return next(filter(re.compile(pattern).search, texts), None)
 
 
-def _parse_row(
-    row: Row, place: str, field_columns: FieldColumns, parsers: Parsers, repairs: Mapping[str, Any]
-) -> Row:
-    fields: Row = {}
-    # The choices come first, since they decide how the answers are read.
-    for field in sorted(field_columns, key=lambda field: field != "choices"):
-        column = next((name for name in field_columns[field] if name in row), None)
-        if column is None:
-            continue
-        try:
+def _parse_rows(
+    table: Table, field_columns: FieldColumns, columns: Columns, parsers: Parsers, repairs: Mapping[str, Any]
+) -> list[Row]:
+    allowance = Allowance(table.file_size)
+    allowance.spend(cells=len(table.rows) * len(field_columns))
+    rows: list[Row] = []
+    for row, place in zip(table.rows, table.places, strict=True):
+        fields: Row = {}
+        # The choices come first, since they decide how the answers are read.
+        for field in sorted(field_columns, key=lambda field: field != "choices"):
+            column = next((name for name in field_columns[field] if name in row), None)
+            if column is None:
+                continue
             value = cells.native(row[column])
-            check_field(value)
-            if field in repairs:
-                value = repairs[field](value)
-            if field == "answers" and fields.get("choices"):  # a "|" in a choice does not split it
-                fields[field] = cells.answer_list(value)
-            else:
-                parse = parsers[field.split()[0]]
-                fields[field] = parse(value)
-        except cells.UnusableCell as reason:
-            fields["skipped"] = str(reason)
-        except DataError as error:
-            is_optional = field in NAMES and field not in {"question", "answers"}
-            hint = f" To leave the column unread, pass columns={{{field!r}: None}}." if is_optional else ""
-            raise DataError(f"{place}, column {shown(column)}: {error}{hint}") from None
-    return fields
+            try:
+                size, n_cells = check_field(value)
+                if isinstance(value, cells.UnusableCell):
+                    raise value
+                if field in repairs:
+                    value = repairs[field](value)
+                if field == "answers" and fields.get("choices"):  # a "|" in a choice does not split it
+                    fields[field] = cells.answer_list(value)
+                else:
+                    fields[field] = parsers[field.split()[0]](value)
+            except cells.UnusableCell as reason:
+                fields["skipped"] = str(reason)
+            except DataError as error:
+                is_users = (
+                    column in table.columns or field in columns
+                )  # a layout's path means nothing to them
+                where = f"column {shown(column)}" if is_users else f"the {field}"
+                is_optional = field in NAMES and field not in {"question", "answers"}
+                hint = f" To leave it unread, pass columns={{{field!r}: None}}." if is_optional else ""
+                raise DataError(f"{place}, {where}: {error}{hint}") from None
+            allowance.spend(size=size, cells=n_cells)
+        rows.append(fields)
+    return rows
 
 
 def _question(fields: Row, index: int) -> Question:

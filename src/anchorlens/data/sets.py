@@ -12,7 +12,7 @@ from anchorlens.core.errors import DataError
 from anchorlens.data.builtin import BUILTIN_SETS
 from anchorlens.data.columns import Columns
 from anchorlens.data.layouts import GUESSED_NAME
-from anchorlens.data.origins import ALL_BUILTIN, QuestionSet, read_questions
+from anchorlens.data.origins import ALL_BUILTIN, NO_TEXT_FILE, QuestionSet, read_questions
 from anchorlens.data.question import Question
 from anchorlens.data.table import shown
 
@@ -58,6 +58,14 @@ def load_sets(
         sets[name] = sample
     if not sets:
         raise DataError("The data is empty: there are no rows of questions.")
+    if encoding is not None and not any(question_set.is_text for question_set in sets.values()):
+        raise DataError(NO_TEXT_FILE)
+    for field, column in (columns or {}).items():
+        if not any(field in question_set.mapped for question_set in sets.values()):
+            raise DataError(
+                f"{field} is mapped to {shown(column)}, which is no column of {' or '.join(sets)}. "
+                "Leave the mapping out, or give the file that it is meant for."
+            )
     return sets
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
+from anchorlens.data.limits import MAX_FILE_BYTES
+
 Row = dict[str, Any]
 
 _SHORT = reprlib.Repr()
@@ -33,6 +35,8 @@ class Table:
     repeated_columns: frozenset[str] = frozenset()
     is_text: bool = False  # its numbers came as text
     inside: str = ""  # the path from the top of the file to these rows
+    file_size: int = MAX_FILE_BYTES  # packed; it bounds what the rows may expand to
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # of each column that is a ClassLabel
 
     def __post_init__(self) -> None:
         self.places = self.places or [f"row {number}" for number in range(1, len(self.rows) + 1)]
@@ -40,3 +44,11 @@ class Table:
     @cached_property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(column for row in self.rows for column in row))
+
+    @cached_property
+    def spellings(self) -> dict[str, list[str]]:
+        """The columns under each plain name."""
+        spellings: dict[str, list[str]] = {}
+        for column in self.columns:
+            spellings.setdefault(plain(column), []).append(column)
+        return spellings
