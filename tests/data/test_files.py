@@ -9,6 +9,8 @@ import time
 
 import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -275,6 +277,65 @@ def test_small_files_that_expand_are_refused(read, monkeypatch):
     }.items():
         with pytest.raises(DataError, match="limit of 1,048,576 bytes"):
             read(content, name)
+
+
+def asked(count):
+    return [{"question": f"Q{number}", "answer": "A"} for number in range(count)]
+
+
+def sharing(**fields):
+    return json.dumps({"data": [{"paragraphs": [fields | {"qas": asked(300)}]}]})
+
+
+def with_repeated_text():
+    texts = pa.DictionaryArray.from_arrays([0] * 100_000, ["x" * 500_000])
+    table = pa.table({"question": ["Q"], "answer": pa.ListArray.from_arrays([0, 100_000], texts)})
+    pq.write_table(table, stream := io.BytesIO(), compression="zstd", store_schema=False)
+    return stream.getvalue()
+
+
+KEYS = {f"key{number}": {} for number in range(2000)}
+EXPANDING = {
+    "passage.json": lambda: sharing(context="x" * 50_000),
+    "passages.json": lambda: sharing(context=[{"text": "x" * 50_000}]),
+    "parent-keys.json": lambda: sharing(**KEYS),
+    "parent-object.json": lambda: sharing(meta={"ids": [1] * 2000}),
+    "template.json": lambda: json.dumps(
+        {"name": "r", "prompt_templates": ["{}" * 2000], "samples": [{"subject": "x" * 2000, "object": "A"}]}
+    ),
+    "columns.json": lambda: json.dumps({"question": dict.fromkeys(KEYS, "Q")} | KEYS),
+    "numbered.json": lambda: json.dumps([{"question": "Q", f"gold{number}": "A"} for number in range(1000)]),
+    "short-rows.csv": lambda: ",".join(["question", "answer", *KEYS]) + "\nQ,A" * 1000,
+    "lists.json.gz": lambda: gzip.compress(b"[" + b"[]," * 200_000 + b"[]]"),
+    "sparse.xlsx": lambda: workbook([GRID[0], *[{"A": "Q", "XFD": "x"}] * 20]),
+    "one-row.parquet": with_repeated_text,
+    "empty.parquet": lambda: pd.DataFrame({"question": ["Q"] * 100_000, "answer": None}).to_parquet(),
+}
+
+
+@pytest.mark.parametrize("name", EXPANDING)
+def test_whatever_expands_a_file_is_refused(read, monkeypatch, name):
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 2**20)
+    monkeypatch.setattr(limits, "FREE_CELLS", 150_000)
+    with pytest.raises(DataError, match=r"the limit of [\d,]+ (bytes|cells|characters)"):
+        read(EXPANDING[name](), name)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_keys_that_differ_in_every_row_are_left_out_and_counted(nested):
+    rows = [row | {"kind": "a"} for row in asked(500)]
+    for number, row in enumerate(rows):
+        row |= {"votes": {f"town{number}": 2}} if nested else {f"town{number}": 2}
+    result = read_questions(rows)
+    assert result.own["7"] == {"kind": "a"}
+    assert "too many: 500 columns" in " ".join(result.notes)
+
+
+def test_a_few_rare_columns_and_an_object_of_many_keys_are_kept():
+    rows = [row | {"scores": dict.fromkeys(map(str, range(60)), 1)} for row in asked(50)]
+    rows[3]["remark"] = "odd"
+    own = read_questions(rows).own
+    assert (own["3"]["remark"], own["4"]["remark"], own["4"]["scores.59"]) == ("odd", None, 1)
 
 
 @pytest.mark.parametrize(

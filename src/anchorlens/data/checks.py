@@ -36,7 +36,10 @@ def about_unread(
         return []
     note = f"{title}: {shown(unread)}."
     stems = {name.partition(".")[0] for name in kept}
-    if lost := [name for name in unread if name not in kept and name not in stems]:
+    lost = [name for name in unread if name not in kept and name not in stems]
+    if lost == unread:
+        note += " They are empty, deeply nested or too many, so they are not kept."
+    elif lost:
         note += f" Those that are empty, deeply nested or too many are not kept: {shown(lost)}."
     else:
         note += " They stay in the examples."

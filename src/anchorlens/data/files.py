@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import sys
 import zlib
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from anchorlens.data.arrow import SAVED_DATASET, read_parquet
 from anchorlens.data.columns import Columns
 from anchorlens.data.grids import read_delimited, read_workbook
 from anchorlens.data.json_rows import read_json
-from anchorlens.data.limits import Allowance
+from anchorlens.data.limits import MAX_FILE_BYTES, Allowance
 from anchorlens.data.table import Table
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{\]])')
@@ -44,7 +45,7 @@ def _read_content(data: bytes, suffix: str, file_size: int, columns: Columns, en
         raise DataError("this is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if suffix in {".pkl", ".pickle", ".pt"}:
         raise DataError(f"pickles are never read, because they can run code. {_FORMATS}")
-    text, notes = _as_text(data, encoding)
+    text, notes = _as_text(data, encoding, file_size)
     if text.startswith("```") and text.rstrip().endswith("\n```"):  # as it was copied from a chat
         text = text[text.index("\n") :].rstrip().removesuffix("```")
     if not text.strip():
@@ -59,7 +60,7 @@ def _read_content(data: bytes, suffix: str, file_size: int, columns: Columns, en
     return table
 
 
-def _as_text(data: bytes, given: str | None) -> tuple[str, list[str]]:
+def _as_text(data: bytes, given: str | None, file_size: int) -> tuple[str, list[str]]:
     """The text, with every line end as a line feed, and notes for the user."""
     name = given or chardet.detect(data, max_bytes=len(data) + 1, exclude_encodings=_LIKE_ASCII)["encoding"]
     try:
@@ -71,6 +72,8 @@ def _as_text(data: bytes, given: str | None) -> tuple[str, list[str]]:
         raise DataError(
             f"line {line} is not {error.encoding} text. Save it as UTF-8, or {_NAME_IT}."
         ) from None
+    # One emoji makes Python store every character in four bytes.
+    Allowance(file_size).spend(size=min(sys.getsizeof(text), MAX_FILE_BYTES))
     if "\x00" in text:
         line = text.count("\n", 0, text.index("\x00")) + 1
         raise DataError(f"line {line} holds a NUL byte, so the file is damaged or is not text.")

@@ -185,7 +185,9 @@ def _read_sheets(data: bytes, file_size: int) -> dict[str, NumberedRows]:
             unpacked = Allowance(file_size)
             unpacked.spend(size=sum(member.file_size for member in archive.infolist()))
             for member in archive.infolist():
-                unpacked.spend(cells=archive.read(member).count(b"<"))  # each XML tag becomes an object
+                unpacked.spend(
+                    cells=3 * archive.read(member).count(b"<")
+                )  # a tag takes the memory of 3 cells
         allowance = Allowance(file_size)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions, which we do not read
@@ -210,7 +212,7 @@ def _read_sheet(sheet: Any, allowance: Allowance) -> NumberedRows:
     width = max(filled_columns, default=0) + _SPARE_COLUMNS
     rows = []
     for number, row in enumerate(sheet.iter_rows(max_col=width), 1):
-        check_count(number * width, "cells")
+        allowance.spend(cells=width // 10)  # even an empty row takes time
         values = [cell.value for cell in row if cell is not EMPTY_CELL]
         if not all(map(_is_blank, values)):
             size = sum(len(value) for value in values if isinstance(value, str))  # a repeat is stored once

@@ -30,7 +30,7 @@ class _Functions(Functions):
         if not isinstance(template, str):
             return None
         if len(template) + template.count("{}") * len(str(subject)) > limits.MAX_FIELD_SIZE:
-            raise ValueError(limits.TOO_LARGE)
+            raise DataError(f"{limits.TOO_LARGE}.")
         return template.replace("{}", str(subject))
 
     @signature(_ANY)
@@ -81,6 +81,8 @@ def follow(path: str, row: Row) -> Any:
     top.is_row = True
     try:
         return jmespath.search(path, [top] if path.startswith("[?") else top, _OPTIONS)
+    except DataError:
+        raise
     except RecursionError:
         raise DataError(f"{limits.TOO_DEEP}.") from None
     except (ValueError, TypeError) as error:
@@ -118,8 +120,10 @@ def nested_rows(table: Table, path: str) -> Table:
 def _shared_size(shared: Row) -> tuple[int, int]:
     """The characters and cells that each child gains. Other lists of rows cost nothing unless they are read."""
     size = 0
-    n_cells = len(shared)
-    for value in shared.values():
+    values = list(shared.values())
+    values += [part for value in values if isinstance(value, dict) for part in value.values()]
+    n_cells = len(values)
+    for value in values:
         if isinstance(value, list) and not any(isinstance(part, dict | list) for part in value[:1]):
             n_cells += len(value)
             size += sum(len(part) for part in value if isinstance(part, str))
