@@ -89,6 +89,16 @@ def test_an_option_that_every_row_overrides_is_named(model_of, capsys, option, b
     assert not any(note in warning for warning in al.run(model_of(), [row], **options).warnings)
 
 
+def test_a_field_of_the_template_that_rows_lack_is_counted(model_of):
+    rows = tiny.answered(3)
+    rows[0]["context"] = "An atlas."
+    study = al.run(model_of(), rows, prompt="{context} {question} {choices}", reader="rules", progress=False)
+    assert [warning for warning in study.warnings if "template" in warning] == [
+        "data: The prompt template has {context}, which stays empty in 2 of 3 rows.",
+        "data: The prompt template has {choices}, which stays empty in 3 of 3 rows.",
+    ]
+
+
 def test_a_penalty_that_the_probe_has_no_use_for_is_named_before_the_model_loads(capsys):
     with pytest.raises(al.AnchorlensError, match="no model folder"):
         al.run("./absent", tiny.answered(2), probe="mass_mean", penalty=1, reader="rules")

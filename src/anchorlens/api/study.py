@@ -334,22 +334,23 @@ class Study:
 
         A corrected label needs no pass of the model. A corrected answer or subject needs those of its own row.
         The probes of the changed sets are fitted again. Experiments are not carried over. Nor are the sources of a
-        changed set, whose donors follow its new folds: `sources()` measures them again.
+        changed set, whose donors follow its new folds: `sources()` measures them again. The same table can be
+        edited further and given to the new study, whose `tables["corrections"]` logs each round.
 
         Args:
             edited_rows: `examples` after your edits, or any of its rows and columns with `id`, as a DataFrame, a list
                 of dicts or a file. You can edit `correct`, the gold `answers`, the exact `answer`, `subject`,
-                `property`, `question`, `choices`, `context` and `response`. To leave a row out, give a reason
-                in `skipped`.
+                `property`, `question`, `choices`, `context`, `response`, the positions of the question, subject,
+                property and answer, `relation`, `popularity`, `fold_group` and your own columns. To leave a row
+                out, give a reason in `skipped`. An edit to any other column is refused.
             out: The new run folder. None writes nothing.
             encoding: That of a text file, such as "cp1252". By default it is detected.
-            grader: The run's `grader`, if it had one and a row must be graded again.
-            extractor: The run's `extractor`, if it had one and a subject must be found again.
+            grader: Grades the corrected rows that need a new label, and no others. Pass the run's, if it had one.
+            extractor: Finds the subject of the corrected rows that need one. Pass the run's, if it had one.
         """
         old = self._state.results
         corrections = read_corrections(edited_rows, old.examples, encoding)
         runner = self._state.reading_runner()
-        runner.progress.say(f"The corrections change {len(corrections):,} of {len(old.examples):,} rows.")
         folder = None if out is None else RunFolder(out)
         labeller = Labeller(self.settings, grader, extractor)
         results, runner = relabel(old, corrections, runner, labeller, run_stages(), folder)

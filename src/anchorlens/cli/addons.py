@@ -147,6 +147,10 @@ def detect(
     output: flags.Picture = None,
 ) -> None:
     """Fit and compare hallucination detectors on a run."""
+    from anchorlens.detectors.saving import check_folder
+
+    if save:
+        check_folder(save)
     result = study.detect(detector, datasets=dataset)
     printing.print_table(result.table, printing.DETECTORS)
     print("Gain is in AUC points over the plain probe, with its 95% interval.")

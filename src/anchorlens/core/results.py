@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from anchorlens.core.errors import AnchorlensError, check_choice
 
 TOKENS = "tokens"  # the extra table that holds the text of each token id
+CORRECTIONS = "corrections"  # the one that logs what `relabel` changed
 
 Tables = dict[str, pd.DataFrame]
 Names = str | Sequence[str] | None

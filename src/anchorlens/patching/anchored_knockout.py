@@ -17,6 +17,7 @@ from anchorlens.engine.passes import Pass
 from anchorlens.engine.patterns import attention_patterns
 from anchorlens.engine.readouts import Activations
 from anchorlens.engine.tree import Tree
+from anchorlens.models.rounding import recorded_precision
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.stages import Anchoring
 from anchorlens.probes import FittedSet
@@ -50,7 +51,7 @@ def knock_out(
 
 def _noise_floor(examples: ExampleSet, fitted: FittedSet) -> dict[str, float] | None:
     """In half precision, what an empty knockout does when it is batched another way. So it uses no cache."""
-    if getattr(torch, examples.model["dtype"]).itemsize >= 4:
+    if recorded_precision(examples.model).itemsize >= 4:
         return None
     rows = np.unique(np.linspace(0, len(examples.rows) - 1, _NOISE_SAMPLE).astype(int))
     passes = [Pass(examples.examples[row].probed_tokens()) for row in rows]

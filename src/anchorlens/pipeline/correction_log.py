@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from anchorlens.core.example import UNSET, Example, from_table
-from anchorlens.core.results import Results
+from anchorlens.core.results import CORRECTIONS, Results
 from anchorlens.data.edits import EDITABLE, GROUPINGS
 from anchorlens.data.table import Row
 
-CORRECTIONS = "corrections"  # the table's name
 RELABELLED = "Rows relabelled: "  # opens the note that each round leaves in a changed set
 
 Key = tuple[str, str]  # a data set and an id

@@ -57,9 +57,6 @@ class CorrectionTable:
     rows: list[GivenRow]
     notes: list[str]
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
 
 def read_corrections(edited: Any, examples: pd.DataFrame, encoding: str | None = None) -> CorrectionTable:
     """`edited` holds any of the examples' rows and columns, with their `id`."""

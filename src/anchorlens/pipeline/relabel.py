@@ -13,7 +13,7 @@ import pandas as pd
 
 from anchorlens.core.errors import FolderError
 from anchorlens.core.example import OUR_COLUMNS, UNSET, Example, from_table, to_table
-from anchorlens.core.results import TOKENS, Record, Results, Tables
+from anchorlens.core.results import CORRECTIONS, TOKENS, Record, Results, Tables
 from anchorlens.data import QuestionSet, fingerprint
 from anchorlens.pipeline.corrected_examples import (
     Corrected,
@@ -22,7 +22,7 @@ from anchorlens.pipeline.corrected_examples import (
     needs_model,
     other_functions,
 )
-from anchorlens.pipeline.correction_log import CORRECTIONS, RELABELLED, Change, History, as_json, values_of
+from anchorlens.pipeline.correction_log import RELABELLED, Change, History, as_json, values_of
 from anchorlens.pipeline.corrections import CorrectionTable
 from anchorlens.pipeline.edited_cells import Correction, counted, find_corrections
 from anchorlens.pipeline.example_set import ExampleSet

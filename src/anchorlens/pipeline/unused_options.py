@@ -1,4 +1,4 @@
-"""Notes on the options of a run that its rows leave with nothing to do, since what a row brings wins."""
+"""Notes on the options of a run that its rows leave with nothing to do."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,8 +16,9 @@ def with_unused_options(sets: dict[str, QuestionSet], labeller: Labeller) -> dic
     unused = list(_unused(all_rows, labeller)) if all_rows else []
     noted = {}
     for name, question_set in sets.items():
-        notes = [*question_set.notes, *_unused_prompt(question_set.questions, labeller.settings), *unused]
-        noted[name] = replace(question_set, notes=notes)
+        rows = question_set.questions
+        about_prompt = [*_unused_prompt(rows, labeller.settings), *_empty_fields(rows, labeller.settings)]
+        noted[name] = replace(question_set, notes=[*question_set.notes, *about_prompt, *unused])
     return noted
 
 
@@ -49,3 +50,10 @@ def _unused_prompt(rows: Sequence[Question], settings: Settings) -> Iterator[str
             f"{count:,} of {len(rows):,} rows bring their prompt in token_ids, and keep it whatever "
             f"{chosen[0]} says. To give them this run's prompt, leave out the columns of token ids and positions."
         )
+
+
+def _empty_fields(rows: Sequence[Question], settings: Settings) -> Iterator[str]:
+    for field in ("context", "choices"):
+        count = sum(not (getattr(row, field) or row.token_ids or row.skipped) for row in rows)
+        if f"{{{field}}}" in settings.prompt and count:
+            yield f"The prompt template has {{{field}}}, which stays empty in {count:,} of {len(rows):,} rows."

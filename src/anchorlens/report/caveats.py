@@ -95,7 +95,7 @@ def _about_reasoning(name: object, rows: pd.DataFrame) -> Iterator[str]:
     if count := rows["response"].str.match(_UNFINISHED_REASONING).sum():
         yield (
             f"{name}: {count:,} responses end inside their reasoning. If this model always reasons, "
-            'set prompt="chat" and thinking=True.'
+            'set prompt="chat" and thinking=True, or raise max_new_tokens.'
         )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from anchorlens.core.results import Results
 from anchorlens.core.settings import Settings
+from anchorlens.models.rounding import recorded_precision
 from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline.analysis import registered
 from anchorlens.pipeline.probe_warnings import probe_notes
@@ -21,8 +22,9 @@ def all_warnings(results: Results) -> list[str]:
         warnings.append(f"These results are for the model under your hooks: {', '.join(hooks)}.")
     warnings += caveats.about_settings(settings)
     warnings += about_reader(record.get("reader"))
+    precision = str(recorded_precision(record["model"])).removeprefix("torch.")
     for name, entry in record["datasets"].items():
-        warnings += _about_set(name, entry, record["model"]["dtype"])
+        warnings += _about_set(name, entry, precision)
     warnings += probe_notes(results)
     for analysis in registered():
         if analysis.has_run(results):

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from safetensors.numpy import load, save
 
-from anchorlens.core.results import TOKENS, AttentionSample, Record, Results
+from anchorlens.core.results import CORRECTIONS, TOKENS, AttentionSample, Record, Results
 from anchorlens.store.files import to_csv
 
 RECORD = "run.json"
@@ -123,6 +123,8 @@ def damage_notes(results: Results) -> list[str]:
             remedy = "The report has no attention views until you give the run's command again."
         elif _table_name(file) == TOKENS:
             remedy = "The report shows no tokens until you give the run's command again."
+        elif _table_name(file) == CORRECTIONS:
+            remedy = "Take the examples anew before you correct this study further."
         else:
             remedy = "Its results are left out until you run that experiment again."
         return f"{file} is missing or damaged. {remedy}"
