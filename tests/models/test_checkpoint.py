@@ -35,6 +35,7 @@ def adding(*names, shape=(32,)):
 DAMAGE = {
     "compiled": (renamed("_orig_mod.{}".format), r"Missing: lm_head.weight, .* model._orig_mod.save_pre"),
     "distributed": (renamed("module.{}".format), "start with 'module'"),
+    "both": (renamed("module._orig_mod.{}".format), "start with 'module._orig_mod'"),
     "unmerged": (renamed(lambda name: name.replace("q_proj.", "q_proj.base_layer.")), "merge_and_unload"),
     "no head": (without("lm_head"), "Missing: lm_head.weight. So it was not trained to predict"),
     "one norm": (without("1.input_layernorm"), f"Missing: {LAYER}.input_layernorm.weight. "),
@@ -123,6 +124,11 @@ def test_a_folder_with_no_tokenizer_is_refused(copy_of, family):
         file.unlink()
     with pytest.raises(al.AnchorlensError, match="has no tokenizer"):
         al.load_model(folder)
+
+
+def test_a_tokenizer_with_more_tokens_than_the_model_is_named(folder_of):
+    with pytest.raises(al.AnchorlensError, match="only 262 embeddings"):
+        al.trace(folder_of(vocab_size=262), "The capital of Peru is", answer="Lima")
 
 
 def test_a_folder_is_not_taken_for_an_alias_of_transformer_lens(folder_of, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 from functools import cache
 from importlib.util import find_spec
@@ -96,6 +97,34 @@ def test_an_adapter_on_4_bits_stays_unmerged(four_bits, tmp_path):
 def test_a_fused_projection_in_4_bits_is_refused(four_bits):
     with pytest.raises(al.AnchorlensError, match=r"quantised, and .* fused projection .*query_key_value"):
         al.load_model(four_bits("pythia"))
+
+
+@needs_bitsandbytes
+@pytest.mark.parametrize("lost", ["absmax", "quant_state", "up_proj"])
+def test_4_bit_weights_with_a_part_missing_are_refused(four_bits, tmp_path, lost):
+    shutil.copytree(four_bits(), tmp_path, dirs_exist_ok=True)
+    part = re.compile(rf"layers\.1\.mlp\.(?=up_proj).*{lost}")
+    tiny.edit_weights(tmp_path, lambda weights: {k: v for k, v in weights.items() if not part.search(k)})
+    with pytest.raises(al.AnchorlensError, match=r"quantised|Missing"):
+        al.load_model(tmp_path)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU keeps the weights in FP8")
+def test_fp8_is_unpacked_on_a_cpu_and_recorded(folder_of, tmp_path):
+    shutil.copytree(folder_of(), tmp_path, dirs_exist_ok=True)
+    expected = tiny.plain(folder_of())
+    packed = {}
+    for name, weight in expected.named_parameters():
+        if "_proj" in name:
+            packed[name] = (4 * weight.data).to(torch.float8_e4m3fn)
+            packed[f"{name}_scale_inv"] = torch.full([size // 16 for size in weight.shape], 0.25)
+            weight.data = packed[name].float() / 4
+    tiny.edit_weights(tmp_path, lambda weights: weights | packed)
+    stated = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    tiny.edit_json(tmp_path / "config.json", quantization_config=stated)
+    model = al.load_model(tmp_path)
+    torch.testing.assert_close(model(TOKENS), expected(TOKENS).logits, atol=1e-4, rtol=0)
+    assert model_details(identity_of(model)).endswith("quantised with fp8 and unpacked for the run")
 
 
 @pytest.mark.parametrize(

@@ -213,10 +213,23 @@ class Adapter(ABC):
             self._evaluating(),
             without_repacking(self.four_bit_layers),
             self._hooked([*(hooks or []), *ending]),
+            self._naming_unknown_tokens(batch),
             suppress(_Done),
         ):
             logits = self._forward(batch, cache, **inputs)
         return Output(logits, cache)
+
+    @contextmanager
+    def _naming_unknown_tokens(self, batch: Int[Tensor, "batch pos"]) -> Iterator[None]:
+        try:
+            yield
+        except IndexError as error:
+            if (token := int(batch.max())) < self.d_vocab:
+                raise
+            raise ModelError(
+                f"The tokenizer gives the id {token}, and the model has only {self.d_vocab} embeddings. It is "
+                "another model's tokenizer, or tokens were added with no resize_token_embeddings."
+            ) from error
 
     @contextmanager
     def _hooked(self, hooks: Hooks) -> Iterator[None]:

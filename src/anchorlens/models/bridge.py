@@ -76,7 +76,7 @@ class BridgeAdapter(Adapter):
             "revision": commit or commit_in(self.tokenizer.init_kwargs.values()),
             "weight_processing": "compatibility mode" if self.model.compatibility_mode else "none",
         }
-        description |= getattr(self.network, "anchorlens_origin", {})  # from `load_model`, for an adapter
+        description |= getattr(self.network, "anchorlens_origin", {})  # set by `load_model`
         if unmerged := describe_layers(self.network):
             description["adapter"] = description.get("adapter", {}) | unmerged
         return description

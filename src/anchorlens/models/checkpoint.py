@@ -37,7 +37,9 @@ def load_whole(auto_class: Any, name: str, task: str, **options: Any) -> Any:
             name, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     missing = report["missing_keys"]
-    unused = [key for key in report["unexpected_keys"] if _matters(key, network)]
+    unused = [key for key in report["unexpected_keys"] if not _OLD_BUFFER.search(key)]
+    if not missing:  # otherwise they may be the missing ones, under other names
+        unused = [key for key in unused if _matters(key, network)]
     misshapen = [
         f"{key} is {list(saved)}, not {list(wanted)}" for key, saved, wanted in report["mismatched_keys"]
     ]
@@ -91,8 +93,6 @@ def list_faults(missing: Iterable[str], unused: Iterable[str], misshapen: Iterab
 
 def _matters(key: str, network: Any) -> bool:
     """Whether a weight that was not loaded would have acted on the text. A value head, for one, would not."""
-    if _OLD_BUFFER.search(key):
-        return False
     if _ADAPTER_WEIGHT.search(key):
         return True
     if _OTHER_TASKS_HEAD.match(key):  # a classifier lacks no weight if the language model's head is tied
@@ -110,13 +110,12 @@ def _matters(key: str, network: Any) -> bool:
 def _advice(network: Any, task: str, missing: set[str], unused: list[str]) -> str:
     if any(map(_ADAPTER_WEIGHT.search, unused)):
         return "It was saved with an unmerged adapter. Save peft's merge_and_unload() of it, or the adapter alone."
-    for key in sorted(unused):
-        prefix, _, rest = key.partition(".")
-        if rest in missing:
-            return (
-                f"Its names start with {prefix!r}, as a compiled or wrapped model's do. "
-                f"Save the model inside the wrapper: model.{prefix}.save_pretrained(...)."
-            )
+    if missing and (renamed := [key for key in unused if key.endswith(f".{max(missing)}")]):
+        prefix = min(renamed).removesuffix(f".{max(missing)}")
+        return (
+            f"Its names start with {prefix!r}, as a compiled or wrapped model's do. "
+            f"Save the model inside the wrapper: model.{prefix}.save_pretrained(...)."
+        )
     lacks_only_head = missing and not any(key.startswith(f"{network.base_model_prefix}.") for key in missing)
     if lacks_only_head or any(map(_OTHER_TASKS_HEAD.match, unused)):
         return f"So it was not trained to {task}, or was saved without that head."

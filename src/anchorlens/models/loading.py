@@ -14,11 +14,15 @@ from anchorlens.core.settings import DEFAULT_MODEL
 from anchorlens.models.adapter import Adapter
 from anchorlens.models.checkpoint import check_tokenizer, load_whole
 from anchorlens.models.config import count_parameters, load_config
-from anchorlens.models.failures import is_out_of_memory
 from anchorlens.models.isolation import no_side_effects
 from anchorlens.models.location import Location, locate
 from anchorlens.models.lora import SavedAdapter, apply_adapter, find_adapter, record_of
-from anchorlens.models.quantisation import method_of, prepare_quantised
+from anchorlens.models.quantisation import (
+    describe_unpacked,
+    explaining_quantised,
+    prepare_quantised,
+    quantisation_config,
+)
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # In parameters. The card's size plays no part, so that a model gets one default everywhere.
@@ -86,12 +90,14 @@ def _load(name: str | os.PathLike[str], options: ModelOptions) -> Any:
     check_tokenizer(base, model.tokenizer)
     network = model.original_model
     network.config._commit_hash = commit  # where transformers itself kept it before 5.23
+    origin: dict[str, Any] = {}  # what the network itself no longer shows
     if adapter:
-        network.anchorlens_origin = {
-            "name": adapter.location.name,
-            "revision": adapter.location.commit,
-            "adapter": record_of(adapter, commit),
-        }
+        origin["name"] = adapter.location.name
+        origin["revision"] = adapter.location.commit
+        origin["adapter"] = record_of(adapter, commit)
+    if quantisation_config(config) and not quantisation_config(network.config):
+        origin["quantisation"] = describe_unpacked(config)
+    network.anchorlens_origin = origin
     return model
 
 
@@ -116,19 +122,9 @@ class _NetworkLoader:
         )
 
         auto_class = get_hf_model_class_for_architecture(determine_architecture_from_hf_config(self.config))
-        method = method_of(self.config)
-        try:
+        with explaining_quantised(name, self.config):
             network = load_whole(auto_class, name, "predict the next token", **options)
-        except (ImportError, NotImplementedError, RuntimeError, ValueError) as error:
-            if method is None or is_out_of_memory(error):
-                raise
-            cause = " ".join(str(error).split())[:400]
-            raise ModelError(
-                f"{name} is quantised with {method}, and cannot be loaded here. {cause}"
-            ) from error
-        if method:
-            if not getattr(network, "hf_quantizer", None):
-                raise ModelError(f"{name} is quantised with {method}, which transformers does not know.")
+        if quantisation_config(self.config):
             prepare_quantised(name, network)
         return apply_adapter(self.adapter, network) if self.adapter else network
 
@@ -191,7 +187,8 @@ def adapt(model: Any = None, options: ModelOptions = DEFAULT_OPTIONS) -> Adapter
         return HookedAdapter(model)
     raise ModelError(
         f"The model must be a hub name, a folder, a HookedTransformer or a TransformerBridge, not a "
-        f"{type(model).__name__}. For a transformers model, pass its name or the folder it was saved to."
+        f"{type(model).__name__}. For a transformers model, pass its name or the folder it was saved to. "
+        "For a peft model, pass the folder that its save_pretrained wrote."
     )
 
 

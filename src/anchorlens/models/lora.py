@@ -1,6 +1,7 @@
 """LoRA and peft's other adapters: found beside a model, checked, and merged into it."""
 
 import json
+import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -99,6 +100,10 @@ def _check_usable(name: str, settings: dict[str, Any], base_name: str | None) ->
             f"{name} is a {settings.get('peft_type')} adapter. It adds tokens and cannot be merged into the weights, "
             "so TransformerLens cannot run it."
         )
+    if settings.get("layer_replication"):
+        raise ModelError(
+            f"{name} is an adapter that repeats its base model's layers, so it cannot be merged."
+        )
     if settings.get("task_type") not in (None, "CAUSAL_LM"):
         raise ModelError(
             f"{name} is an adapter for {settings['task_type']}, not for predicting the next token."
@@ -127,6 +132,10 @@ def apply_adapter(adapter: SavedAdapter, network: Any) -> Any:
         report = wrapped.load_adapter(str(adapter.folder), "default", torch_device="cpu")
     except (RuntimeError, ValueError, KeyError) as error:
         cause = " ".join(str(error).split())[:300]
+        if isinstance(error, KeyError):
+            cause = f"it lacks {cause}."
+        elif re.search("mismatch for .*(embed|wte|lm_head)", cause):
+            cause = f"its vocabulary has another size. If tokens were added, merge it first: {_how_to_merge(name)}"
         raise ModelError(
             f"The adapter {name} does not fit its base model {adapter.base.name}: {cause}"
         ) from error

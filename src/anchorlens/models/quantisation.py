@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anchorlens.core.errors import ModelError
+from anchorlens.models.failures import is_out_of_memory
 from anchorlens.models.weights import hash_tensors
 
 # Projections that TransformerLens cuts into their parts, which it cannot do to packed weights.
@@ -40,6 +41,25 @@ def check_quantisation(name: str, config: Any) -> None:
         )
 
 
+@contextmanager
+def explaining_quantised(name: str, config: Any) -> Iterator[None]:
+    """For loading a model that may be quantised. Each method needs packages and devices of its own."""
+    method = method_of(config)
+    try:
+        if method:
+            from transformers.quantizers import AutoHfQuantizer
+
+            # transformers would go on, and read the weights as plain numbers.
+            if not AutoHfQuantizer.supports_quant_method(quantisation_config(config)):
+                raise ModelError(f"{name} is quantised with {method}, which transformers does not know.")
+        yield
+    except Exception as error:
+        if method is None or isinstance(error, ModelError | OSError) or is_out_of_memory(error):
+            raise
+        cause = " ".join(str(error).split())[:400]
+        raise ModelError(f"{name} is quantised with {method}, and cannot be loaded here. {cause}") from error
+
+
 def prepare_quantised(name: str, network: torch.nn.Module) -> None:
     """For a quantised network that we have just loaded, before TransformerLens wraps it."""
     for path, module in network.named_modules():
@@ -48,7 +68,16 @@ def prepare_quantised(name: str, network: torch.nn.Module) -> None:
                 f"{name} is quantised, and TransformerLens cannot split its fused projection {path} while the "
                 "weights are packed. Use the unquantised model."
             )
-    for layer in four_bit_layers(network):
+    layers = four_bit_layers(network)
+    # transformers does not check the shapes of quantised weights.
+    paths = {module: path for path, module in network.named_modules()}
+    for layer in layers:
+        state = getattr(layer.weight, "quant_state", None)
+        if state is None or tuple(state.shape) != (layer.out_features, layer.in_features):
+            raise ModelError(
+                f"The config.json of {name} says that it is quantised, but {paths[layer]}.weight has no 4-bit scales "
+                "of the right shape. Download or save the checkpoint again."
+            )
         layer.support_avx512bf16_for_cpu = False  # see `without_repacking`
 
 
@@ -98,6 +127,11 @@ def describe_quantisation(network: torch.nn.Module, config: Any) -> dict[str, An
     ]
     bits = quantisation_config(config).get("bits")
     return {"method": method_of(config), "bits": bits, "scales": hash_tensors(buffers)}
+
+
+def describe_unpacked(config: Any) -> dict[str, Any]:
+    """Where a device lacks the kernels for FP8 or MXFP4, transformers turns the weights into plain ones."""
+    return {"method": method_of(config), "bits": None, "scales": None, "unpacked": True}
 
 
 def _scales(state: Any) -> list[Tensor]:

@@ -25,6 +25,8 @@ def quantisation_in_words(quantisation: dict[str, Any]) -> str:
     text += f" with {quantisation['method']}"
     if "compute_dtype" in quantisation:
         text += f" and multiplied in {quantisation['compute_dtype']}"
+    if quantisation.get("unpacked"):
+        text += " and unpacked for the run"
     return text
 
 
