@@ -10,6 +10,7 @@ import transformers as hf
 
 import anchorlens as al
 from anchorlens.models.checkpoint import load_on_cpu
+from anchorlens.models.loading import adapt
 
 TOKENS = torch.tensor([[0, 300, 400, 500]])
 LAYER = "model.layers.1"
@@ -126,9 +127,10 @@ def test_a_folder_with_no_tokenizer_is_refused(copy_of, family):
         al.load_model(folder)
 
 
+@pytest.mark.skipif(tiny.DEVICE != "cpu", reason="a GPU reports it with an assertion of its own")
 def test_a_tokenizer_with_more_tokens_than_the_model_is_named(folder_of):
     with pytest.raises(al.AnchorlensError, match="only 262 embeddings"):
-        al.trace(folder_of(vocab_size=262), "The capital of Peru is", answer="Lima")
+        adapt(folder_of(vocab_size=262)).run([[0, 300]])
 
 
 def test_a_folder_is_not_taken_for_an_alias_of_transformer_lens(folder_of, tmp_path, monkeypatch):

@@ -40,7 +40,7 @@ def reopened(folder, **options):
         ("llama3.2", {"target_modules": ["embed_tokens"]}),  # the head is tied
         ("llama3.2", {"target_modules": ["lm_head"]}),
         ("llama3", {"config_class": "IA3Config"}),
-        ("gpt2", {"bias": "none"}),
+        ("gpt2", {}),
         ("pythia", {}),
     ],
     ids=str,
