@@ -6,12 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
-from conftest import use_placeholder_pictures
 
 import anchorlens as al
 from anchorlens.cli.printing import save_table
 from anchorlens.data import load_sets
-from anchorlens.data.edits import about_unread
+from anchorlens.data.edits import about_unread, checksums
 from anchorlens.engine.engine import Engine
 from anchorlens.pipeline.correction_log import History
 from anchorlens.pipeline.corrections import read_corrections
@@ -160,7 +159,7 @@ def test_a_folder_takes_one_set_of_corrections(model_of, first, tmp_path):
         ([{"id": ROWS[0]["id"], "correct": True, "response_ids": [5]}], "only run reads"),
         ([{"id": ROWS[0]["id"], "correct": True, "fold": 9}], "fold follows from the other columns"),
         ([{"id": ROWS[0]["id"], "correct": None, "subject": " "}], "hold no value"),
-        ([{"id": ROWS[0]["id"], "popularity": "high"}], "expected a number"),
+        ([{"id": ROWS[0]["id"], "popularity": "high"}], "popularity: expected a number"),
         ([{"id": ROWS[0]["id"], "response": "Mu", "answer_positions": [3]}], "new text has new tokens"),
     ],
 )
@@ -309,17 +308,20 @@ SAVERS = {
 
 
 @pytest.fixture(scope="module")
-def corrected(model_of, first, tmp_path_factory):
+def corrected_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("corrected")
+
+
+@pytest.fixture
+def corrected(model_of, first, corrected_folder, quick_pictures):
     """A first round that outdates many cells of its table, opened from its folder, and that table."""
     table = edited(first.examples, RIGHT, response="Atlantis", relation="other")
     table = edited(table, 20, question="Which city rules Mu?")
     table = edited(table, 21, subject="What", correct=not table["correct"][21])
     table = edited(table, 22, skipped="ambiguous")
-    folder = tmp_path_factory.mktemp("corrected")
-    with pytest.MonkeyPatch.context() as patches:
-        use_placeholder_pictures(patches)
-        first.relabel(table, out=folder)
-    return al.load(folder, model=model_of(), progress=False), table
+    if not (corrected_folder / "run.json").exists():
+        first.relabel(table, out=corrected_folder)
+    return al.load(corrected_folder, model=model_of(), progress=False), table
 
 
 @pytest.mark.parametrize("name", SAVERS)
@@ -445,3 +447,19 @@ def test_an_answer_that_pandas_reads_as_missing_is_not_taken_for_a_cleared_one(t
     assert load_sets(tmp_path / "labels.csv")["labels"].questions[0].response == "None"
     with pytest.raises(al.AnchorlensError, match="keep_default_na=False"):
         load_sets(pd.read_csv(tmp_path / "labels.csv"))
+
+
+def test_an_added_row_is_answered_by_a_run_and_refused_by_relabel(first):
+    new_row = {"dataset": "Tiny", "id": "new", "question": "Which city rules Mu?", "answers": ["Atlantis"]}
+    table = pd.concat([first.examples[:2], pd.DataFrame([new_row])])
+    assert [row.has_response for row in load_sets(table)["data"].questions] == [True, True, False]
+    with pytest.raises(al.AnchorlensError, match="To add rows or rename them, give the table to run"):
+        first.relabel(table)
+
+
+def test_a_new_subject_replaces_positions_that_were_set_earlier(first):
+    row = first.examples[:1]
+    row = edited(row, 0, subject_positions=[], property_positions=[])
+    row["checksums"] = checksums(row.iloc[0].to_dict())
+    assert "question" not in load_sets(row)["data"].questions[0].words_win
+    assert "question" in load_sets(edited(row, 0, subject="What"))["data"].questions[0].words_win

@@ -270,7 +270,7 @@ def _without_stale(question: Question, row: Row, changed: set[str]) -> Question:
         stale.add("response")
         if "correct" not in changed:
             stale.add("correct")
-    elif has_checksums(row) and question.response == "" and reason != NO_ANSWER:  # it never had one
+    elif "checksums" in row and question.response == "" and reason != NO_ANSWER:  # it never had one
         stale.add("response")
 
     graded_edits = changed & {"question", "choices", "answers", "response", "answer"}

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,9 +78,7 @@ def read_corrections(edited: Any, examples: pd.DataFrame, encoding: str | None =
     rows: dict[Key, GivenRow] = {}
     for number, (given, place) in enumerate(zip(table.rows, table.places, strict=True)):
         try:
-            row_cells = _our_cells(given, ours)
-            if "popularity" in row_cells:
-                row_cells["popularity"] = read_popularity(row_cells["popularity"])
+            row_cells = _our_cells(given, ours, read_popularity)
             index, was = _example(row_cells, by_id)
             if (was.dataset, was.id) in rows:
                 raise DataError(f"id {shown(was.id)} is there twice. Keep one row for it.")
@@ -184,7 +183,7 @@ def _texts_under(name: str, table: Table, ours: dict[str, str]) -> list[str]:
     ]
 
 
-def _our_cells(given: Row, ours: dict[str, str]) -> Row:
+def _our_cells(given: Row, ours: dict[str, str], read_popularity: Callable[[Any], float | None]) -> Row:
     row: Row = {}
     for column, cell in given.items():
         if column not in ours:
@@ -196,6 +195,11 @@ def _our_cells(given: Row, ours: dict[str, str]) -> Row:
                 raise DataError(f"two columns are named like {shown(column)}. Keep one.")
         else:
             row[name] = cell
+    if "popularity" in row:
+        try:
+            row["popularity"] = read_popularity(row["popularity"])
+        except DataError as error:
+            raise DataError(f"popularity: {error}") from None
     answer_span = row.pop("answer_span", None)
     if not _is_empty("answer", answer_span):
         row["answer"] = answer_span
