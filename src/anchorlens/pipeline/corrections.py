@@ -67,7 +67,7 @@ def read_corrections(edited: Any, examples: pd.DataFrame, encoding: str | None =
     notes = list(table.notes)
     users_table = examples.drop(columns=list(OUR_COLUMNS), errors="ignore")
     ours, users = _named_columns(table, list(users_table), notes)
-    user_columns = own_columns(table, users)
+    user_columns = own_columns(table, users, notes)
     read_popularity = _number_parser(_texts_under("popularity", table, ours), notes)
 
     stored = from_table(examples)
