@@ -62,12 +62,14 @@ class Run:
         settings = labeller.settings
         check_probe(settings)
         self.ranks = Ranks(options.device)
+        self.progress = Progress(show_progress and self.ranks.leads)
         if self.ranks.count > 1:
             if folder is None:
                 raise AnchorlensError("Several ranks need a run folder that all of them can reach: set out.")
             if isinstance(model, str | os.PathLike | None) and options.device_map is None:
+                if options.device is not None and str(options.device) != self.ranks.device.type:
+                    self.progress.say(f"Note: Each rank takes its own device, and not {options.device}.")
                 options = replace(options, device=self.ranks.device)
-        self.progress = Progress(show_progress and self.ranks.leads)
         recorded_model = RecordedModel(model, settings.mode, self.progress, options=options)
         self.runner = Runner(settings, recorded_model, self.progress)
 
