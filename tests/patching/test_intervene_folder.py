@@ -128,7 +128,7 @@ def test_a_function_that_raises_leaves_the_folder_and_the_model_as_they_were(ope
 
 @pytest.mark.full
 def test_it_outlives_other_additions_and_reaches_the_report_as_text(model_of, tmp_path, monkeypatch):
-    rows = [*ROWS[:5], *(row | {"context": "Lima is in Peru."} for row in ROWS[5:50])]
+    rows = [*ROWS[:5], *(row | {"context": row["question"]} for row in ROWS[5:50])]
     opened = al.run(model_of(), {"A": rows}, out=tmp_path / "run", sources=False, progress=False)
     opened.intervene(al.Patch("context", layers=0), name="=<b>$x^$", datasets="A")
     curves = opened.curves.query("condition == '=<b>$x^$'").reset_index(drop=True)

@@ -115,7 +115,7 @@ def test_a_reopened_study_gives_a_function_its_own_columns_and_keeps_numpy_optio
     for index, row in enumerate(ROWS):
         assert {name: seen[str(index)][name] for name in row} == row
 
-    one, two = np.int64(1), np.uint8(2)
+    one, two = np.int64(1), torch.tensor(2)
     study.intervene(al.Knockout(heads=[(torch.tensor(0), one)]), name="pair", limit=two)
     study.causal_trace(
         window=two, noise=np.float32(0.5), draws=one, readout="probe", read_layer=one, limit=one
@@ -244,7 +244,7 @@ def test_what_could_do_nothing_is_refused(model_of, study, trace):
         (lambda: study.knockout(window=True), "window must be"),
         (lambda: study.causal_trace(window=6), "at 5 every window holds them all"),
         (lambda: study.causal_trace(read_layer=1), "read_layer would do nothing"),
-        (lambda: study.heads(readout="answer", read_layer=1), "read_layer would do nothing"),
+        (lambda: study.heads(readout="answer", read_layer=2), "read_layer would do nothing"),
         (lambda: study.causal_trace(noise=0), "noise must be"),
         (lambda: study.causal_trace(noise=True), "noise must be"),
         (lambda: study.causal_trace(draws=0), "draws must be"),

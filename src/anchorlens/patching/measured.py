@@ -54,8 +54,8 @@ class Measured(Analysis):
         raise NotImplementedError
 
     def check(self, sets: Sequence[ExampleSet]) -> None:
-        is_chosen = self.verdict_layer(sets[0]) != choose_layer("read_layer", None, sets[0].n_layers)
-        if is_chosen and self.readout == "answer":
+        self.verdict_layer(sets[0])  # which checks its range
+        if self.read_layer is not None and self.readout == "answer":
             if not self.has_pathways:
                 raise AnchorlensError(
                     'The answer readout reads no probe, so read_layer would do nothing. Set readout="probe".'
