@@ -46,17 +46,23 @@ def skipped(study, name):
     return study.record["interventions"][name]["datasets"]["data"]["skipped"]
 
 
-def test_a_one_token_answer_is_left_out_by_the_value_the_function_and_the_sweep(study):
+def test_a_one_token_answer_is_left_out_by_the_value_and_the_sweep_and_counted_under_a_function(
+    study, monkeypatch, capsys
+):
+    monkeypatch.setattr(study._state.runner.progress, "enabled", True)
     examples = study.examples
     longer = set(examples["id"][examples["answer_positions"].map(len) > 1])
     assert len(longer) == 12
     value = study.intervene(al.Knockout("answer"), name="value")
-    function = study.intervene(lambda batch: hooks.knockout(batch.positions("answer")), name="function")
+    function = study.intervene(lambda batch: hooks.knockout(batch.positions("answer")), name="function").table
     sweep = study.knockout(span="answer").table.dropna(subset="delta")
-    assert set(value.table["id"]) == set(function.table["id"]) == set(sweep["id"]) == longer
+    assert set(value.table["id"]) == set(sweep["id"]) == longer
     assert skipped(study, "value") == {"nothing that is read comes after the answer": 24}
-    assert skipped(study, "function") == {"the function's hooks changed no activation": 24}
-    np.testing.assert_allclose(function.table["delta_p"], value.table["delta_p"], atol=1e-2)
+    assert function["id"].nunique() == 36
+    assert "function moves no probe in 24 of 36 examples" in capsys.readouterr().err
+    np.testing.assert_allclose(
+        function["delta_p"][function["id"].isin(longer)], value.table["delta_p"], atol=1e-2
+    )
     assert value.curves["n"].max() == 12
 
 
@@ -111,7 +117,7 @@ def test_a_reopened_study_gives_a_function_its_own_columns_and_keeps_numpy_optio
         return hooks.knockout([span if getattr(row, "my kind") else [] for row, span in pairs])
 
     table = study.intervene(hide_in_odd_rows).table
-    assert set(table["id"]) == {str(index) for index in range(1, 36, 2)}
+    assert set(table["id"][table["delta_p"].abs() > 1e-3]) == {str(index) for index in range(1, 36, 2)}
     for index, row in enumerate(ROWS):
         assert {name: seen[str(index)][name] for name in row} == row
 

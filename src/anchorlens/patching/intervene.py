@@ -62,8 +62,7 @@ class Intervene(Conditions):
         all_reasons = Counter[str]()
         for examples, (table, skipped) in zip(sets, by_set, strict=True):
             if isinstance(self.intervention, Function):
-                skipped = self.intervention.left_unchanged(examples.examples)
-                table = table[~table["id"].isin(examples.rows["id"][list(skipped)])]
+                _say_unmoved(examples, self.condition, table)
             elif isinstance(self.intervention, Knockout | Patch | Swap):
                 examples.say_lacking(self.intervention.span)
             examples.say_skipped(self.condition, skipped)
@@ -158,6 +157,16 @@ def activations(
     padded = torch.full((len(whole.rows), whole.model["d_model"]), torch.nan)
     padded[rows] = sample.activations(condition, intervention, delay=1).layer(layer)
     return padded
+
+
+def _say_unmoved(examples: ExampleSet, condition: str, effects: pd.DataFrame) -> None:
+    """A user's function may leave an example alone on purpose, so the example stays in, and is counted."""
+    is_unmoved = effects["delta_p"].abs().groupby(effects["id"]).max() < _ROUNDING
+    if is_unmoved.any() and not is_unmoved.all():
+        examples.say(
+            f"{condition} moves no probe in {is_unmoved.sum():,} of {len(is_unmoved):,} examples, "
+            "which count as ΔP = 0."
+        )
 
 
 def _as_intervention(given: Any) -> Intervention:

@@ -2,10 +2,9 @@
 
 import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import pandas as pd
@@ -42,8 +41,6 @@ class Function(Intervention):
 
     function: Callable[[Batch], Hooks] | None = None  # None once it has been through run.json
     token: str = field(default_factory=lambda: TOKEN_PREFIX + os.urandom(8).hex())
-    # The set and id of each example in which a hook has changed an activation.
-    _changed: set[tuple[str, str]] = field(default_factory=set, init=False, compare=False)
 
     @property
     def label(self) -> str:
@@ -65,35 +62,12 @@ class Function(Intervention):
                 raise AnchorlensError("The cache has lost this function's activations. Run intervene again.")
             tokens = torch.tensor([row.probed_tokens() for row in rows], device=examples.runner.model.device)
             shown = [_with_columns(row, own_table.iloc[row_number[row.id]]) for row in rows]
-            hooks = _checked(self.function(Batch(shown, tokens)))
-            watched: Hooks = [(target, partial(self._watch, rows, hook)) for target, hook in hooks]
-            return _must_fire(watched, [is_ours(hook) for _, hook in hooks], examples.n_layers)
+            return _must_fire(self.function(Batch(shown, tokens)), examples.n_layers)
 
         builder = _HookBuilder(self.token, build)
         # The function may read any column of its example, so the whole example is in the pass, and so in the key.
         # Its set and id stand for the user's own columns, which cannot change during one use.
         return lambda example: Pass(example.probed_tokens(), Custom(builder, example))
-
-    def left_unchanged(self, examples: Sequence[Example]) -> dict[int, str]:
-        """After the passes, the rows to skip. A function that changed no example may only read, and skips none."""
-        if not self._changed:
-            return {}
-        return {
-            row: "the function's hooks changed no activation"
-            for row, example in enumerate(examples)
-            if (example.dataset, example.id) not in self._changed
-        }
-
-    def _watch(self, rows: list[Example], function: Callable[..., Any], activation: Any, hook: Any) -> Any:
-        """Call one of the function's hooks, and note the rows that it changes."""
-        may_edit_in_place = isinstance(activation, Tensor) and not is_ours(function)
-        before = activation.clone() if may_edit_in_place else activation
-        returned = function(activation, hook=hook)
-        after = activation if returned is None else returned
-        if after is not before:
-            changed_rows = compress(rows, _differing_rows(before, after, len(rows)))
-            self._changed.update((row.dataset, row.id) for row in changed_rows)
-        return returned
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,24 +87,11 @@ def _with_columns(example: Example, cells: pd.Series) -> Example:
     return example
 
 
-def _differing_rows(before: Any, after: Any, n_rows: int) -> list[bool]:
-    if not isinstance(before, Tensor) or not isinstance(after, Tensor) or before.shape != after.shape:
-        return [True] * n_rows
-    differs = before != after
-    if differs.shape[:1] != (n_rows,):  # as with rotary embeddings, which all rows share
-        return [bool(differs.any())] * n_rows
-    return differs.reshape(n_rows, -1).any(1).tolist()
-
-
-def _checked(hooks: Any) -> Hooks:
+def _must_fire(hooks: Any, n_layers: int) -> Hooks:
+    """A hook that never fires would read as "no effect", so it is an error."""
     if not isinstance(hooks, list | tuple) or not all(map(_is_hook, hooks)):
         raise AnchorlensError(f"The function must return a list of (name, hook) pairs, not {hooks!r}.")
-    return list(hooks)
-
-
-def _must_fire(hooks: Hooks, checks_itself: list[bool], n_layers: int) -> Hooks:
-    """A hook that never fires would read as "no effect", so it is an error."""
-    silent = {index: target for index, (target, _) in enumerate(hooks) if not checks_itself[index]}
+    silent = {index: target for index, (target, hook) in enumerate(hooks) if not is_ours(hook)}
 
     def fire(index: int, activation: Tensor, hook: Any) -> Any:
         silent.pop(index, None)
