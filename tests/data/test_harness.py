@@ -83,6 +83,19 @@ def test_options_in_the_prompts():
     ]
 
 
+def test_a_shared_ending_is_no_gold_answer(read):
+    requests = [(f"The {text}", " barks.") for text in ANIMALS]
+    row = sample(
+        DOC | {"choices": ANIMALS}, "barks.", requests, [[(-2, False)], [(-1, False)], [(-3, False)]], acc=1
+    )
+    assert fields(read(row)) == [(tuple(ANIMALS), (), "dog", True)]
+
+
+def test_a_metric_of_another_choice_is_not_offered_as_the_label(read):
+    rows = [options(DOC, 1, ANIMALS, [-2, -1, -3], acc_norm=score, doc_id=score) for score in (0, 1)]
+    assert "acc_norm" not in " ".join(read(*rows).notes)
+
+
 def test_a_scored_target_is_no_response_and_the_advice_works():
     with pytest.raises(DataError, match="holds no response") as error:
         read_questions(FILES / "harness_scored_target.jsonl")

@@ -239,7 +239,9 @@ def test_messages_hold_only_the_files_own_fields():
         read_questions([{"messages": [{"role": "user", "content": {"a": 1}}], "answer": "A"}])
 
 
-def test_a_layout_is_recognised_from_all_rows():
+def test_a_layout_is_recognised_from_all_rows(tmp_path):
+    (path := tmp_path / "a.json").write_text('{"quiz": [{"answer": "A"}, {"question": "Q", "answer": "A"}]}')
+    assert [row.skipped for row in read_questions(path).questions] == ["no question", None]
     rows = [{"input": "Who?", "ideal": "Ann"}] * 30 + [
         {"input": [{"role": "user", "content": "Why?"}], "ideal": "So"}
     ]

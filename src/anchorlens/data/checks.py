@@ -84,9 +84,7 @@ def about_rows(questions: list[Question], places: list[str]) -> list[str]:
     return notes
 
 
-def doubts(
-    questions: list[Question], unread: Unread, columns: Columns, source_columns: list[str]
-) -> Iterator[str]:
+def doubts(questions: list[Question], unread: Unread, columns: Columns) -> Iterator[str]:
     """Notes on rows that could be read, but whose labels would mislead."""
     used = [row for row in questions if row.answers and not row.skipped]
     graded = [row for row in used if row.correct is None and not row.choices]
@@ -98,15 +96,15 @@ def doubts(
             "column or your own grader."
         )
     yield from _conflicts(questions, unread, may_refuse=bool(graded) and "context" not in columns)
-    if all(row.correct is None for row in questions) and any(row.has_response for row in questions):
-        yield from _unread_labels(unread, set(source_columns))
     right_indices = [[text in row.answers for text in row.choices].index(True) for row in used if row.choices]
     if len(right_indices) >= 10 and len(set(right_indices)) == 1:
         yield "The right choice always has the same letter, which gives the label away. Shuffle the choices."
 
 
-def _unread_labels(unread: Unread, source_columns: set[str]) -> Iterator[str]:
+def about_labels(questions: list[Question], unread: Unread, source_columns: list[str]) -> Iterator[str]:
     """Only the user knows whether such a column is about the response, and which way round."""
+    if any(row.correct is not None for row in questions) or not any(row.has_response for row in questions):
+        return
     names = []
     for name, values in unread.items():
         words = {str(value).strip().casefold() for value in values if cells.has_value(value)}

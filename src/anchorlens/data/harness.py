@@ -192,9 +192,8 @@ def _labels(samples: list[Sample], metrics: tuple[str, ...], notes: list[str]) -
     """The first of `metrics` that each sample has, unless one is outside 0 to 1. A partial score is no label."""
     scores = [follow(f"not_null({', '.join(metrics)})", sample.row) for sample in samples]
     labels = list(map(cells.as_verdict, scores))
-    partial = [
-        score for score, label in zip(scores, labels, strict=True) if label is None and score is not None
-    ]
+    given = filter(cells.has_value, scores)
+    partial = [score for score in given if cells.as_verdict(score) is None]
     with suppress(TypeError, ValueError, OverflowError):
         if len(labels) > labels.count(None) and all(0 < float(score) < 1 for score in partial):
             return labels
@@ -206,7 +205,8 @@ def _multiple_choice(
     samples: list[Sample], table: Table, field_columns: FieldColumns, columns: Columns, notes: list[str]
 ) -> dict[str, list[Any]]:
     scored = [sample for sample in samples if sample.has_options]
-    if any(cells.as_verdict(follow("acc", sample.row) or 0) is None for sample in scored):
+    accuracies = filter(cells.has_value, (sample.row.get("acc") for sample in scored))
+    if None in map(cells.as_verdict, accuracies):
         if not (columns.get("answers") or columns.get("correct")):
             raise DataError(
                 "its acc is not just 0 or 1, so the task has a scoring of its own, and its target may not be the "
@@ -226,6 +226,12 @@ def _multiple_choice(
             )
         options.append(sample_options)
     notes.append("The model scored each option, and its response is the likeliest.")
+    if (
+        field_columns.get("answers") == ["target"]
+        and len(set(scored[0].prompts)) > 1
+        and "answers" not in columns
+    ):
+        del field_columns["answers"]  # it is the ending that all options share
     read: dict[str, list[Any]] = {
         "response": [sample_options.response for sample_options in options],
         "choices": [sample_options.choices for sample_options in options],
@@ -277,7 +283,10 @@ def _options(sample: Sample, field_columns: FieldColumns, columns: Columns) -> O
     if not columns.get("choices", True) or (in_question and not given):
         return Options(scored, None, response)
     texts = (given if columns.get("choices") else listed) or given
-    return Options(texts, texts, response if are_letters else texts[sample.chosen]) if texts else None
+    if not texts:
+        return None
+    is_clear = are_letters and set(bare).isdisjoint(texts)  # among blood groups, B would be read as a text
+    return Options(texts, texts, response if is_clear else texts[sample.chosen])
 
 
 def _listed(marks: list[str], sample: Sample) -> list[str]:

@@ -91,7 +91,8 @@ def _unwrap(value: Any, columns: Columns, table: Table, allowance: Allowance) ->
         for key, part in value.items():
             if not (isinstance(part, list) and part and isinstance(part[0], dict)):
                 continue
-            if header_score(part[0], columns) or (plain(key) in _WRAPPERS and not is_row):
+            rows = part[:1] if is_row else [row for row in part if isinstance(row, dict)]
+            if any(header_score(row, columns) for row in rows) or (plain(key) in _WRAPPERS and not is_row):
                 lists.append(key)
         if len(lists) == 1:
             table.inside = f"{lists[0]}[]."

@@ -122,7 +122,9 @@ def to_questions(
                 in_documents, user_columns, has_response=True, title="The documents' other fields"
             )
         if need_answers:
-            notes += checks.doubts(questions, user_columns, columns, source_columns)
+            notes += checks.doubts(questions, user_columns, columns)
+        if need_answers and not is_harness:  # its other metrics do not judge the response that we read
+            notes += checks.about_labels(questions, user_columns, source_columns)
     # Users split their results by these two fields, so keep them under the file's own names as well.
     groupings = []
     for field in ("relation", "fold_group"):
