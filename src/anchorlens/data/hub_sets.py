@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 from anchorlens.core.errors import DataError
-from anchorlens.core.hub import RATE_LIMITED, is_rate_limit, raise_if_rate_limited
+from anchorlens.core.hub import RATE_LIMITED, is_rate_limit, outage
+
+# Seconds for the hub to answer. A set that is in the cache has no need to wait long.
+_PATIENCE_IF_CACHED = 2
+_PATIENCE = 15
 
 
 @dataclass(frozen=True)
@@ -24,18 +29,33 @@ HUB_SETS = {
 
 
 def download(hub_set: HubSet) -> Any:
+    """If the hub does not serve, only the cache is read, since `datasets` would retry for minutes."""
     import datasets
-    from huggingface_hub import try_to_load_from_cache
 
+    reason = _outage(hub_set.repository)
     try:
-        if not try_to_load_from_cache(hub_set.repository, "README.md", repo_type="dataset"):
-            raise_if_rate_limited(hub_set.repository, "README.md", kind="dataset")
-        return datasets.load_dataset(hub_set.repository, hub_set.config, split=hub_set.split)
+        with patch.object(datasets.config, "HF_HUB_OFFLINE", bool(reason) or datasets.config.HF_HUB_OFFLINE):
+            return datasets.load_dataset(hub_set.repository, hub_set.config, split=hub_set.split)
     except Exception as error:  # the hub's client, its HTTP library and the cache each have their own
-        if is_rate_limit(error):
-            raise DataError(RATE_LIMITED) from error
         cause = str(error).strip().split("\n")[0][:200] or type(error).__name__
+        if is_rate_limit(error):
+            reason = RATE_LIMITED
+        problem = reason or f"it could not be loaded from the Hugging Face hub ({cause})."
         raise DataError(
-            f"it could not be loaded from the Hugging Face hub ({cause}). If you have it as a file, "
+            f"{problem} If you have it as a file, "
             f"pass the path: --data {hub_set.name}=FILE, or data={{{hub_set.name!r}: 'FILE'}}."
         ) from error
+
+
+def _outage(repository: str) -> str | None:
+    """Asks with no retry. The hub limits requests for files and requests for listings separately."""
+    from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+    is_cached = isinstance(try_to_load_from_cache(repository, "README.md", repo_type="dataset"), str)
+    timeout = _PATIENCE_IF_CACHED if is_cached else _PATIENCE
+    try:
+        get_hf_file_metadata(hf_hub_url(repository, "README.md", repo_type="dataset"), timeout=timeout)
+        HfApi().dataset_info(repository, timeout=timeout)
+    except Exception as error:  # loading names any other cause better
+        return outage(error)
+    return None

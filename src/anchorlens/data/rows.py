@@ -17,7 +17,7 @@ from anchorlens.data.choices import (
     without_letters,
 )
 from anchorlens.data.columns import NAMES, Columns, FieldColumns, find_columns, missing_column
-from anchorlens.data.edits import with_edits
+from anchorlens.data.edits import about_unread, with_edits
 from anchorlens.data.harness import document_columns, read_samples
 from anchorlens.data.layouts import Layout
 from anchorlens.data.limits import Allowance, check_field
@@ -111,6 +111,7 @@ def to_questions(
     user_columns = own_columns(table, unread, notes)
     if is_examples:
         questions = with_edits(questions, table.rows)
+        notes += about_unread(unread)
     else:
         is_users_file = not layouts or (layouts[0].names_set and "response" in field_columns)
         if is_users_file:
@@ -145,7 +146,7 @@ def _choose_parsers(
     """How a number or a list of answers is written can only be told from its whole column."""
     parsers = dict(_PARSERS)
     if "popularity" in field_columns:
-        parsers["popularity"] = _number_parser(_column(table, field_columns["popularity"]), notes)
+        parsers["popularity"] = number_parser(_column(table, field_columns["popularity"]), notes)
     if not any(layout.whole_answers or layout.names_set or layout.is_examples for layout in layouts):
         for field in ("answers", "aliases"):
             if field in field_columns:
@@ -167,7 +168,7 @@ def _column(table: Table, spellings: list[str]) -> list[str]:
     return [row[name].strip() for row in table.rows for name in spellings if isinstance(row.get(name), str)]
 
 
-def _number_parser(written: list[str], notes: list[str]) -> Callable[[Any], float | None]:
+def number_parser(written: list[str], notes: list[str]) -> Callable[[Any], float | None]:
     """The decimal mark is chosen for the whole column, since "1,234" alone does not tell."""
     decimal_comma = re.compile(r".*,(\d{1,2}|\d{4,})|(0|\d{4,}|.*\..*),\d{3}|\d+(\.\d{3}){2,}")
     mark = "," if any(len(value) < 40 and decimal_comma.fullmatch(value) for value in written) else "."

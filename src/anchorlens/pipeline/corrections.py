@@ -16,7 +16,7 @@ from anchorlens.data.columns import NAMES
 from anchorlens.data.edits import EDITABLE, GROUPINGS, OFFSETS, has_checksums
 from anchorlens.data.origins import read_table
 from anchorlens.data.own_columns import own_columns
-from anchorlens.data.rows import _number_parser
+from anchorlens.data.rows import number_parser
 from anchorlens.data.table import Row, Table, plain, shown
 from anchorlens.pipeline.correction_log import Key
 
@@ -68,7 +68,7 @@ def read_corrections(edited: Any, examples: pd.DataFrame, encoding: str | None =
     users_table = examples.drop(columns=list(OUR_COLUMNS), errors="ignore")
     ours, users = _named_columns(table, list(users_table), notes)
     user_columns = own_columns(table, users, notes)
-    read_popularity = _number_parser(_texts_under("popularity", table, ours), notes)
+    read_popularity = number_parser(_texts_under("popularity", table, ours), notes)
 
     stored = from_table(examples)
     users_stored = users_table.to_dict("index")
