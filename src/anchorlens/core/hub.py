@@ -6,19 +6,6 @@ RATE_LIMITED = (
 )
 
 
-def raise_if_rate_limited(
-    repository: str, file: str, *, kind: str = "model", revision: str | None = None
-) -> None:
-    """Makes one request, with no retry."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-    try:
-        get_hf_file_metadata(hf_hub_url(repository, file, repo_type=kind, revision=revision))
-    except Exception as error:  # the download itself names any other cause better
-        if is_rate_limit(error):
-            raise
-
-
 def is_rate_limit(error: BaseException | None) -> bool:
     """The libraries wrap the hub's answer in errors of their own."""
     if error is None:
