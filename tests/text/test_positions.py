@@ -1,9 +1,14 @@
+import os
+import random
+
 import pytest
 import tiny
+import vocabularies
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anchorlens as al
+from anchorlens.text.phrases import overlap_mask, overlaps
 from anchorlens.text.positions import decode, encode, to_text
 from anchorlens.text.prompts import Prompter, PromptFormat, continue_prompt
 
@@ -17,6 +22,75 @@ quick = settings(max_examples=60, derandomize=True, deadline=None)
 def test_decoded_offsets_equal_the_tokenizers(text):
     encoded = encode(TOKENIZER, text)
     assert decode(TOKENIZER, encoded.ids) == encoded
+
+
+def offsets_by_prefixes(tokenizer, ids):
+    """From the text of every prefix, which takes quadratic time."""
+    text = to_text(tokenizer, ids)
+    offsets = []
+    start = 0
+    for count in range(1, len(ids) + 1):
+        so_far = to_text(tokenizer, ids[:count])
+        settled = max(len(os.path.commonprefix([so_far, text])), start)  # noqa: RUF071 - no paths
+        offsets.append((start, settled + (len(so_far) > settled)))
+        start = settled
+    return offsets
+
+
+@pytest.mark.parametrize(
+    "family", ["tiny", *(pytest.param(name, marks=pytest.mark.full) for name in vocabularies.FAMILIES)]
+)
+def test_offsets_equal_those_from_every_prefix(family):
+    tokenizer = TOKENIZER if family == "tiny" else vocabularies.tokenizer(family)
+    pieces = [
+        "The",
+        " capital",
+        " ",
+        "  ",
+        "\n",
+        "é",
+        "東京",
+        "🙂",
+        "𒀀",
+        "ภาษา",
+        "\ufffd",
+        tokenizer.eos_token,
+    ]
+    draw = random.Random(0)
+    for _ in range(60):
+        text = "".join(draw.choice(pieces) * draw.choice([1, 1, 1, 12]) for _ in range(12))
+        ids = encode(tokenizer, text).ids
+        # Any token may stand anywhere, and again and again, in what a model writes.
+        for _ in range(draw.randrange(4)):
+            token = draw.choice([draw.choice(ids), draw.randrange(len(tokenizer)), len(tokenizer)])
+            position = draw.randrange(len(ids))
+            ids[position:position] = [token] * draw.choice([1, 30])
+        assert decode(tokenizer, ids).offsets == offsets_by_prefixes(tokenizer, ids)
+
+
+@pytest.mark.full
+def test_the_bytes_of_a_character_cover_that_character_and_no_earlier_one():
+    tokenizer = vocabularies.tokenizer("mistral")
+    encoded = encode(tokenizer, "Say\n𒀀𒀁 now")
+    assert decode(tokenizer, encoded.ids) == encoded
+
+
+@pytest.mark.parametrize("unit", ["The capital of Peru. ", "東京🙂", "\ufffd", " "])
+def test_decoding_grows_with_the_tokens(monkeypatch, unit):
+    lengths = []
+    monkeypatch.setattr(
+        "anchorlens.text.positions.to_text",
+        lambda tokenizer, ids: lengths.append(len(ids)) or to_text(tokenizer, ids),
+    )
+    ids = encode(TOKENIZER, unit * 1000).ids[:1000]
+    decode(TOKENIZER, ids)
+    assert sum(lengths) < 20 * len(ids)
+
+
+@quick
+@given(*[st.lists(st.tuples(st.integers(-3, 9), st.integers(-3, 9)).map(sorted).map(tuple))] * 2)
+def test_the_mask_is_that_of_trying_every_pair(spans, others):
+    assert overlap_mask(spans, others) == [overlaps(span, others) for span in spans]
 
 
 @quick

@@ -2,7 +2,10 @@
 
 import re
 import unicodedata
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
+from itertools import accumulate
+from math import inf
 
 from anchorlens.text.words import Chars, split_words
 
@@ -44,8 +47,8 @@ def places(text: str, phrase: str) -> list[Chars]:
 
 def locate(text: str, phrase: str, near: Iterable[Chars] = ()) -> Chars | None:
     """The place that touches `near`, or else the last: a template puts its own words before the subject."""
-    near = list(near)
-    return max(places(text, phrase), key=lambda place: (overlaps(place, near), place), default=None)
+    spans = places(text, phrase)
+    return max(zip(overlap_mask(spans, near), spans, strict=True))[1] if spans else None
 
 
 def copies(text: str, phrase: str) -> list[Chars]:
@@ -65,10 +68,19 @@ def copies(text: str, phrase: str) -> list[Chars]:
         if spelt[first:stop] == sought:
             start = words[first].start
             end = words[stop - 1].end
-            enclosing = (span for span in with_marks if span[0] <= start and end <= span[1])
-            spans.append(next(enclosing, (start, end)))
+            index = bisect_right(with_marks, start, key=lambda span: span[0]) - 1
+            is_enclosed = index >= 0 and end <= with_marks[index][1]
+            spans.append(with_marks[index] if is_enclosed else (start, end))
     return spans
 
 
 def overlaps(span: Chars, others: Iterable[Chars]) -> bool:
     return any(span[0] < end and start < span[1] for start, end in others)
+
+
+def overlap_mask(spans: Iterable[Chars], others: Iterable[Chars]) -> list[bool]:
+    """`overlaps` for each of many spans, without trying every pair."""
+    ordered = sorted(others)
+    starts = [start for start, _ in ordered]
+    furthest_end = [-inf, *accumulate((end for _, end in ordered), max)]
+    return [start < furthest_end[bisect_left(starts, end)] for start, end in spans]

@@ -7,12 +7,15 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any, cast
 
 from anchorlens.core.errors import AnchorlensError
-from anchorlens.text.phrases import matches, overlaps, pattern, whole_words
+from anchorlens.text.phrases import matches, overlap_mask, pattern, whole_words
 from anchorlens.text.words import Chars as Chars
 
 if TYPE_CHECKING:
     from jaxtyping import Int
     from torch import Tensor
+
+_WINDOW = 8  # tokens that are decoded together, about
+_BROKEN = "\ufffd"  # what a part of a character decodes to
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,7 @@ class Tokens:
 
     def overlapping(self, spans: Iterable[Chars]) -> list[int]:
         """The positions of all tokens that share a character with any span."""
-        wanted = list(spans)
-        return [position for position, covered in enumerate(self.offsets) if overlaps(covered, wanted)]
+        return [position for position, touches in enumerate(overlap_mask(self.offsets, spans)) if touches]
 
     def characters(self, positions: Iterable[int], origin: int = 0) -> list[Chars]:
         """What the tokens at `positions` cover, counted from the character `origin`."""
@@ -54,17 +56,37 @@ def decode(tokenizer: Any, ids: Sequence[int]) -> Tokens:
     text = to_text(tokenizer, ids)
     offsets = []
     start = 0
+    # A token's text depends on those just before it, so each is decoded at the end of a window.
+    first = 0
+    shift = 0  # from a character of the window to the same one of the text
+    last_boundary = 0
     for count in range(1, len(ids) + 1):
-        so_far = to_text(tokenizer, ids[:count])
-        if text.startswith(so_far):
-            settled = end = len(so_far)
-        else:
-            # A token that ends inside a character overlaps that character, as does the next token.
-            settled = len(os.path.commonprefix([so_far, text]))  # noqa: RUF071 - no paths
-            end = settled + 1
-        offsets.append((min(start, settled), end))
-        start = max(start, settled)
+        window = to_text(tokenizer, ids[first:count])
+        added = window[start - shift :]
+        settled = len(os.path.commonprefix([added, text[start : start + len(added)]]))  # noqa: RUF071 - no paths
+        # A token that ends inside a character overlaps that character, as does the next token.
+        is_cut = settled < len(added)
+        offsets.append((start, start + settled + is_cut))
+        start += settled
+        next_first = first
+        if settled and not is_cut and not window.endswith(_BROKEN):
+            next_first = last_boundary
+            last_boundary = count
+        elif count - first > 2 * _WINDOW and _may_open_window(tokenizer, ids[count - _WINDOW : count]):
+            next_first = count - _WINDOW
+        if next_first >= first + _WINDOW:
+            first = next_first
+            shift += len(window) - len(to_text(tokenizer, ids[first:count]))
     return Tokens(text, list(ids), offsets)
+
+
+def _may_open_window(tokenizer: Any, ids: Sequence[int]) -> bool:
+    """Whether decoding may begin with these tokens, although they may begin inside a character.
+
+    With SentencePiece a stray byte spoils its whole run of bytes, so there the window must be spoilt by itself.
+    """
+    piece = tokenizer.convert_ids_to_tokens(int(ids[0])) or ""  # a model may have more ids than its tokenizer
+    return not piece.startswith("<0x") or (len(set(ids)) == 1 and _BROKEN in to_text(tokenizer, ids))
 
 
 def as_decoded(tokenizer: Any, text: str) -> str:
