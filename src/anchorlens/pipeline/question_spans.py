@@ -10,7 +10,8 @@ from anchorlens.core.seeding import generator
 from anchorlens.core.settings import Settings
 from anchorlens.data.question import Question
 from anchorlens.text.keywords import Keywords, find_keywords
-from anchorlens.text.phrases import copies, locate, overlaps
+from anchorlens.text.last_question import last_question
+from anchorlens.text.phrases import copies, locate, overlap_mask
 from anchorlens.text.positions import Chars, Tokens
 from anchorlens.text.prompts import Prompt
 
@@ -38,7 +39,7 @@ class QuestionSpans:
         elif prompt.question is None:
             raise Skip("the question is not in the token_ids")
         else:
-            example = self._with_keywords(example, question, prompt, response, whole)
+            example = self._with_keywords(example, question, prompt, response, set(whole))
         exact = example.question_positions
         block = self.settings.block
         if block == "question":
@@ -50,7 +51,7 @@ class QuestionSpans:
         if not blocked or not whole:
             raise Skip(f"no {'context' if block == 'context' else 'question'} token to block")
         # Nothing in a prompt is comparable to a whole passage, so blocking one has no control.
-        others = [position for position in whole if position not in exact] if block == "question" else []
+        others = _other_tokens(prompt, whole, exact) if block == "question" else []
         rng = generator(self.settings.seed, "random", question.id)
         control = rng.sample(others, min(len(blocked), len(others)))
         return replace(
@@ -86,7 +87,7 @@ class QuestionSpans:
         )
 
     def _with_keywords(
-        self, example: Example, question: Question, prompt: Prompt, response: Tokens, whole: Sequence[int]
+        self, example: Example, question: Question, prompt: Prompt, response: Tokens, whole: set[int]
     ) -> Example:
         assert prompt.question is not None
         offset, question_end = prompt.question
@@ -98,22 +99,26 @@ class QuestionSpans:
             return prompt.tokens.overlapping((start + offset, end + offset) for start, end in spans)
 
         names = [text[start:end] for start, end in keywords.subject]
-        repeats = [span for span in _mentions(text, names) if not overlaps(span, keywords.subject)]
-        first_mention = positions_of(keywords.subject)
-        all_mentions = positions_of([*keywords.subject, *repeats])
-        subject = tuple(position for position in all_mentions if position in whole)
+        mentions = _mentions(text, names)
+        is_first = overlap_mask(mentions, keywords.subject)
+        repeats = [span for span, first in zip(mentions, is_first, strict=True) if not first]
+        # A worked example is no part of the question, so a copy there stays visible.
+        own_start = last_question(text).own[0]
+        own_repeats = [span for span in repeats if span[0] >= own_start]
+        first_mention = set(positions_of(keywords.subject))
+        own_mentions = positions_of([*keywords.subject, *own_repeats])
+        subject = tuple(position for position in own_mentions if position in whole)
         property_positions = tuple(
-            position
-            for position in positions_of(keywords.property)
-            if position in whole and position not in subject
+            sorted(whole.intersection(positions_of(keywords.property)).difference(subject))
         )
         subject_visible = any(
-            position not in subject or position >= example.probe_position for position in all_mentions
+            position not in whole or position >= example.probe_position for position in own_mentions
         )
+        answer_positions = set(example.answer_positions)
         restated = []
         for step in response.overlapping(_mentions(response.text, names)):
             position = example.prompt_length + step
-            if position < example.probe_position and position not in example.answer_positions:
+            if position < example.probe_position and position not in answer_positions:
                 restated.append(position)
         return replace(
             example,
@@ -127,6 +132,19 @@ class QuestionSpans:
         )
 
 
+def _other_tokens(prompt: Prompt, whole: Sequence[int], exact: Sequence[int]) -> list[int]:
+    """The tokens that the control is drawn from: those of the question that are not blocked, less worked examples."""
+    others = set(whole).difference(exact)
+    if prompt.question:
+        offset, end = prompt.question
+        parts = last_question(prompt.tokens.text[offset:end])
+        if parts.own[0]:
+            others.intersection_update(
+                prompt.tokens.overlapping([(offset + parts.own[0], offset + parts.topic[1])])
+            )
+    return sorted(others)
+
+
 def _mentions(text: str, names: Sequence[str]) -> list[Chars]:
     return [span for name in names for span in copies(text, name)]
 
@@ -134,7 +152,8 @@ def _mentions(text: str, names: Sequence[str]) -> list[Chars]:
 def _locate_all(text: str, phrases: str | Sequence[str] | None) -> tuple[Chars, ...]:
     if isinstance(phrases, str):
         phrases = [phrases]
-    spans = [locate(text, phrase) for phrase in phrases or [] if phrase]
+    topic = last_question(text).topic
+    spans = [locate(text, phrase, within=topic) for phrase in phrases or [] if phrase]
     if None in spans:
         raise Skip(NOT_IN_QUESTION)
     return tuple(sorted(span for span in spans if span))
@@ -146,7 +165,7 @@ def _locate_joined(text: str, joined: str | None, near: Sequence[Chars]) -> tupl
     spans = []
     while words:
         for count in range(len(words), 0, -1):  # the longest phrase first
-            span = locate(text, " ".join(words[:count]), near)
+            span = locate(text, " ".join(words[:count]), near, None if near else last_question(text).topic)
             if span:
                 break
         if span is None:

@@ -59,10 +59,10 @@ class AnswerReader:
         """The answer in each passage. With a `runner` it goes through the cache."""
         if runner is None or not passages:
             return [self._read(passage) for passage in passages]
-        from anchorlens.pipeline.reader_task import FindAnswers  # `label` by the rules needs no torch
+        from anchorlens.pipeline.reader_task import cached_spans  # `label` by the rules needs no torch
 
         assert self.choice is not None
-        return FindAnswers(self.choice["weights"], self._read).spans(runner, passages)
+        return cached_spans(runner, self.choice["weights"], self._read, passages)
 
     def _read(self, passage: Passage) -> Chars | None:
         return self._reader.read(passage)

@@ -17,10 +17,11 @@ from anchorlens.models.config import read_config
 from anchorlens.models.failures import explaining
 from anchorlens.models.isolation import no_side_effects
 from anchorlens.text.passages import Passage
-from anchorlens.text.phrases import overlaps
+from anchorlens.text.phrases import overlap_mask
+from anchorlens.text.positions import encode
 from anchorlens.text.words import Chars
 
-_LONGEST_INPUT = 384  # tokens
+_WINDOW = 384  # the tokens that the reader sees at once
 _LONGEST_ANSWER = 24  # tokens
 
 
@@ -48,6 +49,7 @@ class Reader:
                 f"{name} cannot be the reader: it was not trained to point at an answer in a text."
             )
         self.model.eval()
+        self._window = min(_WINDOW, self.tokenizer.model_max_length)
         weights = xxhash.xxh3_64()
         for _, weight in sorted(self.model.named_parameters()):
             weights.update(weight.detach().contiguous().numpy().data)
@@ -63,30 +65,56 @@ class Reader:
             return self._read(passage)
 
     def _read(self, passage: Passage) -> Chars | None:
-        # One at a time: padding would let a passage's neighbours change its scores.
-        inputs = self.tokenizer(
-            passage.question,
+        question, overlap = self._fit(passage)
+        windows = self.tokenizer(
+            question,
             passage.text,
-            truncation="longest_first",
-            max_length=_LONGEST_INPUT,
+            truncation="only_second",
+            max_length=self._window,
+            stride=overlap,
+            return_overflowing_tokens=True,
             return_offsets_mapping=True,
-            return_tensors="pt",
         )
-        offsets = inputs.pop("offset_mapping")[0].tolist()
-        in_text = [sequence == 1 for sequence in inputs.sequence_ids()]  # the question is sequence 0
-
-        def mask_of(spans: Sequence[Chars]) -> Bool[Tensor, " token"]:
-            tokens = zip(offsets, in_text, strict=True)
-            return torch.tensor([is_text and overlaps(tuple(offset), spans) for offset, is_text in tokens])
-
-        output = self.model(**inputs)
-        best = _best_span(
-            output.start_logits[0], output.end_logits[0], mask_of(passage.allowed), mask_of(passage.new)
+        offsets = windows.pop("offset_mapping")
+        del windows["overflow_to_sample_mapping"]
+        tokens = [offset for window in offsets for offset in window]
+        # The question is sequence 0.
+        in_text = torch.tensor(
+            [part == 1 for index in range(len(offsets)) for part in windows.sequence_ids(index)]
         )
-        if best is None:
-            return None
-        first, last = best
-        return offsets[first][0], offsets[last][1]
+
+        def masks_of(spans: Sequence[Chars]) -> tuple[Bool[Tensor, " token"], ...]:
+            return (torch.tensor(overlap_mask(tokens, spans)) & in_text).split(list(map(len, offsets)))
+
+        candidates = []
+        # One at a time: padding would let a window's neighbours change its scores.
+        for index, (allowed, new) in enumerate(
+            zip(masks_of(passage.allowed), masks_of(passage.new), strict=True)
+        ):
+            if not new.any():
+                continue
+            output = self.model(**{name: torch.tensor([rows[index]]) for name, rows in windows.items()})
+            starts = output.start_logits[0]
+            ends = output.end_logits[0]
+            if best := _best_span(starts, ends, allowed, new):
+                first, last = best
+                score = float(starts[first] + ends[last])
+                candidates.append((score, (offsets[index][first][0], offsets[index][last][1])))
+        return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+    def _fit(self, passage: Passage) -> tuple[str, int]:
+        """The question to put before each window of the text, and by how many tokens the windows overlap.
+
+        Where the two do not fit together, the question gets half of the room, for its end.
+        """
+        room = self._window - self.tokenizer.num_special_tokens_to_add(pair=True)
+        question = passage.question
+        tokens = encode(self.tokenizer, question)
+        most = max(room // 2, room - len(encode(self.tokenizer, passage.text).ids))
+        while len(tokens.ids) > most:  # a word that is cut may take more tokens than before
+            question = question[max(tokens.offsets[-most][0], 1) :]
+            tokens = encode(self.tokenizer, question)
+        return question, (room - len(tokens.ids)) // 3
 
 
 def _best_span(

@@ -84,7 +84,7 @@ def is_yes_no(words: Sequence[Word]) -> bool:
     """Whether the question, or a clause of it, opens with a verb such as "is" and asks nothing else."""
     if words and words[0].key in lexicon.AUXILIARIES:
         return True
-    opens = any(word.key in lexicon.AUXILIARIES and not word.attached for word in words)
+    opens = any(word.key in lexicon.AUXILIARIES and (not word.attached or ". " in word.gap) for word in words)
     return opens and question_word(words) is None
 
 

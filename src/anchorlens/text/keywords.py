@@ -1,13 +1,15 @@
 """Find the exact question words, the subject and the property asked for, without seeing any answer."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.text import lexicon
-from anchorlens.text.asking import PROPERTY_WORDS, asked_words, is_ranking
-from anchorlens.text.phrases import overlaps, places
+from anchorlens.text.asking import PROPERTY_WORDS, asked_words, is_ranking, question_word
+from anchorlens.text.last_question import last_question
+from anchorlens.text.phrases import overlap_mask, overlaps, places
 from anchorlens.text.subjects import in_titles, subject_words
 from anchorlens.text.words import Chars, Word, split_words
 
@@ -30,21 +32,37 @@ class Keywords:
 def find_keywords(
     question: str, *, subject: str | Sequence[str] | None = None, property: str | Sequence[str] | None = None
 ) -> Keywords:
-    """Locate the subject and property that are given, and choose by rule those that are not."""
-    subjects = _given(question, "subject", subject, taken=[])
-    properties = _given(question, "property", property, taken=subjects)
-    words = split_words(question)
-    free = [i for i, word in enumerate(words) if not overlaps((word.start, word.end), subjects + properties)]
+    """Locate the subject and property that are given, and choose from the last question those that are not."""
+    subjects = _given(question, "subject", subject, taken=[], within=last_question(question).topic)
+    parts = last_question(_without_marks(question, subjects))
+    properties = _given(question, "property", property, taken=subjects, within=parts.topic)
     if not properties:
+        has_question_word = question_word(split_words(question, *parts.asking)) is not None
+        start, end = parts.asking if has_question_word else parts.topic
+        words, free = _free_words(question, (start, end), subjects)
         if subjects:
-            asked = _property_beside_subject(question, words, free)
+            asked = _property_beside_subject(question[start:end], words, free)
         else:
             asked = _property_without_subject(question, words, free)
         properties = _spans(words, asked, subjects)
-        free = [i for i in free if i not in asked]
     if not subjects:
+        words, free = _free_words(question, parts.topic, properties)
         subjects = _spans(words, subject_words(question, words, free), properties)
     return Keywords(tuple(sorted(subjects)), tuple(sorted(properties)))
+
+
+def _without_marks(question: str, subjects: Sequence[Chars]) -> str:
+    """The question with letters for the marks of its subject, since no sentence ends inside a subject."""
+    for start, end in subjects:
+        question = question[:start] + re.sub(r"[.!?:]", "x", question[start:end]) + question[end:]
+    return question
+
+
+def _free_words(question: str, part: Chars, taken: Sequence[Chars]) -> tuple[list[Word], list[int]]:
+    """The words of a part of the question, and the indices of those that are not `taken`."""
+    words = split_words(question, *part)
+    is_taken = overlap_mask([(word.start, word.end) for word in words], taken)
+    return words, [i for i in range(len(words)) if not is_taken[i]]
 
 
 def _property_beside_subject(question: str, words: Sequence[Word], free: list[int]) -> list[int]:
@@ -67,8 +85,10 @@ def _property_without_subject(question: str, words: Sequence[Word], free: list[i
     return asked
 
 
-def _given(question: str, name: str, value: str | Sequence[str] | None, taken: list[Chars]) -> list[Chars]:
-    """The spans of the phrases that the user gave, clear of those that are `taken`."""
+def _given(
+    question: str, name: str, value: str | Sequence[str] | None, taken: list[Chars], within: Chars
+) -> list[Chars]:
+    """The spans of the phrases that the user gave, clear of those that are `taken`, and if possible `within`."""
     if value is None:
         return []
     spans: list[Chars] = []
@@ -78,7 +98,7 @@ def _given(question: str, name: str, value: str | Sequence[str] | None, taken: l
             raise AnchorlensError(f"The {name} must be text or a list of texts, not {phrase!r}.")
         if not phrase.strip():
             continue
-        occurrences = places(question, phrase)
+        occurrences = places(question, phrase, within)
         if not occurrences:
             raise AnchorlensError(f"The {name} {phrase!r} is not in the question {question!r}.")
         occupied = taken + spans

@@ -35,6 +35,22 @@ FUNCTION_WORDS = (
     | PRONOUNS
     | _set("s both also not no any some each other such very then either neither ever still too many much")
 )
+# These stand for something that was named before.
+POINTERS = _set(
+    "he she it they him her them his its their this these those same former latter aforementioned"
+)
+QUESTION_OPENERS = QUESTION_WORDS | AUXILIARIES | _set("whats whos name identify") - _set("be being may will")
+# Before a colon, these open the parts of a prompt.
+QUESTION_LABELS = _set(
+    "q question user human input instruction problem query prompt task text context passage statement sentence "
+    "options choices"
+)
+ANSWER_LABELS = _set("a answer assistant ai output response solution") | {"final answer", "short answer"}
+# A sentence with one of these is about the task, and not about the subject.
+TASK_WORDS = _set(
+    "i im you your me my we let please thanks thank hello hi answer answers question questions reply respond "
+    "response explain explanation step briefly brief concise quiz trivia examples complete"
+)
 
 # Words that introduce an answer and are no part of it.
 FILLERS = _set(

@@ -6,10 +6,11 @@ from string import ascii_lowercase
 
 from anchorlens.text import lexicon
 from anchorlens.text.asking import find_options, is_yes_no
+from anchorlens.text.last_question import last_question
 from anchorlens.text.normalize import normalize
 from anchorlens.text.words import Chars, Word, name_around, split_words
 
-_LETTER = re.compile(r"(?:^|(?<=\s))\(?([A-Ja-j])[.):]\s+")
+_LETTER = re.compile(r"(?:^|(?<=\s))\(?([A-Za-z])[.):]\s+")
 _CUT_SHORT = 4  # with this many words, the start of an option names it
 _BEFORE_LETTER = frozenset(("option", "choice", "answer", "letter", "probably"))
 _AFTER_LETTER = frozenset(("is", "because", "since", "and", "or"))
@@ -57,11 +58,11 @@ def letter_of(said: str, options: dict[str, str], after: str = "") -> str | None
 
 
 def lettered_options(question: str, choices: Sequence[str] | None = None) -> dict[str, str]:
-    """The text of each option by its lower-case letter: the `choices`, or else those that the question lists."""
+    """The text of each option by its lower-case letter: the `choices`, or else those that the last question lists."""
     if choices:
         return dict(zip(ascii_lowercase, choices, strict=False))
     marks: list[re.Match[str]] = []
-    for mark in _LETTER.finditer(question):
+    for mark in _LETTER.finditer(question, last_question(question).own[0]):
         if ord(mark[1].lower()) - ord("a") == len(marks):
             marks.append(mark)
     if len(marks) < 2:

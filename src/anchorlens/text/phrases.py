@@ -36,18 +36,25 @@ def matches(text: str, *patterns: str) -> list[Chars]:
     return []
 
 
-def places(text: str, phrase: str) -> list[Chars]:
-    """Every place of `phrase`: as whole words, else in any case, else as a bare substring."""
+def places(text: str, phrase: str, within: Chars | None = None) -> list[Chars]:
+    """Every place of `phrase`: as whole words, else in any case, else as a bare substring.
+
+    If it stands as whole words `within` a part of the text, its other places are left out.
+    """
     body = pattern(phrase)
     if not body:
         return []
     whole = rf"(?<!\w['’]){whole_words(body)}"
+    if within:
+        for regex in (whole, f"(?i){whole}"):
+            if inside := [span for span in matches(text, regex) if overlaps(span, [within])]:
+                return inside
     return matches(text, whole, f"(?i){whole}", body, f"(?i){body}")
 
 
-def locate(text: str, phrase: str, near: Iterable[Chars] = ()) -> Chars | None:
+def locate(text: str, phrase: str, near: Iterable[Chars] = (), within: Chars | None = None) -> Chars | None:
     """The place that touches `near`, or else the last: a template puts its own words before the subject."""
-    spans = places(text, phrase)
+    spans = places(text, phrase, within)
     return max(zip(overlap_mask(spans, near), spans, strict=True))[1] if spans else None
 
 

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 
 from anchorlens.text import lexicon
 from anchorlens.text.asking import is_yes_no
+from anchorlens.text.last_question import last_question
 from anchorlens.text.options import lettered_options
-from anchorlens.text.words import Chars, Word, split_words
+from anchorlens.text.words import Chars, Word, abbreviates, split_words
 
-# An answer that has not begun this many characters into the reply is not looked for.
-_REACH = 2000
 _TAG = "think|thinking|thought|reasoning|scratchpad"
 _OPENS = re.compile(rf"(?i)<(?:{_TAG})>|\[THINK\]|◁think▷|<\|channel\|>analysis|<\|begin_of_thought\|>")
 _CLOSES = re.compile(
@@ -88,7 +87,7 @@ _LONGEST_GUESS = 5  # words
 class Reply:
     """A response as an answer to its question. All places are characters of the response."""
 
-    question: str
+    question: str  # the last one, with the sentences that it needs
     text: str  # the response, with spaces in place of footnote numbers and joined copulas
     statements: tuple[Chars, ...]  # the sentences that may hold an answer
     denied: frozenset[int]  # where each word starts that is negated, or is a second guess
@@ -108,6 +107,8 @@ def read_reply(question: str, response: str, choices: Sequence[str] | None = Non
     text = response
     for noise in (_JOINED_COPULA, _FOOTNOTE):
         text = noise.sub(lambda match: " " * len(match[0]), text)
+    options = lettered_options(question, choices)
+    question = question[slice(*last_question(question).topic)]
     asked = split_words(question)
     start = after_reasoning(text)
     stop = _STOP.search(text, start)
@@ -122,7 +123,6 @@ def read_reply(question: str, response: str, choices: Sequence[str] | None = Non
     denied: set[int] = set()
     for statement in statements:
         denied.update(_denied(split_words(text, *statement), asked, guesses=statement == statements[0]))
-    options = lettered_options(question, choices)
     return Reply(question, text, tuple(statements), frozenset(denied), refuses, options)
 
 
@@ -146,9 +146,8 @@ def _sentences(text: str, start: int, end: int) -> Iterator[Chars]:
         return lead.end() if lead else offset
 
     start = after_lead(start)
-    end = min(end, start + _REACH)
     for stop in _SENTENCE_END.finditer(text, start, end):
-        if stop.start() >= start and not _abbreviates(text, stop):
+        if stop.start() >= start and not abbreviates(text, *stop.span()):
             if text[start : stop.start()].strip():
                 yield start, stop.start()
             else:  # the mark is all there is, as in "!!!"
@@ -208,22 +207,6 @@ def _answers_after_all(text: str, sentence: Chars, asked: Sequence[Word]) -> boo
     turns = follows_but and not any(word.key == "i" for word in words)
     has_news = any(word.stem not in wanted and word is not words[0] for word in names)
     return takes_up and (has_news or turns)
-
-
-def _abbreviates(text: str, stop: re.Match[str]) -> bool:
-    """Whether the mark belongs to an initial, to "St." or to a title, and so ends no sentence."""
-    if stop.group() != ".":  # in a title, the sentence goes on in lower case
-        return stop.group()[0] in ".!?" and bool(re.match(r" +[a-z,]", text[stop.end() : stop.end() + 4]))
-    before = split_words(text, max(stop.start() - 6, 0), stop.start())
-    after = split_words(text, stop.end(), stop.end() + 12)
-    if not before or not after:
-        return False
-    key = before[-1].key
-    if key == "no":
-        return after[0].key.isdigit()
-    opens = after[0].capital and after[0].function and text[after[0].end : after[0].end + 1] != "."
-    short = key in lexicon.ABBREVIATIONS or (len(key) == 1 and key.isalpha() and before[-1].text != "s")
-    return (short or (key in lexicon.MONTHS and len(key) < 5 and after[0].numeric)) and not opens
 
 
 def _denied(words: Sequence[Word], asked: Sequence[Word], *, guesses: bool) -> Iterator[int]:

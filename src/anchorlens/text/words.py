@@ -103,6 +103,22 @@ def split_words(text: str, start: int = 0, end: int | None = None) -> list[Word]
     return words
 
 
+def abbreviates(text: str, start: int, end: int) -> bool:
+    """Whether the mark at `text[start:end]` belongs to an initial, to "St." or to a title, and so ends no sentence."""
+    if text[start:end] != ".":  # in a title, the sentence goes on in lower case
+        return text[start] in ".!?" and bool(re.match(r" +[a-z,]", text[end : end + 4]))
+    before = split_words(text, max(start - 6, 0), start)
+    after = split_words(text, end, end + 12)
+    if not before or not after:
+        return False
+    key = before[-1].key
+    if key == "no":
+        return after[0].key.isdigit()
+    opens = after[0].capital and after[0].function and text[after[0].end : after[0].end + 1] != "."
+    short = key in lexicon.ABBREVIATIONS or (len(key) == 1 and key.isalpha() and before[-1].text != "s")
+    return (short or (key in lexicon.MONTHS and len(key) < 5 and after[0].numeric)) and not opens
+
+
 def name_around(words: Sequence[Word], index: int) -> range:
     """The indices of the name that holds `words[index]`: capitalised words and links such as "of"."""
     first = last = index
