@@ -9,11 +9,13 @@ from anchorlens.core.errors import AnchorlensError
 from anchorlens.text import lexicon, matching
 from anchorlens.text.answers import answer_of, is_frame
 from anchorlens.text.asking import find_options, is_yes_no, question_word
+from anchorlens.text.guesses import find_guesses
 from anchorlens.text.matching import Alias
 from anchorlens.text.normalize import comparison_words
 from anchorlens.text.options import letter_of
+from anchorlens.text.phrases import overlap_mask, overlaps
 from anchorlens.text.reply import Reply, read_reply
-from anchorlens.text.words import Chars, Word, split_words
+from anchorlens.text.words import Chars, Word, name_around, split_words
 
 _LONGEST_NAME = 4  # words
 
@@ -94,8 +96,16 @@ def judge(reply: Reply, span: Chars, answers: Sequence[str]) -> Correctness:
         right = reply.text[slice(*span)] in answers
         return Correctness(right, right)
     places = [place for words in case.asserted for place in case.gold_in(words)]
-    at_span = any(start < span[1] and span[0] < end for start, end in places) or case.shortens_gold()
-    return Correctness(at_span or bool(places), at_span)
+    if not overlaps(span, places) and case.shortens_gold():
+        places.append(span)
+    places = _outside(places, case.namesakes())
+    if places:
+        places = _outside(places, case.guessed(places))
+    return Correctness(bool(places), overlaps(span, places))
+
+
+def _outside(places: Sequence[Chars], others: Sequence[Chars]) -> list[Chars]:
+    return [place for place, inside in zip(places, overlap_mask(places, others), strict=True) if not inside]
 
 
 def judge_alone(reply: Reply, span: Chars, answers: Sequence[str]) -> Correctness:
@@ -107,6 +117,14 @@ def judge_alone(reply: Reply, span: Chars, answers: Sequence[str]) -> Correctnes
 
 def _yes_or_no(text: str) -> str | None:
     return lexicon.VERDICTS.get(text.lower().strip(". "))
+
+
+def _is_whole_answer(words: Sequence[Word], match: range, inside: Sequence[int]) -> bool:
+    """Whether the match is the exact answer, whose words are those `inside`, or a part of it that commas set off."""
+    if not inside or match.stop <= inside[0] or inside[-1] < match.start:
+        return False
+    opens = match.start <= inside[0] or "," in words[match.start].gap
+    return opens and (match.stop > inside[-1] or "," in words[match.stop].gap)
 
 
 class _Case:
@@ -121,6 +139,7 @@ class _Case:
         self.known = {word.stem for word in self.question}
         self.answer = comparison_words(split_words(reply.text, *span))
         self.aliases = matching.read_aliases(answers)
+        self.in_question = [any(matching.mentions(self.question, alias)) for alias in self.aliases]
 
     def chosen_rightly(self) -> bool | None:
         """For a question that lists its answers, only the choice counts. None for any other question."""
@@ -188,8 +207,8 @@ class _Case:
         """Where a statement names a gold answer."""
         places = []
         undenied = [word for word in words if word.start not in self.reply.denied]
-        for alias in self.aliases:
-            in_question = any(matching.mentions(self.question, alias))
+        inside = [i for i, word in enumerate(words) if overlaps(self.span, [(word.start, word.end)])]
+        for alias, in_question in zip(self.aliases, self.in_question, strict=True):
             for match in (*matching.mentions(words, alias), *matching.full_names(words, alias)):
                 named = words[match.start : match.stop]
                 if named[0].start in self.reply.denied or matching.is_other_thing(words, match):
@@ -197,7 +216,7 @@ class _Case:
                 qualifiers = self._qualifiers(words, match.start)
                 if matching.has_other_qualifier(qualifiers, alias, self.aliases, self.known):
                     continue
-                whole = self._is_whole_answer(words, match)
+                whole = _is_whole_answer(words, match, inside)
                 if alias.is_code and not self._means_code(named[0], alias, whole=whole):
                     continue
                 # A word of the question counts only as the whole answer: a son's name holds his father's surname.
@@ -208,6 +227,27 @@ class _Case:
                 stems = {word.stem for word in alias.content} - self.known
                 places += [(word.start, word.end) for word in undenied if word.stem in stems]
         return places
+
+    def guessed(self, places: Sequence[Chars]) -> Sequence[Chars]:
+        """The items of a list of guesses. With the gold in several, it is one answer or names several true ones."""
+        guesses = find_guesses(self.reply, self.span)
+        n_gold = 0
+        for item, has_place in zip(guesses.items, overlap_mask(guesses.items, places), strict=True):
+            words = comparison_words(split_words(self.reply.text, *item))
+            n_gold += has_place or any(any(matching.mentions(words, alias)) for alias in self.aliases)
+        return guesses.items[guesses.first_stands :] if n_gold == 1 else ()
+
+    def namesakes(self) -> list[Chars]:
+        """The names that have another number than the gold's: Henry VII for Henry VIII, or Sr. for Jr."""
+        gold = {(alias.words[i].key, number) for alias in self.aliases for i, number in matching.ordinals(alias.words)}
+        names = {name for name, _ in gold}
+        spans = []
+        for words in self.asserted:
+            for index, number in matching.ordinals(words):
+                key = words[index].key
+                if key in names and (key, number) not in gold:
+                    spans.append((words[name_around(words, index).start].start, words[index].end))
+        return spans
 
     def shortens_gold(self) -> bool:
         """Whether the exact answer is a short form of a gold answer, such as a surname."""
@@ -232,14 +272,6 @@ class _Case:
                 break
             first -= 1
         return words[first:index]
-
-    def _is_whole_answer(self, words: Sequence[Word], match: range) -> bool:
-        """Whether the match is the exact answer, or a part of it that commas set off."""
-        inside = [i for i, word in enumerate(words) if word.start < self.span[1] and self.span[0] < word.end]
-        if not inside or match.stop <= inside[0] or inside[-1] < match.start:
-            return False
-        opens = match.start <= inside[0] or "," in words[match.start].gap
-        return opens and (match.stop > inside[-1] or "," in words[match.stop].gap)
 
     def _means_code(self, word: Word, alias: Alias, *, whole: bool) -> bool:
         """Whether a word that spells a short alias, such as "IN", is meant as that alias."""

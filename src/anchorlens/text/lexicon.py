@@ -97,6 +97,10 @@ PLAIN_ADJECTIVES = _set(
 )
 # Words that a place's name may go without: the Danube is the river Danube.
 PLACE_KINDS = _set("river mount mt mountain mountains lake ocean sea island islands desert")
+REGION_KINDS = _set("county province state region district territory prefecture oblast borough")
+# With one of these in the question, "Brooklyn, Kings" may be an address whose later part is the answer.
+PLACE_QUESTIONS = REGION_KINDS | _set("where located situated born town place island area")
+NAME_ENDINGS = _set("jr sr inc ltd")
 VERDICTS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 NEGATIONS = _set("not never neither nor cannot isnt arent wasnt werent dont doesnt didnt hasnt havent cant")
 

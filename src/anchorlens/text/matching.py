@@ -1,5 +1,6 @@
 """Whether some words name a gold answer: by its own spelling, or in a shorter or longer form."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
@@ -17,6 +18,10 @@ _EITHER = re.compile(r"(\w+ \w[\w ]{0,40}?) or (\w+ \w[\w ]{0,40})")
 _LEAD = re.compile(r"(?:in|on|at|by|to|from|about|around|approximately|near|between) (?=\S)")
 _NUMBER = re.compile(r"(.*\d)(?:st|nd|rd|th)?")
 _YEARS = re.compile(r"\b(\d\d)(\d\d[–-])(\d\d)\b(?!-)")
+_ORDINAL = re.compile(r"jr|sr|junior|senior|(?=.)x{0,3}(?:ix|iv|v?i{0,3})")
+_NAME_ENDING = re.compile(r"[aeo]|ia|[ln][ae]|in[ae]|(?:et|el|t)?[tl][ae]|son")
+_LONGEST_FORM = 30  # words, of a shorter form
+_SOUNDS = str.maketrans("cqz", "kks", "aeiouyjhw")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
 
 
@@ -96,7 +101,7 @@ def mentions(words: Sequence[Word], alias: Alias) -> Iterator[range]:
             ):
                 yield range(start, stop + 1)
                 break
-            if len(spelt) > len(target):
+            if not target.startswith(spelt):
                 break
 
 
@@ -171,31 +176,75 @@ def has_other_qualifier(
 
 
 def same_name(first: Word, second: Word) -> bool:
-    """Equal, or an initial or a short form of the other, as "Ed" is of "Edmund"."""
+    """Equal, or an initial or a short form of the other, as "Ed" is of "Edmund" but not "Daniel" of "Danielle"."""
     short, long = sorted((first.key, second.key), key=len)
-    return first.stem == second.stem or (first.capital and second.capital and long.startswith(short))
+    if not (first.capital and second.capital and long.startswith(short)):
+        return _same_word(first, second)
+    return short == long or not (_ORDINAL.fullmatch(long) or (len(short) > 1 and _are_two_names(short, long)))
 
 
-def _nearly(first: Word, second: Word) -> bool:
-    """Equal, or two spellings of one long name."""
-    if first.stem == second.stem:
-        return True
-    if len(first.key) < 6 or not (first.key + second.key).isalpha():
+def _same_word(first: Word, second: Word) -> bool:
+    return first.stem == second.stem and not _are_two_names(first.key, second.key, first.capital or second.capital)
+
+
+def _are_two_names(first: str, second: str, are_names: bool = True) -> bool:
+    """Whether they differ by an ending that makes another name: Paul and Paula, Julia and Julian, Francis and Frances."""
+    length = len(os.path.commonprefix([first, second]))  # noqa: RUF071 - no paths
+    endings = {first[length:], second[length:]}
+    if not are_names or first == second:
         return False
-    return first.key[0] == second.key[0] and SequenceMatcher(None, first.key, second.key).ratio() > 0.82
+    if "" not in endings:
+        last_letters = {first[-1], second[-1]}
+        has_other_vowel = len(last_letters) > 1 and not (last_letters <= set("eiy") or last_letters.isdisjoint("aeo"))
+        return has_other_vowel or endings == {"is", "es"}
+    return bool(_NAME_ENDING.fullmatch(max(endings))) or (max(endings) == "n" and first[length - 1] == "a")
+
+
+def _nearly(first: Word, second: Word, *, surname: bool = False) -> bool:
+    """Equal, or two spellings of one word: they sound alike, or differ by one slip inside a long word."""
+    if _same_word(first, second) or (surname and len(first.key) > 5 and first.stem == second.stem):
+        return True
+    short, long = sorted((first.key, second.key), key=len)
+    if not 5 < len(long) < 40 or not (short + long).isalpha() or _are_two_names(short, long):
+        return False
+    if short[0] != long[0]:
+        return False
+    matcher = SequenceMatcher(None, short, long)
+    if _consonants(short) == _consonants(long):
+        return matcher.ratio() >= 0.75
+    edits = [edit for edit in matcher.get_opcodes() if edit[0] != "equal"]
+    # Short first names are too like each other: Gerald and Gerard.
+    is_long = len(long) > 8 or (surname and len(short) < len(long) > 6)
+    is_slip = len(edits) == 1 and matcher.ratio() > 0.85 and short[-1] == long[-1]
+    is_swap = sorted(short) == sorted(long) and short[:3] == long[:3] and matcher.ratio() > 0.8
+    return (is_long and is_slip and len(long) - len(short) < 2) or is_swap
+
+
+def _consonants(key: str) -> str:
+    """What the spellings of a name share: Tchaikovsky and Tschaikowski, Stephen and Steven."""
+    sounds = re.sub("ph|v", "f", key.replace("x", "ks")).translate(_SOUNDS)
+    return re.sub(r"(.)\1+", r"\1", re.sub("tsk", "tk", sounds))
+
+
+def ordinals(words: Sequence[Word]) -> Iterator[tuple[int, str]]:
+    """The index of each name that has a regnal number, "Jr." or "Sr." after it, and which it has."""
+    for index, (name, word) in enumerate(pairwise(words)):
+        is_pronoun = word.key == "i" and not (word.gap == " " and (name.capital or word is words[-1]))
+        if _ORDINAL.fullmatch(word.key) and not is_pronoun:
+            yield index, {"junior": "jr", "senior": "sr"}.get(word.key, word.key)
 
 
 def full_names(words: Sequence[Word], alias: Alias) -> Iterator[range]:
     """The names that are the alias but for a middle name, a title, an initial or a slip of spelling."""
-    gold = [word for word in alias.content if word.key not in lexicon.TITLES]
+    gold = [word for word in alias.content if not _is_title(word)]
     if len(gold) < 2 or not all(word.capital or word.key in lexicon.NAME_LINKS for word in gold):
         return
     for last, surname in enumerate(words):
-        if not (last > 0 and surname.capital and _nearly(surname, gold[-1])):
+        if not (last > 0 and surname.capital and _nearly(surname, gold[-1], surname=True)):
             continue
         earliest = max(last - 4, 0)
         first = earliest + name_around(words[earliest : last + 1], last - earliest).start
-        given_names = [word for word in content(words[first:last]) if word.key not in lexicon.TITLES]
+        given_names = [word for word in content(words[first:last]) if not _is_title(word)]
         fewer, more = sorted((given_names, gold[:-1]), key=len)
         if not fewer or more[0].key in lexicon.NAME_CHANGERS:
             continue
@@ -206,6 +255,11 @@ def full_names(words: Sequence[Word], alias: Alias) -> Iterator[range]:
         agree = all(matched) or _are_initials(fewer, more) or _are_initials(more, fewer)
         if agree and has_exact_word:
             yield range(first, last + 1)
+
+
+def _is_title(word: Word) -> bool:
+    """The initials "M. S." are no "Ms"."""
+    return word.key in lexicon.TITLES and word.end - word.start == len(word.text)
 
 
 def _are_initials(short: Sequence[Word], names: Sequence[Word]) -> bool:
@@ -223,12 +277,14 @@ def is_short_for(answer: Sequence[Word], alias: Alias, known: set[str], *, perso
     shared = {word.stem for word in gold} & {word.stem for word in said}
     # A word may be misspelt or cut short only beside one that is exact.
     alike = _one_word if shared and min(len(gold), len(said)) > 1 else _same_stem
+    if not shared or min(len(gold), len(said)) > _LONGEST_FORM:
+        return False
     kept = [word for word in gold if any(alike(word, said_word) for said_word in said)]
-    dropped = [word for word in gold if word not in kept and word.stem not in known]
+    dropped = sorted(word for word in set(gold).difference(kept) if word.stem not in known)
     unmatched = [word for word in said if not any(alike(word, gold_word) for gold_word in gold)]
     extra = [word for word in unmatched if word.stem not in known]
     says_nothing = all(word.stem in known or (len(word.key) == 1 and not word.numeric) for word in kept)
-    if says_nothing or _contradicts(dropped, extra):
+    if says_nothing or _contradicts(dropped, extra, uncased=not any(word.capital for word in answer)):
         return False
     titles = [
         word for word in gold if word.key in lexicon.TITLES and (word is not gold[-1] or len(word.key) == 2)
@@ -257,20 +313,23 @@ def _same_stem(first: Word, second: Word) -> bool:
     return first.stem == second.stem
 
 
-def _contradicts(dropped: Sequence[Word], extra: Sequence[Word]) -> bool:
+def _contradicts(dropped: Sequence[Word], extra: Sequence[Word], *, uncased: bool) -> bool:
     """Whether another name or number stands in the place of the alias's."""
     return (
         any(word.capital and word.key in lexicon.NAME_CHANGERS for word in (*dropped, *extra))
         or (any(word.numeric for word in extra) and any(word.numeric for word in dropped))
-        or (any(word.capital or word.numeric for word in extra) and any(word.capital for word in dropped))
+        or (any(word.capital or word.numeric or uncased for word in extra) and any(word.capital for word in dropped))
     )
 
 
 def _one_word(first: Word, second: Word, lengths: Sequence[int] = (3,)) -> bool:
     """Whether they are nearly equal, or one abbreviates the other in so many letters: "Hrs", "Ltd"."""
     short, long = sorted((first.key, second.key), key=len)
-    abbreviates = len(short) in lengths and short.isalpha() and len(long) > len(short) + 1
-    return _nearly(first, second) or (abbreviates and bool(re.match(".*".join(short), long)))
+    if len(short) in lengths and short.isalpha() and len(long) > len(short) + 1:
+        if (first.capital or second.capital) and re.search("[aeiouy]", short[1:]):  # Jon is no Jason
+            return long.startswith(short) and not _are_two_names(short, long)
+        return bool(re.match(".*".join(short), long))
+    return _nearly(first, second)
 
 
 def _is_core(kept: Sequence[Word], dropped: Sequence[Word], alias: Alias, *, person: bool) -> bool:

@@ -43,6 +43,7 @@ _FOLD = (
     | dict.fromkeys([*range(0x300, 0x370), *map(ord, "'’ʼʻ, $€£¥")])
 )
 _POWER = re.compile(rf"(?<=\d)(?=[⁻{_RAISED}])")
+_LONGEST_NAME = 20  # words
 
 
 class Word(NamedTuple):
@@ -122,7 +123,7 @@ def abbreviates(text: str, start: int, end: int) -> bool:
 def name_around(words: Sequence[Word], index: int) -> range:
     """The indices of the name that holds `words[index]`: capitalised words and links such as "of"."""
     first = last = index
-    for i in range(index + 1, len(words)):
+    for i in range(index + 1, min(index + _LONGEST_NAME, len(words))):
         word = words[i]
         if not _joins(words[i - 1], word):
             break
@@ -130,7 +131,7 @@ def name_around(words: Sequence[Word], index: int) -> range:
             last = i
         elif word.key not in lexicon.NAME_LINKS and word.text != "&":
             break
-    for i in range(index - 1, -1, -1):
+    for i in range(index - 1, max(index - _LONGEST_NAME, -1), -1):
         word = words[i]
         if not _joins(word, words[i + 1]):
             break
