@@ -1,5 +1,6 @@
 """Decide whether a response is right, by comparing what it asserts with the gold aliases."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from anchorlens.text.reply import Reply, read_reply
 from anchorlens.text.words import Chars, Word, name_around, split_words
 
 _LONGEST_NAME = 4  # words
+_FINISHES_QUESTION = re.compile(r" ?[a-z][a-z ]*+\??\n\n[A-Z]")
 
 
 @dataclass(frozen=True)
@@ -183,7 +185,10 @@ class _Case:
         answering = at_span[0]
         leads_on = self.reply.text[answering[-1].end :].lstrip(" *").startswith((":", "?"))
         is_first = answering is statements[0]
-        commits = self._states_answer(answering) or (is_first and self._only_answers(answering))
+        # A base model may first finish the question, in lower case, and then answer in a new paragraph.
+        finishes_question = bool(_FINISHES_QUESTION.match(self.reply.text)) and "?" not in self.reply.question
+        is_bare = is_first and self._only_answers(answering) and not finishes_question
+        commits = self._states_answer(answering) or is_bare
         if commits and not leads_on:
             return statements[: statements.index(answering) + 1]
         return statements
@@ -209,7 +214,11 @@ class _Case:
         undenied = [word for word in words if word.start not in self.reply.denied]
         inside = [i for i, word in enumerate(words) if overlaps(self.span, [(word.start, word.end)])]
         for alias, in_question in zip(self.aliases, self.in_question, strict=True):
-            for match in (*matching.mentions(words, alias), *matching.full_names(words, alias)):
+            for match in (
+                *matching.mentions(words, alias),
+                *matching.full_names(words, alias),
+                *matching.rewordings(words, alias),
+            ):
                 named = words[match.start : match.stop]
                 if named[0].start in self.reply.denied or matching.is_other_thing(words, match):
                     continue
@@ -221,12 +230,28 @@ class _Case:
                     continue
                 # A word of the question counts only as the whole answer: a son's name holds his father's surname.
                 echoes = in_question or all(word.stem in self.known for word in matching.content(named))
-                if whole or not echoes:
+                if whole or not echoes or self._is_predicate(words, match, alias):
                     places.append((min(word.start for word in named), max(word.end for word in named)))
             if matching.describes(undenied, alias, self.known):
                 stems = {word.stem for word in alias.content} - self.known
                 places += [(word.start, word.end) for word in undenied if word.stem in stems]
         return places
+
+    def _is_predicate(self, words: Sequence[Word], match: range, alias: Alias) -> bool:
+        """Whether words of the question are what a sentence says of its subject: "It was filmed on Oak Island"."""
+        index = match.start - 1
+        while index > max(match.start - 4, 0) and words[index].key in lexicon.PREPOSITIONS:
+            index -= 1
+        if index < 0 or not (words[index].verb or words[index].key in lexicon.COPULAS):
+            return False
+        after = words[match.stop] if match.stop < len(words) else None
+        if after and after.attached and (not after.function or after.key in ("s", "of")):
+            return False
+        names_other = self.span[0] < words[match.start].start and any(word.capital for word in self.answer)
+        echoed = [
+            self.question[max(place.start - 1, 0)].key for place in matching.mentions(self.question, alias)
+        ]
+        return not names_other and words[match.start - 1].key not in echoed
 
     def guessed(self, places: Sequence[Chars]) -> Sequence[Chars]:
         """The items of a list of guesses. With the gold in several, it is one answer or names several true ones."""
@@ -239,7 +264,11 @@ class _Case:
 
     def namesakes(self) -> list[Chars]:
         """The names that have another number than the gold's: Henry VII for Henry VIII, or Sr. for Jr."""
-        gold = {(alias.words[i].key, number) for alias in self.aliases for i, number in matching.ordinals(alias.words)}
+        gold = {
+            (alias.words[i].key, number)
+            for alias in self.aliases
+            for i, number in matching.ordinals(alias.words)
+        }
         names = {name for name, _ in gold}
         spans = []
         for words in self.asserted:

@@ -76,7 +76,9 @@ def find_guesses(reply: Reply, span: Chars) -> Guesses:
     if len(run) > 2:
         may_be_address = asks_for_place and (has_region or not is_alone) and not _BREAK.search(links)
         return Guesses(spans if is_marked or not may_be_address else ())
-    is_afterthought = "(" in links or ", or" in links or any(word.key in lexicon.FILLERS for word in split_words(links))
+    is_afterthought = (
+        "(" in links or ", or" in links or any(word.key in lexicon.FILLERS for word in split_words(links))
+    )
     if is_afterthought or _ONE_THING.search(text, start, spans[0][0]):
         return Guesses()
     are_alike = run[0].kind == "number" or _level(run[0].words) == _level(run[1].words) > 0
@@ -105,7 +107,9 @@ def _items(text: str, words: Sequence[Word], known: set[str]) -> Iterator[_Item]
     item: list[Word] = []
     link = ""
     for word, following in pairwise([*words, *words[-1:]]):
-        is_initial = bool(item) and word.gap in (".", ". ") and abbreviates(text, item[-1].end, item[-1].end + 1)
+        is_initial = (
+            bool(item) and word.gap in (".", ". ") and abbreviates(text, item[-1].end, item[-1].end + 1)
+        )
         is_cut = bool(_SEPARATOR.search(word.gap) or re.search("[(:]", word.gap))
         is_cut = is_cut and not (is_initial or word.key in lexicon.NAME_ENDINGS)
         goes_on = bool(item) and not is_cut

@@ -101,6 +101,12 @@ REGION_KINDS = _set("county province state region district territory prefecture 
 # With one of these in the question, "Brooklyn, Kings" may be an address whose later part is the answer.
 PLACE_QUESTIONS = REGION_KINDS | _set("where located situated born town place island area")
 NAME_ENDINGS = _set("jr sr inc ltd")
+# By the stem of the word in full.
+UNITS = {
+    f"{prefix}{unit}": f"{prefix_letter}{letter}"
+    for prefix, prefix_letter in (("", ""), ("kilo", "k"), ("centi", "c"), ("milli", "m"))
+    for unit, letter in (("metr", "m"), ("meter", "m"), ("gram", "g"), ("litr", "l"), ("liter", "l"))
+} | {"feet": "ft", "foot": "ft", "pound": "lb", "avenu": "ave", "street": "st"}
 VERDICTS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 NEGATIONS = _set("not never neither nor cannot isnt arent wasnt werent dont doesnt didnt hasnt havent cant")
 

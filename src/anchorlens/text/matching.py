@@ -15,9 +15,15 @@ from anchorlens.text.words import UNSPACED, Word, name_around, split_words
 
 _NOTE = re.compile(r"(?<=\S) \([^()]*+\)\s*+$|^\([^()]*+\)[ -]++(?=\w)|, (?:who|which|when) .*+")
 _EITHER = re.compile(r"(\w+ \w[\w ]{0,40}?) or (\w+ \w[\w ]{0,40})")
+_NAME = r"[A-Z][\w.'’-]*+(?: [A-Z][\w.'’-]*+){1,4}+"
+_DESCRIBED = re.compile(rf"(?:[\w.'’-]++ ){{0,4}}(?P<role>[a-z]++),? (?P<name>{_NAME})")
+_CAST = re.compile(rf"({_NAME}) as (?:the |[A-Z])")
 _LEAD = re.compile(r"(?:in|on|at|by|to|from|about|around|approximately|near|between) (?=\S)")
 _NUMBER = re.compile(r"(.*\d)(?:st|nd|rd|th)?")
 _YEARS = re.compile(r"\b(\d\d)(\d\d[–-])(\d\d)\b(?!-)")
+_GLUED = re.compile("the|of|by|is|was|are|and")
+_RUNS_ON = 8  # letters, in an alias that is known even with another word stuck to it
+_DERIVED = re.compile(r"(?<=\w{5})(?:al|ly|ion|ment|ism)$")
 _ORDINAL = re.compile(r"jr|sr|junior|senior|(?=.)x{0,3}(?:ix|iv|v?i{0,3})")
 _NAME_ENDING = re.compile(r"[aeo]|ia|[ln][ae]|in[ae]|(?:et|el|t)?[tl][ae]|son")
 _LONGEST_FORM = 30  # words, of a shorter form
@@ -56,6 +62,11 @@ def read_aliases(answers: Sequence[str]) -> list[Alias]:
     for answer in answers:
         if either := _EITHER.fullmatch(answer):
             texts += either.groups()
+    for answer in answers:
+        if (name := _DESCRIBED.fullmatch(answer)) and name["role"] not in lexicon.FUNCTION_WORDS:
+            texts.append(name["name"])
+        if cast := _CAST.match(answer):
+            texts.append(cast[1])
     aliases = [_alias(text) for text in dict.fromkeys(texts)]
     return [alias for alias in aliases if alias.words]
 
@@ -87,11 +98,16 @@ def mentions(words: Sequence[Word], alias: Alias) -> Iterator[range]:
     target = alias.spelling
     last = alias.words[-1]
     for start, word in enumerate(words):
-        if target[0] != word.key[0]:
-            continue
+        lead = ""
+        if target[0] != word.key[0] or word.key.startswith("the"):
+            glued = _GLUED.match(word.key)
+            if glued and len(target) >= _RUNS_ON and word.key.startswith(target[:3], glued.end()):
+                lead = glued[0]
+            elif target[0] != word.key[0]:
+                continue
         spelt = ""
         for stop in range(start, min(len(words), start + len(target))):
-            spelt += _piece(words[stop])
+            spelt += _piece(words[stop]).removeprefix(lead if stop == start else "")
             # A name of one word has no plural: "Williams" is not "William".
             is_name = stop == start and last.capital and word.capital and not last.text.isupper()
             if (
@@ -105,16 +121,42 @@ def mentions(words: Sequence[Word], alias: Alias) -> Iterator[range]:
                 break
 
 
+def rewordings(words: Sequence[Word], alias: Alias) -> Iterator[range]:
+    """The alias with other small words or endings: "1985 to 1993" for "1985–1993", "season 2" for "second season"."""
+    gold = [_root(word) for word in alias.content]
+    if not gold or len(gold) > _LONGEST_FORM or (len(gold) == 1 and len(gold[0]) < 5):
+        return
+    orders = [gold]
+    if len(gold) == 2 and sum(word.numeric for word in alias.content) == 1:
+        orders.append(gold[::-1])
+    indices = [i for i, word in enumerate(words) if not word.function]
+    roots = [_root(words[i]) for i in indices]
+    for first in range(len(roots)):
+        if roots[first : first + len(gold)] in orders:
+            match = range(indices[first], indices[first + len(gold) - 1] + 1)
+            named = words[match.start : match.stop]
+            is_name = all(word.capital for word in alias.content) and named[-1].capital
+            has_break = any("," in word.gap or word.key in ("or", "not") for word in named[1:])
+            if not is_name and not has_break and len(match) <= len(gold) + 2:
+                yield match
+
+
+def _root(word: Word) -> str:
+    """The word without an ending that only changes its part of speech. A unit is written short."""
+    if word.numeric:
+        return _piece(word)
+    return lexicon.UNITS.get(word.stem) or _DERIVED.sub("", word.stem)
+
+
 def _runs_on(spelt: str, alias: Alias) -> bool:
-    """Whether a name of several words has only lost the space after it: "Sonu Nigamfor", "Jon LeBlanc1"."""
+    """Whether a long alias has only lost the space after it: "Sonu Nigamfor", "Jon LeBlanc1"."""
     last = alias.words[-1]
-    if len(alias.words) < 2 or not last.capital or len(last.key) <= 3:
-        return False
     rest = spelt.removeprefix(alias.spelling)
-    if rest == spelt:
+    if rest == spelt or len(alias.spelling) < _RUNS_ON or len(last.key) <= 3 or not last.key.isalpha():
         return False
     is_word = rest in lexicon.FUNCTION_WORDS or rest in lexicon.VERBS or rest in lexicon.FILLERS
-    return (is_word and len(rest) > 2) or rest == "1 "
+    is_no_ending = len(rest) > 2 or (rest in ("in", "is", "as", "of", "to", "by") and len(last.key) > 4)
+    return (is_word and is_no_ending) or rest in ("1 ", "2 ", "12 ")
 
 
 def _same_but_for_number(first: str, second: str) -> bool:
@@ -184,7 +226,9 @@ def same_name(first: Word, second: Word) -> bool:
 
 
 def _same_word(first: Word, second: Word) -> bool:
-    return first.stem == second.stem and not _are_two_names(first.key, second.key, first.capital or second.capital)
+    return first.stem == second.stem and not _are_two_names(
+        first.key, second.key, first.capital or second.capital
+    )
 
 
 def _are_two_names(first: str, second: str, are_names: bool = True) -> bool:
@@ -195,7 +239,9 @@ def _are_two_names(first: str, second: str, are_names: bool = True) -> bool:
         return False
     if "" not in endings:
         last_letters = {first[-1], second[-1]}
-        has_other_vowel = len(last_letters) > 1 and not (last_letters <= set("eiy") or last_letters.isdisjoint("aeo"))
+        has_other_vowel = len(last_letters) > 1 and not (
+            last_letters <= set("eiy") or last_letters.isdisjoint("aeo")
+        )
         return has_other_vowel or endings == {"is", "es"}
     return bool(_NAME_ENDING.fullmatch(max(endings))) or (max(endings) == "n" and first[length - 1] == "a")
 
@@ -242,7 +288,9 @@ def full_names(words: Sequence[Word], alias: Alias) -> Iterator[range]:
     for last, surname in enumerate(words):
         if not (last > 0 and surname.capital and _nearly(surname, gold[-1], surname=True)):
             continue
-        earliest = max(last - 4, 0)
+        earliest = max(
+            i for i in range(max(last - 4, 0), last + 1) if i in (0, last - 4) or "/" in words[i].gap
+        )
         first = earliest + name_around(words[earliest : last + 1], last - earliest).start
         given_names = [word for word in content(words[first:last]) if not _is_title(word)]
         fewer, more = sorted((given_names, gold[:-1]), key=len)
@@ -318,7 +366,10 @@ def _contradicts(dropped: Sequence[Word], extra: Sequence[Word], *, uncased: boo
     return (
         any(word.capital and word.key in lexicon.NAME_CHANGERS for word in (*dropped, *extra))
         or (any(word.numeric for word in extra) and any(word.numeric for word in dropped))
-        or (any(word.capital or word.numeric or uncased for word in extra) and any(word.capital for word in dropped))
+        or (
+            any(word.capital or word.numeric or uncased for word in extra)
+            and any(word.capital for word in dropped)
+        )
     )
 
 

@@ -52,7 +52,10 @@ _LEAD = re.compile(
 # Japanese and Korean join "is" to the end of the answer.
 _JOINED_COPULA = re.compile(r"(?:です|でした|である|입니다|이다|이에요|예요)(?!\w)")
 # In text copied from a web page, a footnote's number runs into the year before it: "in 19661."
-_FOOTNOTE = re.compile(r"(?<=(?:in|[\dhdt],) (?:1[5-9]|20)\d\d)[1-5]{1,2}(?=\.(?!\d))")
+_FOOTNOTE = re.compile(
+    rf"(?i)(\b(?:in|during|since|until|\d{{4}} (?:to|and)|{'|'.join(lexicon.MONTHS)}|\w{{0,9}}[\dhdt],) ?(?:1[5-9]|20)\d\d)"
+    r"([1-5]{1,2})(?=\.(?!\d))"
+)
 _SENTENCE_END = re.compile(r"""[\n。]|(?<![.!?])[.!?]++["”’'*)]*+(?=\s|$)|,? (?:but|however)\b""")
 _NOT = r"(?:do ?n[o'’]?t|can ?n?[o'’]?t|could ?n[o'’]t|will not|won['’]t)"
 _REFUSAL = re.compile(
@@ -104,9 +107,8 @@ def after_reasoning(response: str) -> int:
 
 
 def read_reply(question: str, response: str, choices: Sequence[str] | None = None) -> Reply:
-    text = response
-    for noise in (_JOINED_COPULA, _FOOTNOTE):
-        text = noise.sub(lambda match: " " * len(match[0]), text)
+    text = _JOINED_COPULA.sub(lambda match: " " * len(match[0]), response)
+    text = _FOOTNOTE.sub(lambda match: match[1] + " " * len(match[2]), text)
     options = lettered_options(question, choices)
     question = question[slice(*last_question(question).topic)]
     asked = split_words(question)
