@@ -107,11 +107,11 @@ class Labeller:
         prompt_length = example.prompt_length
         pieces = [tokens.text[start:end] for start, end in tokens.offsets]
         # The probe reads no control token or blank, nor a token such as ".\n\n" that closes a line.
-        readable = [
+        readable = {
             step
             for step, piece in enumerate(pieces)
             if piece.strip() and "\n" not in piece.lstrip() and tokens.ids[step] not in self.special
-        ]
+        }
         if question.answer_positions and "answer" not in question.words_win:
             steps = sorted({position - prompt_length for position in question.answer_positions})
             if steps[0] < 0 or steps[-1] >= len(tokens.ids):

@@ -4,18 +4,13 @@ It is given the question and the response, and never a gold answer. See Rajpurka
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 import xxhash
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from anchorlens.core.errors import ModelError
-from anchorlens.core.model_options import ModelOptions
-from anchorlens.models.config import read_config
-from anchorlens.models.failures import explaining
-from anchorlens.models.isolation import no_side_effects
+from anchorlens.models.checkpoint import load_on_cpu
 from anchorlens.text.passages import Passage
 from anchorlens.text.phrases import overlap_mask
 from anchorlens.text.positions import encode
@@ -29,25 +24,11 @@ class Reader:
     """It runs in float32 on the CPU, so that it takes no memory from the model under study."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+        from transformers import AutoModelForQuestionAnswering
 
-        with explaining(name), no_side_effects(), torch.device("cpu"):
-            folder = Path(name).expanduser()
-            if folder.is_dir():
-                name = str(folder.absolute())
-            revision = read_config(name, ModelOptions(revision=revision))._commit_hash or revision
-            self.model, loading_info = AutoModelForQuestionAnswering.from_pretrained(
-                name,
-                revision=revision,
-                dtype=torch.float32,
-                output_loading_info=True,
-                trust_remote_code=False,
-            )
-            self.tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-        if loading_info["missing_keys"]:
-            raise ModelError(
-                f"{name} cannot be the reader: it was not trained to point at an answer in a text."
-            )
+        self.model, self.tokenizer, name, revision = load_on_cpu(
+            AutoModelForQuestionAnswering, name, revision, task="point at an answer in a text"
+        )
         self.model.eval()
         self._window = min(_WINDOW, self.tokenizer.model_max_length)
         weights = xxhash.xxh3_64()

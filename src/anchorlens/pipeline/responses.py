@@ -23,7 +23,7 @@ from anchorlens.text.reply import END_TOKEN
 Ids = list[int]
 
 # A response that another model wrote may end in that model's marker, which is plain text to this one.
-_END_MARKERS = re.compile(rf"(?:{END_TOKEN})(?:\s*<[^<>\s]+>)*\s*\Z")
+_END_MARKERS = re.compile(rf"(?:{END_TOKEN})(?:\s*+<[^<>\s]++>)*+\s*+")
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,10 @@ class Responder:
     def _before_its_end(self, response: str) -> str:
         for token in self.stop_ids & self.labeller.special:
             response = response.partition(to_text(self.tokenizer, [token]))[0]
-        return _END_MARKERS.sub("", response)
+        closing = [
+            markers.start() for markers in _END_MARKERS.finditer(response) if markers.end() == len(response)
+        ]
+        return response[: closing[0]] if closing else response
 
     def _last_copy(self, decoded: str, part: str | None) -> Chars | None:
         """The last, because examples and system prompts come first."""

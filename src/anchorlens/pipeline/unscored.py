@@ -3,7 +3,7 @@
 import re
 
 from anchorlens.text.answers import is_frame
-from anchorlens.text.reply import _sentences, after_reasoning
+from anchorlens.text.reply import after_reasoning, split_sentences
 from anchorlens.text.words import Chars, split_words
 
 _OPENER = re.compile(r"yes|no|\d{1,2}")
@@ -23,7 +23,7 @@ def unscored_sentences(response: str, answer: str) -> int:
 
 def _whole_sentences(text: str) -> list[Chars]:
     sentences: list[Chars] = []
-    for start, end in _sentences(text, 0, len(text)):
+    for start, end in split_sentences(text, 0, len(text)):
         if sentences and text.startswith(_CLAUSE_BREAKS, sentences[-1][1]):
             start, _ = sentences.pop()
         sentences.append((start, end))

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.text import lexicon, matching
 from anchorlens.text.answers import answer_of, is_frame
-from anchorlens.text.asking import find_options, is_yes_no, question_word
-from anchorlens.text.guesses import find_guesses
+from anchorlens.text.asking import find_options, is_ranking, is_yes_no, question_word
+from anchorlens.text.guesses import find_guesses, region_level
 from anchorlens.text.matching import Alias
 from anchorlens.text.normalize import comparison_words
 from anchorlens.text.options import letter_of
@@ -214,11 +214,11 @@ class _Case:
         undenied = [word for word in words if word.start not in self.reply.denied]
         inside = [i for i, word in enumerate(words) if overlaps(self.span, [(word.start, word.end)])]
         for alias, in_question in zip(self.aliases, self.in_question, strict=True):
-            for match in (
-                *matching.mentions(words, alias),
-                *matching.full_names(words, alias),
-                *matching.rewordings(words, alias),
-            ):
+            matches = [*matching.mentions(words, alias), *matching.full_names(words, alias)]
+            may_reword = not matching.reverses(words, alias)
+            if may_reword:
+                matches += matching.rewordings(words, alias)
+            for match in matches:
                 named = words[match.start : match.stop]
                 if named[0].start in self.reply.denied or matching.is_other_thing(words, match):
                     continue
@@ -232,26 +232,33 @@ class _Case:
                 echoes = in_question or all(word.stem in self.known for word in matching.content(named))
                 if whole or not echoes or self._is_predicate(words, match, alias):
                     places.append((min(word.start for word in named), max(word.end for word in named)))
-            if matching.describes(undenied, alias, self.known):
-                stems = {word.stem for word in alias.content} - self.known
-                places += [(word.start, word.end) for word in undenied if word.stem in stems]
+            if may_reword and matching.describes(undenied, alias, self.known):
+                roots = {matching.root(word) for word in alias.content if word.stem not in self.known}
+                places += [(word.start, word.end) for word in undenied if matching.root(word) in roots]
         return places
 
     def _is_predicate(self, words: Sequence[Word], match: range, alias: Alias) -> bool:
         """Whether words of the question are what a sentence says of its subject: "It was filmed on Oak Island"."""
         index = match.start - 1
-        while index > max(match.start - 4, 0) and words[index].key in lexicon.PREPOSITIONS:
+        while index > max(match.start - 4, 0) and self._leads_to_predicate(words[index]):
             index -= 1
         if index < 0 or not (words[index].verb or words[index].key in lexicon.COPULAS):
             return False
         after = words[match.stop] if match.stop < len(words) else None
         if after and after.attached and (not after.function or after.key in ("s", "of")):
             return False
-        names_other = self.span[0] < words[match.start].start and any(word.capital for word in self.answer)
+        names = [
+            word for word in self.answer if (word.capital or word.numeric) and word.stem not in self.known
+        ]
+        names_other = any(not is_frame(word) and word.start < words[match.start].start for word in names)
         echoed = [
             self.question[max(place.start - 1, 0)].key for place in matching.mentions(self.question, alias)
         ]
         return not names_other and words[match.start - 1].key not in echoed
+
+    def _leads_to_predicate(self, word: Word) -> bool:
+        ranks = is_ranking(word) and word.stem in self.known  # "It travels fastest in solids"
+        return ranks or word.key in lexicon.PREPOSITIONS
 
     def guessed(self, places: Sequence[Chars]) -> Sequence[Chars]:
         """The items of a list of guesses. With the gold in several, it is one answer or names several true ones."""
@@ -281,12 +288,26 @@ class _Case:
     def shortens_gold(self) -> bool:
         """Whether the exact answer is a short form of a gold answer, such as a surname."""
         wh_index = question_word(self.asked)
-        person = wh_index is not None and self.asked[wh_index].key in ("who", "whom", "whose")
-        return any(
-            matching.is_short_for(self.answer, alias, self.known, person=person)
-            and not any(matching.mentions(self.answer, alias))  # then it was weighed as a mention
-            for alias in self.aliases
+        wh_word = "" if wh_index is None else self.asked[wh_index].key
+        person = wh_word in ("who", "whom", "whose")
+        statement = next(
+            (words for words in self.asserted if words and words[-1].end > self.span[0]), self.answer
         )
+        for alias in self.aliases:
+            # A mention has been weighed already.
+            if matching.reverses(statement, alias) or any(matching.mentions(self.answer, alias)):
+                continue
+            if matching.is_short_for(self.answer, alias, self.known, person=person):
+                return True
+            if matching.is_in_range(self.answer, alias) or (wh_word == "where" and self._is_region_of(alias)):
+                return True
+        return False
+
+    def _is_region_of(self, alias: Alias) -> bool:
+        """Whether the answer is the "Texas" of "Austin, Texas", and the question does not give that away."""
+        region = alias.words[-len(self.answer) :]
+        is_tail = "," in region[0].gap and [word.key for word in region] == [word.key for word in self.answer]
+        return is_tail and region_level(region) > 1 and region[-1].stem not in self.known
 
     def _qualifiers(self, words: Sequence[Word], index: int) -> Sequence[Word]:
         """The words before `index` that belong to it: those of the exact answer, or of a name."""

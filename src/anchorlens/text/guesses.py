@@ -70,7 +70,9 @@ def find_guesses(reply: Reply, span: Chars) -> Guesses:
         return Guesses()
     if re.search(r"\band\b", links):  # in a sentence, that asserts them all
         return Guesses(spans if is_bare and len(run) > 2 and not is_noun else ())
-    is_marked = bool(re.search(r"\bor\b|[/|]", links)) or ("•" in links and "•" in text[: spans[0][0]])
+    is_marked = bool(re.search(r"\bor\b|[/|]" if is_alone else r"\bor\b", links)) or (
+        "•" in links and "•" in text[: spans[0][0]]
+    )
     has_region = run[-1].end > run[-1].words[-1].end
     asks_for_place = any(word.key in lexicon.PLACE_QUESTIONS for word in asked)
     if len(run) > 2:
@@ -81,7 +83,7 @@ def find_guesses(reply: Reply, span: Chars) -> Guesses:
     )
     if is_afterthought or _ONE_THING.search(text, start, spans[0][0]):
         return Guesses()
-    are_alike = run[0].kind == "number" or _level(run[0].words) == _level(run[1].words) > 0
+    are_alike = run[0].kind == "number" or region_level(run[0].words) == region_level(run[1].words) > 0
     if is_marked or (is_alone and are_alike and not _BREAK.search(links)):
         return Guesses(spans)
     # The second of two names may be the first one's town, or who "The Bard" is.
@@ -135,7 +137,7 @@ def _with_addresses(items: Iterable[_Item]) -> list[_Item]:
     level = 0
     for item in items:
         smaller = level
-        level = _level(item.words)
+        level = region_level(item.words)
         if joined and item.link.strip(". ") == "," and level > smaller:
             joined[-1] = joined[-1]._replace(end=item.end)
         else:
@@ -174,7 +176,7 @@ def _continues(text: str, run: Sequence[_Item], item: _Item) -> bool:
     return not on_new_line or bool(_LINE_END.match(text, item.end))
 
 
-def _level(words: Sequence[Word]) -> int:
+def region_level(words: Sequence[Word]) -> int:
     """How large a region the words name: from 1 for a county to 4 for a continent. 0 if they name none."""
     name = " ".join(word.key for word in words)
     if all(len(word.key) == 1 for word in words):

@@ -19,11 +19,20 @@ _NAME = r"[A-Z][\w.'’-]*+(?: [A-Z][\w.'’-]*+){1,4}+"
 _DESCRIBED = re.compile(rf"(?:[\w.'’-]++ ){{0,4}}(?P<role>[a-z]++),? (?P<name>{_NAME})")
 _CAST = re.compile(rf"({_NAME}) as (?:the |[A-Z])")
 _LEAD = re.compile(r"(?:in|on|at|by|to|from|about|around|approximately|near|between) (?=\S)")
+_KIND_OF = re.compile(
+    r"(?i:(?:in )?(?:the )?(?:book|gospel|city|town|state|province|kingdom|island) of )(?=[A-Z])"
+)
 _NUMBER = re.compile(r"(.*\d)(?:st|nd|rd|th)?")
 _YEARS = re.compile(r"\b(\d\d)(\d\d[–-])(\d\d)\b(?!-)")
 _GLUED = re.compile("the|of|by|is|was|are|and")
 _RUNS_ON = 8  # letters, in an alias that is known even with another word stuck to it
-_DERIVED = re.compile(r"(?<=\w{5})(?:al|ly|ion|ment|ism)$")
+_DERIVED = re.compile(r"(?<=\w{5})(?:ly|ion)$")
+_AMOUNT = re.compile(r"(\d++(?:\.\d++)?)(?: ([a-z]++))?")
+_RANGE = re.compile(rf"(\d++(?:\.\d++)?) {_AMOUNT.pattern}")
+_NEGATIVE = lexicon.NEGATIONS | {"no", "without"}
+_ABOVE = {"above", "over"}
+_BELOW = {"below", "under", "beneath"}
+_OPPOSITES = [({"before"}, {"after"}), ({"after"}, {"before"}), (_ABOVE, _BELOW), (_BELOW, _ABOVE)]
 _ORDINAL = re.compile(r"jr|sr|junior|senior|(?=.)x{0,3}(?:ix|iv|v?i{0,3})")
 _NAME_ENDING = re.compile(r"[aeo]|ia|[ln][ae]|in[ae]|(?:et|el|t)?[tl][ae]|son")
 _LONGEST_FORM = 30  # words, of a shorter form
@@ -65,6 +74,8 @@ def read_aliases(answers: Sequence[str]) -> list[Alias]:
     for answer in answers:
         if (name := _DESCRIBED.fullmatch(answer)) and name["role"] not in lexicon.FUNCTION_WORDS:
             texts.append(name["name"])
+        if kind := _KIND_OF.match(answer):
+            texts.append(answer[kind.end() :])
         if cast := _CAST.match(answer):
             texts.append(cast[1])
     aliases = [_alias(text) for text in dict.fromkeys(texts)]
@@ -123,25 +134,26 @@ def mentions(words: Sequence[Word], alias: Alias) -> Iterator[range]:
 
 def rewordings(words: Sequence[Word], alias: Alias) -> Iterator[range]:
     """The alias with other small words or endings: "1985 to 1993" for "1985–1993", "season 2" for "second season"."""
-    gold = [_root(word) for word in alias.content]
+    gold = [root(word) for word in alias.content]
     if not gold or len(gold) > _LONGEST_FORM or (len(gold) == 1 and len(gold[0]) < 5):
         return
+    gold_is_name = all(word.capital for word in alias.content)
     orders = [gold]
     if len(gold) == 2 and sum(word.numeric for word in alias.content) == 1:
         orders.append(gold[::-1])
     indices = [i for i, word in enumerate(words) if not word.function]
-    roots = [_root(words[i]) for i in indices]
+    roots = [root(words[i]) for i in indices]
     for first in range(len(roots)):
         if roots[first : first + len(gold)] in orders:
             match = range(indices[first], indices[first + len(gold) - 1] + 1)
             named = words[match.start : match.stop]
-            is_name = all(word.capital for word in alias.content) and named[-1].capital
+            is_name = all(word.capital for word in named) or (gold_is_name and not alias.text.isupper())
             has_break = any("," in word.gap or word.key in ("or", "not") for word in named[1:])
             if not is_name and not has_break and len(match) <= len(gold) + 2:
                 yield match
 
 
-def _root(word: Word) -> str:
+def root(word: Word) -> str:
     """The word without an ending that only changes its part of speech. A unit is written short."""
     if word.numeric:
         return _piece(word)
@@ -357,6 +369,26 @@ def is_short_for(answer: Sequence[Word], alias: Alias, known: set[str], *, perso
     return keeps_enough and len(kept) >= max(len(telling), len(extra))
 
 
+def reverses(words: Sequence[Word], alias: Alias) -> bool:
+    """Whether the words lack the alias's "not", or say "before" for its "after"."""
+    gold = {word.key for word in alias.words if not word.capital or word is alias.words[0]}
+    said = {word.key for word in words}
+    if gold & _NEGATIVE and not said & _NEGATIVE:
+        return True
+    return any(gold & side and said & other and not said & side for side, other in _OPPOSITES)
+
+
+def is_in_range(answer: Sequence[Word], alias: Alias) -> bool:
+    """Whether the alias is a range, and the answer an amount within it or the year in which it starts."""
+    ends = _RANGE.fullmatch(" ".join(root(word).strip() for word in alias.content))
+    said = _AMOUNT.fullmatch(" ".join(root(word).strip() for word in content(answer)))
+    if not ends or not said or not re.search(r"[-–]|\b(?:to|until|between)\b", alias.text):
+        return False
+    if re.fullmatch(r"[12]\d{3}", ends[1]) and ends[3] in (None, "season"):
+        return said[1] == ends[1] and int(ends[1]) < float(ends[2])
+    return bool(ends[3]) and said[2] == ends[3] and float(ends[1]) <= float(said[1]) <= float(ends[2])
+
+
 def _same_stem(first: Word, second: Word) -> bool:
     return first.stem == second.stem
 
@@ -406,14 +438,14 @@ def _is_core(kept: Sequence[Word], dropped: Sequence[Word], alias: Alias, *, per
 def describes(words: Sequence[Word], alias: Alias, known: set[str]) -> bool:
     """Whether a statement has nearly all the words of a long alias, in any order."""
     gold = [word for word in alias.content if word.stem not in known]
-    stems = {word.stem for word in words}
-    missing = [word for word in gold if word.stem not in stems]
+    roots = {root(word) for word in words}
+    missing = [word for word in gold if root(word) not in roots]
     if any(word.numeric or word.key in lexicon.MONTHS for word in gold) and len(gold) < 4:
         return False
     if len(gold) < 2 or any(word.numeric for word in missing):
         return False
     common_words = sum(not (word.capital or word.numeric) for word in gold)
-    if common_words > 1:
+    if common_words > 1 or (common_words and not any(word.capital for word in missing)):
         return 3 * len(missing) <= len(gold)
     # A list of names may come in any order, but must be whole.
     is_list = any(word.key == "and" or "," in word.gap for word in alias.words)

@@ -6,6 +6,7 @@ Nothing here sees a gold answer.
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from anchorlens.text import lexicon
 from anchorlens.text.asking import is_yes_no
@@ -53,7 +54,7 @@ _LEAD = re.compile(
 _JOINED_COPULA = re.compile(r"(?:です|でした|である|입니다|이다|이에요|예요)(?!\w)")
 # In text copied from a web page, a footnote's number runs into the year before it: "in 19661."
 _FOOTNOTE = re.compile(
-    rf"(?i)(\b(?:in|during|since|until|\d{{4}} (?:to|and)|{'|'.join(lexicon.MONTHS)}|\w{{0,9}}[\dhdt],) ?(?:1[5-9]|20)\d\d)"
+    rf"(?i)((?:\d{{4}} (?:to|and)|\b(?:in|during|since|until|{'|'.join(lexicon.MONTHS)})|[\dhdt],) ?(?:1\d|20)\d\d)"
     r"([1-5]{1,2})(?=\.(?!\d))"
 )
 _SENTENCE_END = re.compile(r"""[\n。]|(?<![.!?])[.!?]++["”’'*)]*+(?=\s|$)|,? (?:but|however)\b""")
@@ -123,8 +124,12 @@ def read_reply(question: str, response: str, choices: Sequence[str] | None = Non
     if not statements:
         statements, refuses = _statements(text, start, end, asked)
     denied: set[int] = set()
-    for statement in statements:
-        denied.update(_denied(split_words(text, *statement), asked, guesses=statement == statements[0]))
+    known = {word.stem for word in asked}
+    negates = not any(word.key in lexicon.NEGATIONS for word in asked)
+    if not is_yes_no(asked):
+        for statement in statements:
+            words = split_words(text, *statement)
+            denied.update(_denied(words, known, negates, guesses=statement == statements[0]))
     return Reply(question, text, tuple(statements), frozenset(denied), refuses, options)
 
 
@@ -142,7 +147,7 @@ def _marked(text: str, start: int, end: int) -> Chars | None:
     return None if last is None else (last, end)
 
 
-def _sentences(text: str, start: int, end: int) -> Iterator[Chars]:
+def split_sentences(text: str, start: int, end: int) -> Iterator[Chars]:
     def after_lead(offset: int) -> int:
         lead = _LEAD.match(text, offset, end)
         return lead.end() if lead else offset
@@ -164,7 +169,7 @@ def _statements(text: str, first: int, last: int, asked: Sequence[Word]) -> tupl
     statements = []
     refused = False
     apologised = False
-    for start, end in _sentences(text, first, last):
+    for start, end in split_sentences(text, first, last):
         sentence = text[start:end]
         if re.match(r"Not (?!only|just)", sentence) and text.startswith((", but", " but"), end):
             continue
@@ -205,28 +210,26 @@ def _answers_after_all(text: str, sentence: Chars, asked: Sequence[Word]) -> boo
         return True
     wanted = {word.stem for word in asked if not word.function}
     takes_up = 2 * len(wanted & {word.stem for word in content}) >= len(wanted)
-    follows_but = text[: sentence[0]].rstrip(", ").lower().endswith(("however", "but"))
+    follows_but = (
+        text[max(sentence[0] - 20, 0) : sentence[0]].rstrip(", ").lower().endswith(("however", "but"))
+    )
     turns = follows_but and not any(word.key == "i" for word in words)
     has_news = any(word.stem not in wanted and word is not words[0] for word in names)
     return takes_up and (has_news or turns)
 
 
-def _denied(words: Sequence[Word], asked: Sequence[Word], *, guesses: bool) -> Iterator[int]:
-    """Where each word starts that is negated or, with `guesses`, that belongs to a second guess."""
-    if is_yes_no(asked):
-        return
-    known = {word.stem for word in asked}
-    negative_question = any(word.key in lexicon.NEGATIONS for word in asked)
+def _denied(words: Sequence[Word], known: set[str], negates: bool, *, guesses: bool) -> Iterator[int]:
+    """Where each word starts that, with `negates`, is negated or, with `guesses`, belongs to a second guess."""
     clauses: list[list[Word]] = []
     for word in words:
         if not clauses or any(mark in word.gap for mark in ",;:()—") or word.key in ("because", "which"):
             clauses.append([])
         clauses[-1].append(word)
     for index, clause in enumerate(clauses):
-        if not negative_question:
+        if negates:
             yield from (word.start for word in _negated(clause, known))
         if guesses:
-            yield from (word.start for word in _later_guesses(clauses[: index + 1], known))
+            yield from (word.start for word in _later_guesses(clauses, index, known))
 
 
 def _negated(clause: Sequence[Word], known: set[str]) -> Sequence[Word]:
@@ -254,14 +257,14 @@ def _negated(clause: Sequence[Word], known: set[str]) -> Sequence[Word]:
     return ()
 
 
-def _later_guesses(clauses: Sequence[Sequence[Word]], known: set[str]) -> list[Word]:
-    """The words of all guesses but the first, if the last clause ends a list of them with "or" or "maybe"."""
-    *before, last = clauses
+def _later_guesses(clauses: Sequence[Sequence[Word]], number: int, known: set[str]) -> list[Word]:
+    """The words of all guesses but the first, if clause `number` ends a list of them with "or" or "maybe"."""
+    last = clauses[number]
     for index, marker in enumerate(last):
         hedges = index == 0 and marker.key in ("maybe", "perhaps", "possibly")
         if marker.text != "or" and not hedges:
             continue
-        opens_statement = index == 0 and not before
+        opens_statement = index == 0 and number == 0
         follows_echo = index > 0 and last[index - 1].stem in known
         if opens_statement or follows_echo:
             continue
@@ -270,12 +273,15 @@ def _later_guesses(clauses: Sequence[Sequence[Word]], known: set[str]) -> list[W
         if aside or any(word.key in _NAMES_ONE_THING for word in last):
             break
         later = list(last[index : index + 1 + _LONGEST_GUESS])
-        earlier_guesses = [*before, last[:index]] if index > 0 else before
-        for guess in reversed(earlier_guesses[1:]):
+        # Back to the first guess, or to the last "or", which has denied those before it.
+        earlier_guesses = (clauses[earlier] for earlier in range(number - 1, 0, -1))
+        for guess in chain([last[:index]] if index and number else [], earlier_guesses):
             if len(guess) > _LONGEST_GUESS or any(
                 word.verb or word.key in lexicon.AUXILIARIES for word in guess
             ):
                 break
             later += guess
+            if any(word.text == "or" for word in guess):
+                break
         return later
     return []

@@ -115,7 +115,12 @@ def abbreviates(text: str, start: int, end: int) -> bool:
     key = before[-1].key
     if key == "no":
         return after[0].key.isdigit()
-    opens = after[0].capital and after[0].function and text[after[0].end : after[0].end + 1] != "."
+    opens = (
+        after[0].gap.isspace()
+        and after[0].capital
+        and after[0].function
+        and text[after[0].end : after[0].end + 1] != "."
+    )
     short = key in lexicon.ABBREVIATIONS or (len(key) == 1 and key.isalpha() and before[-1].text != "s")
     return (short or (key in lexicon.MONTHS and len(key) < 5 and after[0].numeric)) and not opens
 
