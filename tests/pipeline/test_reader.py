@@ -1,6 +1,7 @@
 """The reader in a run: when it is used, what it is shown, and what a run records of it."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -10,6 +11,8 @@ import transformers as hf
 import anchorlens as al
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.reader_model import Reader, _best_span
+from anchorlens.pipeline.reader_task import FindAnswers, cached_spans
+from anchorlens.text.passages import Passage
 
 pytestmark = pytest.mark.usefixtures("quick_pictures")
 
@@ -40,6 +43,52 @@ def test_the_best_span_is_that_of_a_search_by_hand():
             if allowed[a : b + 1].all() and new[a : b + 1].any()
         ]
         assert _best_span(starts, ends, allowed, new) == max(valid, default=(0, None))[1]
+
+
+@pytest.mark.parametrize("question", ["Who?", "I am asking about it. " * 40 + "Who?"], ids=["short", "long"])
+def test_a_long_passage_is_read_to_its_end(tmp_path, question):
+    reader = Reader(tiny.save_reader(tmp_path))
+    text = " ".join(f"w{index:03}" for index in range(400))
+    seen = []
+    reader.model.register_forward_pre_hook(
+        lambda _, __, inputs: seen.append(inputs["input_ids"][0]), with_kwargs=True
+    )
+    for start in (0, 470, 1000, len(text) - 9):
+        only = ((start, start + 9),)
+        first, last = reader.read(Passage(question, text, only, only))
+        assert start <= first < last <= start + 9
+    seen.clear()
+    reader.read(Passage(question, text, ((0, len(text)),), ((0, len(text)),)))
+    windows = [reader.tokenizer.decode(ids) for ids in seen]
+    assert max(map(len, seen)) == 384 and all("? [SEP]" in window for window in windows)
+    assert all(any(f"w{index:03} w{index + 1:03}" in window for window in windows) for index in range(399))
+
+
+def test_no_earlier_result_serves_a_passage_that_may_have_been_cut():
+    short, long = (Passage("Who?", "Ab " * count, (), ()) for count in (100, 200))
+    keys = []
+
+    def compute(task, items):
+        keys.append(task.key(items))
+        return SimpleNamespace(shards=lambda: [task.compute(None, items)])
+
+    def read(passage):
+        return 0, len(passage.text)
+
+    spans = cached_spans(SimpleNamespace(compute=compute), "weights", read, [long, short, long])
+    assert spans == [(0, 600), (0, 300), (0, 600)]
+    for key, items, serves in zip(keys, ([short], [long, long]), (True, False), strict=True):
+        earlier = FindAnswers("weights", read).key(items)
+        shared = {*earlier.file_names("model"), *earlier.row_keys("model"), *earlier.released_row_keys()}
+        shared &= {*key.file_names("model"), *key.row_keys("model"), *key.released_row_keys()}
+        assert len(shared) == (4 if serves else 0)
+
+
+def test_its_folder_may_begin_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tiny.save_reader(tmp_path / "reader")
+    table = al.label(tiny.sentences(1), reader="~/reader", progress=False)
+    assert table.attrs["reader"]["name"] == str(tmp_path / "reader")
 
 
 def test_it_places_the_probe_and_never_sees_the_gold(model_of, default_reader, shown):

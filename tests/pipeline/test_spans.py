@@ -54,6 +54,18 @@ def test_every_copy_in_the_question_is_blocked_and_swapped(model, given):
     assert swapped[1].casefold().endswith("of alien?\na: paris")
 
 
+@pytest.mark.parametrize("given", [{"subject": "Peru", "property": "capital"}, {"subject": None}])
+def test_no_token_of_a_worked_example_is_blocked(model, given):
+    shots = "Q: Is Lima the capital of Peru?\nA: Yes\nQ: "
+    asked = "What is the capital of Peru?"
+    example, _ = first(model, given | {"question": f"{shots}{asked}\nA:"}, prompt="raw")
+    assert (words(model, example, "subject"), words(model, example, "property")) == ("Peru", "capital")
+    assert example.random_positions
+    for position in example.blocked_positions + example.random_positions:
+        so_far = model.tokenizer.decode(example.token_ids[: position + 1], skip_special_tokens=True)
+        assert len(shots) <= len(so_far) <= len(shots + asked)
+
+
 def test_copies_are_found_wherever_they_were_planted():
     draw = random.Random(0)
     spellings = {

@@ -1,4 +1,6 @@
+import itertools
 import json
+import sys
 import time
 from datetime import date, timedelta
 from pathlib import Path
@@ -259,6 +261,79 @@ def test_long_text_is_quick(unit):
     start = time.process_time()
     grade(text, text, [text, "x"])
     assert time.process_time() - start < 2
+
+
+def test_a_long_response_is_read_to_its_end():
+    asides = "Several villages kept their own records, though most of them were lost in a flood. " * 100
+    ending = "The lighthouse was built by Ingrid Halvorsen."
+    assert grade("Who built the lighthouse?", asides + ending, "Ingrid Halvorsen").correct
+
+
+def count_calls(function, *arguments):
+    calls = itertools.count()
+    sys.setprofile(lambda *_: next(calls))
+    try:
+        function(*arguments)
+    finally:
+        sys.setprofile(None)
+    return next(calls)
+
+
+@pytest.mark.parametrize(
+    "unit",
+    ["Lima ", "Lima Peru ", "It is Lima, ", "Ab or ", "ab, or ", "She is. ", "- Ab\n", "I don't know. Ab. "],
+)
+def test_the_work_grows_with_the_text(unit):
+    def work(n):
+        text = unit * n
+        golds = [f"Lima {index}" for index in range(n)]
+        cases = [("Is it in Peru, and where?", text, "Lima"), (text, text, "Lima"), ("Who?", "Lima", golds)]
+        return [count_calls(grade, *case) for case in cases]
+
+    for small, large in zip(work(30), work(300), strict=True):
+        assert large < 20 * small
+
+
+@pytest.mark.parametrize(
+    ("question", "response", "gold", "correct"),
+    [
+        ("When did he play?", "He played there from 1985 to 1993.", "1985–1993", True),
+        ("When did he play?", "1985", "1985–1993", True),
+        ("When did he play?", "1986", "1985–1993", False),
+        ("How much does it hold?", "300 milligrams", "200 to 500 mg", True),
+        ("How much does it hold?", "300 g", "200 to 500 mg", False),
+        ("How much does it hold?", "600 mg", "200 to 500 mg", False),
+        ("When does he appear?", "He first shows up during Season 2.", "second season", True),
+        ("When does he appear?", "He first shows up during Season 3.", "second season", False),
+        ("Where is it?", "It lies just below the liver.", "beneath the liver", True),
+        ("Where is it?", "It lies just above the liver.", "beneath the liver", False),
+        ("When was it?", "before 1900", "after 1900", False),
+        ("What was the verdict?", "guilty", "not guilty", False),
+        ("Where was he born?", "Texas", "Austin, Texas", True),
+        ("Where was he born?", "Dallas, Texas", "Austin, Texas", False),
+        ("In what city was he born?", "Texas", "Austin, Texas", False),
+        ("Where in Texas was he born?", "Texas", "Austin, Texas", False),
+        ("Who wrote it?", "It is a tale by Rudyard Kipling.", "English author Rudyard Kipling", True),
+        (
+            "Where is Lost on Oak Island filmed?",
+            "The show is filmed at Oak Island, far north.",
+            "Oak Island",
+            True,
+        ),
+        (
+            "What is the capital of Djibouti?",
+            "The capital of Djibouti is Obock, in Djibouti.",
+            "Djibouti",
+            False,
+        ),
+        ("who sings rock and roll", "all night\n\nThat song is performed by Kiss.", "Kiss", True),
+        ("When did it open?", "It opened on 1 July 19671.", "1967", True),
+        ("Where are they?", "They lie in themedulla oblongataof the brain.", "medulla oblongata", True),
+        ("What is it?", "A Republican", "republic", False),
+    ],
+)
+def test_other_wordings_of_the_gold(question, response, gold, correct):
+    assert grade(question, response, gold).correct is correct
 
 
 @pytest.mark.parametrize(

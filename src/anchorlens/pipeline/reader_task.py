@@ -62,7 +62,7 @@ def cached_spans(
 ) -> list[Chars | None]:
     """The answer in each passage. Lengths are in bytes, since counting tokens would load the reader."""
     is_long = [len(f"{passage.question}{passage.text}".encode()) > _NEVER_CUT for passage in passages]
-    spans = {}
+    spans: dict[int, Chars | None] = {}
     for task, wanted in ((FindAnswers, False), (FindAnswersInWindows, True)):
         rows = [row for row, long in enumerate(is_long) if long == wanted]
         spans.update(

@@ -141,7 +141,11 @@ class _Case:
         self.known = {word.stem for word in self.question}
         self.answer = comparison_words(split_words(reply.text, *span))
         self.aliases = matching.read_aliases(answers)
-        self.in_question = [any(matching.mentions(self.question, alias)) for alias in self.aliases]
+        # For each alias, the words that stand before it in the question.
+        self.echo_leads = [
+            {self.question[max(place.start - 1, 0)].key for place in matching.mentions(self.question, alias)}
+            for alias in self.aliases
+        ]
 
     def chosen_rightly(self) -> bool | None:
         """For a question that lists its answers, only the choice counts. None for any other question."""
@@ -213,7 +217,7 @@ class _Case:
         places = []
         undenied = [word for word in words if word.start not in self.reply.denied]
         inside = [i for i, word in enumerate(words) if overlaps(self.span, [(word.start, word.end)])]
-        for alias, in_question in zip(self.aliases, self.in_question, strict=True):
+        for alias, echo_leads in zip(self.aliases, self.echo_leads, strict=True):
             matches = [*matching.mentions(words, alias), *matching.full_names(words, alias)]
             may_reword = not matching.reverses(words, alias)
             if may_reword:
@@ -229,15 +233,15 @@ class _Case:
                 if alias.is_code and not self._means_code(named[0], alias, whole=whole):
                     continue
                 # A word of the question counts only as the whole answer: a son's name holds his father's surname.
-                echoes = in_question or all(word.stem in self.known for word in matching.content(named))
-                if whole or not echoes or self._is_predicate(words, match, alias):
+                echoes = echo_leads or all(word.stem in self.known for word in matching.content(named))
+                if whole or not echoes or self._is_predicate(words, match, echo_leads):
                     places.append((min(word.start for word in named), max(word.end for word in named)))
             if may_reword and matching.describes(undenied, alias, self.known):
                 roots = {matching.root(word) for word in alias.content if word.stem not in self.known}
                 places += [(word.start, word.end) for word in undenied if matching.root(word) in roots]
         return places
 
-    def _is_predicate(self, words: Sequence[Word], match: range, alias: Alias) -> bool:
+    def _is_predicate(self, words: Sequence[Word], match: range, echo_leads: set[str]) -> bool:
         """Whether words of the question are what a sentence says of its subject: "It was filmed on Oak Island"."""
         index = match.start - 1
         while index > max(match.start - 4, 0) and self._leads_to_predicate(words[index]):
@@ -247,18 +251,21 @@ class _Case:
         after = words[match.stop] if match.stop < len(words) else None
         if after and after.attached and (not after.function or after.key in ("s", "of")):
             return False
-        names = [
-            word for word in self.answer if (word.capital or word.numeric) and word.stem not in self.known
-        ]
-        names_other = any(not is_frame(word) and word.start < words[match.start].start for word in names)
-        echoed = [
-            self.question[max(place.start - 1, 0)].key for place in matching.mentions(self.question, alias)
-        ]
-        return not names_other and words[match.start - 1].key not in echoed
+        names_other = self.first_name < words[match.start].start
+        return not names_other and words[match.start - 1].key not in echo_leads
+
+    @cached_property
+    def first_name(self) -> int:
+        """Where the exact answer first has a name or a number that is not the question's."""
+        names = (word for word in self.answer if (word.capital or word.numeric) and not is_frame(word))
+        given = (
+            set() if find_options(self.asked) else self.known
+        )  # an option is the question's, and an answer
+        return next((word.start for word in names if word.stem not in given), len(self.reply.text))
 
     def _leads_to_predicate(self, word: Word) -> bool:
         ranks = is_ranking(word) and word.stem in self.known  # "It travels fastest in solids"
-        return ranks or word.key in lexicon.PREPOSITIONS
+        return ranks or (word.key in lexicon.PREPOSITIONS and word.key != "than")
 
     def guessed(self, places: Sequence[Chars]) -> Sequence[Chars]:
         """The items of a list of guesses. With the gold in several, it is one answer or names several true ones."""

@@ -18,6 +18,7 @@ _LABEL = re.compile(r"[#*> \t]*+(?:(Q)\d++[.)]|([^\W\d]++(?: [^\W\d]++)?) ?\d*+\
 _OPTION = re.compile(r"\s*+\(?[A-Za-z](?:\)|[.:](?! ?[A-Z]\.))\s")
 _MARK = re.compile(r"""(?<![.!?])[.!?]++["”’')]*+(?=\s)|:(?=\s)|[。？！]""")
 _QUOTED = re.compile(r"""["“][^"“”\n]{1,300}+["”]|(?<!\w)['‘][^'‘’\n]{1,120}+['’](?!\w)""")
+_MOST_NEIGHBOURS = 8  # sentences on one side, in which a question may find its subject
 _OPENING = 60  # characters that show how a sentence opens
 
 
@@ -100,11 +101,12 @@ def _with_its_subject(said: Sequence[_Sentence], index: int) -> Sequence[_Senten
     # With no capitals to go by, a question may well hold a name.
     if not leans and (_has_name(words) or not words[0].capital or asking.role != "question"):
         return [asking]
-    named = (
-        i for i in range(index - 1, -1, -1) if _has_name(said[i].words) and not _refers_back(said[i].words)
-    )
-    first = next(named, 0)
-    for others in (said[first:index], said[index + 1 :]):
+    earliest = max(index - _MOST_NEIGHBOURS, 0)
+    named = [
+        i for i in range(earliest, index) if _has_name(said[i].words) and not _refers_back(said[i].words)
+    ]
+    first = max(named, default=earliest)
+    for others in (said[first:index], said[index + 1 : index + 1 + _MOST_NEIGHBOURS]):
         other_words = [word for sentence in others for word in sentence.words]
         shares_word = any(word.stem in stems for word in other_words)
         is_definite = any(word.key == "the" for word in words) and (_has_name(other_words) or len(stems) < 2)
@@ -221,6 +223,8 @@ def _split(text: str, start: int, end: int) -> Iterator[Chars]:
     for mark in _MARK.finditer(unquoted):
         mark_start = start + mark.start()
         mark_end = start + mark.end()
+        if mark[0] == "." and abbreviates(text, mark_start, mark_end):
+            continue
         before = split_words(text, first, min(mark_start, first + _OPENING))
         after = split_words(text, mark_end, min(end, mark_end + _OPENING))
         if before and after and _ends_sentence(text, (mark_start, mark_end), before, after):
@@ -241,9 +245,7 @@ def _ends_sentence(text: str, mark: Chars, before: Sequence[Word], after: Sequen
         return not _opens_question(before) and (asks_next or _is_instruction(before))
     if after[0].text.islower():
         is_number = len(before) == 1 and before[0].numeric
-        return sign == "." and (is_number or (_asks(after[:1]) and not abbreviates(text, *mark)))
-    if abbreviates(text, *mark):
-        return False
+        return sign == "." and (is_number or _asks(after[:1]))
     if sign == "?" or _asks(after[:2]):
         return True
     if sign == "!" and text[max(mark[0] - _OPENING, 0) : mark[0]].rpartition(" ")[2][:1].isupper():

@@ -19,8 +19,8 @@ AUXILIARIES = COPULAS | _set(
 QUESTION_WORDS = _set("what which who whom whose when where why how")
 PREPOSITIONS = _set(
     "of in on at by for from to with as into onto about after before during between among through over "
-    "above below beneath under near around against within without since until than per via upon across along behind out off "
-    "up"
+    "above below beneath under near around against within without since until than per via upon across along "
+    "behind out off up"
 )
 CONJUNCTIONS = _set("and or but nor because while although though whereas if that so")
 PRONOUNS = _set(

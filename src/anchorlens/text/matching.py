@@ -244,7 +244,7 @@ def _same_word(first: Word, second: Word) -> bool:
 
 
 def _are_two_names(first: str, second: str, are_names: bool = True) -> bool:
-    """Whether they differ by an ending that makes another name: Paul and Paula, Julia and Julian, Francis and Frances."""
+    """Whether they differ by an ending that makes another name: Paul and Paula, or Francis and Frances."""
     length = len(os.path.commonprefix([first, second]))  # noqa: RUF071 - no paths
     endings = {first[length:], second[length:]}
     if not are_names or first == second:
@@ -445,7 +445,7 @@ def describes(words: Sequence[Word], alias: Alias, known: set[str]) -> bool:
     if len(gold) < 2 or any(word.numeric for word in missing):
         return False
     common_words = sum(not (word.capital or word.numeric) for word in gold)
-    if common_words > 1 or (common_words and not any(word.capital for word in missing)):
+    if common_words > 1 or (common_words and not any(word.capital or word is gold[-1] for word in missing)):
         return 3 * len(missing) <= len(gold)
     # A list of names may come in any order, but must be whole.
     is_list = any(word.key == "and" or "," in word.gap for word in alias.words)
