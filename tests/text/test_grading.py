@@ -300,6 +300,7 @@ def test_the_work_grows_with_the_text(unit):
         ("When did he play?", "He played there from 1985 to 1993.", "1985–1993", True),
         ("When did he play?", "1985", "1985–1993", True),
         ("When did he play?", "1986", "1985–1993", False),
+        ("When did his career end?", "1985", "1985–1993", False),
         ("How much does it hold?", "300 milligrams", "200 to 500 mg", True),
         ("How much does it hold?", "300 g", "200 to 500 mg", False),
         ("How much does it hold?", "600 mg", "200 to 500 mg", False),

@@ -1,4 +1,4 @@
-"""Lists of guesses, and names that are nearly the gold."""
+"""Lists of guesses, and names and terms that are nearly the gold."""
 
 import pytest
 
@@ -12,6 +12,9 @@ LISTS = [
     "{} or {} or {}",
     "{}/{}/{}",
     "{}; {}; {}",
+    "{} - {} - {}",
+    "{}? {}? {}?",
+    "It is one of {}, {} and {}.",
     "{}\n{}\n{}",
     "- {}\n- {}\n- {}",
     "1. {}\n2. {}\n3. {}",
@@ -51,6 +54,7 @@ def test_a_list_of_guesses_is_wrong_wherever_the_gold_stands(question, gold, oth
         (CAPITAL, "Sydney, Melbourne, Canberra, Australia", "Canberra", False),
         (CAPITAL, "sydney, melbourne, canberra", "Canberra", False),
         (CAPITAL, "Canberra, Australia", "Canberra", True),
+        (CAPITAL, "Australia - Canberra", "Canberra", True),
         (CAPITAL, "Canberra, ACT, Australia", "Canberra", True),
         (CAPITAL, "Canberra, Australian Capital Territory, Australia", "Canberra", True),
         (CAPITAL, "Canberra, or maybe Sydney", "Canberra", True),
@@ -108,6 +112,7 @@ def test_what_is_a_list_of_guesses(question, response, gold, correct):
                 ("Gerald", "Gerard"),
                 ("Dennis", "Denise"),
                 ("Jon", "Jason"),
+                ("Ann", "Anthony"),
                 ("Eric", "Erica"),
                 ("Andrew", "Andrea"),
                 ("George", "Georgia"),
@@ -133,6 +138,28 @@ def test_a_near_spelling_of_another_name_is_wrong(pair):
     for said, gold in ((first, second), (second, first)):
         for response in (said, f"It was {said}.", said.lower()):
             assert not grade("Who or what was it?", response, gold).correct, (response, gold)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        "red blood cells|white blood cells",
+        "the left ventricle|the right ventricle",
+        "left atrium of the heart|right atrium of the heart",
+        "gross national product|gross domestic product",
+        "low-density lipoprotein|high-density lipoprotein",
+        "association football manager|association football player",
+        "a vote for the bill|a vote against the bill",
+        "from London to Paris|from Paris to London",
+        "product|production",
+    ],
+)
+def test_a_term_with_one_word_changed_is_wrong(pair):
+    first, second = pair.split("|")
+    for said, gold in ((first, second), (second, first)):
+        assert grade("What is it?", f"I believe that it is {gold}.", gold).correct
+        for response in (said, f"I believe that it is {said}."):
+            assert not grade("What is it?", response, gold).correct, (response, gold)
 
 
 def test_a_short_alias_does_not_let_a_namesake_in():

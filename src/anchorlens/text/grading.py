@@ -219,7 +219,7 @@ class _Case:
         inside = [i for i, word in enumerate(words) if overlaps(self.span, [(word.start, word.end)])]
         for alias, echo_leads in zip(self.aliases, self.echo_leads, strict=True):
             matches = [*matching.mentions(words, alias), *matching.full_names(words, alias)]
-            may_reword = not matching.reverses(words, alias)
+            may_reword = not matching.says_otherwise(words, alias)
             if may_reword:
                 matches += matching.rewordings(words, alias)
             for match in matches:
@@ -297,16 +297,19 @@ class _Case:
         wh_index = question_word(self.asked)
         wh_word = "" if wh_index is None else self.asked[wh_index].key
         person = wh_word in ("who", "whom", "whose")
+        start_will_do = wh_word == "when" and self.known.isdisjoint(("end", "finish", "stop"))
         statement = next(
             (words for words in self.asserted if words and words[-1].end > self.span[0]), self.answer
         )
         for alias in self.aliases:
             # A mention has been weighed already.
-            if matching.reverses(statement, alias) or any(matching.mentions(self.answer, alias)):
+            if matching.says_otherwise(statement, alias) or any(matching.mentions(self.answer, alias)):
                 continue
             if matching.is_short_for(self.answer, alias, self.known, person=person):
                 return True
-            if matching.is_in_range(self.answer, alias) or (wh_word == "where" and self._is_region_of(alias)):
+            if matching.is_in_range(self.answer, alias, start_will_do=start_will_do):
+                return True
+            if wh_word == "where" and self._is_region_of(alias):
                 return True
         return False
 

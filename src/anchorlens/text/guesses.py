@@ -16,9 +16,10 @@ from anchorlens.text.words import Chars, Word, abbreviates, split_words
 
 _NUMBERING = re.compile(r"(?:^|(?<=[\s(]))(?:\d\d?[.)]|[A-Fa-f]\))(?= +\S)|^ *+[-*](?= )", re.MULTILINE)
 _DATE_COMMA = re.compile(rf"(?i)\b((?:{'|'.join(lexicon.MONTHS)})\.?(?: \d\d?\w{{0,2}})? ?),(?= \d{{4}})")
-_BREAK = re.compile(r"[\n•]|\.\s")
+_DASH = re.compile(r"(?<=\w) [-–—] (?=\w)")
+_BREAK = re.compile(r"[\n•]|[.?]\s")
 _SEPARATOR = re.compile(rf"[,;/|、]|{_BREAK.pattern}")
-_LINE_END = re.compile(r"""[*"”. ]*+(?:[\n•(]|$|(?<=\. ))""")
+_LINE_END = re.compile(r"""[*"”.? ]*+(?:[\n•(]|$|(?<=[.?] ))""")
 _LONGEST_ITEM = 5  # words
 _SEVERAL = frozenset(("are", "were", "list", "both", "all", "some", "two", "three", "four", "five", "people"))
 # After one of these, "A or B" is two names for one thing, or one rough number.
@@ -54,6 +55,8 @@ def find_guesses(reply: Reply, span: Chars) -> Guesses:
     if not reply.statements or _asks_for_several(asked):
         return Guesses()
     text = _NUMBERING.sub(lambda match: "•" * len(match[0]), _DATE_COMMA.sub(r"\1 ", reply.text))
+    if len(_DASH.findall(text)) > 1:  # one dash only sets off a remark
+        text = _DASH.sub(" , ", text)
     start = reply.statements[0][0]
     words = split_words(text, start, reply.statements[-1][1])
     items = _with_addresses(_items(text, words, {word.stem for word in asked}))
@@ -69,7 +72,8 @@ def find_guesses(reply: Reply, span: Chars) -> Guesses:
     if is_noun and (not is_alone or len(run) < 3 or 0 < articles < len(run) - 1):  # "Tin, a soft, grey metal"
         return Guesses()
     if re.search(r"\band\b", links):  # in a sentence, that asserts them all
-        return Guesses(spans if is_bare and len(run) > 2 and not is_noun else ())
+        is_open = is_bare or text[: spans[0][0]].lower().endswith("one of ")
+        return Guesses(spans if is_open and len(run) > 2 and not is_noun else ())
     is_marked = bool(re.search(r"\bor\b|[/|]" if is_alone else r"\bor\b", links)) or (
         "•" in links and "•" in text[: spans[0][0]]
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from functools import cache, lru_cache
 from importlib.resources import files
-from itertools import pairwise
+from itertools import pairwise, permutations
 from typing import NamedTuple
 
 from anchorlens.text import lexicon
@@ -19,20 +19,18 @@ _NAME = r"[A-Z][\w.'’-]*+(?: [A-Z][\w.'’-]*+){1,4}+"
 _DESCRIBED = re.compile(rf"(?:[\w.'’-]++ ){{0,4}}(?P<role>[a-z]++),? (?P<name>{_NAME})")
 _CAST = re.compile(rf"({_NAME}) as (?:the |[A-Z])")
 _LEAD = re.compile(r"(?:in|on|at|by|to|from|about|around|approximately|near|between) (?=\S)")
-_KIND_OF = re.compile(
-    r"(?i:(?:in )?(?:the )?(?:book|gospel|city|town|state|province|kingdom|island) of )(?=[A-Z])"
-)
 _NUMBER = re.compile(r"(.*\d)(?:st|nd|rd|th)?")
 _YEARS = re.compile(r"\b(\d\d)(\d\d[–-])(\d\d)\b(?!-)")
-_GLUED = re.compile("the|of|by|is|was|are|and")
 _RUNS_ON = 8  # letters, in an alias that is known even with another word stuck to it
-_DERIVED = re.compile(r"(?<=\w{5})(?:ly|ion)$")
 _AMOUNT = re.compile(r"(\d++(?:\.\d++)?)(?: ([a-z]++))?")
 _RANGE = re.compile(rf"(\d++(?:\.\d++)?) {_AMOUNT.pattern}")
 _NEGATIVE = lexicon.NEGATIONS | {"no", "without"}
-_ABOVE = {"above", "over"}
-_BELOW = {"below", "under", "beneath"}
-_OPPOSITES = [({"before"}, {"after"}), ({"after"}, {"before"}), (_ABOVE, _BELOW), (_BELOW, _ABOVE)]
+_OPPOSITES = (
+    ({"before"}, {"after"}),
+    ({"above", "over"}, {"below", "under", "beneath"}),
+    ({"for"}, {"against"}),
+)
+_LONGEST_TERM = 4  # words. A longer alias is a description, which may use synonyms
 _ORDINAL = re.compile(r"jr|sr|junior|senior|(?=.)x{0,3}(?:ix|iv|v?i{0,3})")
 _NAME_ENDING = re.compile(r"[aeo]|ia|[ln][ae]|in[ae]|(?:et|el|t)?[tl][ae]|son")
 _LONGEST_FORM = 30  # words, of a shorter form
@@ -74,8 +72,6 @@ def read_aliases(answers: Sequence[str]) -> list[Alias]:
     for answer in answers:
         if (name := _DESCRIBED.fullmatch(answer)) and name["role"] not in lexicon.FUNCTION_WORDS:
             texts.append(name["name"])
-        if kind := _KIND_OF.match(answer):
-            texts.append(answer[kind.end() :])
         if cast := _CAST.match(answer):
             texts.append(cast[1])
     aliases = [_alias(text) for text in dict.fromkeys(texts)]
@@ -109,16 +105,15 @@ def mentions(words: Sequence[Word], alias: Alias) -> Iterator[range]:
     target = alias.spelling
     last = alias.words[-1]
     for start, word in enumerate(words):
-        lead = ""
-        if target[0] != word.key[0] or word.key.startswith("the"):
-            glued = _GLUED.match(word.key)
-            if glued and len(target) >= _RUNS_ON and word.key.startswith(target[:3], glued.end()):
-                lead = glued[0]
-            elif target[0] != word.key[0]:
-                continue
+        # Text copied from a web page may have lost a space: "themedulla oblongata".
+        has_article = len(target) >= _RUNS_ON and word.key.startswith(f"the{target[:3]}")
+        if target[0] != word.key[0] and not has_article:
+            continue
         spelt = ""
         for stop in range(start, min(len(words), start + len(target))):
-            spelt += _piece(words[stop]).removeprefix(lead if stop == start else "")
+            spelt += _piece(words[stop])
+            if has_article and stop == start:
+                spelt = spelt.removeprefix("the")
             # A name of one word has no plural: "Williams" is not "William".
             is_name = stop == start and last.capital and word.capital and not last.text.isupper()
             if (
@@ -154,10 +149,10 @@ def rewordings(words: Sequence[Word], alias: Alias) -> Iterator[range]:
 
 
 def root(word: Word) -> str:
-    """The word without an ending that only changes its part of speech. A unit is written short."""
+    """The word without its ending. A unit is written short."""
     if word.numeric:
         return _piece(word)
-    return lexicon.UNITS.get(word.stem) or _DERIVED.sub("", word.stem)
+    return lexicon.UNITS.get(word.stem, word.stem)
 
 
 def _runs_on(spelt: str, alias: Alias) -> bool:
@@ -168,7 +163,8 @@ def _runs_on(spelt: str, alias: Alias) -> bool:
         return False
     is_word = rest in lexicon.FUNCTION_WORDS or rest in lexicon.VERBS or rest in lexicon.FILLERS
     is_no_ending = len(rest) > 2 or (rest in ("in", "is", "as", "of", "to", "by") and len(last.key) > 4)
-    return (is_word and is_no_ending) or rest in ("1 ", "2 ", "12 ")
+    is_footnote = rest.strip().isdigit() and len(rest.strip()) <= 2
+    return (is_word and is_no_ending) or is_footnote
 
 
 def _same_but_for_number(first: str, second: str) -> bool:
@@ -369,23 +365,62 @@ def is_short_for(answer: Sequence[Word], alias: Alias, known: set[str], *, perso
     return keeps_enough and len(kept) >= max(len(telling), len(extra))
 
 
-def reverses(words: Sequence[Word], alias: Alias) -> bool:
-    """Whether the words lack the alias's "not", or say "before" for its "after"."""
+def says_otherwise(words: Sequence[Word], alias: Alias) -> bool:
+    """Whether words that share most of the alias still differ from it where it matters."""
+    return _reverses(words, alias) or _replaces_word(words, alias)
+
+
+def _reverses(words: Sequence[Word], alias: Alias) -> bool:
+    """Whether the words lack the alias's "not", say "before" for its "after", or come from where it goes."""
     gold = {word.key for word in alias.words if not word.capital or word is alias.words[0]}
     said = {word.key for word in words}
     if gold & _NEGATIVE and not said & _NEGATIVE:
         return True
-    return any(gold & side and said & other and not said & side for side, other in _OPPOSITES)
+    if _following(alias.words, "to") & (_following(words, "from") - _following(words, "to")):
+        return True
+    sides = (order for pair in _OPPOSITES for order in permutations(pair))
+    return any(gold & side and said & other and not said & side for side, other in sides)
 
 
-def is_in_range(answer: Sequence[Word], alias: Alias) -> bool:
+def _following(words: Sequence[Word], key: str) -> set[str]:
+    return {word.key for before, word in pairwise(words) if before.key == key}
+
+
+def _replaces_word(words: Sequence[Word], alias: Alias) -> bool:
+    """Whether another word stands in the place of one of a term's: "white blood cells" for "red blood cells"."""
+    if len(alias.content) > _LONGEST_TERM:
+        return False
+    gold_roots = {root(word) for word in alias.words}
+    said_roots = {root(word) for word in words}
+    beside: dict[tuple[str, int], list[Word]] = {}
+    for kept, other, side in _neighbours(words):
+        if root(other) not in gold_roots:
+            beside.setdefault((root(kept), side), []).append(other)
+    for kept, missing, side in _neighbours(alias.words):
+        others = beside.get((root(kept), side), [])
+        if root(missing) in said_roots or missing.capital or missing.numeric or not others:
+            continue
+        if not any(_one_word(missing, other, (1, 2, 3)) for other in others):
+            return True
+    return False
+
+
+def _neighbours(words: Sequence[Word]) -> Iterator[tuple[Word, Word, int]]:
+    """Each word, with a content word that is joined to it and the side on which that stands."""
+    for first, second in pairwise(words):
+        if second.attached and not (first.function or second.function):
+            yield first, second, 1
+            yield second, first, -1
+
+
+def is_in_range(answer: Sequence[Word], alias: Alias, *, start_will_do: bool) -> bool:
     """Whether the alias is a range, and the answer an amount within it or the year in which it starts."""
     ends = _RANGE.fullmatch(" ".join(root(word).strip() for word in alias.content))
     said = _AMOUNT.fullmatch(" ".join(root(word).strip() for word in content(answer)))
     if not ends or not said or not re.search(r"[-–]|\b(?:to|until|between)\b", alias.text):
         return False
     if re.fullmatch(r"[12]\d{3}", ends[1]) and ends[3] in (None, "season"):
-        return said[1] == ends[1] and int(ends[1]) < float(ends[2])
+        return start_will_do and said[1] == ends[1] and int(ends[1]) < float(ends[2])
     return bool(ends[3]) and said[2] == ends[3] and float(ends[1]) <= float(said[1]) <= float(ends[2])
 
 
@@ -409,7 +444,7 @@ def _one_word(first: Word, second: Word, lengths: Sequence[int] = (3,)) -> bool:
     """Whether they are nearly equal, or one abbreviates the other in so many letters: "Hrs", "Ltd"."""
     short, long = sorted((first.key, second.key), key=len)
     if len(short) in lengths and short.isalpha() and len(long) > len(short) + 1:
-        if (first.capital or second.capital) and re.search("[aeiouy]", short[1:]):  # Jon is no Jason
+        if (first.capital or second.capital) and re.search("[aeiouy]", short):  # Jon is no Jason
             return long.startswith(short) and not _are_two_names(short, long)
         return bool(re.match(".*".join(short), long))
     return _nearly(first, second)

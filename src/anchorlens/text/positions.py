@@ -85,8 +85,10 @@ def _may_open_window(tokenizer: Any, ids: Sequence[int]) -> bool:
 
     With SentencePiece a stray byte spoils its whole run of bytes, so there the window must be spoilt by itself.
     """
-    piece = tokenizer.convert_ids_to_tokens(int(ids[0])) or ""  # a model may have more ids than its tokenizer
-    return not piece.startswith("<0x") or (len(set(ids)) == 1 and _BROKEN in to_text(tokenizer, ids))
+    pieces = tokenizer.convert_ids_to_tokens([int(token) for token in ids])
+    if None in pieces:  # a model may have more ids than its tokenizer, and those finish no character
+        return False
+    return not pieces[0].startswith("<0x") or (len(set(ids)) == 1 and _BROKEN in to_text(tokenizer, ids))
 
 
 def as_decoded(tokenizer: Any, text: str) -> str:
