@@ -89,6 +89,24 @@ def test_an_option_that_every_row_overrides_is_named(model_of, capsys, option, b
     assert not any(note in warning for warning in al.run(model_of(), [row], **options).warnings)
 
 
+def test_label_names_the_functions_that_every_row_overrides():
+    row = {"question": "What is the capital of Peru?", "answers": ["Lima"], "response": "Lima"}
+    options = {"grader": grader, "extractor": extractor, "reader": "rules", "progress": False}
+    assert not al.label([row], **options).attrs["warnings"]
+    brought = {"correct": True, "subject": "Peru", "property": "capital"}
+    about_grader, about_extractor = al.label([row | brought], **options).attrs["warnings"]
+    assert "grader is not used" in about_grader and "extractor is not used" in about_extractor
+
+
+def test_a_run_counts_the_responses_that_say_more_than_it_probes(model_of):
+    rows = tiny.answered(4)
+    options = {"reader": "rules", "sources": False, "progress": False}
+    assert not any("sentences" in warning for warning in al.run(model_of(), rows, **options).warnings)
+    rows[0]["response"] += ". The moon is made of cheese."
+    warnings = al.run(model_of(), rows, **options).warnings
+    assert any("1 of 4 responses have several sentences" in warning for warning in warnings)
+
+
 def test_a_field_of_the_template_that_rows_lack_is_counted(model_of):
     rows = tiny.answered(3)
     rows[0]["context"] = "An atlas."

@@ -93,7 +93,7 @@ def run(
     )
     folder = None if out is None else RunFolder(out)
     labeller = Labeller(settings, grader, extractor)
-    sets = with_unused_options(sets, labeller)
+    sets = with_unused_options(sets, settings, grader, extractor)
     stages = run_stages(sources=sources)
     job = Run(model, labeller, stages, folder, progress, model_options)
     early_notes = list(about_settings(settings))

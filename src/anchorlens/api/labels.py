@@ -14,6 +14,7 @@ from anchorlens.pipeline.judging import Grader, Judge, Judgement, Said
 from anchorlens.pipeline.own_columns import with_own_columns
 from anchorlens.pipeline.question_spans import Extractor, QuestionSpans
 from anchorlens.pipeline.reader import AnswerReader, about_reader
+from anchorlens.pipeline.unused_options import with_unused_options
 from anchorlens.report.caveats import about_disagreements, about_grades
 
 _COLUMNS = {
@@ -66,6 +67,7 @@ def label(
     settings = Settings(reader=reader)
     display = Progress(progress)
     sets = load_sets(data, columns=columns, encoding=encoding, need_answers=False)
+    sets = with_unused_options(sets, settings, grader, extractor)
     questions = [question for question_set in sets.values() for question in question_set.questions]
     answer_reader = AnswerReader(settings, display)
     answer_reader.settle(question for question in questions if question.response)

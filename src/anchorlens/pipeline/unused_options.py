@@ -5,34 +5,38 @@ from dataclasses import replace
 
 from anchorlens.core.settings import Settings
 from anchorlens.data import Question, QuestionSet
-from anchorlens.pipeline.labelling import Labeller
+from anchorlens.pipeline.judging import Grader
+from anchorlens.pipeline.question_spans import Extractor
 
 _PROMPT_SETTINGS = ("prompt", "chat", "system", "thinking", "add_bos")
 
 
-def with_unused_options(sets: dict[str, QuestionSet], labeller: Labeller) -> dict[str, QuestionSet]:
+def with_unused_options(
+    sets: dict[str, QuestionSet], settings: Settings, grader: Grader | None, extractor: Extractor | None
+) -> dict[str, QuestionSet]:
     """An option that serves any row of the run is used. The prompt is named for each set that passes it by."""
     all_rows = [row for question_set in sets.values() for row in question_set.questions if not row.skipped]
-    unused = list(_unused(all_rows, labeller)) if all_rows else []
+    unused = list(_unused(all_rows, settings, grader, extractor)) if all_rows else []
     noted = {}
     for name, question_set in sets.items():
         rows = question_set.questions
-        about_prompt = [*_unused_prompt(rows, labeller.settings), *_empty_fields(rows, labeller.settings)]
+        about_prompt = [*_unused_prompt(rows, settings), *_empty_fields(rows, settings)]
         noted[name] = replace(question_set, notes=[*question_set.notes, *about_prompt, *unused])
     return noted
 
 
-def _unused(rows: Sequence[Question], labeller: Labeller) -> Iterator[str]:
-    settings = labeller.settings
+def _unused(
+    rows: Sequence[Question], settings: Settings, grader: Grader | None, extractor: Extractor | None
+) -> Iterator[str]:
     usual_length = replace(settings, max_new_tokens=None).max_new_tokens
     if settings.max_new_tokens != usual_length and all(row.has_response for row in rows):
         yield "max_new_tokens changes nothing here: every row brings its response, which is read whole."
-    if labeller.grader and all(row.correct is not None for row in rows):
+    if grader and all(row.correct is not None for row in rows):
         yield (
             "Your grader is not used: every row brings its own label. "
             "To grade them anew, pass columns={'correct': None}."
         )
-    if labeller.extractor and all(_brings_spans(row) for row in rows):
+    if extractor and all(_brings_spans(row) for row in rows):
         yield "Your extractor is not used: every row brings its own subject and property, or their positions."
     if settings.reader not in ("auto", "rules") and all(row.answer_span for row in rows):
         yield "The reading model is not used: every row brings its own exact answer."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from anchorlens.core.settings import Settings
+from anchorlens.pipeline.unscored import unscored_sentences
 from anchorlens.stats.grid import same_size
 from anchorlens.stats.tables import usable
 
@@ -46,6 +47,7 @@ def about_examples(examples: pd.DataFrame, settings: Settings) -> Iterator[str]:
         yield from _about_earlier_releases(name, rows, used)
         yield from about_disagreements(name, used)
         yield from about_grades(name, used)
+        yield from _about_paragraphs(name, used)
         if settings.block != "context":
             yield from _about_visible_subjects(name, used)
         if settings.block == "question":
@@ -65,6 +67,15 @@ def _about_earlier_releases(name: object, rows: pd.DataFrame, used: pd.DataFrame
         yield (
             f"{name}: {count:,} labels come from an earlier release, whose rules misplace and misgrade many "
             "answers that are sentences. To grade them anew, run into a new folder and name this one with reuse."
+        )
+
+
+def _about_paragraphs(name: object, used: pd.DataFrame) -> Iterator[str]:
+    count = sum(map(bool, map(unscored_sentences, used["response"].fillna(""), used["answer"].fillna(""))))
+    if 100 * count > MANY_LOST * len(used):
+        yield (
+            f"{name}: {count:,} of {len(used):,} responses have several sentences. The probe reads one token of "
+            "each, and the label is for the question alone, so the results say nothing of their other claims."
         )
 
 
