@@ -18,6 +18,7 @@ from anchorlens.engine.engine import Engine
 from anchorlens.engine.packing import lay_out, plan
 from anchorlens.engine.passes import Block, Pass
 from anchorlens.engine.readouts import Activations
+from anchorlens.engine.tree import Tree
 from anchorlens.models.adapter import Adapter
 from anchorlens.models.loading import adapt
 
@@ -178,3 +179,20 @@ def test_a_study_computes_each_passage_once_in_shards_that_fit(long_model, kind,
     fed.clear()
     torch.testing.assert_close(al.load(tmp_path / "run").activations(1), study.activations(1))
     assert not fed
+
+
+def test_scoring_a_long_response_walks_its_tokens_once(long_model, monkeypatch):
+    model, source = long_model(tiny.KINDS[0])
+    walked = []
+    lineage = Tree._lineage
+    monkeypatch.setattr(Tree, "_lineage", lambda tree, node: walked.append(node) or lineage(tree, node))
+    prompt = [5, 6, 7]
+    # The second is the start of the first.
+    responses = [random.Random(0).choices(range(2, 90), k=length) for length in (600, 300)]
+    engine = Engine(adapt(model))
+    engine.score([prompt], [[8, 9]])  # the route's own check
+    walked.clear()
+    for response, scored in zip(responses, engine.score([prompt, prompt], responses), strict=True):
+        logprobs = reference.forward(source, prompt + response)[0][len(prompt) - 1 : -1].log_softmax(-1)
+        assert scored.logprobs == pytest.approx(logprobs[range(len(response)), response].tolist(), abs=1e-3)
+    assert 0 < len(walked) < 20

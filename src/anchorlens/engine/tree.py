@@ -196,8 +196,11 @@ class Tree:
 
     def _passes(self, leaves: list[int]) -> Iterator[tuple[PackedPass, list[int], Int[Tensor, " leaf"]]]:
         """Each pass, the leaves in it, and their places among its nodes. A leaf is run even if it was before."""
-        wanted = list(set(leaves))
-        passes = plan(map(self._lineage, wanted), self._computed, self.budget, self.adapter.d_model)
+        # A new node is run on the way to its child. A lineage for every token of a response would be quadratic.
+        on_the_way = {self._nodes[leaf][0] for leaf in leaves} - self._computed
+        lineages = map(self._lineage, set(leaves) - on_the_way)
+        passes = plan(lineages, self._computed, self.budget, self.adapter.d_model)
+        wanted = np.array(leaves)
         for rows in self.meter.over(passes, lambda rows: sum(map(len, rows))):
             packed = lay_out(rows)
             slots = np.flatnonzero(np.isin(packed.nodes, wanted))
