@@ -177,6 +177,7 @@ def test_a_users_grader_sees_the_choices():
 
 
 STYLES = ["({}){}", "({}) {}", "{}. {}", "{}) {}", "{}: {}", "{} - {}", "（{}）{}"]
+STYLES += ["{}.) {}", "Option {}: {}", "**{}.** {}", "{} – {}"]
 
 
 @pytest.mark.parametrize("marks", ["ABC", "abc", "123"])
@@ -210,6 +211,10 @@ def test_a_response_with_the_choices_own_letter_is_graded_by_it(style, marks):
         ["1.5", "2.5", "3.5"],
         ["1:30", "2:30"],
         ["a:b", "b:c"],
+        ["1 - 2", "2 - 3", "3 - 4"],
+        ["1: 2", "2: 3"],
+        ["a - b", "b - a"],
+        ["C. Darwin", "A. Lincoln", "B. Obama"],
         ["(a) and (b)", "(b) and (c)"],
         ["(1) only", "(2) only"],
         ["(A) x", "(C) y"],
@@ -220,6 +225,29 @@ def test_a_response_with_the_choices_own_letter_is_graded_by_it(style, marks):
 )
 def test_choices_that_only_seem_lettered_stay_whole(choices):
     assert read({"choices": choices, "answer_text": choices[0]}).questions[0].choices == tuple(choices)
+
+
+@pytest.mark.parametrize(
+    ("choices", "gold"),
+    [
+        (["(i) x", "(ii) y", "(iii) z"], "ii"),
+        (["F. x", "G. y", "H. z"], "G"),
+        (["(C) x", "(A) y", "(B) z"], "A"),
+        (["A. x", "B) y", "C: z"], "B"),
+        ({"1": "(A) x", "2": "(B) y", "3": "(C) z"}, "2"),
+    ],
+    ids=str,
+)
+def test_other_series_of_marks_name_their_choices(choices, gold):
+    (row,) = read({"choices": choices, "answer": gold}).questions
+    assert (row.choices, row.answers) == (("x", "y", "z"), ("y",))
+
+
+def test_responses_that_count_from_zero_are_not_read_as_the_choices_own_numbers():
+    rows = [
+        {"choices": ["1. x", "2. y", "3. z"], "answer": index, "response": str(index)} for index in (0, 1)
+    ]
+    assert [(row.answers, row.response) for row in read(*rows).questions] == [(("x",), "x"), (("y",), "y")]
 
 
 def test_the_rest_of_the_file_tells_initials_from_letters():

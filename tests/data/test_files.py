@@ -321,6 +321,11 @@ def test_whatever_expands_a_file_is_refused(read, monkeypatch, name):
         read(EXPANDING[name](), name)
 
 
+def test_a_field_that_every_row_spells_differently_is_refused():
+    with pytest.raises(DataError, match="more than one column"):
+        read_questions([{"question": "Q", "answer" + "_" * count: "A"} for count in range(1, 200)])
+
+
 @pytest.mark.parametrize("nested", [False, True])
 def test_keys_that_differ_in_every_row_are_left_out_and_counted(nested):
     rows = [row | {"kind": "a"} for row in asked(500)]

@@ -190,6 +190,13 @@ def test_a_vote_among_repeats_does_not_label_the_first(read, name, label):
     assert "only its first response" in " ".join(result.notes)
 
 
+def test_the_target_of_a_task_with_no_gold_answers_is_not_graded_against(read):
+    row = sample(DOC, 0, [("Q", {})], [["dog"]], prompt_level_strict_acc=True)
+    with pytest.raises(DataError, match="no answers column"):
+        read(row)
+    assert fields(read(row, correct="prompt_level_strict_acc")) == [(None, (), "dog", True)]
+
+
 def test_filters_with_no_name_count_once_and_labels_stay_with_their_responses(read):
     rows = [sample(DOC, "7", [("Q", {})], [["7"]], exact_match=score) for score in (0.0, 1.0)]
     assert fields(read(*rows)) == [(None, ("7",), "7", False)]

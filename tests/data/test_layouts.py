@@ -246,6 +246,11 @@ def test_a_layout_is_recognised_from_all_rows(tmp_path):
         {"input": [{"role": "user", "content": "Why?"}], "ideal": "So"}
     ]
     assert [row.question for row in read_questions(rows).questions[-2:]] == ["Who?", "Why?"]
+    rows = [
+        {"messages": [{"role": "user", "content": "Why?"}], "ideal": "So"},
+        {"question": "Who?", "ideal": "Ann"},
+    ]
+    assert [row.question for row in read_questions(rows).questions] == ["Why?", "Who?"]
     row = {"question": "Q", "answer": "the model's", "contexts": ["P"], "ground_truth": ""}
     last = read_questions([row] * 30 + [row | {"ground_truth": "A"}]).questions[-1]
     assert (last.answers, last.response) == (("A",), "the model's")

@@ -211,13 +211,32 @@ def test_class_names_at_every_depth(as_file, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "names", [["A", "B", "C"], ["1", "2", "3"], ["choice1", "choice2", "choice3"], "xyz"]
+    "names",
+    ["ABC", "123", ["choice1", "choice2", "choice3"], ["opa", "opb", "opc"], ["one", "two", "six"], "xyz"],
 )
 def test_classes_that_stand_for_choices(names, tmp_path):
     rows = [{"question": f"Q{gold}", "choices": ["x", "y", "z"], "answer": gold} for gold in (0, 1)]
     dataset = datasets.Dataset.from_list(rows).cast_column("answer", datasets.ClassLabel(names=list(names)))
     dataset.to_parquet(tmp_path / "a.parquet")
     assert [row.answers for row in read_questions(tmp_path / "a.parquet").questions] == [("x",), ("y",)]
+
+
+@pytest.mark.parametrize(
+    ("names", "path", "labels"),
+    [
+        (["neg", "pos"], "label", [False, True]),
+        (["right", "wrong"], "label", [True, False]),
+        (["right", "wrong"], "opposite(label)", [True, False]),
+        (["faithful", "invented"], "label==`0`", [True, False]),
+        (["faithful", "invented"], "label=='faithful'", [True, False]),
+    ],
+    ids=str,
+)
+def test_a_class_gives_labels_by_its_name_or_its_number(names, path, labels, tmp_path):
+    dataset = datasets.Dataset.from_dict({"question": ["Q", "R"], "response": ["A", "B"], "label": [0, 1]})
+    dataset.cast_column("label", datasets.ClassLabel(names=names)).to_parquet(tmp_path / "a.parquet")
+    result = read_questions(tmp_path / "a.parquet", columns={"correct": path})
+    assert [row.correct for row in result.questions] == labels
 
 
 def test_a_saved_dataset_is_refused_with_the_way_to_open_it(tmp_path):

@@ -1,11 +1,14 @@
 """Parquet files and `datasets.Dataset` objects. Both store a class as a number, with its name beside the data."""
 
 import json
+import re
 from typing import Any
 
 from anchorlens.core.errors import DataError
+from anchorlens.data import cells
+from anchorlens.data.columns import NAMES, Columns
 from anchorlens.data.limits import Allowance, check_count
-from anchorlens.data.table import Row, Table
+from anchorlens.data.table import Row, Table, plain, shown
 
 SAVED_DATASET = (
     "If `datasets` saved it, open its folder with `datasets.load_from_disk`, and pass that Dataset, "
@@ -13,7 +16,7 @@ SAVED_DATASET = (
 )
 
 
-def read_parquet(data: bytes, allowance: Allowance) -> Table:
+def read_parquet(data: bytes, columns: Columns, allowance: Allowance) -> Table:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -25,11 +28,35 @@ def read_parquet(data: bytes, allowance: Allowance) -> Table:
         for batch in file.iter_batches(use_threads=False):
             rows += batch.to_pylist()
         description = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-        return with_class_names(rows, description.get("info", {}).get("features") or {})
+        features = description.get("info", {}).get("features") or {}
+        numbered = {
+            name: feature["names"] for name, feature in features.items() if _is_number(name, feature, columns)
+        }
+        table = with_class_names(rows, {name: features[name] for name in features if name not in numbered})
+        for name, classes in numbered.items():
+            table.notes.append(
+                f"{shown(name)} is read by its numbers. From 0, they stand for {shown(classes)}."
+            )
+        return table
     except DataError:
         raise
     except (pa.ArrowException, OSError, ValueError, LookupError, AttributeError, TypeError) as error:
         raise DataError(f"this Parquet file is damaged or cut short ({error}).") from None
+
+
+def _is_number(column: str, feature: Any, columns: Columns) -> bool:
+    """Whether a class is wanted as its number: as a label of 0 and 1, or by a path such as label==`1`."""
+    if not isinstance(feature, dict) or feature.get("_type") != "ClassLabel":
+        return False
+    classes = feature["names"]
+    for field, path in {"correct": NAMES["correct"], **columns}.items():
+        words = set(map(plain, re.findall(r'"[^"]*"|\w+', path or "")))
+        if plain(column) not in words or any(f"'{name}'" in str(path) for name in classes):
+            continue
+        are_verdicts = None not in map(cells.as_verdict, classes)
+        if re.search(r"`\d+`|opposite\(", str(path)) or (field == "correct" and not are_verdicts):
+            return True
+    return False
 
 
 def _check_expansion(data: bytes, file: Any, allowance: Allowance) -> None:

@@ -174,9 +174,7 @@ def number(value: Any, *, decimal_mark: str) -> float | None:
         if re.fullmatch(rf"[1-9]\d{{0,2}}({grouping}\d{{3}})+(\{decimal_mark}\d+)?", written):
             written = re.sub(grouping, "", written)
         elif decimal_mark == ",":
-            written = written.replace(
-                ".", "?"
-            )  # so that it is refused below, and not read as a decimal point
+            written = written.replace(".", "?")  # to be refused below, and not read as a decimal point
         written = written.replace(decimal_mark, ".")
     if not re.fullmatch(r"\+?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?", written) or math.isinf(float(written)):
         raise DataError(f"expected a number from 0 up, such as 1234.5, not {shown(value)}.")

@@ -2,16 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from anchorlens.core.errors import DataError
 from anchorlens.data import cells
 from anchorlens.data.question import Question
-from anchorlens.data.table import plain
+from anchorlens.data.table import plain, shown
 
 Labelled = dict[str, str]  # a choice's own label, or else its letter -> its text
 Readings = dict[str, Callable[[Labelled], Sequence[str]]]
@@ -26,11 +27,15 @@ _READINGS: Readings = {
     "index from 1": lambda choices: [str(index + 1) for index in range(len(choices))],
 }
 _INDICES = ("index from 0", "index from 1")
-# "(A)5", "[A] 5", "A) 5", "a: 5", "A. 5", "A.5" and "1. Lima", but not "1.5", "1:30", "a:b" or "A.D.".
+_ROMAN = ("I", "II", "III", "IV", "V", "VI")
+# "(A)5", "[A] 5", "A) 5", "a: 5", "A.5", "**Option A:** 5" and "1. Lima", but not "1.5", "1:30", "1 - 2" or "A.D.".
 _LETTERED = re.compile(
-    r"(?s)(?P<open>[(\[（]?)(?P<mark>[A-Za-z]|\d\d?)"
-    r"(?P<close> ?[)\]）][.:]?|[：、．]|[.:](?=\s)| - |(?<=[A-Z])[.:](?![A-Za-z](?:\.|$)))\s*(?P<text>\S.*)"
+    r"(?s)(?!\d ?[-–:] \d$|[a-z] - [a-z]$)(?:\*\*)?(?:(?:Option|Choice) )?[(\[（]?"
+    r"(?P<mark>[A-Za-z]|\d\d?|(?i:i[iv]i?|vi))"
+    r"(?:[ .]?[)\]）][.:]?|[：、．\t]|[.:](?=\s|\*\*)| ?[-–] |(?<=[A-Z])[.:](?![A-Za-z](?:\.|$)))"
+    r"(?:\*\*)?\s*(?P<text>\S.*)"
 )
+_LIKE_INITIAL = re.compile(r"\w+ ?[.–-] ?[^\W\d]")
 _JOINS_LETTERS = re.compile(r"(?i)(and|or|only)\b|[&,]")  # as in "(a) and (b)"
 _NUMBER = re.compile(r"(?i)\d|\b(zero|one|two|three|four|five|six|seven|eight|nine|ten)\b")
 
@@ -70,46 +75,62 @@ def without_letters(questions: list[Question], choices: list[Labelled], notes: l
         if not row_matches:
             continue
         texts = [match["text"] for match in row_matches]
-        # "A. Lincoln" and "B. Obama" may be names. It takes the rest of the file, or the gold answer, to tell.
-        may_be_names = row_matches[0]["close"] in (".", " - ") and all(text[0].isalpha() for text in texts)
-        if may_be_names and set(question.answers).isdisjoint(texts):
-            gold_has_initial = not lettered.isdisjoint(question.answers)
-            if not is_usual or (len(lettered) == 2 and gold_has_initial):
-                continue
         marks = [match["mark"] for match in row_matches]
-        stripped[index] = dict(zip(marks if marks[0].isdigit() else choices[index], texts, strict=True))
+        # "A. Lincoln" and "B. Obama" may be names. It takes the rest of the file, or the gold answer, to tell.
+        may_be_names = all(_LIKE_INITIAL.match(match[0]) for match in row_matches)
+        if may_be_names and set(question.answers).isdisjoint(texts):
+            is_weak_sign = len(lettered) == 2 or (len(lettered) == len(marks) and marks != sorted(marks))
+            if not is_usual or (is_weak_sign and not lettered.isdisjoint(question.answers)):
+                continue
+        labels = list(choices[index]) if _has_own_labels(choices[index]) else marks
+        stripped[index] = dict(zip(labels, texts, strict=True))
     if count := sum(new is not old for new, old in zip(stripped, choices, strict=True)):
         notes.append(f"The choices' own letters or numbers were taken off, in {count:,} of the rows.")
     return stripped
 
 
 def _own_letters(choices: Labelled) -> list[re.Match[str]]:
-    """Each choice's mark and text, if all have marks of one style that run in order."""
+    """Each choice's mark and text, if all have marks that make up one series. They may have been shuffled."""
     matches = list(filter(None, map(_LETTERED.fullmatch, choices.values())))
-    marks = [match["mark"].upper() for match in matches]
+    marks = {match["mark"].upper() for match in matches}
     count = len(choices)
-    sequences = [ascii_uppercase[:count], range(count), range(1, count + 1), choices]
-    in_order = any(marks == [str(mark).upper() for mark in sequence] for sequence in sequences)
-    styles = {(match["open"], match["close"].strip()) for match in matches}
-    if not in_order or len(styles) != 1 or all(_JOINS_LETTERS.match(match["text"]) for match in matches):
+    series: list[Iterable[object]] = [
+        ascii_uppercase,
+        "FGHJK",
+        _ROMAN,
+        range(count),
+        range(1, count + 1),
+        choices,
+    ]
+    is_series = any(marks == {str(mark).upper() for mark in islice(part, count)} for part in series)
+    if len(marks) < count or not is_series or all(_JOINS_LETTERS.match(match["text"]) for match in matches):
         return []
     return matches
 
 
 def with_classes_as_letters(
-    questions: list[Question], choices: list[Labelled], names: list[str]
+    questions: list[Question], choices: list[Labelled], names: list[str], notes: list[str]
 ) -> list[Question]:
-    """Gold classes that are only numbered, such as choice1 and choice2, stand for the choices in order."""
-    stem = names[0][:-1] if names else ""
-    numberings = [[f"{stem}{first + index}" for index in range(len(names))] for first in (0, 1)]
-    if not names or names not in numberings or all(set(names) >= set(row.values()) for row in choices):
+    """Gold classes that do not name the choices, such as choice1 or opa, stand for them in order."""
+    if len(names) < max(map(len, choices)) or all(len(name) == 1 and name.isalpha() for name in names):
         return questions
+    pairs = list(zip(questions, choices, strict=True))
+    stem = names[0][:-1]
+    if any(names == [f"{stem}{first + index}" for index in range(len(names))] for first in (0, 1)):
+        are_texts = all(set(names) >= set(row.values()) for row in choices)
+    else:
+        named = [
+            gold.casefold() in str(row).casefold() for question, row in pairs for gold in question.answers
+        ]
+        are_texts = 2 * sum(named) >= len(named) or len(names) > max(map(len, choices))
+    if are_texts:
+        return questions
+    notes.append(f"The gold classes {shown(names)} were read as the choices in order.")
     resolved = []
-    for question, row_choices in zip(questions, choices, strict=True):
+    for question, row_choices in pairs:
         letters = dict(zip(names, row_choices, strict=False))
-        resolved.append(
-            replace(question, answers=tuple(letters.get(gold, gold) for gold in question.answers))
-        )
+        answers = tuple(letters.get(gold, gold) for gold in question.answers)
+        resolved.append(replace(question, answers=answers))
     return resolved
 
 
@@ -173,7 +194,7 @@ def _with_responses(
         if row.response and choices[index] and not (row.token_ids or row.response_ids or row.answer_span)
     }
     fits_all = {}
-    for name in ("text", *_INDICES):
+    for name in ("text", "letter", *_INDICES):
         fits_all[name] = all(_read(name, response, row_choices) for response, row_choices in given.values())
     if best in _INDICES:
         index_reading = best
@@ -189,7 +210,7 @@ def _with_responses(
     replaced = Counter[str]()
     for index, (response, row_choices) in given.items():
         readings = []
-        if _READINGS["letter"](row_choices) != _READINGS["place"](row_choices):
+        if _has_own_labels(row_choices) and (fits_all["letter"] or not fits_all[index_reading]):
             readings += ["letter", "letter and text"]
         # Among numbers, a response of 3 may just be a wrong answer.
         if fits_all[index_reading] or not _has_numbers(row_choices):
@@ -205,6 +226,10 @@ def _with_responses(
 
 def _first_fitting(readings: list[str], name: str, choices: Labelled) -> str | None:
     return next((reading for reading in readings if _read(reading, name, choices)), None)
+
+
+def _has_own_labels(choices: Labelled) -> bool:
+    return _READINGS["letter"](choices) != _READINGS["place"](choices)
 
 
 def _has_numbers(choices: Labelled) -> bool:

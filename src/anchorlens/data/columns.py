@@ -41,6 +41,7 @@ NAMES = {
     "question_positions": "question_positions",
     "answer_positions": "answer_positions",
 }
+_MOST_SPELLINGS = 100  # of one name. Each is looked for in every row
 _PLAIN_NAMES = {field: [plain(name) for name in names.split()] for field, names in NAMES.items()}
 _KNOWN = {name for names in _PLAIN_NAMES.values() for name in names}
 
@@ -177,7 +178,9 @@ def _spellings(table: Table, name: str, taken: set[str]) -> list[str]:
     matches = [column for column in table.spellings.get(plain(name), ()) if column not in taken]
     if name not in matches and re.search(r"[\[|(]", name):  # `answers[]` is a path, not a spelling
         matches = [column for column in matches if re.search(r"[\[|(]", column)]
-    clash = len(matches) > 1 and any(sum(column in row for column in matches) > 1 for row in table.rows)
+    clash = len(matches) > _MOST_SPELLINGS or (
+        len(matches) > 1 and any(sum(column in row for column in matches) > 1 for row in table.rows)
+    )
     if clash and name in matches:
         matches = [name]
         clash = False

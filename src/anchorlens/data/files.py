@@ -32,7 +32,7 @@ def read_file(path: Path, columns: Columns, encoding: str | None = None) -> Tabl
 
 def _read_content(data: bytes, suffix: str, file_size: int, columns: Columns, encoding: str | None) -> Table:
     if data.startswith(b"PAR1"):
-        return read_parquet(data, Allowance(file_size))
+        return read_parquet(data, columns, Allowance(file_size))
     if data.startswith((b"ARROW1\x00", b"\xff\xff\xff\xff")):
         raise DataError(f"Arrow files are not read. {SAVED_DATASET}")
     if suffix == ".eval":

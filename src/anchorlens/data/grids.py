@@ -185,9 +185,8 @@ def _read_sheets(data: bytes, file_size: int) -> dict[str, NumberedRows]:
             unpacked = Allowance(file_size)
             unpacked.spend(size=sum(member.file_size for member in archive.infolist()))
             for member in archive.infolist():
-                unpacked.spend(
-                    cells=3 * archive.read(member).count(b"<")
-                )  # a tag takes the memory of 3 cells
+                # A tag takes the memory of three cells.
+                unpacked.spend(cells=3 * archive.read(member).count(b"<"))
         allowance = Allowance(file_size)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions, which we do not read

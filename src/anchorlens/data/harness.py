@@ -85,6 +85,9 @@ def read_samples(table: Table, field_columns: FieldColumns, columns: Columns, no
     samples = list(map(_sample, table.rows))
     if all(sample.written for sample in samples):
         fields = _generated(samples, notes)
+        is_placeholder = "correct" not in fields and all(str(row.get("target")) == "0" for row in table.rows)
+        if is_placeholder and field_columns.get("answers") == ["target"] and "answers" not in columns:
+            del field_columns["answers"]  # a task with no gold answers, such as IFEval, logs 0
     elif any(sample.has_options for sample in samples):
         fields = _multiple_choice(samples, table, field_columns, columns, notes)
     elif any(sample.written for sample in samples):

@@ -34,10 +34,6 @@ class _Functions(Functions):
         return template.replace("{}", str(subject))
 
     @signature(_ANY)
-    def _func_verdict(self, value: Any) -> bool | None:
-        return cells.as_verdict(value)
-
-    @signature(_ANY)
     def _func_opposite(self, value: Any) -> bool | None:
         verdict = cells.as_verdict(value)
         return None if verdict is None else not verdict

@@ -89,7 +89,8 @@ def to_questions(
         gold_column = field_columns.get("answers", [""])[0]
         if not is_examples:
             choices = without_letters(questions, choices, notes)
-            questions = with_classes_as_letters(questions, choices, table.class_names.get(gold_column, []))
+            if class_names := table.class_names.get(gold_column):
+                questions = with_classes_as_letters(questions, choices, class_names, notes)
         is_guess = "choices" not in paths and "choices" not in columns and not is_examples
         if is_guess and not are_choices(questions, choices, bare=plain(choices_column).startswith("ab")):
             without_choices = {**columns, "choices": None}
@@ -226,9 +227,8 @@ def _parse_rows(
             except cells.UnusableCell as reason:
                 fields["skipped"] = str(reason)
             except DataError as error:
-                is_users = (
-                    column in table.columns or field in columns
-                )  # a layout's path means nothing to them
+                # A layout's path means nothing to the user.
+                is_users = column in table.columns or field in columns
                 where = f"column {shown(column)}" if is_users else f"the {field}"
                 is_optional = field in NAMES and field not in {"question", "answers"}
                 hint = f" To leave it unread, pass columns={{{field!r}: None}}." if is_optional else ""
