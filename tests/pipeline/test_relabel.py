@@ -15,6 +15,7 @@ from anchorlens.engine.engine import Engine
 from anchorlens.pipeline.correction_log import History
 from anchorlens.pipeline.corrections import read_corrections
 from anchorlens.pipeline.edited_cells import find_corrections
+from anchorlens.pipeline.same_cell import same_cell
 
 pytestmark = pytest.mark.usefixtures("quick_pictures")
 ROWS = [row | {"kind": "plain"} for row in tiny.sentences(40)]
@@ -463,3 +464,44 @@ def test_a_new_subject_replaces_positions_that_were_set_earlier(first):
     row["checksums"] = checksums(row.iloc[0].to_dict())
     assert "question" not in load_sets(row)["data"].questions[0].words_win
     assert "question" in load_sets(edited(row, 0, subject="What"))["data"].questions[0].words_win
+
+
+def test_false_in_skipped_leaves_no_row_out(first):
+    flags = [{"id": ROWS[at]["id"], "skipped": flag} for at, flag in enumerate([True, False, "no", 0])]
+    assert edits_in(first, flags)[0] == {ROWS[0]["id"]: ["skipped"]}
+    table = first.examples[:2].assign(skipped=[True, False])
+    assert [row.skipped for row in load_sets(table)["data"].questions] == ["left out: True", None]
+
+
+def test_a_replaced_response_is_still_named_after_its_row_is_let_in_again(first):
+    without = first.relabel([{"id": ROWS[3]["id"], "response": "Oslo", "skipped": "ambiguous"}])
+    methods = without.relabel([{"id": ROWS[3]["id"], "skipped": False}]).methods()
+    assert "replaced the response in 1 row" in methods
+    assert "left out" not in methods
+
+
+def test_remarks_rounded_results_and_unedited_input_columns_can_come_with_a_correction(first):
+    row = first.examples.iloc[WRONG]
+    fix = {"id": row["id"], "correct": True}
+    as_run = {"prompt": row["question"], "gold": "|".join(row["answers"]), "output": row["response"]}
+    rounded = {"mean_logprob": round(row["mean_logprob"], 1)}
+    assert edits_in(first, [fix | as_run | rounded])[0] == {row["id"]: ["correct"]}
+    assert edits_in(first, [fix | {"corrected": "May"}])[0] == {row["id"]: ["correct", "corrected"]}
+    with pytest.raises(al.AnchorlensError, match="Did you mean 'answers'"):
+        edits_in(first, [fix | as_run | {"gold": "Atlantis"}])
+
+
+@pytest.mark.parametrize(
+    ("cell", "value", "is_same"),
+    [
+        ("none", None, False),
+        (None, "-", False),
+        (None, "NA", True),
+        ("<NA>", None, True),
+        (None, "=1+1", True),
+        (1e17, 10**17 + 9, True),
+        (1235, 1234.567, False),
+    ],
+)
+def test_what_a_file_does_to_a_cell_is_told_from_an_edit(cell, value, is_same):
+    assert same_cell(cell, value) == is_same

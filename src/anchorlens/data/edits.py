@@ -28,6 +28,11 @@ def _numbers(value: Any) -> list[int]:
     return sorted(cells.whole_numbers(value) or ())
 
 
+def skip_reason(value: Any) -> str | None:
+    """In a column of true and false, false is no reason."""
+    return None if cells.as_verdict(value) is False else cells.text(value)
+
+
 # The columns that can be edited, and their values as they survive a trip through a file. Append only.
 EDITABLE: dict[str, Callable[[Any], Any]] = {
     "question": cells.text,
@@ -38,7 +43,7 @@ EDITABLE: dict[str, Callable[[Any], Any]] = {
     "answer": cells.text,
     "subject": cells.text,
     "property": cells.text,
-    "skipped": cells.text,
+    "skipped": skip_reason,
     "question_positions": _numbers,
     "subject_positions": _numbers,
     "property_positions": _numbers,
@@ -52,7 +57,7 @@ GROUPINGS = ("relation", "popularity", "fold_group")
 KEYS = ("dataset", "id", "checksums")
 COMPUTED = tuple(name for name in OUR_COLUMNS if name not in {*EDITABLE, *GROUPINGS, *KEYS})
 OFFSETS = ("answer_start", "answer_end", "subject_spans", "property_spans")  # those of `label`
-_MISSING_TO_PANDAS = ("None", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null")
+MISSING_TO_PANDAS = ("None", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null")
 _CHECKSUMS = re.compile(r"(x[0-9a-f]{8})+")
 
 
@@ -84,7 +89,7 @@ def edited_columns(row: Row) -> set[str]:
 
 
 def _check_not_lost(name: str, stored: str) -> None:
-    for word in _MISSING_TO_PANDAS:
+    for word in MISSING_TO_PANDAS:
         if stored == checksum(name, word):
             raise DataError(
                 f"its {name} was {word!r}, which pandas reads as a missing value. Give the file's path instead, or "
@@ -243,7 +248,7 @@ def _with_words(question: Question, row: Row, changed: set[str], *, positions_fi
 
 def _without_stale(question: Question, row: Row, changed: set[str]) -> Question:
     """Clear the fields that followed from the old values of the `changed` columns."""
-    reason = cells.text(row.get("skipped"))
+    reason = skip_reason(row.get("skipped"))
     # With no checksums: we never skip a row that has come as far as its blocked tokens.
     is_users_reason = "skipped" in changed or _positions(row, "blockedpositions")
     if reason and (is_users_reason or reason.startswith(LEFT_OUT)):

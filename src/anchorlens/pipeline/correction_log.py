@@ -93,9 +93,9 @@ class History:
     @cached_property
     def corrected(self) -> dict[str, list[Change]]:
         """By column, the last edit of each cell that the user's corrections still leave changed."""
-        corrected = defaultdict(list)
         if not self.all:
             return {}
+        corrected = defaultdict(list)
         for example in from_table(self.results.examples):
             values = values_of(example)
             for column in (*EDITABLE, *GROUPINGS):
@@ -104,12 +104,15 @@ class History:
                     (index + 1 for index, change in enumerate(changes) if not change.edited), default=0
                 )
                 edits = changes[since:]
-                if edits and _differs(json.loads(edits[0].before), values[column]):
+                if edits and differs(json.loads(edits[0].before), values[column]):
                     corrected[column].append(edits[-1])
         return dict(corrected)
 
 
-def _differs(before: Any, now: Any) -> bool:
+def differs(before: Any, now: Any) -> bool:
+    """A response gains an opening space when it is tokenised, which is no change."""
+    if before == now:
+        return False
     if isinstance(before, str) and isinstance(now, str):
         return before.strip() != now.strip()
     return as_json(before) != as_json(now)

@@ -13,17 +13,18 @@ from anchorlens.core.errors import DataError
 from anchorlens.core.example import OUR_COLUMNS, Example, from_table
 from anchorlens.data import cells
 from anchorlens.data.columns import NAMES
-from anchorlens.data.edits import EDITABLE, GROUPINGS, OFFSETS, has_checksums
+from anchorlens.data.edits import EDITABLE, GROUPINGS, OFFSETS, checksum, has_checksums
 from anchorlens.data.origins import read_table
 from anchorlens.data.own_columns import own_columns
 from anchorlens.data.rows import number_parser
 from anchorlens.data.table import Row, Table, plain, shown
 from anchorlens.pipeline.correction_log import Key
+from anchorlens.pipeline.same_cell import same_cell
 
 _CAN_BE_EDITED = (*EDITABLE, *GROUPINGS)
 _OURS = {plain(name): name for name in (*OUR_COLUMNS, *OFFSETS)}
 _ANSWER_SPANS = ("answerspan", "exactanswer")
-# Other names under which `run` reads a field. Here they are refused, since "answer" shows that they mean other things.
+# Other names under which `run` reads a field. Here they take no edit, since "answer" shows that they mean other things.
 _OTHER_NAMES = {plain(name): field for field in _CAN_BE_EDITED for name in NAMES.get(field, "").split()}
 _NOT_FOR_RELABEL = {plain(field) for field in NAMES} - _OURS.keys() - set(_ANSWER_SPANS)
 _MISSPELT = 0.82  # "anwser" is this close to "answer", and "old_answer" is not
@@ -66,7 +67,7 @@ def read_corrections(edited: Any, examples: pd.DataFrame, encoding: str | None =
         raise DataError("The corrections are empty: there are no rows.")
     notes = list(table.notes)
     users_table = examples.drop(columns=list(OUR_COLUMNS), errors="ignore")
-    ours, users = _named_columns(table, list(users_table), notes)
+    ours, users, synonyms = _named_columns(table, list(users_table), notes)
     user_columns = own_columns(table, users, notes)
     read_popularity = number_parser(_texts_under("popularity", table, ours), notes)
 
@@ -82,6 +83,8 @@ def read_corrections(edited: Any, examples: pd.DataFrame, encoding: str | None =
             index, was = _example(row_cells, by_id)
             if (was.dataset, was.id) in rows:
                 raise DataError(f"id {shown(was.id)} is there twice. Keep one row for it.")
+            for column, field in synonyms.items():
+                _check_unedited(column, given.get(column), field, was)
         except DataError as error:
             raise DataError(f"The corrections, {place}: {error}") from None
         user_cells = {users[column]: None for column in given if column in users}
@@ -109,8 +112,8 @@ def read_corrections(edited: Any, examples: pd.DataFrame, encoding: str | None =
 
 def _named_columns(
     table: Table, users_stored: list[str], notes: list[str]
-) -> tuple[dict[str, str], dict[str, str]]:
-    """The study's name for each of the table's columns: first for those of ours, then for the user's own."""
+) -> tuple[dict[str, str], dict[str, str], dict[str, str]]:
+    """The study's name for each of the table's columns: ours, the user's own, and ours under another name."""
     if table.repeated_columns - {""}:
         raise DataError(
             f"The corrections have two columns named {shown(max(table.repeated_columns))}. Keep one."
@@ -144,8 +147,14 @@ def _named_columns(
             users[column] = users_names[plain(column)]
         elif not _PANDAS_INDEX.fullmatch(column):
             new_columns.append(column)
+    synonyms = {}
     for column in new_columns:
-        _check_new_column(column, set(ours.values()))
+        field = _OTHER_NAMES.get(plain(column))
+        if field and field not in ours.values():
+            synonyms[column] = field
+        else:
+            _check_new_column(column)
+    new_columns = [column for column in new_columns if column not in synonyms]
     if not users and not set(ours.values()) & {*_CAN_BE_EDITED, "answer_span"}:
         raise DataError(
             f"The corrections have none of the columns that can be edited: {', '.join(_CAN_BE_EDITED)}."
@@ -154,26 +163,40 @@ def _named_columns(
         notes.append(f"New columns are kept as your own, and change no result: {shown(new_columns)}.")
     if unread:
         notes.append(f"These columns are results, and were not read: {shown(unread)}.")
-    return ours, users | {column: column for column in new_columns}
+    return ours, users | {column: column for column in new_columns}, synonyms
 
 
-def _check_new_column(column: str, present: set[str]) -> None:
+def _check_new_column(column: str) -> None:
     """Raise if it seems to be meant as one of ours."""
     name = plain(column)
     if name in _NOT_FOR_RELABEL:
         raise DataError(
             f"The corrections have {shown(column)}, which only run reads. Edit answers or response instead."
         )
-    plain_names = [plain(field) for field in _CAN_BE_EDITED]
-    close = difflib.get_close_matches(name[:100], plain_names, n=1, cutoff=_MISSPELT)
-    meant = _OURS[close[0]] if close else None
-    if name in _OTHER_NAMES and _OTHER_NAMES[name] not in present:
-        meant = _OTHER_NAMES[name]
-    if meant:
-        raise DataError(
-            f"The corrections have a column {shown(column)}, and the study has none. Did you mean {meant!r}? "
-            "To keep it as a column of your own, give it a name that is less like that."
-        )
+    for close in difflib.get_close_matches(
+        name[:100], list(map(plain, _CAN_BE_EDITED)), n=1, cutoff=_MISSPELT
+    ):
+        is_other_word = name.startswith(close) and name != f"{close}s"  # such as "corrected"
+        if not is_other_word:
+            raise DataError(f"The corrections: {_did_you_mean(column, _OURS[close])}")
+
+
+def _check_unedited(column: str, cell: Any, field: str, was: Example) -> None:
+    """The file that was run may come back with its own names, such as "gold". An edit there would be lost."""
+    cell = cells.native(cell)
+    value = getattr(was, field)
+    if isinstance(cell, str) and field in ("answers", "choices") and not cells.is_written_list(cell):
+        cell = cell.split("|")
+    is_same = checksum(field, cell) == checksum(field, value) if field in EDITABLE else same_cell(cell, value)
+    if not is_same and not _is_empty(field, cell):
+        raise DataError(_did_you_mean(column, field))
+
+
+def _did_you_mean(column: str, field: str) -> str:
+    return (
+        f"the study has no column {shown(column)}. Did you mean {field!r}? "
+        "To keep it as a column of your own, give it a name that is less like that."
+    )
 
 
 def _texts_under(name: str, table: Table, ours: dict[str, str]) -> list[str]:

@@ -20,6 +20,7 @@ from anchorlens.data.edits import (
     checksum,
     checksums,
     edited_columns,
+    skip_reason,
 )
 from anchorlens.data.layouts import recognise
 from anchorlens.data.rows import to_questions
@@ -28,7 +29,6 @@ from anchorlens.pipeline.correction_log import History, values_of
 from anchorlens.pipeline.corrections import CorrectionTable, GivenRow
 from anchorlens.pipeline.same_cell import same_cell
 
-_ROUNDING = 0.006  # of a log-probability that a spreadsheet shows to two places
 _FOUND_AGAIN = {"correct", "answer", "subject", "property"}  # after an edit to what they follow from
 _INSTEAD = {
     **dict.fromkeys(("fold", "group"), "To keep rows in one fold, give them the same fold_group. "),
@@ -130,10 +130,8 @@ class _Comparison:
 
     def _fitting_rounds(self, row: GivenRow, name: str, now: object) -> set[int]:
         cell = row.cells[name]
-        if not self.history.of(row.key, name):
-            return set(self.rounds) if same_cell(cell, now, rounding=_ROUNDING) else set()
         values = {round_: self.history.value_after(round_, row.key, name, now) for round_ in self.rounds}
-        return {round_ for round_, value in values.items() if same_cell(cell, value, rounding=_ROUNDING)}
+        return {round_ for round_, value in values.items() if same_cell(cell, value, may_be_rounded=True)}
 
     def correction(self, row: GivenRow) -> Correction | None:
         """None if the row changes nothing."""
@@ -145,9 +143,8 @@ class _Comparison:
         user_cells = self._new_cells(row, row.user_cells, row.users_were)
         if not (changed or groupings or user_cells):
             return None
-        if (
-            changed & TEXTS
-        ):  # new text would undo the table's earlier edits. A replaced response stays by itself
+        # New text would undo the table's earlier edits. A replaced response stays by itself.
+        if changed & TEXTS:
             changed |= {name for name in repeated if name != "response" or not cells.text(row.cells[name])}
         question, left_out = _question(row, changed)
         return Correction(row, changed, repeated, question, left_out, groupings, user_cells)
@@ -249,7 +246,7 @@ def _is_current(row: GivenRow, name: str) -> bool:
 def _question(row: GivenRow, changed: set[str]) -> tuple[Question, str | None]:
     """The row as `run` would read it with these edits, and the user's reason for leaving it out."""
     was = row.was
-    reason = cells.text(row.cells["skipped"]) if "skipped" in changed else was.skipped
+    reason = skip_reason(row.cells["skipped"]) if "skipped" in changed else was.skipped
     is_left_out = reason and ("skipped" in changed or reason.startswith(LEFT_OUT))
     left_out = LEFT_OUT + reason.removeprefix(LEFT_OUT) if reason and is_left_out else None
     if not changed:

@@ -22,7 +22,7 @@ from anchorlens.pipeline.corrected_examples import (
     needs_model,
     other_functions,
 )
-from anchorlens.pipeline.correction_log import RELABELLED, Change, History, as_json, values_of
+from anchorlens.pipeline.correction_log import RELABELLED, Change, History, as_json, differs, values_of
 from anchorlens.pipeline.corrections import CorrectionTable
 from anchorlens.pipeline.edited_cells import Correction, counted, find_corrections
 from anchorlens.pipeline.example_set import ExampleSet
@@ -40,6 +40,7 @@ from anchorlens.store.cache import open_cache
 from anchorlens.store.folder import RunFolder
 
 _ABOUT_TABLE = "The last corrections: "  # opens the notes that the next round replaces
+_GRADED = {"question", "choices", "answers", "response"}
 _NO_CHANGE = "They change nothing, since every cell has the value that the study has."
 
 
@@ -165,12 +166,7 @@ def _about_outcomes(corrections: Sequence[Correction], corrected: Corrected) -> 
         example = corrected[correction.row.key]
         if example.skipped and correction.changed and not correction.left_out:
             still_skipped[example.skipped] += 1
-        if "correct" in correction.changed or not correction.changed & {
-            "question",
-            "choices",
-            "answers",
-            "response",
-        }:
+        if "correct" in correction.changed or not correction.changed & _GRADED:
             continue
         n_kept += correction.question.correct is not None
         # With no checksums, the old label in a row may have been typed there on purpose.
@@ -197,9 +193,8 @@ def _with_user_cells(examples: pd.DataFrame, corrections: Sequence[Correction]) 
     stored = examples.drop(columns=list(OUR_COLUMNS)).astype(object).to_dict("index")
     sets = {name: QuestionSet(name, "", []) for name in examples["dataset"].unique()}
     for index, name, id_ in zip(examples.index, examples["dataset"], examples["id"], strict=True):
-        sets[name].own[id_] = {str(column): cell for column, cell in stored[index].items()} | edits.get(
-            (name, id_), {}
-        )
+        row = {str(column): cell for column, cell in stored[index].items()}
+        sets[name].own[id_] = row | edits.get((name, id_), {})
     return with_own_columns(examples, sets)
 
 
@@ -208,7 +203,7 @@ def _changes(round_: int, old: Results, new: Results, corrections: Sequence[Corr
     by_key = {correction.row.key: correction for correction in corrections}
     for before, after in zip(from_table(old.examples), from_table(new.examples), strict=True):
         values = values_of(before)
-        columns = [name for name, value in values_of(after).items() if value != values[name]]
+        columns = [name for name, value in values_of(after).items() if differs(values[name], value)]
         edited = []
         given = {}
         if correction := by_key.get((before.dataset, before.id)):

@@ -11,17 +11,19 @@ import pandas as pd
 
 from anchorlens.core.errors import DataError
 from anchorlens.data import cells
+from anchorlens.data.edits import MISSING_TO_PANDAS
 
 _JSON_ROUNDING = 1e-10  # pandas writes ten places
+_MISSING = {"", "<NA>", "NaT", "#N/A", "\\N", *MISSING_TO_PANDAS}
 
 
-def same_cell(cell: Any, value: Any, *, rounding: float = 0) -> bool:
-    """A number may be off by `rounding`."""
+def same_cell(cell: Any, value: Any, *, may_be_rounded: bool = False) -> bool:
     cell = cells.native(cell)
     if isinstance(value, list | tuple):
         return _same_list(cell, value)
-    if not cells.has_value(cell) or not cells.has_value(value):
-        return cells.has_value(cell) == cells.has_value(value)
+    if _tidy(cell) in _MISSING:
+        # A spreadsheet takes "=1+1" for a formula, and may have no value for it.
+        return _tidy(value) in _MISSING or _tidy(value).startswith("=")
     if _tidy(cell) == _tidy(value):
         return True
     with suppress(DataError, ValueError, TypeError, OverflowError):
@@ -30,22 +32,24 @@ def same_cell(cell: Any, value: Any, *, rounding: float = 0) -> bool:
         if isinstance(value, datetime.date) or isinstance(cell, datetime.date):
             return _moment(cell) == _moment(value)
         if not (isinstance(value, str) and isinstance(cell, str)):
-            number = float(str(cell).replace(",", "."))
-            # A spreadsheet saves about ten digits of a fraction.
-            digits_lost = 1e-8 if isinstance(value, float) and not value.is_integer() else 0
-            return math.isclose(
-                number, float(value), rel_tol=digits_lost, abs_tol=max(rounding, _JSON_ROUNDING)
-            )
+            return _same_number(float(str(cell).replace(",", ".")), float(value), may_be_rounded)
     return False
+
+
+def _same_number(number: float, value: float, may_be_rounded: bool) -> bool:
+    if may_be_rounded and any(abs(number - round(value, places)) < _JSON_ROUNDING for places in range(10)):
+        return True
+    # A spreadsheet saves about ten digits of a fraction, and fifteen of a whole number.
+    digits_lost = 1e-14 if value.is_integer() else 1e-8
+    return math.isclose(number, value, rel_tol=digits_lost, abs_tol=_JSON_ROUNDING)
 
 
 def _same_list(cell: Any, values: Any) -> bool:
     if not cells.has_value(cell):
         return not values
     items = cells.unpacked(cell)
-    if not isinstance(
-        items, list | tuple
-    ):  # NumPy writes no commas, and leaves out the middle of a long list
+    if not isinstance(items, list | tuple):
+        # NumPy writes no commas, and leaves out the middle of a long list.
         items = re.findall(r"[^\s,\[\]()]+", str(cell))
         if "..." in items:
             return True
