@@ -94,6 +94,8 @@ def test_an_instruction_changes_nothing(frame):
         ("Country: New Zealand\nCapital: Wellington\n\nCountry: Peru\nCapital:", ["Peru"], []),
         ("Ada King was a mathematician. In what city was she born?", ["Ada King"], ["city"]),
         ("Salt Road is a drama. What year was the film released?", ["Salt Road"], ["year"]),
+        ("That spring, Ada King married. Which year?", ["Ada King"], ["year"]),
+        ("In the first Boston Marathon, some gave up. How many finished?", ["Boston Marathon"], ["finished"]),
         ("Who wrote Jane Eyre? When was it published?", ["Jane Eyre"], ["published"]),
         ("In what city was he born? Bo Berg was a painter.", ["Bo Berg"], ["city"]),
         ("Which is longer? The Nile or the Thames?", ["The Nile", "Thames"], ["longer"]),

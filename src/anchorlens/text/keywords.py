@@ -47,6 +47,9 @@ def find_keywords(
         properties = _spans(words, asked, subjects)
     if not subjects:
         words, free = _free_words(question, parts.topic, properties)
+        # A question such as "Which year?" has its subject in the sentences round it.
+        if all(words[i].function or words[i].key in lexicon.FILLERS for i in free):
+            words, free = _free_words(question, parts.own, properties)
         subjects = _spans(words, subject_words(question, words, free), properties)
     return Keywords(tuple(sorted(subjects)), tuple(sorted(properties)))
 
