@@ -11,6 +11,7 @@ import transformers as hf
 import anchorlens as al
 from anchorlens.models.checkpoint import load_on_cpu
 from anchorlens.models.loading import adapt
+from anchorlens.models.weights import hash_weights
 
 TOKENS = torch.tensor([[0, 300, 400, 500]])
 LAYER = "model.layers.1"
@@ -73,14 +74,39 @@ def test_a_config_with_other_layers_is_refused(copy_of, family, layers, message)
         al.load_model(folder)
 
 
-@pytest.mark.parametrize(
-    ("family", "head"), [("llama3", hf.AutoModel), ("llama3.2", hf.AutoModelForSequenceClassification)]
-)
-def test_a_model_for_another_task_is_refused(copy_of, family, head):
-    folder = copy_of(family)
-    head.from_config(tiny.config(family)).save_pretrained(folder)
+@pytest.mark.parametrize("head", [hf.AutoModel, hf.AutoModelForSequenceClassification])
+def test_a_model_for_another_task_is_refused(copy_of, head):
+    folder = copy_of()
+    head.from_config(tiny.config("llama3")).save_pretrained(folder)
     with pytest.raises(al.AnchorlensError, match="not trained to predict the next token"):
         al.load_model(folder)
+
+
+def test_a_classifier_with_a_tied_head_lacks_nothing_and_is_warned_of(copy_of):
+    folder = copy_of("llama3.2")
+    hf.AutoModelForSequenceClassification.from_config(tiny.config("llama3.2")).save_pretrained(folder)
+    with pytest.warns(UserWarning, match=r"head for another task \(score\.weight\)"):
+        logits = al.load_model(folder, device="cpu")(TOKENS)
+    torch.testing.assert_close(logits, tiny.plain(folder)(TOKENS).logits, atol=1e-4, rtol=0)
+
+
+def test_a_multimodal_model_needs_only_the_weights_that_text_reaches(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": tiny.VOCABULARY, "num_key_value_heads": 1, "head_dim": 8}
+    vision = sizes | {"image_size": 16, "patch_size": 4}
+    config = hf.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    whole = hf.Gemma3ForConditionalGeneration(config).eval()
+    whole.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    tiny.edit_weights(tmp_path, without("vision"))
+    first = al.load_model(tmp_path, device="cpu")
+    torch.testing.assert_close(first(TOKENS), whole(TOKENS).logits, atol=1e-4, rtol=0)
+    torch.rand(1)
+    second = al.load_model(tmp_path, device="cpu")
+    assert hash_weights(first.original_model) == hash_weights(second.original_model)
+    tiny.edit_weights(tmp_path, without("q_norm"))
+    with pytest.raises(al.AnchorlensError, match=r"Missing: \S+q_norm\.weight\. "):
+        al.load_model(tmp_path)
 
 
 @pytest.mark.parametrize("device_map", [None, {"": "cpu"}, {"model": "cpu", "lm_head": "disk"}], ids=str)
@@ -108,6 +134,7 @@ def test_a_shard_that_is_absent_or_short_is_named(copy_of, plain, tmp_path, devi
             "pythia",
             [f"gpt_neox.layers.0.attention.{end}" for end in ("bias", "masked_bias", "rotary_emb.inv_freq")],
         ),
+        ("gptj", ["transformer.h.0.attn.embed_positions", "h.1.attn.embed_positions"]),
         ("llama3.2", ["v_head.summary.weight", "mtp.layers.0.norm.weight"]),
     ],
 )

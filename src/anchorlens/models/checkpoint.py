@@ -1,6 +1,7 @@
 """A network that is wholly its checkpoint. transformers would fill in what is missing at random, and drop the rest."""
 
 import re
+import warnings
 from collections.abc import Iterable
 from typing import Any
 from unittest.mock import patch
@@ -21,8 +22,9 @@ _ADAPTER_WEIGHT = re.compile(
     r"lora_(A|B|embedding|magnitude)|\.base_layer\.|modules_to_save|ia3_l|prompt_encoder"
 )
 _OTHER_TASKS_HEAD = re.compile(r"(score|classifier|qa_outputs)\.")
-# Parts that a checkpoint may hold inside the network, and that text does not pass through.
-_SIDE_PART = re.compile(r"pooler|vision|visual|audio|projector|mtp")
+# Parts that text does not pass through: those of a multimodal model, and those that only training uses.
+_OTHER_MODALITY = re.compile(r"(model\.)?\w*(vision|visual|audio|multi_modal_projector)\w*\.")
+_SIDE_PART = re.compile(r"pooler|projector|mtp")
 _MOST_NAMED = 3
 
 
@@ -36,16 +38,26 @@ def load_whole(auto_class: Any, name: str, task: str, **options: Any) -> Any:
         network, report = auto_class.from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
-    missing = report["missing_keys"]
-    unused = [key for key in report["unexpected_keys"] if not _OLD_BUFFER.search(key)]
-    if not missing:  # otherwise they may be the missing ones, under other names
-        unused = [key for key in unused if _matters(key, network)]
+    missing = {key for key in report["missing_keys"] if not _OTHER_MODALITY.match(key)}
+    extra = _without_buffers(report["unexpected_keys"], network)
+    # Where weights are missing, any extra ones may be those, under other names.
+    unused = extra if missing else [key for key in extra if _matters(key, network)]
     misshapen = [
         f"{key} is {list(saved)}, not {list(wanted)}" for key, saved, wanted in report["mismatched_keys"]
     ]
     if faults := list_faults(missing, unused, misshapen):
         advice = _advice(network, task, missing, unused)
         raise ModelError(f"The weights in {name} do not fit a {type(network).__name__}. {faults} {advice}")
+    for key, weight in network.named_parameters():
+        if key in report["missing_keys"]:
+            weight.data.zero_()  # no text reaches it, but at random it would give each load another identity
+    other_head = [key for key in extra if _OTHER_TASKS_HEAD.match(key)]
+    if other_head and _has_tied_head(network):
+        warnings.warn(
+            f"{name} has a head for another task ({min(other_head)}), which is left out. The next token is read "
+            "through the embeddings, which that task's training may have spoiled.",
+            stacklevel=2,
+        )
     return network
 
 
@@ -91,12 +103,24 @@ def list_faults(missing: Iterable[str], unused: Iterable[str], misshapen: Iterab
     return " ".join(sentences)
 
 
+def _without_buffers(keys: Iterable[str], network: Any) -> list[str]:
+    """A buffer that the model computes for itself may have been saved too, with or without the base's prefix."""
+    buffers = {name for part in (network, network.base_model) for name, _ in part.named_buffers()}
+    return [key for key in keys if key not in buffers and not _OLD_BUFFER.search(key)]
+
+
+def _has_tied_head(network: Any) -> bool:
+    """Then a classifier's checkpoint lacks no weight of the language model."""
+    head = network.get_output_embeddings()
+    return head is not None and head.weight is network.get_input_embeddings().weight
+
+
 def _matters(key: str, network: Any) -> bool:
     """Whether a weight that was not loaded would have acted on the text. A value head, for one, would not."""
     if _ADAPTER_WEIGHT.search(key):
         return True
-    if _OTHER_TASKS_HEAD.match(key):  # a classifier lacks no weight if the language model's head is tied
-        return bool(getattr(network.config, "tie_word_embeddings", False) and network.get_output_embeddings())
+    if _OTHER_TASKS_HEAD.match(key) or _OTHER_MODALITY.match(key):
+        return False
     # A checkpoint's names may lack the prefix of the base model.
     first, _, rest = key.removeprefix(f"{network.base_model_prefix}.").partition(".")
     for part in (network, network.base_model):

@@ -19,6 +19,8 @@ _CAUSES = {
     'Use more GPUs or dtype="bfloat16", or keep all of it off the GPU.',
     "instantiate the backend tokenizer": "it has no tokenizer that can be read. Save the model's there with "
     "tokenizer.save_pretrained. If it has only a tokenizer.model, install sentencepiece or tiktoken.",
+    "automatic conversion of the weights": "some weights that transformers joins into one, such as those of a "
+    "layer's experts, are missing or of another shape. Download or save the checkpoint again.",
     "couldn't connect": "it is no local folder or cached model, and the hub cannot be reached or refuses it.",
 }
 
