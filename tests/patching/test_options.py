@@ -222,6 +222,14 @@ def test_a_trace_says_that_it_scores_one_sentence_of_several(study):
         study.trace(question="What is the capital of Qx1?", answer=answer)
 
 
+def test_a_window_wider_than_the_model_blocks_every_layer_and_says_so(study, trace):
+    with pytest.warns(UserWarning, match="every window holds all 3 layers"):
+        sweep = study.knockout(window=9, readout="answer", limit=1)
+    assert sweep.table[["first_layer", "last_layer"]].drop_duplicates().to_numpy().tolist() == [[0, 2]]
+    with pytest.warns(UserWarning, match="every window holds all 3 layers"):
+        trace.knockout(window=9)
+
+
 def test_what_could_do_nothing_is_refused(model_of, study, trace):
     def traced(prompt=PROMPT, **options):
         return al.trace(model_of(), prompt, **{"answer": "Honey"} | options)
@@ -246,9 +254,7 @@ def test_what_could_do_nothing_is_refused(model_of, study, trace):
         (lambda: study.knockout(span="subject", queries="property"), "no token of the property comes"),
         (lambda: study.knockout(queries="last_prompt_token", read_layer=0), "no layer after the edit"),
         (lambda: study.heads(queries="last_prompt_token", read_layer=0), "no layer after the edit"),
-        (lambda: study.knockout(window=6), "at 5 every window holds them all"),
         (lambda: study.knockout(window=True), "window must be"),
-        (lambda: study.causal_trace(window=6), "at 5 every window holds them all"),
         (lambda: study.causal_trace(read_layer=1), "read_layer would do nothing"),
         (lambda: study.heads(readout="answer", read_layer=2), "read_layer would do nothing"),
         (lambda: study.causal_trace(noise=0), "noise must be"),
@@ -262,7 +268,6 @@ def test_what_could_do_nothing_is_refused(model_of, study, trace):
         (lambda: traced(occurrence=0), "give subject= too"),
         (lambda: traced(subject="Peru", occurrence=False), "occurrence must be"),
         (lambda: traced(subject="Peru", property="is"), "occurs more than once"),
-        (lambda: trace.knockout(window=6), "too wide"),
         (lambda: trace.attention(head=[]), "at least one"),
         (lambda: trace.patch(PROMPT.replace("Peru", "Chile"), positions=[1, 2]), "nothing to patch"),
         (ends_with_subject.knockout, "Nothing that is read comes after"),

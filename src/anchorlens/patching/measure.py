@@ -1,5 +1,6 @@
 """What an edit is measured by: the probe at one layer, or the model's own answer."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,6 @@ from jaxtyping import Float
 from scipy.special import expit
 from torch import Tensor
 
-from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.example import Example
 from anchorlens.core.settings import Site
 from anchorlens.engine.engine import Engine
@@ -71,10 +71,11 @@ def windows(layers: range, width: int) -> list[range]:
 
 
 def check_window(width: int, n_layers: int) -> None:
-    widest = 2 * n_layers - 1
-    if width > widest:
-        raise AnchorlensError(
-            f"window={width} is too wide: the model has {n_layers} layers, and at {widest} every window holds them all."
+    """A warning, since the result is right, and one width may serve models of several depths."""
+    if width >= 2 * n_layers - 1 > 1:
+        warnings.warn(
+            f"With window={width}, every window holds all {n_layers} layers, so the result is the same at each.",
+            stacklevel=3,
         )
 
 
