@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformer_lens.model_bridge import TransformerBridge
 
 import anchorlens as al
+from anchorlens.models.lora import describe_layers
 from anchorlens.models.wording import model_details
 
 TOKENS = torch.tensor([[0, 300, 400, 500]])
@@ -79,6 +80,33 @@ def test_a_run_records_its_adapter_and_finds_it_again(folder_of, tmp_path, monke
 
 
 @needs_peft
+def test_a_run_that_names_no_adapter_gets_the_one_that_transformers_gave_it(folder_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(folder_of(), "tuned")
+    tiny.save_adapter("tuned", folder_of())
+    al.run(TransformerBridge.boot_transformers(str(tmp_path / "tuned")), out="run", **QUICK)
+    file = tmp_path / "run" / "run.json"
+    model = json.loads(file.read_text())["model"]
+    del model["adapter"]
+    tiny.edit_json(file, model=model)
+    assert reopened("run", model="tuned").adapter.describe()["adapter"]["merged"] is False
+
+
+@needs_peft
+def test_a_chat_template_with_no_vocabulary_is_used(folder_of, tmp_path):
+    tiny.save_adapter(tmp_path, folder_of())
+    (tmp_path / "chat_template.jinja").write_text("Tuned. " + tiny.CHAT)
+    assert al.load_model(tmp_path).tokenizer.chat_template.startswith("Tuned.")
+
+
+@needs_peft
+def test_an_adapter_that_peft_cannot_merge_is_named(folder_of, tmp_path):
+    tiny.save_adapter(tmp_path, folder_of(), lora_bias=True)
+    with pytest.raises(al.AnchorlensError, match=f"{tmp_path.name} cannot be merged.*lora_bias"):
+        al.load_model(tmp_path)
+
+
+@needs_peft
 def test_an_adapter_that_does_not_fit_is_refused(folder_of, tmp_path):
     tiny.save_adapter(tmp_path, folder_of())
     file = tmp_path / "adapter_model.safetensors"
@@ -108,8 +136,10 @@ def test_an_adapter_on_offloaded_weights_is_refused(folder_of, tmp_path):
     ("settings", "message"),
     [
         ({}, "LoRA adapter, which needs peft: pip install peft.*merge_and_unload"),
-        ({"peft_type": "PREFIX_TUNING", "num_virtual_tokens": 4}, "PREFIX_TUNING adapter. It adds tokens"),
+        ({"peft_type": "PREFIX_TUNING", "num_virtual_tokens": 4}, "for PREFIX_TUNING. It adds tokens"),
         ({"task_type": "SEQ_CLS"}, "adapter for SEQ_CLS"),
+        ({"alora_invocation_tokens": [7]}, "acts only after certain tokens"),
+        ({"init_lora_weights": "pissa_niter_4"}, "cannot be repeated"),
     ],
 )
 def test_an_adapter_that_cannot_be_used_is_refused(
@@ -143,6 +173,20 @@ def test_a_model_that_holds_pefts_layers_is_recorded_with_their_state(folder_of,
         reopened(tmp_path / "run")
     with adapted.disable_adapter(), pytest.raises(al.AnchorlensError, match="switched on or off"):
         reopened(tmp_path / "run", model=model)
+
+
+@needs_peft
+def test_pefts_layers_are_described_by_their_own_settings(folder_of, tmp_path):
+    adapted = tiny.save_adapter(tmp_path, folder_of(), use_dora=True, trainable_token_indices=[300])
+    assert describe_layers(adapted.get_base_model())["kind"] == "DoRA"
+
+
+@needs_peft
+def test_the_layers_of_an_activated_lora_are_refused(folder_of, tmp_path):
+    adapted = tiny.save_adapter(tmp_path, folder_of(), alora_invocation_tokens=[400], task_type="CAUSAL_LM")
+    model = TransformerBridge.boot_transformers(folder_of(), hf_model=adapted.get_base_model())
+    with pytest.raises(al.AnchorlensError, match="would do nothing"):
+        al.check_model(model)
 
 
 @needs_peft

@@ -23,9 +23,8 @@ class ModelOptions:
     offload_folder: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
-    recorded_adapter: dict[str, Any] | None = (
-        None  # not a keyword: it pins an adapter's base to that of a record
-    )
+    # Not a keyword. It has an adapter loaded as it was for a recorded run.
+    recorded_adapter: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.device is not None and self.device_map is not None:

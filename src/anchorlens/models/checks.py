@@ -15,7 +15,7 @@ from anchorlens.core.settings import MODES, SITES, HookSite, Mode
 from anchorlens.hooks.wiring import Hooks
 from anchorlens.models.adapter import Adapter, stack_layers
 from anchorlens.models.loading import adapt
-from anchorlens.models.lora import acting_adapters, adapter_layers
+from anchorlens.models.lora import acting_adapters, adapter_layers, check_layers
 from anchorlens.models.rounding import are_close
 from anchorlens.models.user_hooks import UserHooks
 from anchorlens.models.wording import quantisation_in_words
@@ -105,6 +105,7 @@ class Checker:
         }
         if not unused:
             return
+        check_layers(self.adapter.network)
 
         def note(layer: torch.nn.Module, _: Any) -> None:
             unused.pop(layer, None)

@@ -92,6 +92,7 @@ def _load(name: str | os.PathLike[str], options: ModelOptions) -> Any:
     network.config._commit_hash = commit  # where transformers itself kept it before 5.23
     origin: dict[str, Any] = {}  # what the network itself no longer shows
     if adapter:
+        model.tokenizer.chat_template = adapter.lone_chat_template or model.tokenizer.chat_template
         origin["name"] = adapter.location.name
         origin["revision"] = adapter.location.commit
         origin["adapter"] = record_of(adapter, commit)

@@ -11,6 +11,7 @@ import torch
 
 from anchorlens.core.errors import ModelError
 from anchorlens.models.checkpoint import list_faults
+from anchorlens.models.failures import is_out_of_memory
 from anchorlens.models.location import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -25,6 +26,8 @@ from anchorlens.models.location import (
 from anchorlens.models.rounding import are_close
 
 _TRIAL_TOKENS = [[5, 17, 11, 23]]
+# These starts of training change the base's weights, through random numbers or data that the adapter does not keep.
+_UNREPEATABLE_STARTS = ("pissa_niter", "corda", "astra", "lora_ga")
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,32 @@ class SavedAdapter:
     folder: Path
     settings: dict[str, Any]
     base: Location
+    stays_apart: bool = False
 
     @property
     def has_tokenizer(self) -> bool:
         return has_any(self.folder, VOCABULARIES)
 
+    @property
+    def lone_chat_template(self) -> str | None:
+        """One that was saved with no vocabulary, and so belongs on the base model's tokenizer."""
+        template = self.folder / "chat_template.jinja"
+        tokenizer_settings = self.folder / "tokenizer_config.json"
+        if self.has_tokenizer:
+            return None
+        if template.is_file():
+            return template.read_text(encoding="utf-8")
+        if tokenizer_settings.is_file():
+            return json.loads(tokenizer_settings.read_bytes()).get("chat_template")
+        return None
+
 
 def find_adapter(location: Location, recorded: dict[str, Any] | None = None) -> SavedAdapter | None:
-    """The adapter at this location, if there is one. A `recorded` one goes on the base that it had then."""
+    """The adapter at this location, if there is one. A `recorded` one goes on the base that it had then.
+
+    `recorded` is empty for a run that names no adapter. Older runs name none, though transformers had put the one
+    beside their weights on them, unmerged. Only in that form does the model have the hash that they hold.
+    """
     name = location.name
     file = location.file(ADAPTER_CONFIG)
     if file is None:
@@ -63,12 +84,13 @@ def find_adapter(location: Location, recorded: dict[str, Any] | None = None) -> 
         raise ModelError(
             f"Cannot load the adapter {name}: {location.outage or f'it has no {ADAPTER_WEIGHTS[0]}.'}"
         )
-    if location.file("tokenizer_config.json"):
+    if location.file("tokenizer_config.json") or location.file("chat_template.jinja"):
         for tokenizer_file in (*VOCABULARIES, *TOKENIZER_SETTINGS, "merges.txt"):
             location.file(tokenizer_file)
 
     if is_beside_base:
-        return SavedAdapter(location, file.parent, settings, location)
+        stays_apart = recorded is not None and not recorded.get("merged")
+        return SavedAdapter(location, file.parent, settings, location, stays_apart)
     source = base_name
     revision = None if Path(base_name).is_dir() else settings.get("revision")
     if recorded and recorded.get("base") == base_name:  # a branch may have moved, or the working directory
@@ -95,10 +117,18 @@ def _check_usable(name: str, settings: dict[str, Any], base_name: str | None) ->
         raise ModelError(
             f"{name} is an adapter with no base model. Set base_model_name_or_path in {ADAPTER_CONFIG}."
         )
-    if "num_virtual_tokens" in settings:
+    if "num_virtual_tokens" in settings or settings.get("peft_type") == "ADAPTION_PROMPT":
         raise ModelError(
-            f"{name} is a {settings.get('peft_type')} adapter. It adds tokens and cannot be merged into the weights, "
+            f"{name} is an adapter for {settings.get('peft_type')}. It adds tokens and cannot be merged into the weights, "
             "so TransformerLens cannot run it."
+        )
+    _check_not_activated(name, settings)
+    start = str(settings.get("init_lora_weights"))
+    if start.startswith(_UNREPEATABLE_STARTS):
+        raise ModelError(
+            f"{name} is an adapter with init_lora_weights={start!r}. That changed its base's weights in a way that "
+            "cannot be repeated. Save the trained model's merge_and_unload(), or save the adapter as a plain LoRA "
+            "with peft's path_initial_model_for_weight_conversion."
         )
     if settings.get("layer_replication"):
         raise ModelError(
@@ -115,18 +145,44 @@ def _check_usable(name: str, settings: dict[str, Any], base_name: str | None) ->
         )
 
 
+def _check_not_activated(name: str, settings: dict[str, Any]) -> None:
+    if settings.get("alora_invocation_tokens"):
+        raise ModelError(
+            f"{name} has an activated LoRA (aLoRA), which acts only after certain tokens. Only peft's own model "
+            "looks for those, so under TransformerLens the adapter would do nothing."
+        )
+
+
 def apply_adapter(adapter: SavedAdapter, network: Any) -> Any:
     """The network with the adapter merged in. On a quantised one it stays apart, since merging would round it away."""
-    import peft
-
     name = adapter.location.name
     if any(weight.is_meta for weight in network.parameters()):
         raise ModelError(
             f"An adapter cannot be merged into offloaded weights. Merge it first: {_how_to_merge(name)}"
         )
+    trainable = [weight for weight in network.parameters() if weight.requires_grad]
+    wrapped = _wrap(adapter, network)
+    tokens = torch.tensor(_TRIAL_TOKENS, device=network.device)
+    with torch.no_grad():
+        expected = wrapped(tokens).logits
+        if adapter.stays_apart or getattr(network, "is_quantized", False):
+            adapted = wrapped.get_base_model()
+        else:
+            adapted = _merge(name, wrapped)
+        if not are_close(adapted(tokens).logits, expected, adapted.dtype):
+            raise ModelError(f"The adapter {name} gives other logits outside peft, so it cannot be studied.")
+    for weight in trainable:  # peft freezes them
+        weight.requires_grad_()
+    return adapted
+
+
+def _wrap(adapter: SavedAdapter, network: Any) -> Any:
+    """peft's model, with every one of the adapter's weights in its place."""
+    import peft
+
+    name = adapter.location.name
     config = peft.PeftConfig.from_pretrained(str(adapter.folder))
     config.inference_mode = True
-    trainable = [weight for weight in network.parameters() if weight.requires_grad]
     try:
         wrapped = peft.PeftModel(network, config)
         report = wrapped.load_adapter(str(adapter.folder), "default", torch_device="cpu")
@@ -141,20 +197,17 @@ def apply_adapter(adapter: SavedAdapter, network: Any) -> Any:
         ) from error
     if faults := list_faults(report.missing_keys, report.unexpected_keys):
         raise ModelError(f"The adapter {name} does not fit its base model {adapter.base.name}. {faults}")
-    wrapped.eval()
-    if getattr(network, "is_quantized", False):
-        return wrapped.get_base_model()
+    return wrapped.eval()
 
-    tokens = torch.tensor(_TRIAL_TOKENS, device=network.device)
-    with torch.no_grad():
-        expected = wrapped(tokens).logits
-        _untie_head(network)
-        merged = wrapped.merge_and_unload()
-        if not are_close(merged(tokens).logits, expected, merged.dtype):
-            raise ModelError(f"The adapter {name} cannot be merged: its base model then gives other logits.")
-    for weight in trainable:  # peft freezes them
-        weight.requires_grad_()
-    return merged
+
+def _merge(name: str, wrapped: Any) -> Any:
+    _untie_head(wrapped.get_base_model())
+    try:
+        return wrapped.merge_and_unload()
+    except (RuntimeError, ValueError, AttributeError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise ModelError(f"The adapter {name} cannot be merged into its base model: {error}") from error
 
 
 def _untie_head(network: Any) -> None:
@@ -201,13 +254,25 @@ def describe_layers(network: torch.nn.Module) -> dict[str, Any]:
         for name in acting_adapters(layer):
             scalings.add(f"{name}: {getattr(layer, 'scaling', {}).get(name, 1):g}")
             ranks.add(getattr(layer, "r", {}).get(name, 0))
-    method = type(next(iter(layers))).__module__.split(".")[-2]  # as in peft.tuners.lora.layer
     return {
-        "kind": _kind({"peft_type": method.upper()}),
+        "kind": " and ".join(sorted({_kind(settings) for settings in _settings_in(network)})) or "peft",
         "rank": max(ranks, default=0) or None,
         "merged": False,
         "scaling": sorted(scalings),
     }
+
+
+def check_layers(network: torch.nn.Module) -> None:
+    """For a network that holds peft's layers."""
+    for settings in _settings_in(network):
+        _check_not_activated("This model", settings)
+
+
+def _settings_in(network: torch.nn.Module) -> list[dict[str, Any]]:
+    """Those of the adapters that act, or of all if none does. peft leaves them on the network."""
+    configs = getattr(network, "peft_config", {})
+    acting = {name for layer in adapter_layers(network).values() for name in acting_adapters(layer)}
+    return [config.to_dict() for name, config in configs.items() if name in acting or not acting]
 
 
 def acting_adapters(layer: Any) -> list[str]:
@@ -220,6 +285,7 @@ def _kind(settings: dict[str, Any]) -> str:
     if settings.get("use_dora"):
         return "DoRA"
     kind = settings.get("peft_type", "LORA")
+    kind = getattr(kind, "value", kind)  # in peft's own objects it is an enum
     return "LoRA" if kind == "LORA" else kind
 
 

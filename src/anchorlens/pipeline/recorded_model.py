@@ -9,6 +9,7 @@ import torch
 
 from anchorlens.core.errors import ModelError
 from anchorlens.core.model_options import DEFAULT_OPTIONS, ModelOptions
+from anchorlens.core.paths import user_path
 from anchorlens.core.progress import Progress
 from anchorlens.core.settings import DEFAULT_MODEL, Mode
 from anchorlens.engine.engine import Engine
@@ -81,7 +82,7 @@ class RecordedModel:
         if self._is_named(earlier):
             if not Path(earlier["source"]).is_dir():
                 names.append("revision")
-            self._options = replace(self._options, recorded_adapter=earlier.get("adapter"))
+            self._options = replace(self._options, recorded_adapter=earlier.get("adapter", {}))
         for name in names:
             if name in asked_earlier and asked_earlier[name] == self.asked[name] and earlier[name]:
                 self._options = replace(self._options, **{name: earlier[name]})
@@ -101,7 +102,9 @@ class RecordedModel:
         )
 
     def _is_named(self, record: dict[str, Any]) -> bool:
-        return os.fspath(self._given or DEFAULT_MODEL) == record["source"]
+        name = os.fspath(self._given or DEFAULT_MODEL)
+        folder = user_path(name).absolute()  # as a folder is recorded
+        return record["source"] in (name, str(folder))
 
     def _load(self) -> Engine:
         model = self._given
@@ -112,7 +115,7 @@ class RecordedModel:
                 options = replace(options, dtype=self.record["dtype"])
             if model is None or self._is_named(self.record):
                 model = self.record["source"]
-                options = replace(options, recorded_adapter=self.record.get("adapter"))
+                options = replace(options, recorded_adapter=self.record.get("adapter", {}))
                 if options.revision is None and not Path(model).is_dir():
                     options = replace(options, revision=self.record["revision"])
             if torch.cuda.is_available() and options.device is None and options.device_map is None:
