@@ -94,6 +94,15 @@ def test_an_adapter_on_4_bits_stays_unmerged(four_bits, tmp_path):
 
 
 @needs_bitsandbytes
+def test_dtype_acts_on_the_layers_that_are_not_quantised(four_bits):
+    halved = adapt(al.load_model(four_bits(), dtype="bfloat16"))
+    assert {weight.dtype for weight in halved.network.parameters()} == {torch.bfloat16, torch.uint8}
+    assert (
+        difference(identity_of(al.load_model(four_bits())), identity_of(halved.model), any_dtype=True) is None
+    )
+
+
+@needs_bitsandbytes
 def test_a_fused_projection_in_4_bits_is_refused(four_bits):
     with pytest.raises(al.AnchorlensError, match=r"quantised, and .* fused projection .*query_key_value"):
         al.load_model(four_bits("pythia"))

@@ -18,8 +18,10 @@ from anchorlens.models.isolation import no_side_effects
 from anchorlens.models.location import Location, locate
 from anchorlens.models.lora import SavedAdapter, apply_adapter, find_adapter, record_of
 from anchorlens.models.quantisation import (
+    cast_unquantised,
     describe_unpacked,
     explaining_quantised,
+    method_of,
     prepare_quantised,
     quantisation_config,
 )
@@ -47,6 +49,7 @@ def load_model(
         device: By default CUDA if there is one, and otherwise the CPU. "mps" is used only if you ask for it.
         dtype: "float32", "bfloat16" or "float16". By default float32, except that on CUDA a model of over 2 billion
             parameters, or with a `device_map`, gets bfloat16. On a card that lacks bfloat16 it gets float16.
+            A 4-bit model keeps by default the dtype that it was saved in.
         device_map: Splits the model over GPUs, or over the CPU and disk, as in transformers: "auto", or a dict of
             module to device.
         offload_folder: Where a `device_map` that names "disk" may write. Needs TransformerLens 4.
@@ -83,7 +86,7 @@ def _load(name: str | os.PathLike[str], options: ModelOptions) -> Any:
                 dtype=dtype,
                 revision=commit or base.revision,
                 trust_remote_code=options.trust_remote_code,
-                model_class=_NetworkLoader(config, adapter),
+                model_class=_NetworkLoader(config, adapter, dtype if options.dtype else None),
                 tokenizer=_tokenizer_of(adapter, options),
                 **placement,
             )
@@ -115,6 +118,7 @@ class _NetworkLoader:
 
     config: Any
     adapter: SavedAdapter | None
+    asked_dtype: torch.dtype | None
 
     def from_pretrained(self, name: str, **options: Any) -> Any:
         from transformer_lens.model_bridge.sources.transformers import (
@@ -127,6 +131,8 @@ class _NetworkLoader:
             network = load_whole(auto_class, name, "predict the next token", **options)
         if quantisation_config(self.config):
             prepare_quantised(name, network)
+            if self.asked_dtype:
+                cast_unquantised(name, network, self.asked_dtype)
         return apply_adapter(self.adapter, network) if self.adapter else network
 
 
@@ -214,6 +220,8 @@ def choose_dtype(options: ModelOptions, device: torch.device, config: Any) -> to
         name = str(options.dtype).removeprefix("torch.")
         check_choice("dtype", name, DTYPES)
         return DTYPES[name]
+    if method_of(config) == "bitsandbytes" and config.dtype in DTYPES.values():
+        return config.dtype
     if device.type != "cuda":
         return torch.float32
     if options.device_map is None and count_parameters(config, options) <= _MOST_IN_FLOAT32:

@@ -119,8 +119,8 @@ def _check_usable(name: str, settings: dict[str, Any], base_name: str | None) ->
         )
     if "num_virtual_tokens" in settings or settings.get("peft_type") == "ADAPTION_PROMPT":
         raise ModelError(
-            f"{name} is an adapter for {settings.get('peft_type')}. It adds tokens and cannot be merged into the weights, "
-            "so TransformerLens cannot run it."
+            f"{name} is an adapter for {settings.get('peft_type')}. It adds tokens and cannot be merged into the "
+            "weights, so TransformerLens cannot run it."
         )
     _check_not_activated(name, settings)
     start = str(settings.get("init_lora_weights"))

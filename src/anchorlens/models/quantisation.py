@@ -81,6 +81,19 @@ def prepare_quantised(name: str, network: torch.nn.Module) -> None:
         layer.support_avx512bf16_for_cpu = False  # see `without_repacking`
 
 
+def cast_unquantised(name: str, network: Any, dtype: torch.dtype) -> None:
+    """transformers leaves a quantised checkpoint's other weights as they were saved, whatever dtype it is given."""
+    if network.get_input_embeddings().weight.dtype == dtype:
+        return
+    if not four_bit_layers(network):
+        raise ModelError(
+            f"{name} is quantised with {method_of(network.config)}, so its dtype cannot be chosen."
+        )
+    for weight in network.parameters():
+        if weight.is_floating_point() and not hasattr(weight, "quant_state"):
+            weight.data = weight.data.to(dtype)
+
+
 def four_bit_layers(network: torch.nn.Module) -> list[Any]:
     """Those of bitsandbytes, which need not be installed."""
     named = [module for module in network.modules() if type(module).__name__ == "Linear4bit"]
