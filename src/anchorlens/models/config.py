@@ -9,7 +9,7 @@ import torch
 from anchorlens.core.errors import ModelError
 from anchorlens.core.model_options import ModelOptions
 from anchorlens.models.failures import explaining
-from anchorlens.models.location import CONFIG, Location, locate
+from anchorlens.models.location import CONFIG, Location
 from anchorlens.models.quantisation import check_quantisation
 
 _NOT_ATTENTION = re.compile("linear|mamba|conv|recurrent|hybrid|ssm")
@@ -23,12 +23,10 @@ def load_config(location: Location, options: ModelOptions) -> Any:
     return config
 
 
-def read_config(location: Location | str, options: ModelOptions) -> Any:
+def read_config(location: Location, options: ModelOptions) -> Any:
     """Any model's configuration. For one on the hub, `_commit_hash` holds the commit that the revision stands for."""
     from transformers import AutoConfig
 
-    if isinstance(location, str):
-        location = locate(location, options.revision)
     name = location.name
     if location.is_folder and not (Path(name) / CONFIG).is_file():
         raise ModelError(f"{name} is no model folder: it has no {CONFIG}.")
