@@ -21,7 +21,7 @@ from anchorlens.patching.causal_trace import Corruptions, Draw, Restore
 from anchorlens.patching.head_search import FullKnockout, IntegrateGradients, KnockOutHeads
 from anchorlens.patching.sweep import SweepWindows
 from anchorlens.patching.user_function import _HookBuilder
-from anchorlens.pipeline.reader_task import FindAnswers
+from anchorlens.pipeline.reader_task import FindAnswers, FindAnswersInWindows
 from anchorlens.pipeline.responses import Generate, Score
 from anchorlens.pipeline.tasks import ReadActivations, SumActivations, Task
 from anchorlens.store.keys import digest, model_digest
@@ -51,6 +51,7 @@ WORK = [
     (Generate(3, True, (0, 1)), [[5, 6], [5, 7]]),
     (Score(), [([5, 6], [7])]),
     (FindAnswers("hash", len), [Passage("Who?", "It was Ann.", ((0, 10),), ((7, 10),))]),
+    (FindAnswersInWindows("hash", len), [Passage("Who?", "It was Ann.", ((0, 10),), ((7, 10),))]),
     (SweepWindows("patch", LogProbability(), [[0], [1]]), [BLOCKED]),
     (Restore(READOUT, 3, "mlp_out", 1), [Corruptions(Pass(TOKENS), [Draw(NOISE, {"last": 3})])]),
     (FullKnockout(READOUT, (3, 4)), [BLOCKED]),
