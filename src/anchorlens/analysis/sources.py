@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from anchorlens.core.errors import Skip
 from anchorlens.core.example import Example
@@ -252,46 +252,61 @@ def source_tables(examples: pd.DataFrame, scores: pd.DataFrame, pooled: range | 
     return {BY_LAYER: build(by_layer, _BY_LAYER_COLUMNS), LATER: build(means, _LATER_COLUMNS)}
 
 
-def _set_shares(
-    examples: pd.DataFrame, scores: pd.DataFrame, pooled: range | None
-) -> dict[str, dict[str, Any]]:
-    """For each source, its columns: an entry per layer, then one for the pooled layers."""
-    measured = usable(scores)
+class Signal(NamedTuple):
+    """One set's gap and its parts. Each has a column per layer, then one for the pooled layers."""
+
+    gap: Estimate
+    parts: dict[str, Estimate]  # by source
+    removed: Estimate  # by knockout
+    has_share: Bool[np.ndarray, " column"]  # whether the gap is clear enough to divide
+
+
+def divide_signal(examples: pd.DataFrame, scores: pd.DataFrame, pooled: range | None = None) -> Signal | None:
+    """The signal among these `examples`, which may be only part of the set that has these `scores`.
+
+    It is None if none of them was measured. Rows with no relation count as one relation.
+    """
+    measured = usable(scores[scores["id"].isin(examples["id"])])
     if measured.empty:
-        n_entries = scores["layer"].nunique() + 1
-        absent = dict.fromkeys(_ESTIMATE_COLUMNS, np.full(n_entries, np.nan)) | {
-            "n": np.zeros(n_entries, int)
-        }
-        return dict.fromkeys(SOURCES, absent)
+        return None
     grid = Grid(scores["dataset"].iloc[0], examples[examples["id"].isin(measured["id"])], scores["layer"])
     layers = pooled or grid.later
-    logits = grid.spread(measured, LOGITS).values()
-    return _shares(grid, [np.column_stack([z, z[:, layers].mean(axis=1)]) for z in logits])
-
-
-def _shares(grid: Grid, logits: list[Float[np.ndarray, "example column"]]) -> dict[str, dict[str, Any]]:
-    """`logits` are in the order of `LOGITS`. Rows with no relation count as one relation."""
+    logits = [np.column_stack([z, z[:, layers].mean(axis=1)]) for z in grid.spread(measured, LOGITS).values()]
     width = logits[0].shape[1]
     gaps = grid.bootstrap.gap(np.hstack(logits), grid.correct, grid.examples["relation"].fillna(""))
     clean, knockout, answer, question = (
         gaps.take(slice(start, start + width)) for start in range(0, 4 * width, width)
     )
     tested = clean.against_chance()
-    gap = tested.interval()
     # Among dozens of layers, one would often have a gap by chance alone.
-    has_share = (gap.low > 0) & tested.any_above_zero()
+    has_share = (tested.interval().low > 0) & tested.any_above_zero()
+    parts = {"answer": answer, "question": question, "match": clean - answer - question}
+    return Signal(clean, parts, clean - knockout, has_share)
+
+
+def _set_shares(
+    examples: pd.DataFrame, scores: pd.DataFrame, pooled: range | None
+) -> dict[str, dict[str, Any]]:
+    """For each source, its columns: an entry per layer, then one for the pooled layers."""
+    signal = divide_signal(examples, scores, pooled)
+    if signal is None:
+        n_entries = scores["layer"].nunique() + 1
+        absent = dict.fromkeys(_ESTIMATE_COLUMNS, np.full(n_entries, np.nan)) | {
+            "n": np.zeros(n_entries, int)
+        }
+        return dict.fromkeys(SOURCES, absent)
 
     def share(part: Estimate, *names: str) -> dict[str, np.ndarray]:
-        value, low, high, _ = quotient(part, clean)
+        value, low, high, _ = quotient(part, signal.gap)
         return {
-            name: np.where(has_share, values, np.nan)
+            name: np.where(signal.has_share, values, np.nan)
             for name, values in zip(names, (value, low, high), strict=True)
         }
 
-    beside = share(clean - knockout, "knockout_share", "knockout_low", "knockout_high")
+    gap = signal.gap.against_chance().interval()
+    beside = share(signal.removed, "knockout_share", "knockout_low", "knockout_high")
     beside |= {"gap": gap.value, "gap_low": gap.low, "gap_high": gap.high, "n": gap.n}
-    parts = {"answer": answer, "question": question, "match": clean - answer - question}
-    return {source: share(part, "share", "low", "high") | beside for source, part in parts.items()}
+    return {source: share(part, "share", "low", "high") | beside for source, part in signal.parts.items()}
 
 
 @remembered

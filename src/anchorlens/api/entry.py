@@ -143,7 +143,7 @@ def plot_delta_p(
 ) -> Figure:
     """ΔP against layer, one panel per study. A dict's keys are the titles. The options are `Study.plot_delta_p`'s."""
     chart = partial(chart_of_runs, delta_p_chart, condition=condition, grouped_by=grouped_by, verdict=verdict)
-    return plot_runs(chart, _runs_of(studies), PlotOptions(by, datasets, ax, figsize))
+    return plot_runs(chart, runs_of(studies), PlotOptions(by, datasets, ax, figsize))
 
 
 def plot_accuracy(
@@ -158,14 +158,14 @@ def plot_accuracy(
 ) -> Figure:
     """Answer accuracy against layer, one panel per study. A dict's keys are the titles."""
     chart = partial(chart_of_runs, accuracy_chart, grouped_by=grouped_by, verdict=verdict)
-    return plot_runs(chart, _runs_of(studies), PlotOptions(by, datasets, ax, figsize))
+    return plot_runs(chart, runs_of(studies), PlotOptions(by, datasets, ax, figsize))
 
 
 def plot_sources(
     studies: Studies, *, by: By | None = None, datasets: Names = None, ax: Any = None, figsize: Size = None
 ) -> Figure:
     """The sources of the probe's signal against layer, one row of panels per study. See `Study.sources`."""
-    return plot_runs(Sources.side_by_side, _runs_of(studies), PlotOptions(by, datasets, ax, figsize))
+    return plot_runs(Sources.side_by_side, runs_of(studies), PlotOptions(by, datasets, ax, figsize))
 
 
 def plot_patch(
@@ -191,7 +191,7 @@ def plot_patch(
     return plot_runs(PatchSweep.side_by_side, runs, options)
 
 
-def _runs_of(studies: Studies) -> Runs:
+def runs_of(studies: Studies) -> Runs:
     return _titled(studies, (Study,), "studies, from run or load")
 
 
