@@ -80,6 +80,8 @@ class Controls:
             ("next_layer", self.grid.layers[:-1], self.q[:, :-1], self.q[:, 1:]),
             ("probe_seed", self.grid.layers, np.vstack([self.q, self.q]), reseeded),
         ]
+        if np.isnan(self._scores["pathway_seed1"]).all():  # given probes are not fitted again
+            comparisons.pop()
         for name, layers, q, other_q in comparisons:
             observed = (q == other_q).mean(axis=0)
             both_q_by_chance = q.mean(axis=0) * other_q.mean(axis=0)

@@ -82,7 +82,7 @@ class Sources(Analysis):
             return None
         scores = results.extras[SCORES]
         rows = scores[(scores["dataset"] == examples.name) & scores["id"].isin(examples.rows["id"])]
-        return {SCORES: rows} if len(rows) == len(examples.rows) * examples.n_layers else None
+        return {SCORES: rows} if len(rows) == len(examples.rows) * len(examples.layers) else None
 
     def precompute(self, examples: ExampleSet, share: slice) -> None:
         with examples.runner.progress.timed(self.name):
@@ -99,10 +99,10 @@ class Sources(Analysis):
         by_example = examples.rows[["dataset", "id"]].assign(
             donor=pd.Series(mixes.donors, dtype="string"), skipped=pd.Series(mixes.skipped, dtype="string")
         )
-        table = by_example.loc[by_example.index.repeat(examples.n_layers)].reset_index(drop=True)
-        table["layer"] = np.tile(np.arange(examples.n_layers), len(by_example))
+        table = by_example.loc[by_example.index.repeat(len(examples.layers))].reset_index(drop=True)
+        table["layer"] = np.tile(examples.layers, len(by_example))
         for name, values in zip(LOGITS, logits, strict=True):
-            table[name] = values.ravel()
+            table[name] = values[:, examples.layers].ravel()
         return {SCORES: table}
 
     @classmethod
@@ -116,7 +116,7 @@ class Sources(Analysis):
             return
         n_used = results.overview.set_index("dataset")["used"]
         scores = results.extras[SCORES]
-        for name, rows in scores[scores["layer"] == 0].groupby("dataset", sort=False):
+        for name, rows in scores[scores["layer"] == results.layers[0]].groupby("dataset", sort=False):
             n_measured = len(usable(rows))
             if 100 * (n_used[name] - n_measured) > _MANY * n_used[name]:
                 causes = [f"{n:,} skipped: {reason}" for reason, n in rows["skipped"].value_counts().items()]
@@ -222,7 +222,7 @@ def _logits(examples: ExampleSet, rows: list[int], mixed: Computed) -> Float[np.
     whole = examples.whole
     fold = examples.rows["fold"].to_numpy(int)[rows]
     rows_in_whole = pd.Index(whole.rows["id"]).get_indexer(examples.rows["id"][rows])
-    for layer in range(examples.n_layers):
+    for layer in examples.layers:
         clean = whole.read("clean", layer)[rows_in_whole]
         knockout = whole.read("knockout", layer)[rows_in_whole]
         mixes = mixed.layer(layer)

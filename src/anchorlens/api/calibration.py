@@ -5,8 +5,10 @@ from typing import Any
 
 from anchorlens.analysis.calibration import BLOCK_ROWS, FEWEST_BLOCKS, plant, recovery
 from anchorlens.analysis.sources import Sources
+from anchorlens.api.given_probes import gives_probes
 from anchorlens.api.plotting import PlotOptions, plot_run
 from anchorlens.api.stages import run_stages
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.model_options import ModelOptions
 from anchorlens.core.results import Experiment
 from anchorlens.core.settings import PLANTED_ROWS, Settings, check_integer
@@ -42,6 +44,11 @@ def calibrate(
             that is Q-anchored), the shares `answer`, `question`, `match` and `knockout_share`, the planted share's
             interval in `low` and `high`, and `recovered`: whether that share is within 0.15 of 1.
     """
+    if gives_probes(options.get("probe")):
+        raise AnchorlensError(
+            "calibrate fits probes to planted labels, so it takes no given probes: probe must be 'logistic', "
+            "'mass_mean' or a linear scikit-learn classifier."
+        )
     model_options = ModelOptions.pop_from(options)
     settings = Settings.from_keywords({"reader": "rules"} | options)
     n_blocks = check_integer("limit", limit, FEWEST_BLOCKS * BLOCK_ROWS) // BLOCK_ROWS

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from anchorlens.analysis.curves import accuracy_chart, chart_of_runs, delta_p_chart
 from anchorlens.analysis.sources import Sources
 from anchorlens.analysis.summary import summarise
+from anchorlens.api.given_probes import settle_probes
 from anchorlens.api.plotting import PlotOptions, plot_runs
 from anchorlens.api.run_state import RunState
 from anchorlens.api.stages import run_stages
@@ -22,6 +23,7 @@ from anchorlens.core.settings import Settings, Verdict
 from anchorlens.data import load_sets
 from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.patching.anchored_patching import PatchSweep
+from anchorlens.pipeline.given_probes import read_given
 from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.pipeline.run import Run
@@ -49,6 +51,7 @@ def run(
     encoding: str | None = None,
     grader: Grader | None = None,
     extractor: Extractor | None = None,
+    probe_dataset: str | None = None,
     sources: bool = True,
     batch_tokens: int | None = None,
     progress: bool = True,
@@ -68,6 +71,8 @@ def run(
         encoding: That of a text file, such as "cp1252". By default it is detected.
         grader: `grader(question, response, answers)` returns whether the response is right.
         extractor: `extractor(question)` returns `(subject, property)`: each a substring, a list of them, or None.
+        probe_dataset: With `probe=study`, the one set of that study whose probes are used. By default a set gets
+            those of the set with its name, or else the mean of all sets' probes.
         sources: Also measure [where the probe's signal comes from][anchorlens.Study.sources]. That changes no other
             number, so it can be added to the folder later.
         batch_tokens: The most new tokens in one pass: 1,024 on a CPU and 8,192 elsewhere. It halves by itself
@@ -75,10 +80,12 @@ def run(
         progress: Show progress and warnings.
         **options: Any field of [`Settings`][anchorlens.Settings], such as `limit` and `probe`, and for a model
             given by name any keyword of [`load_model`][anchorlens.load_model], such as `device` and `dtype`.
+            `probe=study`, or `probe={layer: Probe(direction, bias)}`, uses those probes as they are, and fits none.
     """
     options["batch_tokens"] = batch_tokens
     model_options = ModelOptions.pop_from(options)
-    settings = Settings.from_keywords(options)
+    folder = None if out is None else RunFolder(out)
+    settings, given_probes = settle_probes(options, probe_dataset, folder)
     check_choice("sources", sources, (False, True))
     for role, function in (("grader", grader), ("extractor", extractor)):
         if function is not None and not callable(function):
@@ -91,11 +98,10 @@ def run(
         encoding=encoding,
         need_answers=grader is None,
     )
-    folder = None if out is None else RunFolder(out)
     labeller = Labeller(settings, grader, extractor)
     sets = with_unused_options(sets, settings, grader, extractor)
     stages = run_stages(sources=sources)
-    job = Run(model, labeller, stages, folder, progress, model_options)
+    job = Run(model, labeller, stages, folder, progress, model_options, given_probes)
     early_notes = list(about_settings(settings))
     early_notes += [f"{name}: {note}" for name, question_set in sets.items() for note in question_set.notes]
     for note in early_notes:  # now, while stopping costs nothing
@@ -126,7 +132,8 @@ def load(folder: Folder, *, model: Any = None, progress: bool = True, **options:
     settings = Settings(**record["settings"])
     cache = open_cache(None if editing_hooks(record["model"]) else run_folder, record, reporter)
     recorded_model = RecordedModel(model, settings.mode, reporter, record["model"], model_options)
-    runner = Runner(settings, recorded_model, reporter, cache, recorded_shard_sizes(record))
+    given_probes = read_given(run_folder, record)
+    runner = Runner(settings, recorded_model, reporter, cache, recorded_shard_sizes(record), given_probes)
     return Study(RunState(results, run_folder, runner))
 
 

@@ -160,12 +160,13 @@ class Explorer:
             shown = replace(example, blocked_positions=block.keys if block else ())
             model_name = self.typist.results.record["model"]["name"]
             view = attention_of(self.engine, shown, layer, range(len(self.heads)), model_name, block=block)
-            clean = _verdict(scores.loc[layer, "p_clean"])
-            after = _verdict(scores.loc[layer, "p_after"])
+            nearest = (scores["layer"] - layer).abs().idxmin()  # given probes may leave layers out
+            clean = _verdict(scores.loc[nearest, "p_clean"])
+            after = _verdict(scores.loc[nearest, "p_after"])
             warning = f"{about_unscored(example)} {self.warnings.get(example.dataset, '')}".strip()
             self.verdict.value = (
-                f"At layer {layer} the probe calls “{escape(example.answer or '')}” {clean} on the clean pass, "
-                f"and {after} after knockout. {escape(warning)}"
+                f"At layer {scores.loc[nearest, 'layer']} the probe calls “{escape(example.answer or '')}” {clean} "
+                f"on the clean pass, and {after} after knockout. {escape(warning)}"
             )
             self.figure.value = image.getvalue()
             self.figure.layout.display = None

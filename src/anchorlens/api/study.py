@@ -52,13 +52,16 @@ from anchorlens.report.notebook import study_summary
 from anchorlens.report.publishing import REPORT, report_file
 from anchorlens.report.verdict import in_words
 from anchorlens.report.warnings import all_warnings
-from anchorlens.stats.layers import choose_layer
+from anchorlens.stats.layers import choose_layer, choose_probed_layer
 from anchorlens.store.files import write_file
 from anchorlens.store.folder import RunFolder
 
 
 class Probe(NamedTuple):
-    """A fitted probe on raw activations: P(right) = sigmoid(h · direction + bias)."""
+    """A probe on raw activations: P(right) = sigmoid(h · direction + bias).
+
+    `Study.probe` returns one, and `run` takes your own as `probe={layer: Probe(direction, bias)}`.
+    """
 
     direction: Float[Tensor, " d_model"]
     bias: float
@@ -236,10 +239,14 @@ class Study:
             layer: Counted from 0.
             dataset: Needed if several sets have a probe.
             fold: The probe that never saw this fold, and gave its examples' `p_clean`. By default the mean of all
-                folds' probes, which suits new text but has seen every example of the study.
+                folds' probes, which suits new text but has seen every example of the study. If the probes were given,
+                the default is the one that scores rows which they never saw.
         """
-        probes = Probes.stored(self._state.results.probes, self._one_set(dataset, probed=True))
-        weight, bias = (part[:, self._layer("layer", layer)] for part in probes)
+        name = self._one_set(dataset, probed=True)
+        probes = Probes.stored(self._state.results.probes, name)
+        if fold is None and (given := self._state.runner.given_probes):
+            probes = given.mean(name, probes.n_layers)
+        weight, bias = (part[:, self._probed_layer(layer)] for part in probes)
         if fold is None:
             return Probe(weight.mean(0), float(bias.mean()))
         fold = check_integer("fold", fold, 0, len(bias) - 1)
@@ -333,9 +340,9 @@ class Study:
         """A new study with your corrections, from this one's answers and activations. This one stays as it is.
 
         A corrected label needs no pass of the model. A corrected answer or subject needs those of its own row.
-        The probes of the changed sets are fitted again. Experiments are not carried over. Nor are the sources of a
-        changed set, whose donors follow its new folds: `sources()` measures them again. The same table can be
-        edited further and given to the new study, whose `tables["corrections"]` logs each round.
+        The probes of the changed sets are fitted again, unless they were given. Experiments are not carried over. Nor
+        are the sources of a changed set, whose donors follow its new folds: `sources()` measures them again. The same
+        table can be edited further and given to the new study, whose `tables["corrections"]` logs each round.
 
         Args:
             edited_rows: `examples` after your edits, or any of its rows and columns with `id`, as a DataFrame, a list
@@ -545,7 +552,7 @@ class Study:
             datasets: The sets to measure.
             limit: The most examples per set.
         """
-        return self._state.add(Saliency(layer=self._layer("layer", layer)), datasets=datasets, limit=limit)
+        return self._state.add(Saliency(layer=self._probed_layer(layer)), datasets=datasets, limit=limit)
 
     def idk(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Ask again with a prompt that allows "I don't know", and compare its rate between the pathways."""
@@ -561,12 +568,14 @@ class Study:
             detectors: One name or several. By default all, of which "p_true" and "reweighting" run the model.
             datasets: The sets to compare them on.
         """
+        self._check_fits_probes()
         return self._state.add(
             Detect.of(detectors, self.settings, self._state.runner.progress), datasets=datasets
         )
 
     def detector(self, name: str = "combined", *, datasets: Names = None) -> Detector:
         """Train one detector on all usable examples of the chosen sets, to score new answers."""
+        self._check_fits_probes()
         check_method(name, self.settings)
         state = self._state
         # Its passes are kept in the folder's cache, which has one writer.
@@ -588,6 +597,17 @@ class Study:
 
     def _layer(self, name: str, value: int | None) -> int:
         return choose_layer(name, value, self._state.results.record["model"]["n_layers"])
+
+    def _probed_layer(self, layer: int | None) -> int:
+        results = self._state.results
+        return choose_probed_layer("layer", layer, results.record["model"]["n_layers"], results.layers)
+
+    def _check_fits_probes(self) -> None:
+        if self._state.runner.given_probes:
+            raise AnchorlensError(
+                "A detector fits probes of its own, and this run's were given. Use the study that they came from, "
+                "or run these data again without them, and name this run's folder with reuse."
+            )
 
     def _one_set(self, dataset: str | None, *, probed: bool) -> str:
         first, *others = self._state.results.datasets(dataset, probed=probed)

@@ -33,7 +33,7 @@ from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.typed import SCORE_COLUMNS, Typist
 from anchorlens.pipeline.unscored import unscored_sentences
 from anchorlens.probes import Probes
-from anchorlens.stats.layers import choose_layer
+from anchorlens.stats.layers import choose_layer, choose_probed_layer
 from anchorlens.text.answers import find_answer
 from anchorlens.text.keywords import find_keywords
 from anchorlens.text.phrases import copies
@@ -179,6 +179,7 @@ def trace_example(results: Results, runner: Runner, id: str, dataset: str | None
     has_probe = len(scores) > 0
 
     def probe(layer: int) -> Measure:
+        choose_probed_layer("read_layer", layer, results.record["model"]["n_layers"], results.layers)
         return Measure(range(layer + 1), Probes.stored(results.probes, example.dataset), runner.settings.site)
 
     return Trace(
@@ -221,13 +222,18 @@ def trace_text(results: Results, runner: Runner, question: Question, dataset: st
         warnings.warn("Knockout leaves part of this question's subject visible.", stacklevel=3)
     if unscored := about_unscored(typed.example):
         warnings.warn(unscored, stacklevel=3)
+
+    def probe(layer: int) -> Measure:
+        choose_probed_layer("read_layer", layer, typed.probes.n_layers, typed.probes.layers)
+        return Measure(range(layer + 1), typed.probes, typed.site)
+
     return Trace(
         runner.model,
         typed.example,
         lambda: runner.fresh().prompter(),
         typed.scores(engine, Block(typed.example.blocked_positions, engine.mode)),
         about_probes(results).get(typed.example.dataset),
-        lambda layer: Measure(range(layer + 1), typed.probes, typed.site),
+        probe,
         typed.about,
     )
 

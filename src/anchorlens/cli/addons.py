@@ -92,7 +92,8 @@ def intervene(
         )
     intervention = kind(spans_by_kind[kind], **given)
     result = study.intervene(intervention, name=name, datasets=dataset, limit=limit)
-    first_layer = later_half(study.record["model"]["n_layers"]).start
+    layers = sorted(result.table["layer"].unique())
+    first_layer = layers[later_half(len(layers)).start]
     later = result.table[result.table["layer"] >= first_layer]
     means = later.groupby("dataset", sort=False).agg(
         n=("id", "nunique"), flips=("flipped", "mean"), delta_p=("delta_p", "mean")

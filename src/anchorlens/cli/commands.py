@@ -3,12 +3,11 @@
 import json
 import os
 import sys
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import anchorlens as al
 from anchorlens.cli import options as flags
@@ -19,6 +18,7 @@ from anchorlens.core.settings import DEFAULT_MODEL, PLANTED_ROWS, Settings
 
 
 def run(
+    context: Context,
     model: flags.Model = DEFAULT_MODEL,
     data: Annotated[
         list[str] | None,
@@ -53,9 +53,8 @@ def run(
     penalty: Annotated[float, Option(help="The probes' C. Smaller is stronger.")] = Settings.penalty,
     folds: Annotated[int, Option(help="Cross-fitting folds.")] = Settings.folds,
     probe_seed: Annotated[int, Option(help="Seeds the folds, and keeps the sample.")] = Settings.probe_seed,
-    probe: Annotated[
-        str, Option(help="logistic, mass_mean, or a scikit-learn classifier such as 'LinearSVC(C=0.01)'.")
-    ] = Settings.probe,
+    probe: flags.Probe = Settings.probe,
+    probe_dataset: flags.ProbeDataset = None,
     reader: flags.Reader = Settings.reader,
     sources: Annotated[bool, Option(help="Measure where the probe's signal comes from.")] = True,
     device: flags.Device = None,
@@ -88,7 +87,7 @@ def run(
         for item, count in estimate(model, sets, settings, sources=sources, **loading).items():
             print(f"  {item:<36}{printing.size(count):>12}")
         return
-    out = out or flags.default_folder(model, settings, dtype, revision)
+    out = out or flags.default_folder(model, settings, dtype, revision, *filter(None, [probe_dataset]))
     study = al.run(
         model,
         files,
@@ -97,7 +96,8 @@ def run(
         reuse=reuse,
         columns=columns,
         encoding=encoding,
-        **asdict(settings),
+        probe_dataset=probe_dataset,
+        **flags.typed_settings(context, settings),
         **loading,
     )
     if not study._state.runner.progress.enabled:  # another rank does the talking

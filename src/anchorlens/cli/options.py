@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.model_options import MODEL_OPTIONS
@@ -48,6 +48,14 @@ TrustRemoteCode = Annotated[
 Reader = Annotated[
     str, Option(help="What finds the answer in a sentence: auto, rules, or a reading model's name or folder.")
 ]
+Probe = Annotated[
+    str,
+    Option(
+        help="logistic, mass_mean, a scikit-learn classifier such as 'LinearSVC(C=0.01)', or a run folder "
+        "whose probes are used as they are."
+    ),
+]
+ProbeDataset = Annotated[str | None, Option(help="With --probe DIR, use only the probes of this set.")]
 BatchTokens = Annotated[int | None, Option(help="The most new tokens in one pass.")]
 
 SPANS = "question, subject, property, context, answer, last_prompt_token, whole_question, random or restated"
@@ -91,6 +99,16 @@ def loading(given: dict[str, Any]) -> dict[str, Any]:
         except ValueError as error:
             raise AnchorlensError(f"--device-map is not valid JSON: {error}.") from None
     return options
+
+
+def typed_settings(context: Context, settings: Settings) -> dict[str, Any]:
+    """Those whose flags were typed. Given probes bring their own defaults for the others."""
+    typed = {}
+    for name, value in asdict(settings).items():
+        source = context.get_parameter_source(name)
+        if source is not None and source.name != "DEFAULT":
+            typed[name] = value
+    return typed
 
 
 def numbers(flag: str, values: list[str] | None) -> list[Any] | None:

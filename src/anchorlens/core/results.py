@@ -36,6 +36,7 @@ class Record(TypedDict):
     model: dict[str, Any]
     datasets: dict[str, dict[str, Any]]
     reader: NotRequired[dict[str, Any] | None]
+    given_probes: NotRequired[dict[str, Any]]
     relabelled: NotRequired[str]
     interventions: NotRequired[dict[str, dict[str, Any]]]
     routes: NotRequired[dict[str, list[dict[str, Any]]]]
@@ -86,6 +87,12 @@ class Results:
     def model_name(self) -> str:
         """Without its owner or folder, as in a figure's title."""
         return PurePath(self.record["model"]["name"]).name
+
+    @property
+    def layers(self) -> list[int]:
+        """Those that have a probe: all of the model's, unless probes were given for only some."""
+        given = self.record.get("given_probes")
+        return given["layers"] if given else list(range(self.record["model"]["n_layers"]))
 
     @property
     def block(self) -> str:

@@ -15,6 +15,7 @@ DEFAULT_READER = "deepset/tinyroberta-squad2"
 PLANTED_ROWS = 480
 PROMPTS = ("short", "chat", "raw")
 PROBES = ("logistic", "mass_mean")
+GIVEN_PROBES = "given:"  # opens the setting of probes that are not fitted, before their checksum
 
 Site = Literal["resid_post", "attn_out", "mlp_out"]
 HeadSite = Literal["z", "q", "k", "v", "pattern"]
@@ -83,7 +84,8 @@ class Classifier(str):
 
         if not isinstance(estimator, BaseEstimator):
             raise AnchorlensError(
-                f"probe must be 'logistic', 'mass_mean' or a linear scikit-learn classifier, not {estimator!r}."
+                f"probe must be 'logistic', 'mass_mean' or a linear scikit-learn classifier, not {estimator!r}. "
+                "run also takes a study, or {layer: Probe(direction, bias)}."
             )
         with config_context(print_changed_only=True), printoptions(legacy="1.25"):
             named = cls(" ".join(estimator.__repr__(N_CHAR_MAX=math.inf).split()))
@@ -112,7 +114,9 @@ class Settings:
         penalty: scikit-learn's C for "logistic" probes. Smaller is stronger.
         folds: Number of cross-fitting folds.
         probe_seed: Seeds the folds, and leaves the sample as it is.
-        probe: "logistic", "mass_mean", or a linear scikit-learn classifier, which is recorded as its repr.
+        probe: "logistic", "mass_mean", or a linear scikit-learn classifier, which is recorded as its repr. `run`
+            also takes probes to use as they are: a study, its folder, or `{layer: Probe(direction, bias)}`. Those are
+            recorded as "given:" and their checksum.
         add_bos: Open every prompt with BOS, even if the model has none of its own. Position 0 is never blocked,
             so a raw prompt that opens with its subject needs this on Qwen and Pythia.
         reader: What finds the answer in a sentence. "auto" uses a small reading model under a chat prompt and in

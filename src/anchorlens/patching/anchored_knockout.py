@@ -21,7 +21,6 @@ from anchorlens.models.rounding import recorded_precision
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.stages import Anchoring
 from anchorlens.probes import FittedSet
-from anchorlens.stats.layers import choose_layer
 from anchorlens.stats.pathways import delta_p, effects_table, flipped
 from anchorlens.text.positions import token_labels
 
@@ -36,7 +35,13 @@ def knock_out(
 ) -> Anchoring:
     """ΔP and the pathway of each example and layer, with `n_views` attention views of each pathway."""
     knockout = effects_table(
-        examples.name, examples.rows["id"], "knockout", fitted.clean, fitted.knockout, fitted.knockout
+        examples.name,
+        examples.rows["id"],
+        "knockout",
+        fitted.clean,
+        fitted.knockout,
+        fitted.knockout,
+        examples.layers,
     )
     examples = replace(examples, knockout=knockout)
     control, skipped = examples.effects("random", delay=1)
@@ -59,10 +64,7 @@ def _noise_floor(examples: ExampleSet, fitted: FittedSet) -> dict[str, float] | 
     by_layer = torch.cat(examples.runner.engine.run(passes, readout, without=Tree.name), dim=1)
     before = fitted.clean[rows]
     after = np.column_stack(
-        [
-            fitted.probes.p_right(layer, fitted.fold[rows], activations)
-            for layer, activations in enumerate(by_layer)
-        ]
+        [fitted.probes.p_right(layer, fitted.fold[rows], by_layer[layer]) for layer in examples.layers]
     )
     return {
         "n": len(rows),
@@ -74,7 +76,7 @@ def _noise_floor(examples: ExampleSet, fitted: FittedSet) -> dict[str, float] | 
 def _attention_views(
     examples: ExampleSet, n_views: int, kept_views: Sequence[AttentionSample]
 ) -> list[AttentionSample]:
-    layer = choose_layer("layer", None, examples.n_layers)
+    layer = examples.probed_layer("layer", None)
     pathway_of = dict(zip(examples.rows["id"], examples.under_knockout("pathway")[:, layer], strict=True))
     if kept_views:
         return [replace(view, pathway=pathway_of[view.id]) for view in kept_views]

@@ -16,7 +16,6 @@ from anchorlens.pipeline.analysis import Analysis, check_applies
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.interventions import NOT_READ, Knockout, Spans
 from anchorlens.pipeline.probe_warnings import probe_notes
-from anchorlens.stats.layers import choose_layer
 from anchorlens.stats.tables import of_type
 
 EVERY_QUERY = "all"
@@ -42,7 +41,7 @@ class Measured(Analysis):
 
     def verdict_layer(self, examples: ExampleSet) -> int:
         """`read_layer`, checked, or the default one."""
-        return choose_layer("read_layer", self.read_layer, examples.n_layers)
+        return examples.probed_layer("read_layer", self.read_layer)
 
     def measure(self, examples: ExampleSet) -> Measure:
         if self.readout == "answer":

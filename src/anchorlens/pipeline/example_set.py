@@ -24,7 +24,7 @@ from anchorlens.pipeline.runner import Computed, Runner
 from anchorlens.pipeline.shards import SMALL_SHARD, Shards, split_into_shards
 from anchorlens.pipeline.tasks import Item, ReadActivations, SumActivations, Task
 from anchorlens.probes import Probes
-from anchorlens.stats.layers import choose_layer
+from anchorlens.stats.layers import choose_probed_layer
 from anchorlens.stats.pathways import effects_table, says_right
 from anchorlens.stats.tables import to_wide, usable
 
@@ -108,6 +108,16 @@ class ExampleSet:
     def n_layers(self) -> int:
         return self.model["n_layers"]
 
+    @property
+    def layers(self) -> list[int]:
+        """Those that have a probe: all of the model's, unless probes were given for only some."""
+        given = self.runner.given_probes
+        return given.layers if given else list(range(self.n_layers))
+
+    def probed_layer(self, option: str, layer: int | None) -> int:
+        """The layer, checked, or by default the one with a probe that is nearest to two thirds of the way up."""
+        return choose_probed_layer(option, layer, self.n_layers, self.layers)
+
     def say(self, text: str) -> None:
         self.runner.progress.say(f"{self.name}: {text}")
 
@@ -145,16 +155,17 @@ class ExampleSet:
         return {"dataset": example.dataset, "id": example.id, "group": example.group}
 
     def under_knockout(self, column: str) -> Shaped[np.ndarray, "example layer"]:
-        """A column of the knockout's effects."""
+        """A column of the knockout's effects, for all of the model's layers. One with no probe is NaN."""
         assert self.knockout is not None
-        return to_wide(self.knockout, column, self.rows["id"], "layer").to_numpy()
+        by_layer = to_wide(self.knockout, column, self.rows["id"], "layer")
+        return by_layer.reindex(columns=range(self.n_layers)).to_numpy()
 
     def patch_donors(self, span: Spans, layer: int | None = None) -> Donors:
         """Donors come from the whole set, so that an example's result does not depend on the sample."""
         whole = self.whole
         verdicts = {}
         if self.probes:
-            p_clean = whole.under_knockout("p_clean")[:, choose_layer("layer", layer, self.n_layers)]
+            p_clean = whole.under_knockout("p_clean")[:, self.probed_layer("layer", layer)]
             verdicts = dict(zip(whole.rows["id"], says_right(p_clean).tolist(), strict=True))
         return patch_donors(whole.examples, span, verdicts, self.settings.seed)
 
@@ -231,10 +242,12 @@ class ExampleSet:
         fold = self.rows["fold"].to_numpy(int)[rows]
         p_after = np.full((len(self.rows), self.n_layers), np.nan)
         if rows:
-            for layer in range(self.n_layers):
+            for layer in self.layers:
                 p_after[rows, layer] = self.probes.p_right(layer, fold, computed.layer(layer))
         kept = [row for row in rows if row not in skipped]
-        p_clean = self.under_knockout("p_clean")[kept]
-        p_knockout = self.under_knockout("p_after")[kept]
-        table = effects_table(self.name, self.rows["id"][kept], condition, p_clean, p_after[kept], p_knockout)
+        cells = np.ix_(kept, self.layers)
+        p_clean = self.under_knockout("p_clean")[cells]
+        p_knockout = self.under_knockout("p_after")[cells]
+        ids = self.rows["id"][kept]
+        table = effects_table(self.name, ids, condition, p_clean, p_after[cells], p_knockout, self.layers)
         return table, skipped

@@ -42,6 +42,7 @@ def _name_of(function: object) -> str:
 
 
 def set_record(questions: QuestionSet, result: SetResult, shard_size: int) -> dict[str, Any]:
+    seen = {} if result.seen is None else {"seen": result.seen}
     return {
         "source": questions.source,
         "hash": data_hash(questions),
@@ -53,6 +54,7 @@ def set_record(questions: QuestionSet, result: SetResult, shard_size: int) -> di
         "no_probe": result.no_probe,
         "noise_floor": result.noise_floor,
         "shard_size": shard_size,
+        **seen,
     }
 
 

@@ -27,6 +27,7 @@ from anchorlens.pipeline.corrections import CorrectionTable
 from anchorlens.pipeline.edited_cells import Correction, counted, find_corrections
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.fitting import SetResult, fit_set, joined, views_per_pathway
+from anchorlens.pipeline.given_probes import files_of
 from anchorlens.pipeline.interventions import OWN_CONDITIONS
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.own_columns import with_own_columns
@@ -94,7 +95,7 @@ def relabel(
                 entry["notes"].append(note)
         unfinished: Record = {**record, "datasets": {}}
         if folder:
-            folder.write_record(unfinished)
+            folder.write_record(unfinished, files_of(old_runner.given_probes))
         runner = runner_for(cache_folder, unfinished)
         sets = [_refit(old, name, corrected, runner, stages) for name in record["datasets"]]
         results = _new_results(old, record, sets, stages)
@@ -244,6 +245,7 @@ def _refit(old: Results, name: str, corrected: Corrected, runner: Runner, stages
         views,
         entry["no_probe"],
         entry["noise_floor"],
+        entry.get("seen"),
     )
 
 
@@ -258,6 +260,8 @@ def _new_results(old: Results, record: Record, sets: list[SetResult], stages: St
         entry["no_probe"] = result.no_probe
         entry["noise_floor"] = result.noise_floor
         entry["examples_hash"] = examples_hash(result.examples)
+        if result.seen is not None:
+            entry["seen"] = result.seen
     results = joined(record, sets)
     users_columns = old.examples.drop(columns=list(OUR_COLUMNS), errors="ignore")
     examples = results.examples.drop(columns=users_columns.columns, errors="ignore").join(users_columns)

@@ -3,7 +3,7 @@
 1. Read the questions, and claim the folder. Mistakes show before the model loads.
 2. Answer each question, grade the answer and find the spans.
 3. Read the probed activation clean, with the question knocked out, and with random tokens knocked out.
-4. Fit a probe per layer on the clean activations.
+4. Fit a probe per layer on the clean activations, unless the probes are given.
 5. Apply it to the knockouts, which sorts the examples into Q-anchored and A-anchored.
 6. Add the analyses that belong to every run, which by default are the sources.
 7. Summarise, save and draw.
@@ -40,6 +40,7 @@ from anchorlens.pipeline.stages import Stages
 from anchorlens.pipeline.starting import start_run
 from anchorlens.pipeline.token_texts import with_token_texts
 from anchorlens.probes import check_probe
+from anchorlens.probes.given import GivenProbes
 from anchorlens.store.cache import FolderCache
 from anchorlens.store.folder import RunFolder
 
@@ -55,12 +56,14 @@ class Run:
         folder: RunFolder | None,
         show_progress: bool,
         options: ModelOptions,
+        given_probes: GivenProbes | None = None,
     ) -> None:
         self.labeller = labeller
         self.stages = stages
         self.folder = folder
         settings = labeller.settings
-        check_probe(settings)
+        if given_probes is None:
+            check_probe(settings)
         self.ranks = Ranks(options.device)
         self.progress = Progress(show_progress and self.ranks.leads)
         if self.ranks.count > 1:
@@ -71,7 +74,7 @@ class Run:
                     self.progress.say(f"Note: Each rank takes its own device, and not {options.device}.")
                 options = replace(options, device=self.ranks.device)
         recorded_model = RecordedModel(model, settings.mode, self.progress, options=options)
-        self.runner = Runner(settings, recorded_model, self.progress)
+        self.runner = Runner(settings, recorded_model, self.progress, given_probes=given_probes)
 
     def carry_out(self, sets: Sets, reuse: RunFolder | None = None) -> tuple[Results, Runner]:
         """The results, and the runner for what a study adds to them."""

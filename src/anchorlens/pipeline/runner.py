@@ -21,6 +21,7 @@ from anchorlens.engine.engine import Engine, RouteChoice
 from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.pipeline.shards import Shards, shard_size, split_into_shards
 from anchorlens.pipeline.tasks import Item, Task
+from anchorlens.probes.given import GivenProbes
 from anchorlens.store.cache import Cache, Tensors
 from anchorlens.text.prompts import Prompter, PromptFormat
 
@@ -52,7 +53,7 @@ class Computed(NamedTuple):
 class Runner:
     """One call's way to the model, which is loaded and checked only if the cache lacks something.
 
-    `shard_sizes` says by data set how many rows go in a shard.
+    `shard_sizes` says by data set how many rows go in a shard. With `given_probes`, the run fits none.
     """
 
     def __init__(
@@ -62,8 +63,10 @@ class Runner:
         progress: Progress,
         cache: Cache | None = None,
         shard_sizes: dict[str, int] | None = None,
+        given_probes: GivenProbes | None = None,
     ) -> None:
         self.settings = settings
+        self.given_probes = given_probes
         self.model = model
         self.progress = progress
         self.cache = cache or Cache()
@@ -73,7 +76,8 @@ class Runner:
 
     def fresh(self, cache: Cache | None = None) -> "Runner":
         """The runner of a new call, which checks the model again. By default it has the same cache."""
-        return Runner(self.settings, self.model, self.progress, cache or self.cache, self.shard_sizes)
+        cache = cache or self.cache
+        return Runner(self.settings, self.model, self.progress, cache, self.shard_sizes, self.given_probes)
 
     @cached_property
     def engine(self) -> Engine:

@@ -4,10 +4,12 @@ from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
+from anchorlens.core.errors import ModelError
 from anchorlens.core.results import Record
-from anchorlens.models.identity import identify
+from anchorlens.models.identity import difference, identify
 from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline import record as records
+from anchorlens.pipeline.given_probes import files_of
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.ranks import Ranks
 from anchorlens.pipeline.reader import recorded_reader
@@ -30,6 +32,8 @@ def start_run(
 ) -> Record:
     """The record to carry on with. `old` is that of the run which has work in the folder."""
     record = records.new_record(labeller)
+    if runner.given_probes:
+        record["given_probes"] = runner.given_probes.record()
     reused = reuse.read_record() if reuse else None
     if folder and old:
         records.check_same_settings(folder, old, record, sets)
@@ -51,6 +55,7 @@ def start_run(
         records.check_same_model(folder, old, record)
     if reuse and reused:
         records.check_same_model(reuse, reused, record)
+    _check_given_probes(runner, record["model"])
     # Older folders lack some facts about the model, such as the length of its context.
     runner.model.record = record["model"] | old["model"] if old else record["model"]
     runner.prompter()  # refuses a chat template that has changed
@@ -63,8 +68,8 @@ def start_run(
         if not is_saved:
             old["reader"] = record["reader"]  # a new set is the first to need one
         record = old
-    if folder and ranks.leads and not is_saved:
-        folder.write_record(record)
+    if folder and ranks.leads and (runner.given_probes or not is_saved):
+        folder.write_record(record, files_of(runner.given_probes))
 
     if user_hooks.active:
         runner.progress.say(
@@ -75,6 +80,22 @@ def start_run(
         reused_cache = FolderCache(reuse, reused, runner.progress) if reuse and reused else None
         runner.cache = open_cache(folder, record, runner.progress, reused_cache)
     return record
+
+
+def _check_given_probes(runner: Runner, model: dict[str, Any]) -> None:
+    """A study's probes are for its model, in any dtype. Directions only have to fit."""
+    given = runner.given_probes
+    if given is None:
+        return
+    if given.study is not None:
+        fitted_on = given.study["model"]
+        if runner.engine.user_hooks.active:  # hooks are compared on the study's own text
+            model = identify(runner.engine.user_hooks, fitted_on.get("hooks_text", ""))
+        if reason := difference(fitted_on, model, any_dtype=True):
+            raise ModelError(
+                f"The given probes are for {fitted_on['name']}, and this model is not that one: {reason}."
+            )
+    given.check_fits(model["n_layers"], model["d_model"])
 
 
 def _reused_shard_sizes(reused: Record | None, sets: Sets) -> dict[str, int]:

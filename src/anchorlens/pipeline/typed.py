@@ -20,6 +20,8 @@ from anchorlens.pipeline.reader import AnswerReader
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
 from anchorlens.probes import Probes
+from anchorlens.probes.given import GivenProbes, Ties
+from anchorlens.probes.scoring import SEEN_BY_ALL
 from anchorlens.stats.pathways import effects_table
 from anchorlens.stats.tables import usable
 from anchorlens.store.cache import Cache
@@ -42,17 +44,16 @@ class Typed:
         """The probe's verdict by layer, clean and under `block`."""
         tokens = self.example.probed_tokens()
         fold = np.array([self.example.fold])
+        layers = self.probes.layers
 
         def p_right(by_layer: Tensor) -> np.ndarray:
-            columns = [
-                self.probes.p_right(layer, fold, activations) for layer, activations in enumerate(by_layer)
-            ]
-            return np.column_stack(columns)
+            return np.column_stack([self.probes.p_right(layer, fold, by_layer[layer]) for layer in layers])
 
         clean, blocked = engine.run([Pass(tokens), Pass(tokens, block)], Activations(self.site))
         p_clean = p_right(clean)
         p_after = p_right(blocked)
-        return effects_table(self.example.dataset, [""], "knockout", p_clean, p_after, p_after)[SCORE_COLUMNS]
+        table = effects_table(self.example.dataset, [""], "knockout", p_clean, p_after, p_after, layers)
+        return table[SCORE_COLUMNS]
 
 
 class Typist:
@@ -80,11 +81,20 @@ class Typist:
         nearest, is_seen = self._nearest(example)
         name = nearest["dataset"]
         probes = Probes.stored(self.results.probes, name)
-        if is_seen:
+        if given := self.runner.given_probes:
+            fold_group = nearest.get("fold_group") if is_seen else None
+            ties = Ties(
+                example.question, example.subject, fold_group if isinstance(fold_group, str) else None
+            )
+            probes, fold, description = _given_probes_for(given, name, ties, probes.n_layers)
+            if nearest["words"] == normalize(example.question):  # as the run scored it
+                probes = Probes.stored(self.results.probes, name)
+                fold = int(nearest["fold"])
+        elif is_seen:
             fold = int(nearest["fold"])
             description = f"The probes of {name} that never saw this subject"
         else:
-            probes = Probes(*(part.mean(0, keepdim=True) for part in probes))
+            probes = probes.mean()
             fold = 0
             description = f"The mean of the probes of {name}"
         return Typed(
@@ -141,3 +151,15 @@ class Typist:
         if len(seen):
             return seen.iloc[0], True
         return rows.iloc[0], False
+
+
+def _given_probes_for(given: GivenProbes, dataset: str, ties: Ties, n_layers: int) -> tuple[Probes, int, str]:
+    """The probes, the fold and their description. Text that is new to the run may not be new to the probes."""
+    held_out = given.held_out(dataset, ties)
+    if held_out is None:
+        return given.mean(dataset, n_layers), 0, "The given probes"
+    if len(held_out.folds) > 1:
+        raise AnchorlensError(f"This text cannot be used: {SEEN_BY_ALL}.")
+    [fold] = held_out.folds
+    description = f"The given probes of {held_out.source} that never saw this subject"
+    return given.of_folds(held_out.source, n_layers), fold, description

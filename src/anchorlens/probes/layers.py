@@ -5,7 +5,7 @@ inside each fold's training set. The last kind never sees its fold. So it can pi
 and label the training rows of that fold's pathway probe, which predicts whether knockout flips the verdict.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ _PATHWAYS = ("pathway", "pathway_seed1", "pathway_seed2")
 
 
 class Probes(NamedTuple):
-    """One set's probes. Row f scores the examples of fold f, and never saw them."""
+    """One set's probes. Row f scores the examples of fold f, and never saw them. A layer with no probe is NaN."""
 
     weight: Float[Tensor, "fold layer d_model"]
     bias: Float[Tensor, "fold layer"]
@@ -37,6 +37,33 @@ class Probes(NamedTuple):
     @classmethod
     def stored(cls, arrays: dict[str, np.ndarray], dataset: str) -> "Probes":
         return cls(torch.tensor(arrays[f"{dataset}/weight"]), torch.tensor(arrays[f"{dataset}/bias"]))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Probes"]) -> "Probes":
+        """The folds of all the parts, in their order."""
+        return cls(torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts]))
+
+    @property
+    def n_layers(self) -> int:
+        return self.bias.shape[1]
+
+    @property
+    def layers(self) -> list[int]:
+        """Those that have a probe."""
+        return self.bias[0].isfinite().nonzero().flatten().tolist()
+
+    def mean(self) -> "Probes":
+        """One fold, the mean of these."""
+        return Probes(self.weight.mean(0, keepdim=True), self.bias.mean(0, keepdim=True))
+
+    def spread(self, layers: list[int], n_layers: int) -> "Probes":
+        """These probes as the `layers` of a model that has `n_layers`."""
+        n_folds, _, d_model = self.weight.shape
+        weight = torch.full((n_folds, n_layers, d_model), torch.nan)
+        bias = torch.full((n_folds, n_layers), torch.nan)
+        weight[:, layers] = self.weight
+        bias[:, layers] = self.bias
+        return Probes(weight, bias)
 
     def logit(
         self, layer: int, fold: Int[np.ndarray, " example"], activations: Float[Tensor, "example d_model"]
@@ -51,7 +78,7 @@ class Probes(NamedTuple):
 
     def named(self, dataset: str) -> dict[str, np.ndarray]:
         """As probes.safetensors holds them."""
-        parts = self._asdict() | {"layers": np.arange(self.bias.shape[1])}
+        parts = self._asdict() | {"layers": np.arange(self.n_layers)}
         return {f"{dataset}/{name}": np.ascontiguousarray(np.asarray(part)) for name, part in parts.items()}
 
 
@@ -59,7 +86,7 @@ class Probes(NamedTuple):
 class FittedSet:
     fold: Int[np.ndarray, " example"]
     probes: Probes
-    clean: Float[np.ndarray, "example layer"]  # P(right), like the next field
+    clean: Float[np.ndarray, "example layer"]  # P(right) at the layers that have a probe, like the next field
     knockout: Float[np.ndarray, "example layer"]
     scores: pd.DataFrame
 
@@ -88,7 +115,6 @@ def fit_set(
     fold = splits["pathway"].fold
     best_layer_of_fold = stacked["inner_auc"].argmax(axis=1)
     columns = {
-        "layer": np.tile(np.arange(n_layers), len(examples)),
         "p_clean": stacked["clean"],
         "chosen": best_layer_of_fold[fold, None] == np.arange(n_layers),
         "p_shuffled": stacked["shuffled"],
@@ -96,11 +122,21 @@ def fit_set(
         **{name: np.where(stacked[name], "Q", "A") for name in _PATHWAYS},
         "p_pathway": stacked["p_pathway"],
     }
-    keys = examples[["dataset", "id"]].iloc[np.arange(len(examples)).repeat(n_layers)].reset_index(drop=True)
-    scores = keys.assign(**{name: values.ravel() for name, values in columns.items()})
+    scores = score_table(examples, range(n_layers), columns)
     weights = torch.from_numpy(stacked["weights"]).float()
     probes = Probes(weights[..., :-1], weights[..., -1])
     return FittedSet(fold, probes, stacked["clean"], stacked["knockout"], scores)
+
+
+def score_table(
+    examples: pd.DataFrame, layers: Sequence[int], columns: dict[str, np.ndarray]
+) -> pd.DataFrame:
+    """One row per example and layer."""
+    keys = (
+        examples[["dataset", "id"]].iloc[np.arange(len(examples)).repeat(len(layers))].reset_index(drop=True)
+    )
+    keys["layer"] = np.tile(layers, len(examples))
+    return keys.assign(**{name: values.ravel() for name, values in columns.items()})
 
 
 def plan_folds(examples: pd.DataFrame, settings: Settings) -> Int[np.ndarray, " example"]:

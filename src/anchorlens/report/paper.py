@@ -14,6 +14,7 @@ from anchorlens.data.cells import text as cell_text
 from anchorlens.data.edits import LEFT_OUT, TEXTS
 from anchorlens.models.wording import model_details
 from anchorlens.pipeline.correction_log import Change, History
+from anchorlens.pipeline.given_probes import layers_in_words
 from anchorlens.pipeline.probe_warnings import about_probes
 from anchorlens.stats.intervals import N_DRAWS
 from anchorlens.stats.tables import usable
@@ -131,6 +132,8 @@ def latex_table(results: Results) -> str:
         caption.append(
             r"The last three columns are the shares of the signal in those layers, with 95\% intervals."
         )
+    if "given_probes" in results.record:
+        caption.append("The probes were given, and not fitted in this run.")
     if supplied := _with_supplied_responses(results):
         caption.append(f"Responses were supplied, wholly or in part, for {escaped(', '.join(supplied))}.")
     caption += [f"{mark}{meaning}" for mark, (names, meaning) in caveats.items() if names]
@@ -368,14 +371,51 @@ def _functions(results: Results, role: str) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def _probes(results: Results, settings: Settings, used: pd.DataFrame) -> Iterator[str]:
+def _probe_kind(settings: Settings) -> str:
     kinds = {
         "logistic": f"a logistic probe (standardised, class-balanced, L2 with C = {settings.penalty:g}; our choices)",
         "mass_mean": "a mass-mean probe (our choice; the paper's are logistic)",
     }
-    probe = kinds.get(settings.probe, f"{settings.probe} {_OURS}")
+    return kinds.get(settings.probe, f"{settings.probe} {_OURS}")
+
+
+def _given_probes(results: Results, settings: Settings) -> Iterator[str]:
+    study = results.record["given_probes"]["study"]
+    where = f"{_SITES[settings.site]} at {_POSITIONS[settings.position]}"
+    yield f"The probes were given, and not fitted in this run {_OURS}."
+    if study is None:
+        yield f"We supplied a direction and a bias for {layers_in_words(results.layers)}, which read {where}."
+        return
+    fitted_under = Settings(**study["settings"])
+    sources = study["datasets"]
     yield (
-        f"For each data set and layer we fitted {probe} to "
+        f"They come from an earlier run of the same model on {', '.join(sources)}, whose prompt was "
+        f"{_prompt(fitted_under)}. For each data set and layer, that run fitted {_probe_kind(fitted_under)} to "
+        f"{where}, by {fitted_under.folds}-fold cross-fitting."
+    )
+    n_seen = sum(sum(results.record["datasets"][name]["seen"].values()) for name in results.probed())
+    n_new = len(usable(results.examples)) - n_seen
+    if n_seen:
+        yield (
+            f"In {_rows(n_seen)} the question, the subject or the group was among that run's, and the score is that "
+            "of the fold's probe that had not seen it."
+        )
+    if n_new:
+        mean = "the mean of the folds' probes"
+        if len(sources) > 1:
+            has_namesake = not set(sources).isdisjoint(results.probed())
+            mean += (
+                ", over the set of the same name or else all sets" if has_namesake else ", over all its sets"
+            )
+        yield f"We scored {_rows(n_new)} that it had not seen with {mean}."
+
+
+def _probes(results: Results, settings: Settings, used: pd.DataFrame) -> Iterator[str]:
+    if "given_probes" in results.record:
+        yield from _given_probes(results, settings)
+        return
+    yield (
+        f"For each data set and layer we fitted {_probe_kind(settings)} to "
         f"{_SITES[settings.site]} at {_POSITIONS[settings.position]} {_OURS}. Each example was scored by a probe that "
         f"had not seen it, its subject or its question, by {settings.folds}-fold cross-fitting {_OURS}."
     )

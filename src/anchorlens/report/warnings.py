@@ -8,6 +8,7 @@ from anchorlens.core.settings import Settings
 from anchorlens.models.rounding import recorded_precision
 from anchorlens.models.user_hooks import editing_hooks
 from anchorlens.pipeline.analysis import registered
+from anchorlens.pipeline.given_probes import about_given_probes
 from anchorlens.pipeline.probe_warnings import probe_notes
 from anchorlens.pipeline.reader import about_reader
 from anchorlens.report import caveats
@@ -25,6 +26,7 @@ def all_warnings(results: Results) -> list[str]:
     precision = str(recorded_precision(record["model"])).removeprefix("torch.")
     for name, entry in record["datasets"].items():
         warnings += _about_set(name, entry, precision)
+    warnings += about_given_probes(results)
     warnings += probe_notes(results)
     for analysis in registered():
         if analysis.has_run(results):

@@ -1,6 +1,6 @@
 """Verdicts, ΔP and pathways, from a probe's P(right) before and after an intervention."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -36,6 +36,7 @@ def effects_table(
     p_clean: Float[np.ndarray, "example layer"],
     p_after: Float[np.ndarray, "example layer"],
     p_knockout: Float[np.ndarray, "example layer"],
+    layers: Sequence[int] | None = None,
 ) -> pd.DataFrame:
     """One row per example and layer. The pathway comes from `p_knockout`, whatever the condition."""
     names = pd.Series(list(ids), dtype=str)
@@ -53,7 +54,7 @@ def effects_table(
     table = {
         "dataset": dataset,
         "id": names.repeat(n_layers).array,
-        "layer": np.tile(np.arange(n_layers), len(names)),
+        "layer": np.tile(layers or np.arange(n_layers), len(names)),
         "condition": condition,
         "p_clean": p_clean.ravel(),
         "p_after": p_after.ravel(),

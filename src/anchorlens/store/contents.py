@@ -18,6 +18,7 @@ from anchorlens.store.files import to_csv
 RECORD = "run.json"
 BACKUP = "run.backup.json"
 PROBES = "probes.safetensors"
+GIVEN = "given_probes.safetensors"
 ATTENTION = "attention.json"
 
 _CORE = {name: f"{name}.parquet" for name in ("examples", "effects", "scores")}

@@ -162,8 +162,9 @@ class RunFolder:
                 drawn[name] = Drawn(picture.draw(), picture.shows)
         return drawn
 
-    def write_record(self, record: Record) -> None:
-        self._save(self._manifest()._replace(record=record), {})
+    def write_record(self, record: Record, files: dict[str, bytes] | None = None) -> None:
+        """Save the record, and with it any `files` that the run starts from."""
+        self._save(self._manifest()._replace(record=record), files or {})
 
     def write(self, results: Results, drawn: Mapping[str, Drawn]) -> None:
         """Save the parts that have changed, with the pictures from `draw_changed`."""
