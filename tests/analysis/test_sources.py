@@ -140,7 +140,7 @@ def test_relabelling_keeps_the_sources_of_unchanged_sets_alone(model_of):
     first = learnable()[0]
     new = study.relabel([{"dataset": "Edited", "id": first["id"], "correct": not first["correct"]}])
     assert new.tables["sources"].equals(study.tables["sources"].query("dataset == 'Same'"))
-    assert "cannot be judged on Edited (the sources are not measured)" in new.summary()
+    assert "That is not measured yet on Edited" in new.summary()
     assert set(new.sources().table["dataset"]) == {"Same", "Edited"}
 
 

@@ -54,7 +54,7 @@ def test_the_report_opens_offline_with_every_part_drawn(report, open_page, wait_
     wait_until_drawn(page, 3)
     assert report.read_text(encoding="utf-8").count("window.anchorlensCircuitsVis = ") == 1
     assert page.inner_text("h1") == "org/tiny-$1$<b>"
-    assert "Mind <b>this</b>." in page.inner_text("#findings")
+    assert "Mind <b>this</b>." in page.inner_text("header")
     assert "TriviaQA\tno answer <i>\t1" in page.inner_text("#overview")
     assert "PopQA\t32\t0.25%\t1.500" in page.inner_text("#overview")
     assert "PopQA\tno donor\t2" in page.inner_text("#circuits")
@@ -106,7 +106,7 @@ def test_a_run_with_no_probe_says_why_and_keeps_its_examples(tmp_path, open_page
     )
     page = open_page(save(results, tmp_path))
     assert len(table_rows(page)) == 5
-    assert "NQ has no probe. Only 2 answers are right." in page.inner_text("#findings")
+    assert "too few right or wrong answers to train it" in page.inner_text("header")
     assert "nan" not in page.inner_text("body").lower()
 
 

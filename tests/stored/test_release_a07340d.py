@@ -38,9 +38,14 @@ def test_the_run_opens_with_every_table_as_it_was_written(capsys):
     assert opened.keys() == written.keys()
     assert len(opened) == 27
     for name, table in written.items():
-        assert_close(opened[name], table, name, tolerance=0)
+        assert_close(
+            opened[name].iloc[:, : table.shape[1]], table, name, tolerance=0
+        )  # new columns come last
     assert capsys.readouterr().err == ""
-    assert (study.summary(), study.warnings) == (SAID["summary"], SAID["warnings"])
+    assert study.warnings == SAID["warnings"]
+    assert study.summary().startswith("Does the probe work? Not clearly, on both sets.")
+    assert "0.41 [0.21, 0.65] on Asked and 0.58 [0.33, 0.79] on Given" in study.summary()
+    assert study.findings["status_with_control"].notna().all()
 
 
 def test_the_report_shows_all_that_was_added(tmp_path):

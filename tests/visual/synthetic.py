@@ -183,10 +183,20 @@ def make_results(sets=SETS[:2], rows=40, layers=6, *, extras=False):
         scores=scores,
         curves=make_curves(sets, layers, EXTRA_CONDITIONS if extras else ()),
         overview=product(dataset=sets).assign(
-            **counts, **shares, top_answer="<s>", top_answer_share=9.0, probe_auc=0.8
+            **counts,
+            **shares,
+            top_answer="<s>",
+            top_answer_share=9.0,
+            probe_auc=0.8,
+            right=19,
+            accuracy_of_all=47.5,
+            later_auc=np.nan,
+            later_auc_low=np.nan,
+            later_auc_high=np.nan,
         ),
         findings=findings.assign(
             claim=findings["status"],
+            status_with_control=findings["status"],
             statement="A claim that is " + findings["status"] + ".",
             unit="points",
             n=39,

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from anchorlens.analysis.controls import Controls
 from anchorlens.stats.claims import Claim, Effect
@@ -11,6 +12,7 @@ from anchorlens.stats.estimates import Estimate
 from anchorlens.stats.grid import same_size
 
 SAME_VERDICT = "among examples with the same first verdict"
+UNDERCUT = "only without control"
 
 
 def judge(controls: Controls, claims: Sequence[Claim[Controls]]) -> Iterator[dict[str, Any]]:
@@ -42,6 +44,18 @@ def judge(controls: Controls, claims: Sequence[Claim[Controls]]) -> Iterator[dic
             "unit": claim.unit,
             "n": n,
         }
+
+
+def with_controls_weighed(findings: pd.DataFrame, claims: Sequence[Claim[Controls]]) -> pd.DataFrame:
+    """Adds `status_with_control`, which marks a supported claim whose controlled form is not supported."""
+    control_of = {claim.name: claim.control_of for claim in claims}
+    rows = list(findings[["dataset", "claim", "status"]].itertuples(index=False))
+    undercut = {(name, control_of.get(claim)) for name, claim, status in rows if status != "supported"}
+    weighed = [
+        UNDERCUT if status == "supported" and (name, claim) in undercut else status
+        for name, claim, status in rows
+    ]
+    return findings.assign(status_with_control=pd.Series(weighed, index=findings.index, dtype=str))
 
 
 def later_points(controls: Controls, by_layer: Estimate, *, origin: float = 0) -> Effect:

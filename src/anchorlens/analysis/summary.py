@@ -10,7 +10,7 @@ import pandas as pd
 
 from anchorlens.analysis.claims import CLAIMS
 from anchorlens.analysis.controls import Controls
-from anchorlens.analysis.findings import judge
+from anchorlens.analysis.findings import judge, with_controls_weighed
 from anchorlens.core.results import Results
 from anchorlens.pipeline.analysis import registered
 from anchorlens.stats import tables
@@ -35,7 +35,7 @@ def summarise(results: Results) -> Results:
         if has_rows and not results.extras.keys() >= set(analysis.summaries):
             results = replace(results, extras=results.extras | analysis.summarise(results))
     if results.has_summaries:
-        return results
+        return _with_newer_columns(results)
     summaries = analyse(
         results.examples,
         results.effects,
@@ -45,6 +45,28 @@ def summarise(results: Results) -> Results:
         self_grouped=results.interventions,
     )
     return replace(results, **summaries._asdict())
+
+
+def _with_newer_columns(results: Results) -> Results:
+    """Earlier releases stored the findings and the overview without these. No stored number changes."""
+    if "status_with_control" not in results.findings:
+        results = replace(results, findings=with_controls_weighed(results.findings, all_claims()))
+    if "later_auc" not in results.overview:
+        results = replace(
+            results, overview=_with_quoted(results.overview, results.examples, results.findings)
+        )
+    return results
+
+
+def _with_quoted(overview: pd.DataFrame, examples: pd.DataFrame, findings: pd.DataFrame) -> pd.DataFrame:
+    """Adds what the summary quotes: the right answers among all rows, and the AUC that the findings judge."""
+    right = examples["correct"].astype("boolean").groupby(examples["dataset"]).sum()
+    overview = overview.assign(right=right.reindex(overview["dataset"]).to_numpy("int64"))
+    overview["accuracy_of_all"] = 100 * overview["right"] / overview["rows"]
+    judged = findings[findings["claim"] == "probe_reads_correctness"].set_index("dataset")
+    for column, points in (("later_auc", "effect"), ("later_auc_low", "low"), ("later_auc_high", "high")):
+        overview[column] = 0.5 + judged[points].reindex(overview["dataset"]).to_numpy(float) / 100
+    return overview
 
 
 def all_claims() -> list[Claim[Controls]]:
@@ -97,13 +119,14 @@ def analyse(
         for name, blocks in controls.tables().items():
             control_rows[name].extend(blocks)
         findings.extend(judge(controls, claims))
+    findings_table = with_controls_weighed(tables.build(findings, tables.FINDING_COLUMNS), claims)
     return Summaries(
         curves=tables.build(curves, tables.CURVE_COLUMNS),
         controls={
             name: tables.build(rows, tables.CONTROL_COLUMNS[name]) for name, rows in control_rows.items()
         },
-        findings=tables.build(findings, tables.FINDING_COLUMNS),
-        overview=tables.build(overviews, tables.OVERVIEW_COLUMNS),
+        findings=findings_table,
+        overview=_with_quoted(tables.build(overviews, tables.OVERVIEW_COLUMNS), examples, findings_table),
     )
 
 

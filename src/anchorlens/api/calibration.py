@@ -15,7 +15,7 @@ from anchorlens.core.settings import PLANTED_ROWS, Settings, check_integer
 from anchorlens.pipeline import record as records
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.run import Run
-from anchorlens.report.warnings import all_warnings
+from anchorlens.report.warnings import closing_notes
 from anchorlens.store.folder import RunFolder
 
 
@@ -60,8 +60,8 @@ def calibrate(
     job = Run(model, labeller, run_stages(), folder, progress, model_options)
     sets = plant(job.runner.fresh(), job.ranks, n_blocks)
     results, _ = job.carry_out(sets)
-    for warning in all_warnings(results):
-        job.progress.say(f"Note: {warning}")
+    for note in closing_notes(results):
+        job.progress.say(f"Note: {note}")
     return Experiment(
         recovery(results, list(sets)),
         lambda **options: plot_run(Sources.chart, results, PlotOptions(**options)),

@@ -15,7 +15,7 @@ from anchorlens.api.plotting import PlotOptions, plot_runs
 from anchorlens.api.run_state import RunState
 from anchorlens.api.stages import run_stages
 from anchorlens.api.study import Study
-from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.core.errors import IN_SHELL, AnchorlensError, check_choice
 from anchorlens.core.model_options import ModelOptions
 from anchorlens.core.progress import Progress
 from anchorlens.core.results import By, Experiment, Names, Results, Runs, Size
@@ -31,7 +31,7 @@ from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.shards import recorded_shard_sizes
 from anchorlens.pipeline.unused_options import with_unused_options
 from anchorlens.report.caveats import about_settings
-from anchorlens.report.warnings import all_warnings
+from anchorlens.report.warnings import closing_words
 from anchorlens.store.cache import open_cache
 from anchorlens.store.contents import damage_notes
 from anchorlens.store.folder import RunFolder
@@ -107,9 +107,8 @@ def run(
     for note in early_notes:  # now, while stopping costs nothing
         job.progress.say(f"Note: {note}")
     results, runner = job.carry_out(sets, None if reuse is None else RunFolder(reuse))
-    for warning in all_warnings(results):
-        if warning not in early_notes:
-            job.progress.say(f"Note: {warning}")
+    if not IN_SHELL.get():  # the command prints the whole summary
+        job.progress.say(closing_words(results))
     return Study(RunState(results, folder, runner))
 
 

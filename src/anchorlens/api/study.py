@@ -50,7 +50,7 @@ from anchorlens.probes import Probes
 from anchorlens.report import paper
 from anchorlens.report.notebook import study_summary
 from anchorlens.report.publishing import REPORT, report_file
-from anchorlens.report.verdict import in_words
+from anchorlens.report.summary import in_words
 from anchorlens.report.warnings import all_warnings
 from anchorlens.stats.layers import choose_layer, choose_probed_layer
 from anchorlens.store.files import write_file
@@ -126,7 +126,7 @@ class Study:
     @property
     def warnings(self) -> list[str]:
         """What to know before trusting the numbers, such as why a set has no probe."""
-        return all_warnings(self._state.results)
+        return list(map(str, all_warnings(self._state.results)))
 
     @property
     def folder(self) -> Path | None:
@@ -134,7 +134,7 @@ class Study:
         return self._state.folder.path if self._state.folder else None
 
     def summary(self) -> str:
-        """What the run found, and whether "two pathways" holds on it: three or four sentences, by fixed rules."""
+        """In plain words, by fixed rules: does the probe work, what does it read, and does "two pathways" hold?"""
         return in_words(self._state.results)
 
     def methods(self) -> str:
@@ -593,7 +593,8 @@ class Study:
         return f"<Study of {record['model']['name']} on {sizes}>"
 
     def _repr_html_(self) -> str:
-        return study_summary(self._state.results, warnings=self.warnings, claims=all_claims())
+        results = self._state.results
+        return study_summary(results, warnings=all_warnings(results), claims=all_claims())
 
     def _layer(self, name: str, value: int | None) -> int:
         return choose_layer(name, value, self._state.results.record["model"]["n_layers"])

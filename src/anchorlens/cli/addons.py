@@ -26,7 +26,7 @@ def relabel(
 ) -> None:
     """Make a new run from this one, with corrected labels, answers or subjects."""
     relabelled = study.relabel(corrections, out=out, encoding=encoding)
-    printing.print_paragraph(relabelled.summary())
+    printing.print_summary(relabelled)
     printing.print_table(relabelled.overview, printing.OVERVIEW)
     printing.print_pictures(out)
 
@@ -41,7 +41,7 @@ def sources(
 ) -> None:
     """Show where the probe's signal comes from, and add that to a run that lacks it."""
     result = study.sources(datasets=dataset, limit=limit)
-    printing.print_paragraph(study.summary())
+    printing.print_summary(study)
     printing.print_table(study.tables["source_means"], printing.SOURCES)
     print("These are the folder's shares over the later half of the layers, with 95% intervals.")
     print(f"The figure is {folder / 'sources.png'}, and the shares by layer are in {folder / 'sources.csv'}.")
@@ -155,6 +155,7 @@ def detect(
     result = study.detect(detector, datasets=dataset)
     printing.print_table(result.table, printing.DETECTORS)
     print("Gain is in AUC points over the plain probe, with its 95% interval.")
+    print("That probe is tuned, at its best layer. The summary's score is the mean over the later layers.")
     printing.print_files(folder, "detections.parquet", "report.html")
     save_plot(result, folder / "detectors.png", output)
     if save:

@@ -102,13 +102,15 @@ def run(
     )
     if not study._state.runner.progress.enabled:  # another rank does the talking
         return
-    printing.print_paragraph(study.summary())
+    printing.print_summary(study)
     printing.print_table(study.overview, printing.OVERVIEW)
     if study.effects.empty:
         raise AnchorlensError(
             f"No data set has a probe, so there are no curves. The answers are in {out / 'examples.parquet'}."
         )
-    print("Flips are the share of verdicts that knockout changes, in the later half of the layers.")
+    print(
+        "Flips are the share of the probe's guesses that hiding words changes, in the later half of the layers."
+    )
     printing.print_pictures(out)
 
 

@@ -1,6 +1,8 @@
 """What the commands print: short tables, and where their files are."""
 
+import shutil
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,16 +12,20 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from anchorlens.core.errors import worded
+
 TABLE_FORMATS = (".csv", ".jsonl", ".parquet")
 OVERVIEW = {
     "dataset": ("Data set", "{}"),
+    "rows": ("Asked", "{:,}"),
     "used": ("Used", "{:,}"),
-    "skipped": ("Skipped", "{:,}"),
-    "truncated": ("Cut off", "{:,}"),
-    "accuracy": ("Right", "{:.1f}%"),
-    "probe_auc": ("Probe AUC", "{:.3f}"),
+    "truncated": ("Cut\noff", "{:,}"),
+    "accuracy_of_all": ("Right\nof\nasked", "{:.1f}%"),
+    "accuracy": ("Right\nof\nused", "{:.1f}%"),
+    "later_auc": ("Probe\nscore\n(AUC)", "{:.2f}"),
+    "probe_auc": ("At its\nbest\nlayer", "{:.2f}"),
     "flip_rate": ("Flips", "{:.1f}%"),
-    "random_flip_rate": ("Random flips", "{:.1f}%"),
+    "random_flip_rate": ("Random\nflips", "{:.1f}%"),
 }
 SOURCES = {
     "dataset": ("Data set", "{}"),
@@ -57,7 +63,7 @@ HEADS = {
 FINDINGS = {
     "dataset": ("Data set", "{}"),
     "claim": ("Claim", "{}"),
-    "status": ("Status", "{}"),
+    "status_with_control": ("Status", "{}"),
     "effect": ("Effect", "{:.2f}"),
     "low": ("Low", "{:.2f}"),
     "high": ("High", "{:.2f}"),
@@ -94,6 +100,25 @@ def print_claims(findings: Any, claims: Sequence[Any]) -> None:
 
 def print_paragraph(text: str) -> None:
     Console().print(Text(text), soft_wrap=not sys.stdout.isatty())
+
+
+def print_summary(study: Any) -> None:
+    """The result, and then the notes."""
+    from anchorlens.report.warnings import closing_notes
+
+    print(_wrapped(study.summary()) if sys.stdout.isatty() else study.summary(), flush=True)
+    for note in closing_notes(study._state.results):
+        print(worded(f"Note: {note}"), file=sys.stderr)
+
+
+def _wrapped(text: str) -> str:
+    """To the terminal's width, with the rest of a line indented under its start."""
+    width = shutil.get_terminal_size().columns
+    lines = []
+    for line in text.splitlines():
+        indent = " " * (len(line) - len(line.lstrip()) + 2)
+        lines.append(textwrap.fill(line, width, subsequent_indent=indent))
+    return "\n".join(lines)
 
 
 def print_pictures(folder: Path) -> None:

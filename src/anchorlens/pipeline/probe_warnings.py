@@ -25,7 +25,7 @@ def probe_notes(results: Results, datasets: Collection[str] | None = None) -> li
 
 
 def weak_probes(results: Results) -> dict[str, str]:
-    """The sets whose probe, over the later layers, is not clearly better than chance."""
+    """The sets whose probe, over the later layers, is weak, or not clearly better than chance."""
     if results.findings.empty:
         return {}
     judged = results.findings[results.findings["claim"] == "probe_reads_correctness"]
@@ -34,14 +34,19 @@ def weak_probes(results: Results) -> dict[str, str]:
     for name, status in zip(judged["dataset"], judged["status"], strict=True):
         by_layer = aucs.loc[aucs["dataset"] == name, "auc"]
         auc = by_layer.iloc[later_half(len(by_layer))].mean()
-        if pd.isna(auc):
+        if pd.isna(auc) or status == "too few examples":
             warnings[name] = (
                 f"{name}: too few right or wrong answers to check the probe on these examples alone."
             )
-        elif status != "supported" or auc < CLEAR_AUC:
+        elif status != "supported":
             warnings[name] = (
                 f"{name}: the probe's held-out AUC, {auc:.2f} in the later layers, is not clearly above chance. "
                 "Its curves may show only noise."
+            )
+        elif auc < CLEAR_AUC:
+            warnings[name] = (
+                f"{name}: the probe's held-out AUC, {auc:.2f} in the later layers, is above chance but weak. "
+                "Its curves may show mostly noise."
             )
     return warnings
 

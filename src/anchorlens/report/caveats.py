@@ -6,6 +6,7 @@ import pandas as pd
 
 from anchorlens.core.settings import Settings
 from anchorlens.pipeline.unscored import unscored_sentences
+from anchorlens.report.notes import about_rows
 from anchorlens.stats.grid import same_size
 from anchorlens.stats.tables import usable
 
@@ -64,9 +65,11 @@ def _about_earlier_releases(name: object, rows: pd.DataFrame, used: pd.DataFrame
             "For corrected spans, run into a new folder and name this one with reuse."
         )
     if count := used["label_by"].isna().sum():
-        yield (
+        yield about_rows(
             f"{name}: {count:,} labels come from an earlier release, whose rules misplace and misgrade many "
-            "answers that are sentences. To grade them anew, run into a new folder and name this one with reuse."
+            "answers that are sentences. To grade them anew, run into a new folder and name this one with reuse.",
+            count,
+            len(used),
         )
 
 
@@ -81,14 +84,18 @@ def _about_paragraphs(name: object, used: pd.DataFrame) -> Iterator[str]:
 
 def _about_visible_subjects(name: object, used: pd.DataFrame) -> Iterator[str]:
     if count := used["subject_visible"].eq(True).sum():
-        yield (
+        yield about_rows(
             f"{name}: in {count:,} of {len(used):,} examples knockout leaves part of the subject visible: it is "
-            "at position 0, is probed, or shares a token with the template. add_bos=True moves it off position 0."
+            "at position 0, is probed, or shares a token with the template. add_bos=True moves it off position 0.",
+            count,
+            len(used),
         )
     if count := sum(map(bool, used["restated_positions"].dropna())):
-        yield (
+        yield about_rows(
             f"{name}: {count:,} of {len(used):,} responses restate the subject before the probed token, and "
-            'knockout leaves that copy visible. To block it too, intervene with Knockout(["question", "restated"]).'
+            'knockout leaves that copy visible. To block it too, intervene with Knockout(["question", "restated"]).',
+            count,
+            len(used),
         )
 
 
@@ -96,17 +103,19 @@ def _about_random_control(name: object, used: pd.DataFrame) -> Iterator[str]:
     n_fair = same_size(used).sum()
     if 100 * (len(used) - n_fair) > RANDOM_OFTEN_SHORT * len(used):
         yield (
-            f"{name}: random knockout blocks as many tokens as question knockout in only {n_fair:,} of "
-            f"{len(used):,} examples. The findings compare the two on those. The curves hold all examples, "
-            "which favours question knockout."
+            f"{name}: only {n_fair:,} of {len(used):,} questions have as many other words to hide as key words, "
+            "so the findings compare the two on those. The curves hold all questions, which favours hiding the "
+            "key words over hiding random ones."
         )
 
 
 def _about_reasoning(name: object, rows: pd.DataFrame) -> Iterator[str]:
     if count := rows["response"].str.match(_UNFINISHED_REASONING).sum():
-        yield (
+        yield about_rows(
             f"{name}: {count:,} responses end inside their reasoning. If this model always reasons, "
-            'set prompt="chat" and thinking=True, or raise max_new_tokens.'
+            'set prompt="chat" and thinking=True, or raise max_new_tokens.',
+            count,
+            len(rows),
         )
 
 
@@ -136,9 +145,11 @@ def _quoted(value: object) -> str:
 
 def about_disagreements(name: object, rows: pd.DataFrame) -> Iterator[str]:
     if count := rows["span_disagrees"].eq(True).sum():
-        yield (
+        yield about_rows(
             f"{name}: in {count:,} of {len(rows):,} rows the label and the exact answer disagree: one is right and "
-            "the other matches no gold answer, or the reverse. The span_disagrees column marks them."
+            "the other matches no gold answer, or the reverse. The span_disagrees column marks them.",
+            count,
+            len(rows),
         )
 
 
@@ -165,8 +176,9 @@ def about_overview(overview: pd.DataFrame) -> list[str]:
                 "whole set. The examples' `skipped` column gives the reasons."
             )
         if row["retokenized"]:
-            warnings.append(
+            text = (
                 f"{name}: {row['retokenized']} of {n_rows} responses were tokenised again from text, so their "
                 "tokens may differ from those first generated."
             )
+            warnings.append(about_rows(text, row["retokenized"], n_rows))
     return warnings

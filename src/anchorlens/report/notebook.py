@@ -1,10 +1,11 @@
-"""A run at a glance: its verdict, its findings and its data sets, for a notebook cell and the top of the report."""
+"""A run at a glance: its summary, its findings and its data sets, for a notebook cell and the top of the report."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from anchorlens.core.results import Results
-from anchorlens.report.verdict import in_words
+from anchorlens.report.notes import notes_by_kind
+from anchorlens.report.summary import summary_of
 from anchorlens.stats.claims import Claim
 from anchorlens.visual.html import Html, render
 
@@ -20,14 +21,14 @@ def study_summary(results: Results, *, warnings: Iterable[str] = (), claims: Ite
 
 def summary_values(results: Results, warnings: Iterable[str], claims: Iterable[Claim]) -> dict[str, Any]:
     """What the templates' overview and findings show."""
-    sets = results.record["datasets"]
+    warnings = list(warnings)
     findings = results.findings.to_dict("records")
     return {
         "model": results.record["model"]["name"],
-        "verdict": in_words(results),
-        "warnings": list(warnings),
+        "summary": summary_of(results),
+        "notes": notes_by_kind(warnings, results.record["datasets"]),
+        "warnings": warnings,
         "overview": results.overview.to_dict("records"),
-        "no_probe": {name: about["no_probe"] for name, about in sets.items() if about.get("no_probe")},
         "claims": _claim_blocks(findings, claims),
         "claim_sets": list(dict.fromkeys(finding["dataset"] for finding in findings)),
     }
@@ -50,16 +51,4 @@ def _claim_blocks(
         aside = finding["statement"].removeprefix(statement.removesuffix(".")).strip(" ().")
         row = blocks.setdefault(block_name, {}).setdefault(statement, {})
         row[finding["dataset"]] = {**finding, "aside": aside}
-
-    for block in blocks.values():
-        claim_row, *control_rows = block.values()
-        _mark_undercut(claim_row, control_rows)
     return list(blocks.values())
-
-
-def _mark_undercut(claim_row: FindingBySet, control_rows: Sequence[FindingBySet]) -> None:
-    """A finding is undercut if it is supported, and one of its controlled forms is not."""
-    for dataset, finding in claim_row.items():
-        controls = [row[dataset] for row in control_rows if dataset in row]
-        fails_a_control = any(control["status"] != "supported" for control in controls)
-        finding["undercut"] = finding["status"] == "supported" and fails_a_control

@@ -14,7 +14,6 @@ from anchorlens.pipeline.analysis import Exhibit, Section
 from anchorlens.report import gallery
 from anchorlens.report.example_table import pack_examples
 from anchorlens.report.notebook import summary_values
-from anchorlens.report.verdict import conclusions, evidence
 from anchorlens.stats.claims import Claim
 from anchorlens.visual.attention import attention_view
 from anchorlens.visual.html import Html, pack_json, render, script
@@ -55,8 +54,6 @@ def render_report(
         left_out_of_further=_skip_counts(_left_out(results, "further")),
         head_checks=_head_checks(results),
         noise_floors=_noise_floors(results.record),
-        conclusions=conclusions(results),
-        evidence=evidence(results),
         findings=results.findings.to_dict("records"),
         has_tokens=TOKENS in results.extras,
         table=table,

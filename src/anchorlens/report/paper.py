@@ -15,7 +15,7 @@ from anchorlens.data.edits import LEFT_OUT, TEXTS
 from anchorlens.models.wording import model_details
 from anchorlens.pipeline.correction_log import Change, History
 from anchorlens.pipeline.given_probes import layers_in_words
-from anchorlens.pipeline.probe_warnings import about_probes
+from anchorlens.pipeline.probe_warnings import below_chance, weak_probes
 from anchorlens.stats.intervals import N_DRAWS
 from anchorlens.stats.tables import usable
 
@@ -98,7 +98,11 @@ def latex_table(results: Results) -> str:
     if has_shares:
         header += [source.capitalize() for source in SOURCES]
     caveats = {
-        r"$^\dagger$": (about_probes(results), "The probe is not reliably above chance."),
+        r"$^\dagger$": (
+            weak_probes(results),
+            "Over the later half of the layers, the probe is weak or not clearly above chance.",
+        ),
+        r"$^\S$": (below_chance(results), "At some layer the probe is below chance."),
         r"$^\ddagger$": (
             about_answer_shares(results),
             "The answer's share does not separate it from the match.",
@@ -124,6 +128,11 @@ def latex_table(results: Results) -> str:
         f"{name}. Right is the percentage of right answers among the $n$ usable examples.",
         "AUC is the probe's, held out, at its best layer.",
     ]
+    if len(with_skips := results.overview.query("skipped > 0")):
+        of_all = [
+            f"{row.accuracy_of_all:.1f}% of {row.rows:,} ({row.dataset})" for row in with_skips.itertuples()
+        ]
+        caption.insert(1, escaped(f"Among all rows asked it is {', '.join(of_all)}."))
     if results.block == "question":
         caption.append(f"Flips and Random are the percentages {flip}, or random tokens, are knocked out.")
     else:

@@ -1,177 +1,142 @@
-"""A run in three or four sentences, by the fixed rules of docs/controls.md. They hold users' text, unescaped."""
+"""The fixed rules of docs/controls.md that judge each set. They read the tables, and estimate nothing anew."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from enum import Enum, auto
+from typing import NamedTuple
 
 import pandas as pd
 
-from anchorlens.analysis.sources import LATER, SOURCES, about_answer_shares
-from anchorlens.core.remembering import remembered
+from anchorlens.analysis.sources import LATER, about_answer_shares
 from anchorlens.core.results import Results
-from anchorlens.pipeline.probe_warnings import about_probes, below_chance
-from anchorlens.stats.layers import later_half
+from anchorlens.pipeline.probe_warnings import CLEAR_AUC, below_chance
 
+CHANCE = 0.5
 CLEAR_SHARE = 0.1  # planted sets put up to this much on a source that is absent
-_MOST_NAMED = 4
 # The claims that test the split into Q- and A-anchored. Their uncontrolled forms could pass merely because knockout
 # flips one first verdict more often than the other.
-_CONTROLS_OF_SPLIT = ("knockout_beats_random", "q_more_accurate_same_verdict")
+BEATS_RANDOM = "knockout_beats_random"
+MORE_ACCURATE = "q_more_accurate_same_verdict"
 
 
-def in_words(results: Results) -> str:
-    if not results.probed():
-        return f"{evidence(results)[0]} So “two pathways” cannot be judged on this run."
-    return " ".join([*evidence(results), _Sentences(results).conclusion()])
+class Measured(NamedTuple):
+    """A number with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
 
 
-@remembered
-def evidence(results: Results) -> list[str]:
-    """The sentences that lead to the conclusion."""
-    if not results.probed():
-        rows, used = results.overview[["rows", "used"]].sum()
-        return [
-            f"Of {rows:,} rows, {used:,} have an answer that can be used. No data set has enough right and wrong "
-            "answers for a probe."
-        ]
-    sentences = _Sentences(results)
-    return [sentences.probe(), sentences.sources(), sentences.flips()]
+BySet = dict[str, Measured]
 
 
-def conclusions(results: Results) -> list[dict[str, str]]:
-    """Each verdict on "two pathways", with its reason and its sets."""
-    return [
-        {"verdict": verdict, "reason": reason, "sets": _listed(names)}
-        for (verdict, reason), names in _Sentences(results).sets_by_verdict().items()
-    ]
+class ProbeVerdict(Enum):
+    WORKS = auto()
+    WEAK = auto()
+    UNCLEAR = auto()
+    INVERTED = auto()
+    UNTESTED = auto()
+    ABSENT = auto()
 
 
-class _Sentences:
-    """What can be said of a run's probe, sources and flips, and the conclusion from those."""
-
-    def __init__(self, results: Results) -> None:
-        self.results = results
-        self.sets = list(results.record["datasets"])
-        self.doubtful = about_probes(results)  # sets whose probe is not reliable
-        self.mixed = about_answer_shares(results)  # sets whose answer share is not apart from the match
-        self.means = results.extras.get(LATER, pd.DataFrame(columns=["dataset", "source", "share"]))
-
-    def probe(self) -> str:
-        working = [name for name in self.results.probed() if name not in self.doubtful]
-        aucs = self.results.overview.set_index("dataset")["probe_auc"]
-        quoted_sets = working or self.results.probed()
-        auc = f"(held-out AUC {_range(aucs[quoted_sets], '.2f')})"
-        leak = ""
-        if below := below_chance(self.results):
-            leak = f"; at some layers it is below chance{self._on(below)}, as when paired rows fall in different folds"
-        if not working:
-            return f"The probe does not reliably tell right answers from wrong ones {auc}{leak}."
-        better = [name for name in self._supported("probe_beats_baselines") if name in working]
-        if better:
-            baselines = f"and beats every free baseline{self._on(better)}"
-        else:
-            baselines = "but not clearly better than a free baseline does"
-        return f"The probe tells right answers from wrong ones{self._on(working)} {auc}, {baselines}{leak}."
-
-    def sources(self) -> str:
-        if self.means.empty:
-            return "Where its signal comes from is not measured yet: study.sources() or “anchorlens sources” adds that."
-        known = self.means.dropna(subset="share")
-        if known.empty:
-            return "Within relations, the later layers show no signal that is clear enough to divide among sources."
-        measured = known["dataset"].unique().tolist()
-        where = self._on(measured) if len(measured) < len(self.sets) else ""
-        answer, question, match = (
-            _range(100 * known.loc[known["source"] == source, "share"], ".0f") for source in SOURCES
-        )
-        return (
-            f"By our measure, which is not the paper's, {answer}% of its signal in the later layers comes from the "
-            f"answer alone, {question}% from the question alone and {match}% from their match{where}."
-        )
-
-    def flips(self) -> str:
-        curves = self.results.curves.query("condition == 'knockout' and grouped_by == 'knockout'")
-        first_later_layer = later_half(self.results.record["model"]["n_layers"]).start
-        later = curves[curves["layer"] >= first_later_layer]
-        count = later.groupby(["verdict", "pathway"])["n"].sum()
-        flipped = count.get(("all", "Q"), 0)
-        if not flipped:
-            return "Knockout flips no verdict in those layers, so no example is Q-anchored."
-        better = self._supported("q_more_accurate_same_verdict")
-        comparison = f"more often right{self._on(better)}" if better else "not clearly more often right"
-        return (
-            f"Knockout flips {100 * flipped / count['all', 'all']:.0f}% of the later layers' verdicts, and "
-            f"{100 * count.get(('right', 'Q'), 0) / flipped:.0f}% of these Q-anchored cases are ones that the probe "
-            f"had called right; among examples with the same first verdict, Q-anchored answers are {comparison}."
-        )
-
-    def sets_by_verdict(self) -> dict[tuple[str, str], list[str]]:
-        sets_of = defaultdict(list)
-        for name in self.sets:
-            sets_of[self._judge(name)].append(name)
-        return sets_of
-
-    def conclusion(self) -> str:
-        sets_of = self.sets_by_verdict()
-        parts = [f"{verdict}{self._on(names)} ({reason})" for (verdict, reason), names in sets_of.items()]
-        return f"So “two pathways” {_listed(parts)}."
-
-    def _judge(self, name: str) -> tuple[str, str]:
-        """The verdict on one set, and its reason."""
-        answer = self.means[(self.means["dataset"] == name) & (self.means["source"] == "answer")]
-        if name in self.doubtful or name not in self.results.probed():
-            return "cannot be judged", "there is no reliable probe"
-        if answer.empty:
-            return "cannot be judged", "the sources are not measured"
-        if name in self.mixed:
-            if self.results.record["settings"]["position"] == "before_answer":
-                return "cannot be judged", "the probe cannot see the answer"
-            return (
-                "cannot be judged",
-                "the responses repeat the question, so the answer's share includes the match",
-            )
-        answer_is_source = answer["low"].item() > CLEAR_SHARE
-        needs_question = 1 - answer["high"].item() > CLEAR_SHARE
-        if not answer_is_source and not needs_question:
-            return "cannot be judged", "the shares are too uncertain"
-        if not answer_is_source:
-            return "is not supported", "the answer alone is no clear source"
-        if not needs_question:
-            return "is not supported", "only the answer is a clear source"
-        judged = self.results.findings.query("dataset == @name and claim in @_CONTROLS_OF_SPLIT")
-        if (judged["status"] == "supported").all():
-            return "holds", "the signal has both sources, and the split by flips passes its controls"
-        return (
-            "holds only in part",
-            "the signal has both sources, but the split by flips does not pass its controls",
-        )
-
-    def _supported(self, claim: str) -> list[str]:
-        findings = self.results.findings
-        is_supported = (findings["claim"] == claim) & (findings["status"] == "supported")
-        return findings.loc[is_supported, "dataset"].tolist()
-
-    def _on(self, names: Collection[str]) -> str:
-        """Words that say which sets are meant, such as " on Places and People"."""
-        if len(self.sets) == 1:
-            return ""
-        if len(names) == len(self.sets) and len(names) > 2:
-            return f" on all {len(names)} sets"
-        if len(names) > _MOST_NAMED:
-            return f" on {len(names)} of {len(self.sets)} sets"
-        return f" on {_listed(list(names))}"
+class PathwaysVerdict(Enum):
+    HOLDS = auto()
+    IN_PART = auto()
+    NEEDS_QUESTION = auto()
+    ANSWER_ALONE = auto()
+    NO_GOOD_PROBE = auto()
+    BELOW_CHANCE = auto()
+    NOT_MEASURED = auto()
+    BEFORE_ANSWER = auto()
+    RESTATED = auto()
+    UNCERTAIN = auto()
 
 
-def _listed(parts: list[str]) -> str:
-    if len(parts) == 1:
-        return parts[0]
-    return f"{', '.join(parts[:-1])} and {parts[-1]}"
+def by_set(table: pd.DataFrame, value: str, low: str, high: str) -> BySet:
+    """From a table with one row for each set. A set with no estimate is left out."""
+    rows = table[["dataset", value, low, high]].dropna().itertuples(index=False)
+    return {name: Measured(*numbers) for name, *numbers in rows}
 
 
-def _range(values: Iterable[float], form: str) -> str:
-    """The lowest "to" the highest, or one number if they print alike."""
-    known = [value for value in values if pd.notna(value)]
-    if not known:
-        return "unknown"
-    lowest = format(min(known), "z" + form).replace("-", "−")
-    highest = format(max(known), "z" + form).replace("-", "−")
-    return lowest if lowest == highest else f"{lowest} to {highest}"
+def later_aucs(results: Results) -> BySet:
+    return by_set(results.overview, "later_auc", "later_auc_low", "later_auc_high")
+
+
+def effects(results: Results, claim: str) -> BySet:
+    return by_set(results.findings[results.findings["claim"] == claim], "effect", "low", "high")
+
+
+def statuses(results: Results, claim: str) -> dict[str, str]:
+    rows = results.findings[results.findings["claim"] == claim]
+    return dict(zip(rows["dataset"], rows["status"], strict=True))
+
+
+def shares(results: Results, source: str) -> BySet:
+    if LATER not in results.extras:
+        return {}
+    means = results.extras[LATER]
+    return by_set(means[means["source"] == source], "share", "low", "high")
+
+
+def shares_needing_question(results: Results) -> BySet:
+    """The question's share plus the match's: all that is not the answer's."""
+    answers = shares(results, "answer")
+    return {name: Measured(1 - share.value, 1 - share.high, 1 - share.low) for name, share in answers.items()}
+
+
+def sets_with_sources(results: Results) -> set[str]:
+    return set(results.extras[LATER]["dataset"]) if LATER in results.extras else set()
+
+
+def judge_probes(results: Results) -> dict[str, ProbeVerdict]:
+    aucs = later_aucs(results)
+    status_of = statuses(results, "probe_reads_correctness")
+    probed = results.probed()
+
+    def judge(name: str) -> ProbeVerdict:
+        if name not in probed:
+            return ProbeVerdict.ABSENT
+        if name not in aucs:
+            return ProbeVerdict.UNTESTED
+        if aucs[name].high < CHANCE:
+            return ProbeVerdict.INVERTED
+        if status_of[name] != "supported":
+            return ProbeVerdict.UNCLEAR
+        return ProbeVerdict.WEAK if aucs[name].value < CLEAR_AUC else ProbeVerdict.WORKS
+
+    return {name: judge(name) for name in results.record["datasets"]}
+
+
+def judge_pathways(results: Results) -> dict[str, PathwaysVerdict]:
+    probes = judge_probes(results)
+    dipping = below_chance(results)
+    measured = sets_with_sources(results)
+    confounded = about_answer_shares(results)
+    answers = shares(results, "answer")
+    needing_question = shares_needing_question(results)
+    controls = [statuses(results, claim) for claim in (BEATS_RANDOM, MORE_ACCURATE)]
+
+    def judge(name: str) -> PathwaysVerdict:
+        if probes[name] != ProbeVerdict.WORKS:
+            return PathwaysVerdict.NO_GOOD_PROBE
+        if name in dipping:
+            return PathwaysVerdict.BELOW_CHANCE
+        if name not in measured:
+            return PathwaysVerdict.NOT_MEASURED
+        if name in confounded:
+            if results.record["settings"]["position"] == "before_answer":
+                return PathwaysVerdict.BEFORE_ANSWER
+            return PathwaysVerdict.RESTATED
+        if name not in answers:
+            return PathwaysVerdict.UNCERTAIN
+        answer_is_clear = answers[name].low > CLEAR_SHARE
+        question_is_clear = needing_question[name].low > CLEAR_SHARE
+        if not answer_is_clear and not question_is_clear:
+            return PathwaysVerdict.UNCERTAIN
+        if not answer_is_clear:
+            return PathwaysVerdict.NEEDS_QUESTION
+        if not question_is_clear:
+            return PathwaysVerdict.ANSWER_ALONE
+        # A run that blocks the context has no random control.
+        passes = all(status_of[name] == "supported" for status_of in controls if name in status_of)
+        return PathwaysVerdict.HOLDS if passes else PathwaysVerdict.IN_PART
+
+    return {name: judge(name) for name in probes}

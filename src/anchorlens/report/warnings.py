@@ -12,6 +12,8 @@ from anchorlens.pipeline.given_probes import about_given_probes
 from anchorlens.pipeline.probe_warnings import probe_notes
 from anchorlens.pipeline.reader import about_reader
 from anchorlens.report import caveats
+from anchorlens.report.notes import notes_by_kind
+from anchorlens.report.summary import summary_of
 from anchorlens.store.contents import damage_notes
 
 
@@ -34,6 +36,23 @@ def all_warnings(results: Results) -> list[str]:
     warnings += caveats.about_overview(results.overview)
     warnings += caveats.about_examples(results.examples, settings)
     return warnings
+
+
+def closing_notes(results: Results) -> list[str]:
+    """What is printed after the summary. The notes on the input were printed before the model loaded."""
+    sets = results.record["datasets"]
+    printed = set(caveats.about_settings(Settings(**results.record["settings"])))
+    for name, entry in sets.items():
+        printed.update(f"{name}: {note}" for note in entry["notes"])
+    return notes_by_kind([warning for warning in all_warnings(results) if warning not in printed], sets)
+
+
+def closing_words(results: Results) -> str:
+    """How a run ends in Python: the summary's short answers, and only then the notes."""
+    lines = [part.headline for part in summary_of(results).parts]
+    lines.append("study.summary() has the numbers and the reasons.")
+    lines += [f"Note: {note}" for note in closing_notes(results)]
+    return "\n".join(lines)
 
 
 def _about_set(name: str, entry: dict[str, Any], dtype: str) -> Iterator[str]:
