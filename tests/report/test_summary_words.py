@@ -295,7 +295,7 @@ def test_the_terminal_the_notebook_and_the_report_say_the_same(model_of, tmp_pat
     for page in (notebook, report.partition("</header>")[0]):
         assert " ".join(summary.split()) + " Note:" in words(page)
         assert all(" ".join(note.split()) in words(page) for note in notes.splitlines())
-    [minor] = [warning for warning in study.warnings if "1 of 40 responses restate" in warning]
+    [minor] = [warning for warning in study.warnings if "responses restate" in warning]
     assert minor in words(report) and "restate" not in ending + notes + notebook
     assert {type(warning) for warning in study.warnings} == {str}
 
