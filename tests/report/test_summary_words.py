@@ -281,7 +281,7 @@ def words(page):
 @pytest.mark.usefixtures("quick_pictures")
 def test_the_terminal_the_notebook_and_the_report_say_the_same(model_of, tmp_path, capsys):
     rows = tiny.answered(40)
-    rows[0] |= {"question": "Who rules Peru?", "subject": "Peru", "response": "Peru has Ann", "answer": "Ann"}
+    rows[0] |= {"response": f"{rows[0]['subject']} has Lima", "answers": ["Lima"]}
     study = al.run(model_of(), {"<b>One": rows, "Two": rows[1:]}, out=tmp_path, reader="rules", sources=False)
     ending = capsys.readouterr().err
     assert ending.index("Does the probe work?") < ending.index("tokenised again")

@@ -92,8 +92,8 @@ def _about_visible_subjects(name: object, used: pd.DataFrame) -> Iterator[str]:
         )
     if count := sum(map(bool, used["restated_positions"].dropna())):
         yield about_rows(
-            f"{name}: {count:,} of {len(used):,} responses restate the subject before the probed token, and "
-            'knockout leaves that copy visible. To block it too, intervene with Knockout(["question", "restated"]).',
+            f"{name}: {count:,} of {len(used):,} responses restate the subject before the probe reads them, and "
+            'that copy is not hidden. To hide it too, intervene with Knockout(["question", "restated"]).',
             count,
             len(used),
         )

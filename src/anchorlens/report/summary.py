@@ -64,7 +64,7 @@ _PATHWAYS_WORDS = {
 }
 _TESTS = {
     verdict.BEATS_RANDOM: "hiding the key words should change more guesses than hiding other words.",
-    verdict.MORE_ACCURATE: "of answers with the same guess, those where hiding changes it should be right more often.",
+    verdict.MORE_ACCURATE: "answers whose guess changes should be right more often than others first guessed alike.",
 }
 
 
@@ -156,14 +156,14 @@ class _Writer:
             yield f"It beats {clues} by {self.quoter.numbers(leads, ahead, _LEAD)}."
             clues = "them elsewhere"
         if level:
-            yield f"It does not clearly beat {clues}: it leads by {self.quoter.numbers(leads, level, _LEAD)}."
+            yield f"It does not clearly beat {clues}: the difference is {self.quoter.numbers(leads, level, _LEAD)}."
         tuned = self._leads_in_detect()
         if better := [name for name in level if name in tuned and tuned[name].low > 0]:
             numbers = self.quoter.numbers(tuned, better, _LEAD)
             yield f"As tuned by “detect”, it does beat the clues tried there, by {numbers}."
         if worse := [name for name in ahead if name in tuned and tuned[name].low <= 0]:
             numbers = self.quoter.numbers(tuned, worse, _LEAD)
-            yield f"As tuned by “detect”, it does not clearly beat them: it leads by {numbers}."
+            yield f"As tuned by “detect”, it does not clearly beat them: the difference is {numbers}."
 
     def _leads_in_detect(self) -> BySet:
         """Over the closest free detector. That table has their gains over the probe, so the signs turn."""
