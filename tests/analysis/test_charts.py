@@ -65,7 +65,7 @@ def test_sets_keep_their_colour_across_panels_and_pathways_their_style():
     solid, dashed = line(first, "Q-Anchored (NQ)"), line(second, "A-Anchored (NQ)")
     assert solid.get_color() == dashed.get_color()
     assert (solid.is_dashed(), dashed.is_dashed()) == (False, True)
-    assert (first.get_xlabel(), first.get_ylabel(), second.get_title()) == ("Layer", "ΔP", "b")
+    assert (first.get_xlabel(), first.get_ylabel(), second.get_title()) == ("Layer", "ΔP (points)", "b")
 
 
 def test_missing_estimates_and_missing_rows_are_gaps_and_a_lone_point_is_marked():

@@ -24,7 +24,7 @@ def test_both_patches_share_a_panel_and_its_examples(span):
 def test_the_ceiling_is_marked_and_the_answer_readout_is_named():
     probe, answer = figure_of(PatchSweep.curves_chart([("Model", CURVES)], SETS)).axes
     assert ["ceiling" in axes.get_title() for axes in (probe, answer)] == [True, False]
-    assert probe.get_ylabel() == "ΔP"
+    assert probe.get_ylabel() == "ΔP (points)"
     assert "answer's" in answer.get_ylabel() and "ΔP" not in answer.get_ylabel()
     np.testing.assert_allclose(drawn(answer, "Question patch (PopQA)"), means("readout == 'answer'"))
 

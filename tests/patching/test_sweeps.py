@@ -101,14 +101,14 @@ def test_sweeps_are_saved_and_replace_their_own_rows(folder_of, tmp_path, quick_
     pd.testing.assert_frame_equal(saved.query("span == 'question'").reset_index(drop=True), result.table)
     means = al.load(tmp_path).tables["patch_curves"].query("span == 'question' and pathway == 'all'")
     np.testing.assert_allclose(means["delta"], result.table.groupby("patched_layer")["delta"].mean())
-    assert result.plot().axes[0].get_ylabel() == "ΔP"
+    assert result.plot().axes[0].get_ylabel() == "ΔP (points)"
 
 
 def test_the_answer_readout_needs_no_probe(model):
     study = al.run(model, tiny.answered(15), progress=False)
     result = study.patch(span="last_prompt_token", readout="answer")
     assert result.table["after"].notna().all()
-    assert result.plot().axes[0].get_ylabel() != "ΔP"
+    assert "ΔP" not in result.plot().axes[0].get_ylabel()
     with pytest.raises(al.AnchorlensError, match="has no probe"):
         study.patch()
 

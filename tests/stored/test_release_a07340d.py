@@ -75,7 +75,7 @@ def test_the_cache_serves_every_experiment_and_gives_the_same_tables(folder):
     after = tables_of(al.load(folder))
     assert after.keys() == before.keys()
     for name, table in before.items():
-        assert_close(after[name], table, name)
+        assert_close(after[name][table.columns], table, name)  # a table may have gained columns
 
 
 def test_the_activations_of_every_condition_come_from_the_cache(folder):

@@ -17,7 +17,7 @@ from anchorlens.stats.claims import Claim, Effect
 from anchorlens.stats.curves import select
 from anchorlens.visual.building import PATHWAYS, empty_chart, line_panel, paired_legend, percent_axis, sets_in
 from anchorlens.visual.chart import Axis, Chart
-from anchorlens.visual.words import FLIP_RATE, NOT_RUN
+from anchorlens.visual.words import DELTA_P, FLIP_RATE, not_run
 
 
 def _moves(controls: Controls) -> Effect | None:
@@ -58,12 +58,12 @@ class AnswerOnly(Conditions):
 def answer_only_chart(curves: pd.DataFrame) -> Chart:
     """Each pathway's flip rate and ΔP when the question is removed."""
     if curves.empty or not (curves["condition"] == "answer_only").any():
-        return empty_chart("Answer only", NOT_RUN)
+        return empty_chart("Answer only", not_run("answer_only"))
     rows = select(curves, "answer_only")
     by_pathway = partial(line_panel, by="pathway", styles=PATHWAYS, steps=curves["layer"].unique())
     panels = [
         by_pathway("Question removed: flip rate", rows, "flip_rate", y=percent_axis(FLIP_RATE)),
-        by_pathway("Question removed: ΔP", rows, "delta_p", y=Axis("ΔP"), levels=[0]),
+        by_pathway("Question removed: ΔP", rows, "delta_p", y=Axis(DELTA_P), levels=[0]),
     ]
     shown_sets = sets_in(curves[curves["condition"] == "answer_only"])
     return Chart(panels, legend=paired_legend(shown_sets, PATHWAYS), sets=sets_in(curves))

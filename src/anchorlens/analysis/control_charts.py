@@ -8,8 +8,9 @@ from typing import NamedTuple
 import pandas as pd
 
 from anchorlens.analysis.curves import TITLES, delta_p_chart
+from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.results import Results
-from anchorlens.pipeline.analysis import Exhibit
+from anchorlens.pipeline.analysis import Exhibit, registered
 from anchorlens.pipeline.probe_warnings import probe_notes
 from anchorlens.stats.curves import select
 from anchorlens.visual.building import (
@@ -25,7 +26,16 @@ from anchorlens.visual.building import (
 )
 from anchorlens.visual.chart import DASHED, DOTTED, Arrangement, Axis, Chart, Style
 from anchorlens.visual.limits import with_limits
-from anchorlens.visual.words import ACCURACY, FLIP_RATE, KNOCKOUT_NAMES, NO_PROBE
+from anchorlens.visual.words import ACCURACY, DELTA_P, FLIP_RATE, KNOCKOUT_NAMES, NO_PROBE, what_to_run
+
+
+def check_control(name: str, results: Results) -> None:
+    """Raise unless `Study.plot_control` can draw it, and say what to run where that would help."""
+    if name == "transfer" and name not in results.extras:
+        raise AnchorlensError(f"This study has no results on transfer yet. {what_to_run('detect')}")
+    if name in [analysis.name for analysis in registered()]:
+        raise AnchorlensError(f"{name!r} is an experiment, and not a control. Run study.{name}(...).plot().")
+    check_choice("name", name, [*CONTROL_NAMES, "transfer"])
 
 
 def control_chart(name: str, results: Results) -> Chart:
@@ -33,7 +43,7 @@ def control_chart(name: str, results: Results) -> Chart:
     if name == "flip_rates":
         chart = flip_rates_chart(results.curves, KNOCKOUT_NAMES[results.block])
     elif name == "by_verdict":
-        chart = by_verdict_chart(results.curves)
+        chart = by_verdict_chart(results.curves, KNOCKOUT_NAMES[results.block])
     else:
         chart = _TABLE_CHARTS[name].build(results.controls[name])
     return chart.with_notes(probe_notes(results))
@@ -71,7 +81,13 @@ def control_exhibits(results: Results) -> Iterator[Exhibit]:
     for name, table in results.controls.items():
         if "n" not in table:  # it counts every usable example
             table = table.assign(n=table["dataset"].map(n_used))
+        if name == "knowledge":  # its accuracy and its "I don't know" rate have figures of their own
+            table = table[table["measure"] == "log10_popularity"]
+            if table["value"].isna().all():
+                continue
         build, title, caption = _TABLE_CHARTS[name]
+        if name == "auc" and (table["predictor"] == "probe_within_relation").any():
+            caption += " “Within relation” compares only questions of one kind."
         yield Exhibit(title, caption, build(table).with_notes(notes))
 
 
@@ -100,12 +116,12 @@ def flip_rates_chart(curves: pd.DataFrame, knockout: str = TITLES["knockout"]) -
     )
     panels = [
         by_condition("Flip rate", rows, "flip_rate", y=Axis(FLIP_RATE)),
-        by_condition("ΔP over all examples", rows, "delta_p", y=Axis("ΔP")),
+        by_condition("ΔP over all examples", rows, "delta_p", y=Axis(DELTA_P)),
     ]
     return Chart(panels, legend=split_legend(sets_in(curves), styles))
 
 
-def by_verdict_chart(curves: pd.DataFrame) -> Chart:
+def by_verdict_chart(curves: pd.DataFrame, knockout: str = TITLES["knockout"]) -> Chart:
     """Flip rate, ΔP and accuracy, apart for the examples that the probe first called right and wrong."""
     if curves.empty:
         return empty_chart("By first verdict", NO_PROBE)
@@ -118,11 +134,12 @@ def by_verdict_chart(curves: pd.DataFrame) -> Chart:
         group = f"The probe first said “{verdict}”"
         panels += [
             ungrouped(f"{group}\nFlip rate", rows, "flip_rate", y=percent_axis(FLIP_RATE)),
-            by_pathway(f"{group}\nΔP", rows, "delta_p", y=Axis("ΔP"), levels=[0], y_group="delta_p"),
+            by_pathway(f"{group}\nΔP", rows, "delta_p", y=Axis(DELTA_P), levels=[0], y_group="delta_p"),
             by_pathway(f"{group}\nAccuracy", rows, "accuracy", y=percent_axis(ACCURACY)),
         ]
     return Chart(
         panels,
+        heading=knockout,
         legend=split_legend(sets_in(curves), PATHWAYS | UNGROUPED),
         arrangement=Arrangement(max_columns=3, panel_size=(2.7, 2.0)),
     )
@@ -166,7 +183,7 @@ def auc_chart(auc: pd.DataFrame) -> Chart:
         "auc",
         x=auc_axis,
         by="predictor",
-        rows=_BASELINES,
+        rows={name: label for name, label in _BASELINES.items() if name in set(auc["predictor"])},
         sets=sets,
         levels=[0.5],
         make_room=False,
@@ -263,8 +280,8 @@ _TABLE_CHARTS = {
         auc_chart,
         "Does the probe read correctness?",
         "Held-out AUC, where 0.5 is chance. A baseline near the probe means that the kind of question, "
-        "the answer's wording or the token probabilities predict correctness about as well. “Within relation” "
-        "compares only questions of one kind. A probe that is trained on shuffled labels should be at chance.",
+        "the answer's wording or the token probabilities predict correctness about as well. "
+        "A probe that is trained on shuffled labels should be at chance.",
     ),
     "agreement": _TableChart(
         agreement_chart,
@@ -274,9 +291,9 @@ _TABLE_CHARTS = {
     ),
     "knowledge": _TableChart(
         knowledge_chart,
-        "Knowledge by pathway",
-        "The paper finds that Q-anchored examples lie within the model's knowledge: more often right, "
-        "and about more popular subjects.",
+        "Popularity by pathway",
+        "How well known each group's subjects are, by the popularity that the data gives. The paper finds that "
+        "Q-anchored examples lie within the model's knowledge, and so are about more popular subjects.",
     ),
     "self_awareness": _TableChart(
         self_awareness_chart,

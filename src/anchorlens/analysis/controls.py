@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from anchorlens.core.errors import AnchorlensError
+from anchorlens.stats.agreement import agreement_rows
 from anchorlens.stats.baselines import free_baselines, pathway_from_score, relations
-from anchorlens.stats.estimates import Estimate, ratio
+from anchorlens.stats.estimates import Estimate
 from anchorlens.stats.grid import Effects, Grid, numbers
 from anchorlens.stats.pathways import says_right
 from anchorlens.stats.tables import SCORE_COLUMNS
@@ -29,6 +30,7 @@ class Controls:
         self.grid = grid
         self.effects = effects
         self.extras = extras
+        self._score_rows = scores
         value_columns = [name for name in SCORE_COLUMNS if name not in ("dataset", "id", "layer")]
         self._scores = grid.spread(scores, value_columns)
         self.p = self._scores["p_clean"]
@@ -68,27 +70,11 @@ class Controls:
         layers = self.grid.layers
         tables = {
             "auc": [*_auc_rows(self.auc_by_layer, layers), *_auc_rows(self.auc_overall, None)],
-            "agreement": list(self._agreement()),
+            "agreement": list(agreement_rows(self.grid, self._score_rows)),
             "knowledge": list(self._knowledge()),
             "self_awareness": list(_auc_rows(self.self_awareness, layers)),
         }
         return {name: [{"dataset": self.grid.dataset} | row for row in rows] for name, rows in tables.items()}
-
-    def _agreement(self) -> RowBlocks:
-        reseeded = np.vstack([self._scores["pathway_seed1"], self._scores["pathway_seed2"]]) == 1
-        comparisons = [
-            ("next_layer", self.grid.layers[:-1], self.q[:, :-1], self.q[:, 1:]),
-            ("probe_seed", self.grid.layers, np.vstack([self.q, self.q]), reseeded),
-        ]
-        if np.isnan(self._scores["pathway_seed1"]).all():  # given probes are not fitted again
-            comparisons.pop()
-        for name, layers, q, other_q in comparisons:
-            observed = (q == other_q).mean(axis=0)
-            both_q_by_chance = q.mean(axis=0) * other_q.mean(axis=0)
-            both_a_by_chance = (~q).mean(axis=0) * (~other_q).mean(axis=0)
-            chance = both_q_by_chance + both_a_by_chance
-            kappa = ratio(observed - chance, 1 - chance)
-            yield {"layer": layers, "compared_with": name, "agreement": 100 * observed, "kappa": kappa}
 
     def _knowledge(self) -> RowBlocks:
         for measure, values in self.measures.items():

@@ -1,12 +1,12 @@
 """The two main charts: ΔP and answer accuracy against layer, with one panel per model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import get_args
 
 import pandas as pd
 
-from anchorlens.core.errors import check_choice
+from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.results import Results, Runs, titled_notes
 from anchorlens.core.settings import Verdict
 from anchorlens.pipeline.analysis import Exhibit
@@ -14,7 +14,15 @@ from anchorlens.pipeline.probe_warnings import probe_notes
 from anchorlens.stats.curves import regrouped, select
 from anchorlens.visual.building import PATHWAYS, line_panel, paired_legend, percent_axis, sets_in
 from anchorlens.visual.chart import Arrangement, Axis, Chart, LinePanel
-from anchorlens.visual.words import ACCURACY, BLOCKED_WORDS, KNOCKOUT_NAMES, NO_PROBE, TOO_SMALL
+from anchorlens.visual.words import (
+    ACCURACY,
+    BLOCKED_WORDS,
+    DELTA_P,
+    KNOCKOUT_NAMES,
+    NO_PROBE,
+    TOO_SMALL,
+    what_to_run,
+)
 
 TitledCurves = Sequence[tuple[str, pd.DataFrame]]
 TITLES = {
@@ -70,7 +78,9 @@ def chart_of_runs(build_chart: Callable[..., Chart], runs: Runs, **groups: str) 
             title = f"{title}\n{KNOCKOUT_NAMES[results.block]}"
             named["knockout"] = "Knockout"
         models.append((title, curves))
-    return build_chart(models, named=named, **groups).with_notes(notes)
+    chart = build_chart(models, named=named, **groups)
+    panels = [replace(panel, run=title) for panel, (title, _) in zip(chart.panels, runs, strict=True)]
+    return replace(chart, panels=panels).with_notes(notes)
 
 
 def delta_p_chart(
@@ -86,9 +96,9 @@ def delta_p_chart(
     `models` holds a title and a curves table for each model. `named` gives the titles of more conditions, or other
     titles for ours.
     """
-    chart = _pathway_chart(models, "delta_p", Axis("ΔP"), condition, grouped_by, verdict, named)
+    chart = _pathway_chart(models, "delta_p", Axis(DELTA_P), condition, grouped_by, verdict, named)
     if all(panel.is_empty for panel in chart.panels):
-        usual_range = Axis("ΔP", limits=(-100, 10))
+        usual_range = Axis(DELTA_P, limits=(-100, 10))
         panels = [replace(panel, y=usual_range) for panel in chart.panels]
     else:
         panels = [panel if panel.is_empty else replace(panel, levels=[0]) for panel in chart.panels]
@@ -116,8 +126,8 @@ def _pathway_chart(
     named: Mapping[str, str] | None,
 ) -> Chart:
     condition_titles = TITLES | dict(named or {})
-    check_choice("grouped_by", grouped_by, condition_titles)
-    check_choice("condition", condition, condition_titles)
+    _check_condition("grouped_by", grouped_by, condition_titles)
+    _check_condition("condition", condition, condition_titles)
     check_choice("verdict", verdict, get_args(Verdict))
     styles = PATHWAYS if grouped_by == "knockout" else _FLIP_GROUPS
     subtitles = _subtitles(condition_titles, condition, grouped_by, verdict)
@@ -146,6 +156,14 @@ def _pathway_chart(
     )
 
 
+def _check_condition(option: str, condition: str, known: Iterable[str]) -> None:
+    try:
+        check_choice(option, condition, known)
+    except AnchorlensError as error:
+        advice = "A condition of your own is there once you have run intervene with that name."
+        raise AnchorlensError(f"{error} {advice}") from None
+
+
 def _subtitles(
     condition_titles: Mapping[str, str], condition: str, grouped_by: str, verdict: str
 ) -> list[str]:
@@ -163,5 +181,13 @@ def _subtitles(
 def _why_empty(curves: pd.DataFrame, needed_conditions: Sequence[str]) -> str:
     for condition in needed_conditions:
         if not (curves["condition"] == condition).any():
-            return f"This run has no results for the condition {condition!r}."
+            return f"This run has no results for the condition {condition!r}. {_how_to_add(condition)}"
     return TOO_SMALL
+
+
+def _how_to_add(condition: str) -> str:
+    if condition == "random":
+        return "It needs a knockout of the question alone, and other tokens in the question to block."
+    if condition not in TITLES:
+        return "Run intervene with that name first."
+    return what_to_run("token_patch" if condition.startswith("token_patch") else condition)

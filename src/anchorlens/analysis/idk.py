@@ -18,7 +18,7 @@ from anchorlens.stats.claims import Claim, Effect
 from anchorlens.text.answers import is_refusal
 from anchorlens.visual.building import empty_chart
 from anchorlens.visual.chart import Chart
-from anchorlens.visual.words import NOT_RUN
+from anchorlens.visual.words import not_run
 
 
 def _answers(controls: Controls) -> Effect | None:
@@ -68,5 +68,5 @@ class Idk(Analysis):
 def idk_chart(knowledge: pd.DataFrame) -> Chart:
     """How often each pathway's questions get "I don't know" under a prompt that allows it."""
     if knowledge.empty or not (knowledge["measure"] == "idk_rate").any():
-        return empty_chart("“I don't know”", NOT_RUN)
+        return empty_chart("“I don't know”", not_run("idk"))
     return measures_chart(knowledge, ["idk_rate"])

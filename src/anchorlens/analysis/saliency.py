@@ -29,7 +29,7 @@ from anchorlens.stats.estimates import Estimate, ratio
 from anchorlens.store.cache import Tensors
 from anchorlens.visual.building import PATHWAYS, empty_chart, exact_series, floats, sets_in, split_legend
 from anchorlens.visual.chart import Arrangement, Axis, Chart, Histogram
-from anchorlens.visual.words import NOT_RUN
+from anchorlens.visual.words import not_run
 
 UNIFORM_BIMODALITY = 5 / 9  # Sarle's coefficient of a flat distribution; two clear modes give more
 
@@ -143,7 +143,7 @@ class Saliency(Analysis):
 def saliency_chart(saliency: pd.DataFrame, *, layer: int | None = None) -> Chart:
     """The distribution of saliency in each pathway, for the probe at `layer` (by default the last)."""
     if saliency.empty:
-        return empty_chart("Saliency", NOT_RUN)
+        return empty_chart("Saliency", not_run("saliency"))
     if layer is not None:
         check_choice("layer", layer, sorted(saliency["layer"].unique().tolist()))
     sets = sets_in(saliency)

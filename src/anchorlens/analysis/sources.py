@@ -35,6 +35,7 @@ from anchorlens.stats.grid import Grid
 from anchorlens.stats.tables import build, empty, of_type, usable
 from anchorlens.visual.building import line_panel, sets_in, split_legend
 from anchorlens.visual.chart import Arrangement, Axis, Chart, Style
+from anchorlens.visual.words import NO_PROBE, what_to_run
 
 SOURCES = ("answer", "question", "match")
 LOGITS = ("z_clean", "z_knockout", "z_own_answer", "z_own_question")
@@ -56,7 +57,6 @@ _SOURCE_TITLES = {
     "knockout": "Removed by knockout",
 }
 _NO_SIGNAL = "No layer has a signal that is clear enough to divide."
-_NOT_MEASURED = "This run has no sources."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -347,6 +347,7 @@ def sources_chart(models: Sequence[tuple[str, pd.DataFrame]], sets: Sequence[str
     tables = [(model, _with_knockout(table)) for model, table in models]
     y = _share_axis([table for _, table in tables])
 
+    not_measured = f"This run has no sources. {what_to_run('sources')}" if sets else NO_PROBE
     panels = []
     for model, table in tables:
         for source, source_title in _SOURCE_TITLES.items():
@@ -358,9 +359,9 @@ def sources_chart(models: Sequence[tuple[str, pd.DataFrame]], sets: Sequence[str
                 by="source",
                 styles={source: Style(source_title)},
                 band=("low", "high"),
-                why_empty=_NOT_MEASURED if table.empty else _NO_SIGNAL,
+                why_empty=not_measured if table.empty else _NO_SIGNAL,
             )
-            panels.append(panel if panel.is_empty else replace(panel, levels=[0, 1]))
+            panels.append(replace(panel, run=model, levels=[] if panel.is_empty else [0, 1]))
 
     if is_one_model:
         arrangement = Arrangement(max_columns=2, panel_size=(2.35, 1.25), share_y=True, bottom_margin=0.5)
@@ -371,6 +372,7 @@ def sources_chart(models: Sequence[tuple[str, pd.DataFrame]], sets: Sequence[str
         panels,
         heading=models[0][0] if is_one_model else "",
         legend=split_legend([dataset for dataset in dict.fromkeys(sets) if dataset in shown_sets]),
+        why_missing="no layer has a signal that is clear enough to divide",
         arrangement=arrangement,
         sets=sets,
     )

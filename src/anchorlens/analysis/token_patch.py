@@ -18,7 +18,7 @@ from anchorlens.stats.claims import Claim
 from anchorlens.stats.curves import select
 from anchorlens.visual.building import PATHWAYS, empty_chart, line_panel, paired_legend, percent_axis, sets_in
 from anchorlens.visual.chart import Arrangement, Chart
-from anchorlens.visual.words import FLIP_RATE, NOT_RUN
+from anchorlens.visual.words import FLIP_RATE, not_run
 
 TOKEN_PATCHES = ("token_patch", "token_patch_subject", "token_patch_property", "token_patch_random")
 
@@ -69,7 +69,7 @@ class TokenPatch(Conditions):
 def token_patch_chart(curves: pd.DataFrame) -> Chart:
     """Each pathway's flip rate when another example's tokens are swapped into the question."""
     if curves.empty or not curves["condition"].isin(TOKEN_PATCHES).any():
-        return empty_chart("Token patching", NOT_RUN)
+        return empty_chart("Token patching", not_run("token_patch"))
     panels = []
     for condition in TOKEN_PATCHES:
         panel = line_panel(

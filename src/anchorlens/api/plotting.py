@@ -8,11 +8,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from anchorlens.analysis import subsets
+from anchorlens.analysis.older_tables import with_all_intervals
 from anchorlens.analysis.summary import summarise
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.results import By, Experiment, Names, Results, Runs, Size, listed_names
 from anchorlens.pipeline.analysis import Analysis
 from anchorlens.pipeline.probe_warnings import probe_notes
+from anchorlens.visual.absences import with_missing_sets
 from anchorlens.visual.canvas import users_canvas
 from anchorlens.visual.chart import Chart
 from anchorlens.visual.drawing import draw
@@ -42,15 +44,20 @@ def plot_runs(chart_of: Callable[[Runs], Chart], runs: Runs, options: PlotOption
         elsewhere = known - results.record["datasets"].keys()
         asked = [name for name in listed_names(options.datasets) if name not in elsewhere]
         chosen = results.datasets(asked or options.datasets, probed=False)
-        if options.by is not None:
+        if options.by is None:
+            results = with_all_intervals(results)
+            sets += results.record["datasets"]
+        else:
             results = subsets.split(results, options.by)
-        sets += results.record["datasets"]
+            # Groups that are not drawn would use up the clearest colours.
+            sets += [group for group in results.parts_of(chosen) if group in results.probed()]
         if options.datasets is not None:
             results = subsets.only(results, results.parts_of(chosen))
         if options.by is not None:
             results = summarise(results)
         shown.append((title, results))
-    return draw(chart_of(shown), replace(canvas, sets=tuple(dict.fromkeys(sets))))
+    chart = with_missing_sets(chart_of(shown), shown)
+    return draw(chart, replace(canvas, sets=tuple(dict.fromkeys(sets))))
 
 
 def plot_run(chart_of: Callable[[Results], Chart], results: Results, options: PlotOptions) -> Figure:
@@ -62,6 +69,8 @@ def plot_analysis(
 ) -> Figure:
     """The figure of one call, which `ran_on` these sets."""
     options = PlotOptions(**keywords)
+    if options.datasets is None:
+        options = options._replace(datasets=list(ran_on))
     extra_split = options.extra_split(analysis)
 
     def chart_of(shown: Results) -> Chart:

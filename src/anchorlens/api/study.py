@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from anchorlens.analysis.answer_only import AnswerOnly
-from anchorlens.analysis.control_charts import CONTROL_NAMES, control_chart
+from anchorlens.analysis.control_charts import check_control, control_chart
 from anchorlens.analysis.curves import accuracy_chart, chart_of_runs, delta_p_chart
 from anchorlens.analysis.idk import Idk
 from anchorlens.analysis.saliency import Saliency
@@ -26,7 +26,7 @@ from anchorlens.api.plotting import PlotOptions, plot_run, plot_runs
 from anchorlens.api.run_state import RunState
 from anchorlens.api.stages import run_stages
 from anchorlens.api.tracing import Trace, trace_example, trace_text
-from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.paths import user_path
 from anchorlens.core.results import TOKENS, By, Experiment, Names, Runs, Size
 from anchorlens.core.settings import Reads, Settings, Site, Source, Span, Verdict, check_integer, several
@@ -214,7 +214,7 @@ class Study:
         """
         results = self._state.results
         options = PlotOptions(by, datasets, ax, figsize)
-        check_choice("name", name, [*CONTROL_NAMES, *results.extras.keys() & {"transfer"}])
+        check_control(name, results)
         if name != "transfer":
             return plot_run(partial(control_chart, name), results, options)
         if by is not None:

@@ -42,6 +42,7 @@ from anchorlens.text.prompts import Prompter, choose_prompt_format, continue_pro
 from anchorlens.text.words import Chars
 from anchorlens.visual.html import Html
 from anchorlens.visual.tokens import token_view
+from anchorlens.visual.words import SITE_NAMES
 
 _NEVER_BLOCKED = "which is never knocked out. Set add_bos=True to put BOS before it."
 _MAX_NEW_TOKENS = 12
@@ -246,10 +247,20 @@ def about_unscored(example: Example) -> str:
     return f"Only {example.answer!r} is scored. The response's other sentences are not: {count:,}."
 
 
+def _blocked(example: Example) -> str:
+    """What the example's knockout blocks, as a run's `block` names it."""
+    blocked = set(example.blocked_positions)
+    question = set(example.question_positions)
+    if blocked <= question:
+        return "question"
+    return "both" if blocked & question else "context"
+
+
 def _patch_title(site: HookSite, donor: str | None, restore: bool) -> str:
+    name = SITE_NAMES.get(site, site)
     if restore:
-        return f"{site} restored in “{donor}”" if donor else f"{site} restored after noise on the subject"
-    return f"{site} from “{donor}”" if donor else f"{site} set to zero"
+        return f"{name} restored in “{donor}”" if donor else f"{name} restored after noise on the subject"
+    return f"{name} from “{donor}”" if donor else f"{name} set to zero"
 
 
 class Trace:
@@ -307,7 +318,7 @@ class Trace:
         if window != _WINDOW:  # the default serves the smallest models too
             check_window(window, engine.adapter.n_layers)
         table = knockout_windows(engine, self._example, window)
-        return of_prompt(table, lambda: prompt_charts.knockout_windows_chart(table))
+        return of_prompt(table, lambda: prompt_charts.knockout_windows_chart(table, _blocked(self._example)))
 
     def patch(
         self,
@@ -399,9 +410,8 @@ class Trace:
         if show == "effect":
             effects = head_effects(engine, self._example, measure, Progress(progress))
             notes = [] if read_layer is None else self._warnings
-            return of_prompt(
-                effects, lambda: prompt_charts.head_effects_chart(effects, read_layer).with_notes(notes)
-            )
+            chart = prompt_charts.head_effects_chart(effects, read_layer, _blocked(self._example))
+            return of_prompt(effects, lambda: chart.with_notes(notes))
         clean_pass = Pass(self._example.token_ids, read=self._example.answer_positions)
         [patterns] = engine.run([clean_pass], Attention(layers=measure.layers))
         to_question = patterns[..., self.question_positions].sum(-1).mean(-1).numpy()

@@ -78,7 +78,8 @@ def heads(
         head_lists.append(",".join(f"{layer}.{head}" for layer, head in top_heads))
     printing.print_table(circuit.checks.assign(heads=head_lists), printing.HEADS)
     print(
-        "The heads' effects should add up to the full knockout's. intervene --heads takes the top heads as printed."
+        "The heads' effects should add up to the full knockout's. intervene --heads takes the top heads as printed.\n"
+        "They go furthest in the full knockout's direction. The figure names any larger ones that go the other way."
     )
     printing.print_files(folder, "tables/heads.parquet", "report.html")
     save_plot(circuit, folder / "heads.png", output)

@@ -23,6 +23,7 @@ from anchorlens.stats.tables import build
 from anchorlens.visual.building import empty_chart, floats, point_panel, sets_in, split_legend
 from anchorlens.visual.chart import Arrangement, Axis, Chart, HeatMap, Ticks
 from anchorlens.visual.lettering import shorten
+from anchorlens.visual.words import what_to_run
 
 _TRANSFER_COLUMNS = {"detector": str, "trained_on": str, "tested_on": str, "auc": float}
 
@@ -101,7 +102,8 @@ class Detect(Analysis):
         notes = probe_notes(results)
         if "detectors" in results.extras:
             yield Exhibit(cls.title, cls.caption, cls.chart(results).with_notes(notes))
-        if "transfer" in results.extras:
+        # With one set, the only cell would repeat the figure above.
+        if "transfer" in results.extras and results.extras["transfer"]["tested_on"].nunique() > 1:
             yield Exhibit(
                 "Transfer between sets",
                 "AUC of a detector trained on one set and tested on another, where 0.5 is chance.",
@@ -215,18 +217,28 @@ def detectors_chart(table: pd.DataFrame) -> Chart:
         "Telling right from wrong", table, "auc", x=Axis("AUC"), by="detector", rows=rows, levels=[0.5]
     )
     gain = point_panel(
-        "Gain over the plain probe", table, "gain", x=Axis("AUC points"), by="detector", rows=rows, levels=[0]
+        "Gain over the plain probe",
+        table,
+        "gain",
+        x=Axis("AUC points (0.01 each)"),
+        by="detector",
+        rows=rows,
+        levels=[0],
     )
     row_height = max(0.26, 0.085 * len(sets))
     panel_height = max(1.4, len(rows) * row_height)
     arrangement = Arrangement(panel_size=(3.4, panel_height), share_y=True, side_margin=0.25)
-    return Chart([auc, gain], legend=split_legend(sets), arrangement=arrangement)
+    return Chart(
+        [auc, gain], legend=split_legend(sets), definitions=_definitions(table), arrangement=arrangement
+    )
 
 
 def transfer_chart(transfer: pd.DataFrame) -> Chart:
     """AUC when a detector is trained on one set and tested on another, with one panel per detector."""
     if transfer.empty:
-        return empty_chart("Transfer between sets", "Transfer needs at least two sets with a probe.")
+        return empty_chart(
+            "Transfer between sets", f"No detector was trained on these sets. {what_to_run('detect')}"
+        )
     sets = list(dict.fromkeys([*transfer["trained_on"], *transfer["tested_on"]]))
     labels = [shorten(dataset, 24) for dataset in sets]
     panels = []
@@ -245,4 +257,17 @@ def transfer_chart(transfer: pd.DataFrame) -> Chart:
         )
         panels.append(panel)
     side = max(2.0, 0.5 * len(sets))
-    return Chart(panels, arrangement=Arrangement(panel_size=(side, side), share_y=True, side_margin=0.5))
+    cells = "On the diagonal, a set is tested on its own held-out folds."
+    if any(np.isnan(panel.values).any() for panel in panels):
+        cells += " A grey cell was not measured."
+    return Chart(
+        panels,
+        definitions=[*_definitions(transfer), cells],
+        arrangement=Arrangement(panel_size=(side, side), share_y=True, side_margin=0.5),
+    )
+
+
+def _definitions(table: pd.DataFrame) -> list[str]:
+    """A line on each of the table's detectors. A folder may hold one that this installation lacks."""
+    names = [name for name in table["detector"].unique() if name in METHODS]
+    return [f"{name}: {METHODS[name].meaning}." for name in names if METHODS[name].meaning]

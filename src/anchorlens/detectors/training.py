@@ -41,6 +41,7 @@ class Method:
     uses_spans: bool = False
     edits_answer: bool = False  # so it cannot change a probe that reads the token before the answer
     pools_sets: bool = False  # is compared on one set after training on all the chosen ones
+    meaning: str = ""  # what it reads, as the figures say after its name
 
 
 @dataclass(frozen=True)

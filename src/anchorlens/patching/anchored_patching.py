@@ -40,8 +40,7 @@ class PatchSweep(Sweep):
     title = "Activation patching"
     caption = (
         "One layer's activation is replaced at one span, which is a group of tokens such as the question's key "
-        "words. A donor is another example that supplies the new values. Where a line leaves 0, the span carries "
-        "something that the probe or the answer uses. A ceiling overwrites the very token that the probe reads."
+        "words. Where a line leaves 0, the span carries something that the probe or the answer uses."
     )
     line_columns = ("span",)
     panel_columns = ("site", "source", "readout", "read_layer")
@@ -135,6 +134,17 @@ class PatchSweep(Sweep):
         return f"{SITE_NAMES[key['site']]} {_SOURCE_WORDS[key['source']]}"
 
     @classmethod
-    def panel_caveats(cls, key: dict[str, Any], rows: pd.DataFrame) -> list[str]:
-        is_ceiling = key["site"] == "resid_post" and (rows["span"] == "answer").any()
-        return ["The answer patch is a ceiling"] if is_ceiling else []
+    def panel_caveats(cls, key: dict[str, Any], rows: pd.DataFrame) -> dict[str, str]:
+        draws_answer_patch = rows.loc[rows["span"] == "answer", "delta"].notna().any()
+        if key["site"] == "resid_post" and draws_answer_patch:
+            return {
+                "The answer patch is a ceiling": "A ceiling overwrites the very token that the probe reads."
+            }
+        return {}
+
+    @classmethod
+    def caption_of(cls, curves: pd.DataFrame) -> str:
+        caption = super().caption_of(curves)
+        if (curves["source"] == "donor").any():
+            return f"{caption} A donor is another example that supplies the new values."
+        return caption

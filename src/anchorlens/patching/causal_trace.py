@@ -288,6 +288,7 @@ def _trace_map(key: dict[str, Any], rows: pd.DataFrame) -> HeatMap:
         value_limits=signed_limits(effects),
         first_row_on_top=True,
         dataset=key["dataset"],
+        reads_probe=key["readout"] == "probe",
     )
 
 

@@ -45,6 +45,7 @@ class Circuit(Experiment):
     ) -> list[tuple[int, int]]:
         """The `k` heads that give most of the effect, as (layer, head) pairs for `Knockout(heads=...)`.
 
+        They go furthest in the direction of the full knockout, so a larger head of the other sign is not among them.
         They were chosen on these examples, so their effect on these is too high. `curves` is the fair figure.
 
         Args:

@@ -77,8 +77,7 @@ class Heads(Blocking):
     result = "heads"
     title = "Heads that carry"
     caption = (
-        "Each cell is one head's part of the full knockout's effect on the score's logit, or log-odds. "
-        "Red lowers the score. Head 12.3 is head 3 of layer 12. The lines check the map: the top heads are "
+        "Each cell is one head's part of the full knockout's effect. The lines check the map: the top heads are "
         "chosen on half of the examples, and knocked out together in the other half. At 1 they do as much "
         "as all heads. They can do more, because some heads push the other way."
     )
@@ -268,9 +267,11 @@ def heads_chart(model: str, heads: pd.DataFrame, curves: pd.DataFrame) -> Chart:
     if circuit["readout"] == "probe":
         verdicts = ["right", "wrong"]
         value_label = "Effect on the probe's logit"
+        score = "probe's logit (the log-odds of “right”)"
     else:
         verdicts = ["all"]
         value_label = "Effect on log-probability"
+        score = "answer's log-probability"
 
     panels = []
     for dataset in heads["dataset"].unique():
@@ -285,9 +286,14 @@ def heads_chart(model: str, heads: pd.DataFrame, curves: pd.DataFrame) -> Chart:
     colours = {_VERDICT_NAMES[verdict]: _VERDICT_COLOURS[verdict] for verdict in verdicts}
     panel_width = 2.0 if heads["head"].max() < 16 else 3.0
     return Chart(
-        panels,
+        [replace(panel, reads_probe=circuit["readout"] == "probe") for panel in panels],
         heading=f"{model}: heads that carry {circuit_words(circuit)}",
         legend=split_legend(list(colours), _HEAD_CHOICES),
+        definitions=[
+            f"Red heads lower the {score} when they are knocked out, and blue ones raise it. Head 12.3 is head 3 of "
+            "layer 12. The top heads are framed: they go furthest in the direction of the full knockout."
+        ],
+        why_missing="there are too few examples, or no clear effect to divide",
         arrangement=Arrangement(
             max_columns=len(verdicts) + 1, panel_size=(panel_width, 2.4), side_margin=1.4
         ),
@@ -299,11 +305,13 @@ def _head_map(
     rows: pd.DataFrame, dataset: str, verdict: str, value_label: str, value_limits: tuple[float, float]
 ) -> Panel:
     strongest = top_heads(rows, _N_BOXED_HEADS)
-    head_names = ", ".join(f"{layer}.{head}" for layer, head in strongest)
     n_examples = max(rows["n"], default=0)
-    title = f"{dataset}\n{_VERDICT_NAMES[verdict]}, n = {n_examples:,}\nTop heads: {head_names or 'none'}"
+    title = f"{dataset}\n{_VERDICT_NAMES[verdict]}, n = {n_examples:,}\nTop heads: {_named(strongest)}"
     if rows.empty:
         return BlankPanel(title, dataset=dataset, why_empty="No example has this verdict.")
+    if opposing := _larger_opposing_heads(rows, _N_BOXED_HEADS):
+        more = ", …" if len(opposing) > _N_BOXED_HEADS else ""
+        title += f"\nLarger, but the other way:\n{_named(opposing[:_N_BOXED_HEADS])}{more}"
     return HeatMap(
         title,
         x=Axis("Head"),
@@ -314,6 +322,19 @@ def _head_map(
         boxed=strongest,
         dataset=dataset,
     )
+
+
+def _larger_opposing_heads(heads: pd.DataFrame, k: int) -> list[tuple[int, int]]:
+    """The heads that only their sign keeps out of the top `k`, largest first."""
+    ranked = heads.iloc[ranking(heads["effect"].to_numpy())]
+    weakest_of_top = ranked["effect"].iloc[:k].abs().min()
+    others = ranked.iloc[k:].iloc[::-1]
+    larger = others[others["effect"].abs() > weakest_of_top]
+    return list(zip(larger["layer"].tolist(), larger["head"].tolist(), strict=True))
+
+
+def _named(heads: list[tuple[int, int]]) -> str:
+    return ", ".join(f"{layer}.{head}" for layer, head in heads) or "none"
 
 
 def _held_out_panel(curves: pd.DataFrame, dataset: str) -> Panel:

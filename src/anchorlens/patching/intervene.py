@@ -23,7 +23,7 @@ from anchorlens.stats.curves import select
 from anchorlens.store.cache import Cache
 from anchorlens.visual.building import PATHWAYS, UNGROUPED, line_panel, sets_in, split_legend
 from anchorlens.visual.chart import Axis, Chart
-from anchorlens.visual.words import FLIP_RATE, KNOCKOUT_NAMES
+from anchorlens.visual.words import DELTA_P, FLIP_RATE, KNOCKOUT_NAMES
 
 _ROUNDING = 1e-3  # in points
 _VALUES: tuple[Any, ...] = (Knockout, Patch, Swap)
@@ -194,8 +194,8 @@ def intervention_chart(curves: pd.DataFrame, name: str, label: str) -> Chart:
     rows = select(curves, name)
     by_layer = partial(line_panel, by="pathway", steps=curves["layer"].unique(), levels=[0])
     panels = [
-        by_layer("ΔP by pathway", rows, "delta_p", y=Axis("ΔP"), styles=PATHWAYS, y_group="delta_p"),
-        by_layer("ΔP, all examples", rows, "delta_p", y=Axis("ΔP"), styles=UNGROUPED, y_group="delta_p"),
+        by_layer("ΔP by pathway", rows, "delta_p", y=Axis(DELTA_P), styles=PATHWAYS, y_group="delta_p"),
+        by_layer("ΔP, all examples", rows, "delta_p", y=Axis(DELTA_P), styles=UNGROUPED, y_group="delta_p"),
         by_layer("Flip rate, all examples", rows, "flip_rate", y=Axis(FLIP_RATE), styles=UNGROUPED),
     ]
     shown_sets = sets_in(curves[curves["condition"] == name])

@@ -23,7 +23,7 @@ from anchorlens.visual.chart import (
 )
 from anchorlens.visual.colours import PALETTE
 from anchorlens.visual.lettering import shorten, show_whitespace
-from anchorlens.visual.words import ANSWER_CHANGE
+from anchorlens.visual.words import ANSWER_CHANGE, KNOCKOUT_NAMES
 
 _PASS_COLOURS = {"Clean": PALETTE[0], "Knocked out": PALETTE[1]}
 _CLEAN = Style(dashes=DASHED, marker_size=6)
@@ -32,16 +32,16 @@ _MOST_TOKEN_LABELS = 120
 _MOST_LAYER_LABELS = 10
 
 
-def knockout_windows_chart(table: pd.DataFrame) -> Chart:
+def knockout_windows_chart(table: pd.DataFrame, block: str = "question") -> Chart:
     """The answer's probability when attention is blocked in a window of layers, against its centre."""
     if table.empty:
         return empty_chart("Knockout", "No layer was knocked out.")
     window = int((table["last_layer"] - table["first_layer"]).max()) + 1
     if window == 1:
-        title = "Knockout in one layer at a time"
+        title = f"{KNOCKOUT_NAMES[block]} in one layer at a time"
         x_label = "Layer"
     else:
-        title = f"Knockout in windows of up to {window} layers"
+        title = f"{KNOCKOUT_NAMES[block]} in windows of up to {window} layers"
         x_label = "Layer at the centre of the window"
     highest = np.nanmax(floats(table[["before", "after"]]))
     panel = LinePanel(
@@ -136,10 +136,11 @@ def head_map_chart(clean: Float[np.ndarray, "layer head"]) -> Chart:
     return _chart_sized_for_heads(panel)
 
 
-def head_effects_chart(table: pd.DataFrame, read_layer: int | None) -> Chart:
+def head_effects_chart(table: pd.DataFrame, read_layer: int | None, block: str = "question") -> Chart:
     """What the knockout does in each head alone."""
     readout = "answer's log-probability" if read_layer is None else f"probe's logit at layer {read_layer}"
-    return _signed_heads_chart(table, "effect", "Knockout in one head at a time", f"Change in the\n{readout}")
+    title = f"{KNOCKOUT_NAMES[block]} in one head at a time"
+    return _signed_heads_chart(table, "effect", title, f"Change in the\n{readout}")
 
 
 def _signed_heads_chart(table: pd.DataFrame, value: str, title: str, value_label: str) -> Chart:

@@ -1,7 +1,7 @@
 """What the patch and knockout sweeps share: an edit in each window of layers alone, its mean effect, and the chart."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any, ClassVar, NamedTuple, get_args
 
@@ -30,7 +30,7 @@ from anchorlens.store.cache import Tensors
 from anchorlens.visual.building import empty_chart, line_panel, sets_in, split_legend
 from anchorlens.visual.chart import DASH_DOT, DASHED, DOTTED, SOLID, Arrangement, Axis, Chart, Panel, Style
 from anchorlens.visual.lettering import shorten
-from anchorlens.visual.words import ANSWER_CHANGE
+from anchorlens.visual.words import ANSWER_CHANGE, DELTA_P
 
 RESULT_COLUMNS = of_type(float, "before after delta") | of_type("string", "pathway group skipped")
 MEAN_COLUMNS = {"n": "int64"} | of_type(float, "delta delta_low delta_high")
@@ -94,8 +94,17 @@ class Sweep(Measured):
         raise NotImplementedError
 
     @classmethod
-    def panel_caveats(cls, key: dict[str, Any], rows: pd.DataFrame) -> list[str]:
-        return []
+    def panel_caveats(cls, key: dict[str, Any], rows: pd.DataFrame) -> dict[str, str]:
+        """Lines for a panel's title, each with the sentence that explains it under the figure."""
+        return {}
+
+    @classmethod
+    def caption_of(cls, curves: pd.DataFrame) -> str:
+        """The caption, with what only some sweeps need."""
+        panels = split_by(curves, ("dataset", *cls.panel_columns))
+        if any(len(rows.drop_duplicates(list(cls.line_columns))) > 1 for _, rows in panels):
+            return f"{cls.caption} A set's lines in one panel are on the same examples."
+        return cls.caption
 
     def swept_rows(
         self, examples: ExampleSet, step: str, edited: Callable[[Example], Pass], windows: Sequence[range]
@@ -203,7 +212,7 @@ class Sweep(Measured):
     def exhibits(cls, results: Results) -> Iterator[Exhibit]:
         if not cls.can_chart(results):
             return
-        caption = f"{cls.caption} A set's lines in one panel are on the same examples."
+        caption = cls.caption_of(cls._saved_curves(results.extras[cls.first_table()]))
         yield Exhibit(cls.title, caption, cls.side_by_side([("", results)], curves_of=cls._saved_curves))
 
     @classmethod
@@ -253,9 +262,13 @@ class Sweep(Measured):
         styles = {name: Style(name, dashes) for name, dashes in zip(line_names, cycle(_DASHES))}
         shown_sets = [dataset for dataset in dict.fromkeys(sets) if dataset in sets_in(all_rows)]
         max_columns = 3 if len(parts) % 3 == 0 and not by_pathway else 2
+        caveats: dict[str, str] = {}
+        for part in parts:
+            caveats |= cls.panel_caveats(part.key, part.rows)
         return Chart(
             [cls._panel(part, styles) for part in parts],
             legend=split_legend(shown_sets, styles),
+            definitions=list(caveats.values()),
             arrangement=Arrangement(max_columns=max_columns, side_margin=0.9),
             sets=sets,
         )
@@ -281,17 +294,19 @@ class Sweep(Measured):
         elif part.pathway != "all":
             edit += f", pathways at layer {part.key['read_layer']}"
         subject = ", ".join(filter(None, [part.model, _PATHWAY_WORDS[part.pathway]]))
+        line_names = part.rows["line"].unique()
         title_lines = [
             subject,
+            line_names[0] if len(line_names) == 1 else "",  # several are told apart in the legend
             edit,
             f"n = {_sample_sizes(part.rows)}",
             *cls.panel_caveats(part.key, part.rows),
         ]
-        return line_panel(
+        panel = line_panel(
             "\n".join(filter(None, title_lines)),
             part.rows,
             "delta",
-            y=Axis("ΔP" if readout == "probe" else ANSWER_CHANGE),
+            y=Axis(DELTA_P if readout == "probe" else ANSWER_CHANGE),
             by="line",
             styles=styles,
             step=cls.layer_column,
@@ -299,6 +314,7 @@ class Sweep(Measured):
             levels=[0],
             y_group=readout,  # so that panels can be compared by eye
         )
+        return replace(panel, run=part.model, reads_probe=readout == "probe" or part.pathway != "all")
 
 
 def _sample_sizes(rows: pd.DataFrame) -> str:

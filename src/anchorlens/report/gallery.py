@@ -11,15 +11,21 @@ from anchorlens.analysis.curves import (
 from anchorlens.core.results import Results
 from anchorlens.pipeline.analysis import Analysis, Exhibit, Section, registered
 from anchorlens.pipeline.probe_warnings import probe_notes
+from anchorlens.visual.absences import with_missing_sets
 from anchorlens.visual.chart import Chart
 
 
 def exhibits(results: Results) -> dict[str, list[Exhibit]]:
-    return {
+    sections = {
         "main": [delta_p_exhibit(results), *_section(results, "main"), accuracy_exhibit(results)],
         "controls": list(control_exhibits(results)),
         "circuits": _section(results, "circuits"),
         "further": _section(results, "further"),
+    }
+    runs = [(results.model_name, results)]
+    return {
+        name: [exhibit._replace(chart=with_missing_sets(exhibit.chart, runs)) for exhibit in section]
+        for name, section in sections.items()
     }
 
 
@@ -33,7 +39,7 @@ def pictures(results: Results) -> dict[str, Chart]:
     for analysis in analyses_in(results, "main"):
         if analysis.can_chart(results):
             charts[f"{analysis.name}.png"] = _warned(analysis, analysis.chart(results), results)
-    return charts
+    return {name: with_missing_sets(chart, runs) for name, chart in charts.items()}
 
 
 def analyses_in(results: Results, section: Section) -> list[type[Analysis]]:

@@ -6,6 +6,7 @@ from functools import partial
 
 from matplotlib import rcParams
 
+from anchorlens.analysis.older_tables import with_all_intervals
 from anchorlens.analysis.summary import all_claims, summarise
 from anchorlens.core.progress import Progress
 from anchorlens.core.results import Results
@@ -52,6 +53,7 @@ def checkpoint(results: Results, folder: RunFolder) -> Results:
 
 
 def report_file(results: Results) -> bytes:
+    results = with_all_intervals(results)
     return render_report(results, warnings=all_warnings(results), claims=all_claims()).encode()
 
 

@@ -31,6 +31,7 @@ def effect_curves(
         for pathway, members in {"Q": shown & (flips == 1), "A": shown & (flips == 0), "all": shown}.items():
             delta = grid.bootstrap.mean(effect["delta_p"], where=members).interval()
             accuracy = grid.bootstrap.rate(grid.correct, where=members).interval().scaled(100)
+            flip_rate = grid.bootstrap.rate(flipped, where=members).interval().scaled(100)
             yield {
                 "dataset": grid.dataset,
                 "condition": condition,
@@ -46,6 +47,8 @@ def effect_curves(
                 "accuracy": accuracy.value,
                 "accuracy_low": accuracy.low,
                 "accuracy_high": accuracy.high,
+                "flip_rate_low": flip_rate.low,
+                "flip_rate_high": flip_rate.high,
             }
 
 

@@ -30,11 +30,13 @@ CURVE_COLUMNS = (
     of_type(str, "dataset condition grouped_by verdict pathway")
     | of_type("int64", "layer n")
     | of_type(float, "flip_rate delta_p delta_p_low delta_p_high accuracy accuracy_low accuracy_high")
+    | of_type(float, "flip_rate_low flip_rate_high")
 )
 _AUC = {"predictor": str} | of_type(float, "auc auc_low auc_high") | {"n": "int64"}
 CONTROL_COLUMNS: dict[str, Columns] = {
     "auc": {"dataset": str, "layer": "Int64"} | _AUC,
-    "agreement": {"dataset": str, "layer": "int64", "compared_with": str} | of_type(float, "agreement kappa"),
+    "agreement": {"dataset": str, "layer": "int64", "compared_with": str}
+    | of_type(float, "agreement kappa agreement_low agreement_high kappa_low kappa_high"),
     "knowledge": {"dataset": str, "layer": "int64", "pathway": str, "measure": str, "n": "int64"}
     | of_type(float, "value low high"),
     "self_awareness": {"dataset": str, "layer": "int64"} | _AUC,

@@ -76,6 +76,8 @@ class Panel:
     series: Sequence[Series] = ()
     levels: Sequence[float] = ()  # reference lines, at these values
     dataset: str | None = None  # the set that the whole panel is about, if there is one
+    run: str | None = None  # the title of the run that it is about, in a figure that can have several
+    reads_probe: bool = True  # so it cannot show a set that has none
     y_group: str | None = None  # panels of one group have the same y limits
     why_empty: str = ""  # written in the panel if it has nothing to show
 
@@ -146,6 +148,12 @@ class Legend:
     blocks: Sequence[Sequence[Key]] = ()  # a block's keys stay together in one column
     short: Sequence[Sequence[Key]] = ()  # says the same in fewer keys, where there is little room
 
+    @property
+    def styles(self) -> list[str]:
+        """The labels of the styles of line that it explains."""
+        labels = [key.style.label for block in self.blocks for key in block]
+        return list(dict.fromkeys(filter(None, labels)))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Arrangement:
@@ -168,6 +176,10 @@ class Chart:
     heading: str = ""
     legend: Legend = Legend()
     notes: Sequence[str] = ()  # warnings that a reader must see with the figure
+    definitions: Sequence[
+        str
+    ] = ()  # what its names and marks mean. They are left out where the room is fixed
+    why_missing: str = "there are too few examples"  # said of a set in the legend that has no estimate
     arrangement: Arrangement = Arrangement()
     sets: Sequence[str] = ()  # sets that keep a colour to themselves, whether or not they are shown
     colours: Mapping[str, str] = field(default_factory=dict)  # for series that are not of a data set

@@ -1,11 +1,12 @@
 """A colour for each data set, which it keeps in all the figures of a study."""
 
 from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, rcParams
-from matplotlib.colors import to_hex
+from matplotlib import rcParams
+from matplotlib.colors import to_hex, to_rgba_array
 
 from anchorlens.visual.canvas import is_set_by_user
 from anchorlens.visual.chart import Chart
@@ -18,6 +19,7 @@ PALETTE = (
 GREY = "#7a7a7a"
 SHADE = "#E69F00"
 SHADE_OPACITY = 0.25
+_BRIGHTNESS = (0.3, 0.59, 0.11)  # of red, green and blue
 
 
 def colours_of(chart: Chart, study_sets: Iterable[str]) -> dict[str, str]:
@@ -31,11 +33,25 @@ def colours_of(chart: Chart, study_sets: Iterable[str]) -> dict[str, str]:
 
 
 def _palette(n_sets: int) -> Sequence[Any]:
-    """The first that has enough colours: the user's, ours, or a gradient."""
+    """The first that has enough colours: the user's, or ours with as many more as are needed."""
     if is_set_by_user("axes.prop_cycle"):
         users_colours = rcParams["axes.prop_cycle"].by_key().get("color", [])
         if len(users_colours) >= n_sets:
             return users_colours
     if len(PALETTE) >= n_sets:
         return PALETTE
-    return list(colormaps["viridis"](np.linspace(0, 0.9, n_sets)))
+    return _extended_palette(n_sets)
+
+
+def _extended_palette(n_colours: int) -> list[str]:
+    """Each further colour is the one that lies furthest from all before it, so that no run of them looks alike."""
+    candidates = np.array(list(product(np.linspace(0.1, 0.85, 8), repeat=3)))
+    brightness = candidates @ _BRIGHTNESS
+    candidates = candidates[
+        (brightness > 0.2) & (brightness < 0.65)
+    ]  # visible on a white page and on a dark one
+    colours = to_rgba_array(PALETTE)[:, :3]
+    while len(colours) < n_colours:
+        distances = np.linalg.norm(candidates[:, None] - colours, axis=-1).min(axis=1)
+        colours = np.vstack([colours, candidates[distances.argmax()]])
+    return [to_hex(colour) for colour in colours]

@@ -66,11 +66,9 @@ def _for_small_panel(axis: Axis) -> Axis:
 
 
 def _legend_of_styles(chart: Chart) -> Legend:
-    """The titles name the sets, so only the styles of line need keys, and only if they differ."""
+    """The titles name the sets, so only the styles of line need keys."""
     styles: dict[str, Style] = {}
     for panel in chart.panels:
         if isinstance(panel, LinePanel):
             styles |= {series.style.label: series.style for series in panel.series}
-    if len({style.dashes for style in styles.values()}) > 1:
-        return split_legend([], styles)
-    return Legend()
+    return split_legend([], {label: style for label, style in styles.items() if label in chart.legend.styles})

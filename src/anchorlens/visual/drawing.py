@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from matplotlib.figure import Figure
 
+from anchorlens.visual.absences import without_idle_keys
 from anchorlens.visual.canvas import Canvas
 from anchorlens.visual.chart import BlankPanel, Chart
 from anchorlens.visual.colours import colours_of
@@ -19,6 +20,7 @@ from anchorlens.visual.users_axes import in_users_axes, share_y
 def draw(chart: Chart, canvas: Canvas) -> Figure:
     """A new figure, or that of the canvas's axes. Where the user has fixed the size, each note is a Python warning."""
     colours = colours_of(chart, canvas.sets)
+    chart = without_idle_keys(chart)
     if is_crowded(chart):
         chart = split_by_set(chart)
     chart = _blank_in_every_axes(chart, canvas)
@@ -40,8 +42,8 @@ def draw(chart: Chart, canvas: Canvas) -> Figure:
     if canvas.has_fixed_size:
         for note in chart.notes:
             warnings.warn(note, stacklevel=2)
-    elif chart.notes:
-        write_notes(figure, chart.notes, canvas)
+    elif chart.definitions or chart.notes:
+        write_notes(figure, chart, canvas)
     return figure
 
 

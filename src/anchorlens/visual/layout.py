@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from matplotlib import rc_context, rcParams
@@ -107,20 +107,27 @@ def add_panel_axes(figure: Any, grid: Any, chart: Chart, canvas: Canvas) -> list
     return all_axes
 
 
-def write_notes(figure: Figure, notes: Sequence[str], canvas: Canvas) -> None:
-    """Make the figure taller, and write the notes under its legend."""
+def write_notes(figure: Figure, chart: Chart, canvas: Canvas) -> None:
+    """Make the figure taller, and write the chart's definitions and then its warnings under the legend."""
     assert isinstance(figure, Picture)
     font_size = canvas.font_size("legend.fontsize")
-    text = "\n".join(wrap(note, 0.94 * figure.get_figwidth(), font_size, max_lines=6) for note in notes)
-    height = 0.017 * font_size * (text.count("\n") + 1.8)
+    width = 0.94 * figure.get_figwidth()
+    blocks = []  # from the bottom: the text, its colour, and the inches up to its middle
+    height = 0.0
+    for sentences, colour in ((chart.notes, _NOTE_COLOUR), (chart.definitions, rcParams["text.color"])):
+        if sentences:
+            text = "\n".join(wrap(sentence, width, font_size, max_lines=6) for sentence in sentences)
+            block_height = 0.017 * font_size * (text.count("\n") + 1.8)
+            blocks.append((text, colour, height + block_height / 2))
+            height += block_height
     figure.set_figheight(figure.get_figheight() + height)
     figure.keep_room_below(figure.room_below + height)
     share = height / figure.get_figheight()
     for legend in figure.legends:
         legend.set_bbox_to_anchor((0, share, 1, 1 - share))
-    figure.text(
-        0.5, share / 2, text, ha="center", va="center", fontsize=font_size, color=_NOTE_COLOUR, **literal()
-    )
+    for text, colour, middle in blocks:
+        y = middle / figure.get_figheight()
+        figure.text(0.5, y, text, ha="center", va="center", fontsize=font_size, color=colour, **literal())
 
 
 def _grid_size(arrangement: Arrangement, n_panels: int, canvas: Canvas, font_scale: float) -> _GridSize:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from anchorlens.visual.absences import without_idle_keys
 from anchorlens.visual.chart import Axis, Chart, HeatMap, Panel, PointPanel, Series, Ticks
 from anchorlens.visual.colours import colours_of
 from anchorlens.visual.html import pack
@@ -20,8 +21,11 @@ _PIXELS_PER_DASH_UNIT = 1.6
 def web_chart(chart: Chart, sets: Sequence[str]) -> dict[str, Any]:
     """`sets` are all those of the study, so that each keeps its colour."""
     colours = colours_of(chart, sets)
+    chart = without_idle_keys(chart)
     return {
         "heading": chart.heading,
+        "styles": chart.legend.styles,
+        "definitions": list(chart.definitions),
         "notes": list(chart.notes),
         "panels": [_panel(panel, colours) for panel in with_limits(chart).panels],
         "columns": chart.arrangement.columns(len(chart.panels)),
@@ -52,6 +56,7 @@ def _panel(panel: Panel, colours: Mapping[str, str]) -> dict[str, Any]:
             "values": [_numbers(row) for row in panel.values],
             "limits": [float(limit) for limit in panel.value_limits],
             "label": panel.value_label,
+            "boxed": [[int(row), int(column)] for row, column in panel.boxed],
         }
     return content
 

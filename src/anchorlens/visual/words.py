@@ -1,5 +1,8 @@
 """Labels and reasons that the charts of several analyses share."""
 
+from anchorlens.core.errors import IN_SHELL
+
+DELTA_P = "ΔP (points)"
 FLIP_RATE = "Verdicts flipped (%)"
 ACCURACY = "Answer accuracy (%)"
 ANSWER_CHANGE = "Change in the answer's\nprobability (points)"
@@ -17,4 +20,19 @@ BLOCKED_WORDS = {
 
 NO_PROBE = "No data set has a probe. A probe needs enough right answers and enough wrong ones."
 TOO_SMALL = "Every group is too small to estimate. Use more questions."
-NOT_RUN = "This run has no results for this experiment."
+
+_UNDER_EXPERIMENT = ("token_patch", "answer_only", "saliency", "idk")  # in a shell, these share one command
+
+
+def what_to_run(analysis: str) -> str:
+    """The call or the command that adds an analysis's results, for a figure that lacks them."""
+    if not IN_SHELL.get():
+        return f"Run study.{analysis}() first."
+    command = analysis.replace("_", "-")
+    if analysis in _UNDER_EXPERIMENT:
+        return f"Run `anchorlens experiment DIR {command}` first."
+    return f"Run `anchorlens {command} DIR` first."
+
+
+def not_run(analysis: str) -> str:
+    return f"This run has no results for this experiment. {what_to_run(analysis)}"

@@ -74,14 +74,19 @@ def p_true(_: Weights, examples: ExampleSet) -> Features:
     return log_odds
 
 
-def _column(name: str) -> Method:
-    return Method(lambda _, examples: examples.rows[[name]].to_numpy(dtype=float))
+def _column(name: str, meaning: str) -> Method:
+    return Method(lambda _, examples: examples.rows[[name]].to_numpy(dtype=float), meaning=meaning)
 
 
 METHODS = {
-    "mean_probability": _column("mean_logprob"),
-    "min_probability": _column("min_logprob"),
-    "entropy": _column("entropy"),
-    "length": Method(lambda _, examples: log_lengths(examples.rows)),
-    "p_true": Method(p_true, passes=2, runs_model=True),
+    "mean_probability": _column("mean_logprob", "the mean log-probability of the answer's tokens"),
+    "min_probability": _column("min_logprob", "the probability of the answer's least likely token"),
+    "entropy": _column("entropy", "how unsure the model was over the answer's tokens"),
+    "length": Method(
+        lambda _, examples: log_lengths(examples.rows),
+        meaning="the lengths of the question, answer and response",
+    ),
+    "p_true": Method(
+        p_true, passes=2, runs_model=True, meaning="what the model says when asked if its answer is correct"
+    ),
 }

@@ -128,4 +128,13 @@ def _with_confidence(examples: ExampleSet, columns: list[np.ndarray]) -> Feature
     return np.column_stack([*columns, tokens])
 
 
-METHODS = {"combined": Method(features, fit, passes=2, uses_spans=True, pools_sets=True)}
+METHODS = {
+    "combined": Method(
+        features,
+        fit,
+        passes=2,
+        uses_spans=True,
+        pools_sets=True,
+        meaning="probes on the clean and the knocked-out pass, with the model's confidence",
+    )
+}

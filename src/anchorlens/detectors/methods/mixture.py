@@ -77,9 +77,18 @@ def _mix(gate: Scores, q: Scores, a: Scores) -> Features:
 
 
 _VARIANTS = {
-    "mixture": Mixture(),
-    "mixture_random_gate": Mixture(gate="random"),
-    "mixture_unsplit": Mixture(split_experts=False),
-    "mixture_confidence_gate": Mixture(gate="confidence"),
+    "mixture": (Mixture(), "a probe for each pathway, mixed by a gate that predicts the pathway"),
+    "mixture_random_gate": (Mixture(gate="random"), "a probe for each pathway, mixed at random"),
+    "mixture_unsplit": (
+        Mixture(split_experts=False),
+        "two probes trained on all examples, mixed by the predicted pathway",
+    ),
+    "mixture_confidence_gate": (
+        Mixture(gate="confidence"),
+        "a probe for each pathway, mixed by the plain probe's score",
+    ),
 }
-METHODS = {name: Method(variant.features, variant.fit) for name, variant in _VARIANTS.items()}
+METHODS = {
+    name: Method(variant.features, variant.fit, meaning=meaning)
+    for name, (variant, meaning) in _VARIANTS.items()
+}

@@ -6,5 +6,6 @@ METHODS = {
     "probe": Method(
         lambda weights, examples: read_probes(weights, examples, "probe"),
         lambda training: [Fit({}, plain.logit[:, None]) for plain in training.plains],
+        meaning="the plain probe, on one layer's activation",
     )
 }

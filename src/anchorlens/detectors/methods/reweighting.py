@@ -194,5 +194,13 @@ def _pass(example: Example, strengths: Strengths, gate: float, target: Target | 
 
 
 METHODS = {
-    "reweighting": Method(features, fit, passes=2, runs_model=True, uses_spans=True, edits_answer=True)
+    "reweighting": Method(
+        features,
+        fit,
+        passes=2,
+        runs_model=True,
+        uses_spans=True,
+        edits_answer=True,
+        meaning="a probe on a pass with rescaled attention from the answer to the question",
+    )
 }

@@ -19,9 +19,9 @@ window.anchorlensCharts = (async () => {
     return drawn.flatMap((set) => chart.panels.map((panel) => ({ ...only(panel, set), title: title(panel, set) })));
   }
 
-  // A key for each colour, and one for each style of line if they differ.
-  function keysOf(panels) {
-    const allSeries = panels.flatMap((panel) => panel.series);
+  // A key for each colour, and one for each style of line if they differ or the chart names them.
+  function keysOf(panels, namedStyles = []) {
+    const allSeries = panels.flatMap((panel) => panel.series).filter((series) => series.value.some((value) => value != null));
     function firstOfEach(field) {
       const named = allSeries.filter((series) => series[field]);
       return [...d3.group(named, (series) => series[field]).values()].map(([first]) => first);
@@ -39,7 +39,7 @@ window.anchorlensCharts = (async () => {
       width: 2,
     }));
     const stylesDiffer = new Set(styleKeys.map((key) => key.dash)).size > 1;
-    return stylesDiffer ? [...colourKeys, ...styleKeys] : colourKeys;
+    return [...colourKeys, ...styleKeys.filter((key) => stylesDiffer || namedStyles.includes(key.text))];
   }
 
   const sample = (parent, key) =>
@@ -64,7 +64,7 @@ window.anchorlensCharts = (async () => {
       return { panel, why, pictures: why ? [] : anchorlensPanel.draw(place.node(), panel, width) };
     });
     if (!panels.length) root.append("p").text(`This figure has nothing for ${alone}.`);
-    const keys = keysOf(panels);
+    const keys = keysOf(panels, chart.styles);
     const legend = root.append("div").attr("class", "al-legend");
     for (const key of keys) {
       const entry = legend.append(key.set ? "button" : "span");
@@ -77,9 +77,11 @@ window.anchorlensCharts = (async () => {
         holder.querySelector(".al-legend button")?.focus({ preventScroll: true });
       });
     }
+    const definitions = chart.definitions ?? [];
+    if (definitions.length) root.append("p").attr("class", "al-quiet").style("white-space", "pre-line").text(definitions.join("\n"));
     const notes = chart.notes.filter((note) => !alone || !sets.some((set) => set !== alone && note.startsWith(`${set}: `)));
     for (const note of notes) root.append("div").attr("class", "al-notice").text(note);
-    return { cells, keys, columns, width, notes, heading: chart.heading };
+    return { cells, keys, columns, width, notes: [...definitions, ...notes], heading: chart.heading };
   }
 
   function asOnePicture({ cells, keys, columns, width, notes, heading }) {

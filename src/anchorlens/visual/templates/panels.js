@@ -40,6 +40,7 @@ window.anchorlensPanel = (() => {
       return [
         Plot.frame({ fill: "#bdbdbd" }),
         Plot.rect(cells, { ...edges, fill: "value", shapeRendering: "crispEdges" }),
+        Plot.rect(panel.cells.boxed.map(([y, x]) => ({ x, y })), { ...edges, fill: "none", stroke: "black" }),
         panel.x.names && Plot.text(cells, inked),
       ];
     }
@@ -62,7 +63,8 @@ window.anchorlensPanel = (() => {
 
   function plot(panel, tracks, width) {
     const rows = panel.rows.length ? panel.rows : panel.y.names;
-    const left = rows ? Math.min(widest(rows), 0.45 * width) + 14 : 52;
+    const forLabel = rows && panel.y.label ? 2 * FONT : 0;
+    const left = rows ? Math.min(widest(rows), 0.45 * width) + 14 + forLabel : 52;
     const scale = (axis) => ({ domain: axis.limits, type: axis.log ? "log" : "linear" });
     const label = (axis) => ({ label: axis.label || null, labelAnchor: "center", labelArrow: "none" });
     const named = (names) => ({ ticks: d3.range(names.length), tickFormat: (at) => names[at] });
@@ -72,7 +74,7 @@ window.anchorlensPanel = (() => {
     const sizes = panel.x.log && panel.x.names?.map(Number);
     const xTicks = columns ? { ...named(columns), tickRotate: -30 } : { ticks: sizes || (isCounted ? whole(xs) : xs), tickFormat: isCounted ? "d" : undefined };
     const yTicks = rows
-      ? { ...named(rows), lineWidth: (left - 10) / FONT, label: null }
+      ? { ...named(rows), lineWidth: (left - forLabel - 10) / FONT }
       : panel.cells ? { ticks: whole(d3.ticks(...panel.y.limits, 5)), tickFormat: "d" } : { ticks: 5 };
     return Plot.plot({
       width,
