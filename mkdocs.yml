@@ -19,6 +19,7 @@ nav:
       - Check grading and spans: grading.md
       - Read the controls: controls.md
       - Explore the report, and make figures for a paper: figures.md
+      - Compare models and settings: comparing.md
       - Run your own intervention: interventions.md
       - Patch, trace and run other experiments: experiments.md
       - Find layers, heads and causes: circuits.md

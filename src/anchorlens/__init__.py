@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from anchorlens import hooks
     from anchorlens.api.calibration import calibrate
+    from anchorlens.api.comparison import Comparison, compare
     from anchorlens.api.entry import load, plot_accuracy, plot_delta_p, plot_patch, plot_sources, run
     from anchorlens.api.labels import label
     from anchorlens.api.study import Probe, Study
@@ -26,6 +27,7 @@ __version__ = "0.2.0"
 __all__ = [
     "AnchorlensError",
     "Circuit",
+    "Comparison",
     "Detector",
     "Experiment",
     "Knockout",
@@ -37,6 +39,7 @@ __all__ = [
     "Trace",
     "calibrate",
     "check_model",
+    "compare",
     "find_positions",
     "grade",
     "hooks",
@@ -55,6 +58,7 @@ __all__ = [
 # Imported on first use: torch and TransformerLens take seconds, and `anchorlens --help` must not.
 _HOMES = {
     "api.calibration": ("calibrate",),
+    "api.comparison": ("Comparison", "compare"),
     "detectors.fitted": ("Detector", "load_detector"),
     "api.entry": ("load", "plot_accuracy", "plot_delta_p", "plot_patch", "plot_sources", "run"),
     "core.errors": ("AnchorlensError",),

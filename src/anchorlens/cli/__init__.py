@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from typer import Typer
 
-from anchorlens.cli import addons, circuits, commands, generated
+from anchorlens.cli import addons, circuits, commands, comparing, generated
 from anchorlens.cli.every_command import NotingRepeats, expanding_paths
 from anchorlens.core.errors import IN_SHELL, AnchorlensError, worded
 
@@ -24,6 +24,7 @@ _WRITTEN: tuple[Callable[..., None], ...] = (
     commands.label,
     addons.relabel,
     commands.plot,
+    comparing.compare,
     commands.report,
     addons.sources,
     addons.intervene,

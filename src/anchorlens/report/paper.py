@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import pandas as pd
 
@@ -37,8 +37,8 @@ _ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030c\u0327"
 _TABLE = r"""\begin{table*}
 \centering\footnotesize\setlength{\tabcolsep}{3pt}
 \caption{%s}
-\label{tab:anchorlens}\smallskip
-\begin{tabular}{l%s}
+\label{%s}\smallskip
+\begin{tabular}{%s}
 \hline
 %s
 \hline
@@ -97,30 +97,23 @@ def latex_table(results: Results) -> str:
     has_shares = len(means) > 0
     if has_shares:
         header += [source.capitalize() for source in SOURCES]
-    caveats = {
-        r"$^\dagger$": (
-            weak_probes(results),
-            "Over the later half of the layers, the probe is weak or not clearly above chance.",
-        ),
-        r"$^\S$": (below_chance(results), "At some layer the probe is below chance."),
-        r"$^\ddagger$": (
-            about_answer_shares(results),
-            "The answer's share does not separate it from the match.",
-        ),
-        r"$^\ast$": (_partly_measured(results), "The shares rest on fewer than nine in ten of the examples."),
-    }
+    caveats = marked_caveats(results)
     lines = [header]
     for row in results.overview.itertuples():
         marks = "".join(mark for mark, (names, _) in caveats.items() if row.dataset in names)
-        cells = [f"{{{escaped(row.dataset)}}}{marks}", f"{row.used:,}", _number(row.accuracy, 1)]
-        cells += [_number(row.probe_auc, 2), _number(row.flip_rate, 1), _number(row.random_flip_rate, 1)]
+        cells = [f"{{{escaped(row.dataset)}}}{marks}", f"{row.used:,}", latex_number(row.accuracy, 1)]
+        cells += [
+            latex_number(row.probe_auc, 2),
+            latex_number(row.flip_rate, 1),
+            latex_number(row.random_flip_rate, 1),
+        ]
         if not has_shares:
             lines.append(cells)
             continue
         set_shares = shares.reindex([(row.dataset, source) for source in SOURCES])
-        lines.append(cells + [_number(share, 2) for share in set_shares["share"]])
+        lines.append(cells + [latex_number(share, 2) for share in set_shares["share"]])
         if set_shares["share"].notna().any():
-            intervals = map(_interval, set_shares["low"], set_shares["high"])
+            intervals = map(latex_interval, set_shares["low"], set_shares["high"])
             lines.append([""] * len(cells) + list(intervals))
     name = escaped(results.record["model"]["name"])
     flip = f"of verdicts that flip in the later half of the layers when {_BLOCKED[results.block]}"
@@ -143,15 +136,36 @@ def latex_table(results: Results) -> str:
         )
     if "given_probes" in results.record:
         caption.append("The probes were given, and not fitted in this run.")
-    if supplied := _with_supplied_responses(results):
+    if supplied := with_supplied_responses(results):
         caption.append(f"Responses were supplied, wholly or in part, for {escaped(', '.join(supplied))}.")
     caption += [f"{mark}{meaning}" for mark, (names, meaning) in caveats.items() if names]
-    header_line, *body = [" & ".join(cells) + r" \\" for cells in lines]
-    alignments = "r" * (len(header) - 1)
-    return _TABLE % (" ".join(caption), alignments, header_line, "\n".join(body))
+    return table_of(lines, caption, label="tab:anchorlens")
 
 
-def _with_supplied_responses(results: Results) -> list[str]:
+def table_of(lines: list[list[str]], caption: list[str], *, label: str, n_text_columns: int = 1) -> str:
+    """The first line is the header. The cells and the caption's sentences are LaTeX already."""
+    header, *body = [" & ".join(cells) + r" \\" for cells in lines]
+    alignments = "l" * n_text_columns + "r" * (len(lines[0]) - n_text_columns)
+    return _TABLE % (" ".join(caption), label, alignments, header, "\n".join(body))
+
+
+def marked_caveats(results: Results) -> dict[str, tuple[Collection[str], str]]:
+    """For each footnote mark, the sets that get it and what it means."""
+    return {
+        r"$^\dagger$": (
+            weak_probes(results),
+            "Over the later half of the layers, the probe is weak or not clearly above chance.",
+        ),
+        r"$^\S$": (below_chance(results), "At some layer the probe is below chance."),
+        r"$^\ddagger$": (
+            about_answer_shares(results),
+            "The answer's share does not separate it from the match.",
+        ),
+        r"$^\ast$": (_partly_measured(results), "The shares rest on fewer than nine in ten of the examples."),
+    }
+
+
+def with_supplied_responses(results: Results) -> list[str]:
     """The sets whose accuracy may not be the model's."""
     history = History(results)
     replaced = {change.dataset for change in _replaced(history)}
@@ -186,11 +200,11 @@ def _escaped_char(char: str) -> str:
     return rf"\ifdefined\Umathchar {char}\else(U+{ord(char):04X})\fi{{}}"
 
 
-def _interval(low: float, high: float) -> str:
-    return rf"{{\scriptsize [{_number(low, 2)}, {_number(high, 2)}]}}"
+def latex_interval(low: float, high: float, digits: int = 2) -> str:
+    return rf"{{\scriptsize [{latex_number(low, digits)}, {latex_number(high, digits)}]}}"
 
 
-def _number(value: float, digits: int) -> str:
+def latex_number(value: float, digits: int) -> str:
     return "--" if pd.isna(value) else f"${value:z.{digits}f}$"
 
 

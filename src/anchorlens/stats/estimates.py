@@ -144,6 +144,16 @@ def quotient(top: Estimate, bottom: Estimate) -> Interval:
     return Interval(value, low, high, top.n)
 
 
+def linearised_quotient(top: Estimate, bottom: Estimate) -> Estimate:
+    """`top` over `bottom`, in a form that can be subtracted from another. `bottom` must be clearly above 0.
+
+    The replicates are those of the delta method. Their own quotients would explode where `bottom` comes near 0.
+    """
+    value = ratio(top.value, bottom.value)
+    replicates = value + ratio(top.replicates - value * bottom.replicates, bottom.value)
+    return Estimate(value, replicates, top.n, np.minimum(top.groups, bottom.groups))
+
+
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     """Division that gives NaN, and no warning, where the denominator is not positive."""
     return numerator / np.where(denominator > 0, denominator, np.nan)

@@ -20,7 +20,10 @@ Labels = Bool[np.ndarray, "example *column"]
 
 
 class Bootstrap:
-    """Resamples of the `groups` that the examples belong to. The order of the examples does not matter."""
+    """Resamples of the `groups` that the examples belong to. The order of the examples does not matter.
+
+    The resamples follow from the groups' names and the seed, so two bootstraps of the same groups are paired too.
+    """
 
     def __init__(self, groups: Iterable[str], *, seed: int = 0, n_draws: int = N_DRAWS) -> None:
         names, self._group = np.unique(np.array(list(groups), dtype=object), return_inverse=True)
