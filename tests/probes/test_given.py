@@ -144,7 +144,7 @@ def test_directions_for_some_layers_serve_the_tables_and_experiments(run, direct
     typed = study.trace(question="Who is Zed?", answer="Al")
     for table in (study.curves, study.tables["sources"], study.answer_only(limit=4).table, typed.scores):
         assert set(table["layer"]) == {0, LAST}
-    assert f"layers 0 and {LAST}" in study.methods()
+    assert f"layers 0 and {LAST}" in study.methods() and f"This is for layer {LAST}." in study.summary()
     assert "only for layers 0 and" in study.report(tmp_path / "report.html").read_text(encoding="utf-8")
     for call in (
         lambda: study.probe(1),
@@ -157,6 +157,18 @@ def test_directions_for_some_layers_serve_the_tables_and_experiments(run, direct
     for call in (study.detect, study.detector):
         with pytest.raises(al.AnchorlensError, match="fits probes of its own"):
             call()
+
+
+def test_a_direction_that_points_the_wrong_way_keeps_its_low_auc(run, direction):
+    first = run(NEW, probe={0: direction})
+    is_low = (
+        first.activations(0) @ direction.direction < (first.activations(0) @ direction.direction).median()
+    )
+    rows = [row | {"correct": bool(label)} for row, label in zip(NEW, is_low, strict=True)]
+    study = run(rows, probe={0: direction})
+    assert study.overview["probe_auc"][0] == 0
+    assert any("points towards wrong answers" in warning for warning in study.warnings)
+    assert "This is for layer 0." in study.summary() and "paired" not in study.summary()
 
 
 @pytest.mark.parametrize("count", [1, 12])

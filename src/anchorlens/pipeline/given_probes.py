@@ -90,7 +90,10 @@ def _about_seen_rows(results: Results, name: str, sources: list[str]) -> str:
     seen = results.record["datasets"][name]["seen"]
     n_seen = sum(seen.values())
     n_used = results.overview.set_index("dataset")["used"][name]
-    mean = f"the mean of the probes of {name if name in sources else ', '.join(sources)}"
+    is_pooled = len(sources) > 1 and name not in sources
+    mean = "the mean of the folds' probes"
+    if len(sources) > 1:
+        mean += " over all the study's sets" if is_pooled else " of the study's set with this name"
     if not n_seen:
         return f"the probes were fitted on none of its {n_used:,} examples, which are scored by {mean}."
     counts = ", ".join(f"{count:,} with {source}" for source, count in seen.items())
@@ -99,7 +102,12 @@ def _about_seen_rows(results: Results, name: str, sources: list[str]) -> str:
         f"rows ({counts}). Each is scored by the fold that never saw it"
     )
     if n_seen < n_used:
-        return f"{sentence}, and the others by {mean}."
+        advice = (
+            " To score all rows with one set's probes, set probe_dataset (--probe-dataset)."
+            if is_pooled
+            else ""
+        )
+        return f"{sentence}, and the others by {mean}.{advice}"
     return f"{sentence}. That leaves no example for a pathway probe to learn from, so self-awareness is not tested."
 
 

@@ -55,13 +55,18 @@ def below_chance(results: Results) -> dict[str, str]:
     """The sets whose probe is reliably wrong at some layer, which noise cannot do."""
     aucs = _probe_aucs(results)
     is_below = aucs["auc"] + _REACHES_BELOW * (aucs["auc_high"] - aucs["auc"]) < 0.5
+    cause = (
+        "The usual cause is paired rows with opposite labels in different folds: the probe learns one, and so gets "
+        "the other wrong. Give such rows the same fold_group."
+    )
+    if "given_probes" in results.record:
+        cause = "On these data the given probe points towards wrong answers."
     warnings = {}
     for name, rows in aucs[is_below].groupby("dataset", sort=False):
         worst = rows.loc[rows["auc"].idxmin()]
         warnings[str(name)] = (
             f"{name}: the probe's held-out AUC is clearly below chance, down to {worst['auc']:.2f} at layer "
-            f"{worst['layer']}. The usual cause is paired rows with opposite labels in different folds: the probe "
-            "learns one, and so gets the other wrong. Give such rows the same fold_group."
+            f"{worst['layer']}. {cause}"
         )
     return warnings
 

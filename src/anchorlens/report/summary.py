@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from anchorlens.analysis.sources import about_answer_shares
 from anchorlens.core.results import Results
+from anchorlens.pipeline.given_probes import layers_in_words
 from anchorlens.pipeline.probe_warnings import CLEAR_AUC, below_chance
 from anchorlens.report import verdict
 from anchorlens.report.quoting import Quoter, Scale
@@ -117,6 +118,8 @@ class _Writer:
         lines = ["It guesses from the model's inner state if an answer is right."]
         if aucs:
             lines[0] += " Luck scores 0.5, perfect 1."
+        if "given_probes" in self.results.record:
+            lines.append("It was given to this run, and not trained in it.")
         for judged, (_, opening) in _PROBE_WORDS.items():
             names = _sets_with(self.probes, judged)
             if not names:
@@ -226,6 +229,8 @@ class _Writer:
         for judged, (_, template) in _PATHWAYS_WORDS.items():
             if names := _sets_with(self.verdicts, judged):
                 reason = template.format(hidden=hidden, clear=f"{CLEAR_SHARE:.0%}")
+                if judged == PathwaysVerdict.BELOW_CHANCE and "given_probes" in self.results.record:
+                    reason = "at some layer the given probe points the wrong way"
                 reasons.append(f"{_capitalised(reason)}.")
                 lines.append(f"{_capitalised(self.quoter.on(names).lstrip())}, {reason}.")
         answer = "That differs by set."
@@ -267,10 +272,12 @@ class _Writer:
     def footnote(self) -> str:
         if not verdict.later_aucs(self.results):
             return ""
-        later = later_half(self.results.record["model"]["n_layers"])
-        layers = f"layer {later.start}"
-        if later.stop - later.start > 1:
-            layers = f"layers {later.start} to {later.stop - 1}, on average"
+        later = self.results.layers[later_half(len(self.results.layers))]
+        layers = f"layer {later[0]}"
+        if len(later) > 1:
+            is_unbroken = later[-1] - later[0] == len(later) - 1
+            named = f"layers {later[0]} to {later[-1]}" if is_unbroken else layers_in_words(later)
+            layers = f"{named}, on average"
         footnote = f"Brackets hold the likely range (95% interval). This is for {layers}."
         if verdict.shares(self.results, "answer"):
             footnote += " Shares are our measure, not the paper's."
