@@ -106,7 +106,7 @@ def test_a_run_with_no_probe_says_why_and_keeps_its_examples(tmp_path, open_page
     )
     page = open_page(save(results, tmp_path))
     assert len(table_rows(page)) == 5
-    assert "too few right or wrong answers to train it" in page.inner_text("header")
+    assert "too few right or wrong answers for a probe" in page.inner_text("header")
     assert "nan" not in page.inner_text("body").lower()
 
 

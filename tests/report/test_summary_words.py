@@ -194,7 +194,7 @@ def test_the_summary_never_disagrees_with_a_table(sets):
         ("Noise", "Not clearly", "Cannot tell", "too little skill to divide"),
         ("Inverted", "No", "Cannot tell", "It is worse than luck"),
         ("Rare", "Cannot tell", "Cannot tell", "to test it"),
-        ("Bare", "Cannot tell", "Cannot tell", "to train it"),
+        ("Bare", "Cannot tell", "Cannot tell", "for a probe"),
     ],
 )
 def test_what_was_planted_is_what_is_said(sets, name, works, holds, why):
@@ -223,6 +223,13 @@ def test_no_warning_or_mark_calls_a_supported_probe_chance(sets):
         assert "not clearly above chance" not in " ".join(probe_notes(run_of(sets[name])))
     latex = latex_table(run_of(sets["Dip"]))
     assert r"{Dip}$^\S$ &" in latex and "dagger" not in latex
+
+
+def test_the_summary_names_the_layers_that_it_is_for(sets):
+    results = run_of(sets["Planted"])
+    assert "This is for layers 2 and 3, on average." in in_words(results)
+    record = results.record | {"model": {"n_layers": 30}, "given_probes": {"layers": [1, 5, 9, 20]}}
+    assert "This is for layers 9 and 20, on average." in in_words(replace(results, record=record))
 
 
 def test_rounding_never_moves_a_number_across_its_bar():

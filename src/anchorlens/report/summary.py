@@ -28,7 +28,7 @@ _PROBE_WORDS = {
     ProbeVerdict.UNCLEAR: ("Not clearly", "It may be no better than luck, with"),
     ProbeVerdict.INVERTED: ("No", "It is worse than luck, with"),
     ProbeVerdict.UNTESTED: ("Cannot tell", "There are too few right or wrong answers to test it"),
-    ProbeVerdict.ABSENT: ("Cannot tell", "There are too few right or wrong answers to train it"),
+    ProbeVerdict.ABSENT: ("Cannot tell", "There are too few right or wrong answers for a probe"),
 }
 _SOURCE_WORDS = {
     "answer": "the answer alone",
@@ -273,11 +273,9 @@ class _Writer:
         if not verdict.later_aucs(self.results):
             return ""
         later = self.results.layers[later_half(len(self.results.layers))]
-        layers = f"layer {later[0]}"
+        layers = layers_in_words(later)
         if len(later) > 1:
-            is_unbroken = later[-1] - later[0] == len(later) - 1
-            named = f"layers {later[0]} to {later[-1]}" if is_unbroken else layers_in_words(later)
-            layers = f"{named}, on average"
+            layers += ", on average"
         footnote = f"Brackets hold the likely range (95% interval). This is for {layers}."
         if verdict.shares(self.results, "answer"):
             footnote += " Shares are our measure, not the paper's."
