@@ -275,6 +275,12 @@ def test_there_is_one_note_for_each_kind():
     assert cut_off.endswith("for A: b (60 of 400), Set 2 (1200 of 2000) and It's (new) (70 of 400).")
 
 
+def test_recognised_layouts_are_one_kind_and_other_notes_stay_apart():
+    warnings = ["A: Recognised as PopQA.", "B: Recognised as NQ.", "B: Ids repeat.", "Of no set."]
+    merged = "A: Recognised as PopQA. Similarly for B."
+    assert notes_by_kind(warnings, ["A", "B"]) == [merged, *warnings[2:]]
+
+
 @pytest.mark.parametrize(("count", "total", "is_noted"), [(3, 299, False), (3, 12, True), (11, 9000, True)])
 def test_a_handful_of_rows_is_no_note(count, total, is_noted):
     assert bool(notes_by_kind([about_rows("A: some rows.", count, total)], ["A"])) == is_noted

@@ -9,8 +9,10 @@ from anchorlens.report.quoting import few_names
 # A handful is no more than this many rows, and no more than this percentage of its set.
 HANDFUL = 10
 
-# What varies between two warnings of one kind: an aside, a quoted text, a list or a number.
-_PARTICULARS = re.compile(r"""\(.*?\)|(?<!\w)'.*?'(?!\w)|".*?"|\[.*?\]|-?\d[\d,.e+-]*""")
+# What varies between two warnings of one kind: an aside, a quoted text, a list, a number or a layout.
+_PARTICULARS = re.compile(
+    r"""\(.*?\)|(?<!\w)'.*?'(?!\w)|".*?"|\[.*?\]|-?\d[\d,.e+-]*|(?<=^Recognised as).*"""
+)
 _FIGURE = re.compile(r"\d+(,\d+)* of \d+(,\d+)*|\d+(\.\d+)?%|(?<=AUC, )\d\.\d+")
 
 
