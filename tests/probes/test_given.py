@@ -71,6 +71,8 @@ def test_a_studys_own_data_get_its_own_scores_and_sources(run, source):
     assert again.overview["probe_auc"][0] == pytest.approx(source.overview["probe_auc"][0])
     assert any("41 of 41 examples" in warning for warning in again.warnings)
     assert set(again.tables["agreement"]["compared_with"]) == {"next_layer"}
+    [legend] = again.plot_control("agreement").legends
+    assert not any("seed" in text.get_text() for text in legend.get_texts())
 
 
 def test_a_row_is_scored_by_the_fold_that_never_saw_it_and_a_new_row_by_the_mean(run, source):

@@ -205,14 +205,16 @@ _COMPARISONS = {
 def agreement_chart(agreement: pd.DataFrame) -> Chart:
     """How well pathway labels agree between neighbouring layers, and between probe seeds."""
     if agreement.empty:
-        return empty_chart("Agreement of pathway labels", NO_PROBE)
-    by_comparison = partial(line_panel, by="compared_with", styles=_COMPARISONS)
+        return empty_chart("Agreement of pathway labels", "No data set has probes at two layers.")
+    compared_with = set(agreement["compared_with"])  # given probes have no other seed
+    styles = {name: style for name, style in _COMPARISONS.items() if name in compared_with}
+    by_comparison = partial(line_panel, by="compared_with", styles=styles)
     kappa_axis = Axis("Cohen's κ", limits=(None, 1.02))
     panels = [
         by_comparison("Same pathway label", agreement, "agreement", y=percent_axis("Agreement (%)")),
         by_comparison("Corrected for chance", agreement, "kappa", y=kappa_axis, levels=[0]),
     ]
-    return Chart(panels, legend=split_legend(sets_in(agreement), _COMPARISONS))
+    return Chart(panels, legend=split_legend(sets_in(agreement), styles))
 
 
 _MEASURES = {  # each one's title and axis
@@ -281,7 +283,7 @@ _TABLE_CHARTS = {
         "Does the probe read correctness?",
         "Held-out AUC, where 0.5 is chance. A baseline near the probe means that the kind of question, "
         "the answer's wording or the token probabilities predict correctness about as well. "
-        "A probe that is trained on shuffled labels should be at chance.",
+        "With shuffled labels, a probe should be at chance.",
     ),
     "agreement": _TableChart(
         agreement_chart,
