@@ -239,7 +239,7 @@ def test_a_killed_run_carries_on_with_two_ranks(command, tmp_path):
     assert (
         done.stdout.count("write by rank 1") == 6
     )  # one shard's answers and three passes, and two of sources
-    assert done.stdout.count("Probe AUC") == 1
+    assert done.stdout.count("Does the probe work?") == 1
     shared, alone = al.load(tmp_path / "run"), run_here(None)
     assert_same(shared, alone)
     pd.testing.assert_frame_equal(shared.tables["source_scores"], alone.tables["source_scores"], atol=1e-3)
