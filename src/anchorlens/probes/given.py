@@ -181,7 +181,7 @@ class GivenProbes:
         return {"layers": self.layers, "sets": sets}
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for name, source in self.sets.items():
             arrays |= source.probes.named(name) | {f"{name}/layers": np.array(self.layers, np.int64)}
         return arrays
