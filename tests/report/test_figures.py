@@ -164,7 +164,7 @@ def test_a_plot_whose_experiment_has_not_run_says_what_to_run():
         study.plot_control("transfer")
     with pytest.raises(al.AnchorlensError, match=r"Run study.saliency\(...\).plot\(\)"):
         study.plot_control("saliency")
-    with pytest.raises(al.AnchorlensError, match=r"Run study.patch\(\) first"):
+    with pytest.raises(al.AnchorlensError, match=r"Run patch first, with study.patch\(\)"):
         al.plot_patch(study)
     assert "Run study.sources() first" in al.plot_sources(study).axes[0].texts[0].get_text().replace(
         "\n", " "

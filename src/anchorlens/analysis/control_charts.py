@@ -294,7 +294,7 @@ _TABLE_CHARTS = {
     "knowledge": _TableChart(
         knowledge_chart,
         "Popularity by pathway",
-        "How well known each group's subjects are, by the popularity that the data gives. The paper finds that "
+        "How well known each group's subjects are, in the sets that give a popularity. The paper finds that "
         "Q-anchored examples lie within the model's knowledge, and so are about more popular subjects.",
     ),
     "self_awareness": _TableChart(

@@ -35,7 +35,7 @@ from anchorlens.report.warnings import closing_words
 from anchorlens.store.cache import open_cache
 from anchorlens.store.contents import damage_notes
 from anchorlens.store.folder import RunFolder
-from anchorlens.visual.words import what_to_run
+from anchorlens.visual.words import call_for
 
 Folder = str | os.PathLike[str]
 Studies = Study | Sequence[Study] | Mapping[str, Study]
@@ -191,7 +191,9 @@ def plot_patch(
     runs = _titled(experiments, (Study, Experiment), "results of study.patch, or studies")
     for title, results in runs:
         if not PatchSweep.can_chart(results):
-            raise AnchorlensError(f"{title} holds no patching sweep. {what_to_run('patch')}")
+            raise AnchorlensError(
+                f"{title} holds no patching sweep. Run patch first, with {call_for('patch')}."
+            )
     options = PlotOptions(by, datasets, ax, figsize)
     if options.extra_split(PatchSweep):
         return plot_runs(partial(PatchSweep.side_by_side, by_pathway=True), runs, options._replace(by=None))

@@ -24,14 +24,18 @@ TOO_SMALL = "Every group is too small to estimate. Use more questions."
 _UNDER_EXPERIMENT = ("token_patch", "answer_only", "saliency", "idk")  # in a shell, these share one command
 
 
-def what_to_run(analysis: str) -> str:
-    """The call or the command that adds an analysis's results, for a figure that lacks them."""
+def call_for(analysis: str) -> str:
+    """What adds an analysis's results to a run: a call, or in a shell a command."""
     if not IN_SHELL.get():
-        return f"Run study.{analysis}() first."
+        return f"study.{analysis}()"
     command = analysis.replace("_", "-")
     if analysis in _UNDER_EXPERIMENT:
-        return f"Run `anchorlens experiment DIR {command}` first."
-    return f"Run `anchorlens {command} DIR` first."
+        return f"`anchorlens experiment DIR {command}`"
+    return f"`anchorlens {command} DIR`"
+
+
+def what_to_run(analysis: str) -> str:
+    return f"Run {call_for(analysis)} first."
 
 
 def not_run(analysis: str) -> str:
