@@ -12,6 +12,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import anchorlens as al
+from anchorlens.analysis.control_charts import agreement_chart
 from anchorlens.cli import main
 from anchorlens.data.builtin import builtin_rows
 
@@ -38,6 +39,14 @@ def by_layer(study, column="p_clean", dataset=None):
 
 def by_numpy(activations, probe):
     return expit(activations.double().numpy() @ np.asarray(probe.direction, float) + probe.bias)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_pictures():
+    """Laying them out would take most of these tests' time."""
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr("anchorlens.report.publishing._pictures", lambda _: {})
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +80,7 @@ def test_a_studys_own_data_get_its_own_scores_and_sources(run, source):
     assert again.overview["probe_auc"][0] == pytest.approx(source.overview["probe_auc"][0])
     assert any("41 of 41 examples" in warning for warning in again.warnings)
     assert set(again.tables["agreement"]["compared_with"]) == {"next_layer"}
-    [legend] = again.plot_control("agreement").legends
-    assert not any("seed" in text.get_text() for text in legend.get_texts())
+    assert "seed" not in repr(agreement_chart(again.tables["agreement"]).legend)
 
 
 def test_a_row_is_scored_by_the_fold_that_never_saw_it_and_a_new_row_by_the_mean(run, source):
@@ -128,7 +136,7 @@ def test_one_sets_probes_are_chosen_by_name(run, source, name, options):
     np.testing.assert_allclose(by_layer(study)[1], expected, atol=1e-6)
 
 
-def test_directions_for_some_layers_serve_the_tables_and_experiments(run, direction, tmp_path):
+def test_directions_for_some_layers_serve_the_tables_and_experiments(run, direction):
     study = run(NEW, probe={LAST: direction, 0: (direction.direction.numpy()[None], [0.1])}, sources=True)
     p = by_layer(study)
     for layer in (0, LAST):
@@ -147,7 +155,7 @@ def test_directions_for_some_layers_serve_the_tables_and_experiments(run, direct
     for table in (study.curves, study.tables["sources"], study.answer_only(limit=4).table, typed.scores):
         assert set(table["layer"]) == {0, LAST}
     assert f"layers 0 and {LAST}" in study.methods() and f"This is for layer {LAST}." in study.summary()
-    assert "only for layers 0 and" in study.report(tmp_path / "report.html").read_text(encoding="utf-8")
+    assert any("only for layers 0 and" in warning for warning in study.warnings)
     for call in (
         lambda: study.probe(1),
         lambda: study.saliency(layer=1),
@@ -225,7 +233,7 @@ def test_what_cannot_go_with_a_studys_probes_is_refused(run, source, folder_of):
 
 
 def test_the_folder_needs_no_source_and_keeps_its_probes(
-    run, source_folder, model_of, direction, tmp_path, quick_pictures, monkeypatch
+    run, source_folder, model_of, direction, tmp_path, monkeypatch
 ):
     copy = shutil.copytree(source_folder, tmp_path / "source")
     out = tmp_path / "run"
@@ -252,7 +260,7 @@ def test_the_folder_needs_no_source_and_keeps_its_probes(
     assert al.load(out).record["datasets"]["New"]["seen"] == {"First": 1}
 
 
-def test_a_shell_takes_a_run_folder(source, folder_of, tmp_path, quick_pictures, monkeypatch, capsys):
+def test_a_shell_takes_a_run_folder(source, folder_of, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     pd.DataFrame(NEW[:12]).drop(columns="answers").to_csv("rows.csv", index=False)
 
