@@ -376,10 +376,11 @@ def test_the_command_compares_folders_of_both_releases_without_their_caches(cli,
     for name, folder in (("old", "format-1/run"), ("new", "a07340d/run")):
         shutil.copytree(STORED / folder, name, ignore=shutil.ignore_patterns("cache"))
     files = ["--table", "t.csv", "--latex", "t.tex", "-o", "t.pdf", "--width", 3.25]
-    status, output, _ = cli("new", "[red]first=old", *files)
+    status, output, notes = cli("new", "[red]first=old", *files)
     assert status == 0
     assert "[red]first (as Tiny) shares" in output
     assert output.count("[red]first") == 2
+    assert "Responses were supplied in [red]first (Tiny)," in notes
     table = pd.read_csv("t.csv").query("study == '[red]first'")
     overview = al.load("old").overview.iloc[0]
     np.testing.assert_allclose(table["value"][:3], overview[["accuracy", "probe_auc", "flip_rate"]].tolist())

@@ -23,6 +23,7 @@ from anchorlens.visual.chart import (
     Legend,
     LinePanel,
     Panel,
+    Series,
     Style,
     Ticks,
 )
@@ -109,7 +110,7 @@ def _accuracy_panel(set_table: pd.DataFrame) -> Panel:
 
 def _depth_panel(measure: str, curves: Mapping[str, pd.DataFrame], styles: Mapping[str, Style]) -> LinePanel:
     # Each study has its own steps. On one list of them, the others' would be gaps in its line.
-    series = []
+    series: list[Series] = []
     for study, study_curves in curves.items():
         rows = study_curves[study_curves["measure"] == measure]
         panel = line_panel(

@@ -42,11 +42,14 @@ def comparison_warnings(runs: Runs, pairings: Pairings, *, name_left_out: bool) 
         for pairing in set_pairings:
             warnings += [f"{name}: {text}" for text in (*_about_rows(pairing), *_about_inputs(pairing))]
     warnings += about_measures(pairings)
+    supplied = []
     for title, results in runs:
-        if supplied := [name for name in with_supplied_responses(results) if name in _names(title, pairings)]:
-            warnings.append(
-                f"{title}: responses were supplied for {', '.join(supplied)}, so the accuracy may not be the model's."
-            )
+        if names := [name for name in with_supplied_responses(results) if name in _names(title, pairings)]:
+            supplied.append(f"{title} ({', '.join(names)})")
+    if supplied:
+        warnings.append(
+            f"Responses were supplied in {', '.join(supplied)}, so the accuracy may not be the model's."
+        )
     return warnings
 
 
