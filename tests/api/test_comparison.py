@@ -290,6 +290,15 @@ def test_a_measure_that_one_study_lacks_has_no_difference(small):
         assert words in " ".join(comparison.warnings)
 
 
+def test_a_signal_that_is_not_clear_has_no_shares_and_no_panels(small):
+    scores = small.tables["source_scores"]
+    unclear = edited(small, extras={"source_scores": scores.assign(z_clean=-scores["z_clean"])})
+    comparison = al.compare([unclear, unclear], progress=False)
+    assert comparison.table.dropna(subset="value")["measure"].unique().tolist() == MEASURES[:3]
+    assert "clear enough to divide" in comparison.warnings[0]
+    assert len(comparison.plot().axes) == 3
+
+
 def test_too_few_shared_questions_give_no_difference(small):
     table = small.examples
     table.loc[3:, "question"] += " Really?"

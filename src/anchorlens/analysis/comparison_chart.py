@@ -51,7 +51,8 @@ def comparison_chart(pairings: Pairings, table: pd.DataFrame, studies: Sequence[
         for name, set_pairings in pairings.items()
     }
     all_curves = pd.concat([curve for by_study in curves.values() for curve in by_study.values()])
-    measures = [measure for measure in _TITLES if (all_curves["measure"] == measure).any()]
+    measured = set(all_curves.dropna(subset="value")["measure"])
+    measures = [measure for measure in _TITLES if measure in measured]
 
     panels: list[Panel] = []
     for name, by_study in curves.items():

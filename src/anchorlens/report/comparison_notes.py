@@ -5,7 +5,7 @@ from typing import Any
 
 from anchorlens.analysis.comparison import Pairing, Pairings, StudySet, study_sets
 from anchorlens.analysis.shared_questions import SharedQuestions, comparable, shows
-from anchorlens.analysis.sources import about_answer_shares
+from anchorlens.analysis.sources import LATER, about_answer_shares
 from anchorlens.core.results import Results, Runs
 from anchorlens.core.settings import Settings
 from anchorlens.models.user_hooks import editing_hooks
@@ -103,6 +103,8 @@ def _about_set(study_set: StudySet, any_has_sources: bool) -> Iterator[str]:
     if study_set.source_scores.empty:
         if any_has_sources:
             yield f"{name}: the sources were not measured, so there are no shares."
+    elif study_set.rows_of(study_set.results.extras[LATER])["share"].isna().all():
+        yield f"{name}: the later layers have no signal that is clear enough to divide into shares."
     elif name in (restating := about_answer_shares(study_set.results)):
         yield restating[name]
 
