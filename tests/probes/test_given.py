@@ -8,13 +8,19 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from matplotlib.legend import Legend
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import anchorlens as al
+from anchorlens.analysis.comparison_chart import comparison_chart
 from anchorlens.analysis.control_charts import agreement_chart
 from anchorlens.cli import main
 from anchorlens.data.builtin import builtin_rows
+from anchorlens.visual.building import PATHWAYS, line_panel, split_legend
+from anchorlens.visual.canvas import Canvas
+from anchorlens.visual.chart import Axis, Chart
+from anchorlens.visual.drawing import draw
 
 LAST = tiny.N_LAYERS - 1
 ONES = np.ones(tiny.D_MODEL)
@@ -167,6 +173,42 @@ def test_directions_for_some_layers_serve_the_tables_and_experiments(run, direct
     for call in (study.detect, study.detector):
         with pytest.raises(al.AnchorlensError, match="fits probes of its own"):
             call()
+
+
+def test_directions_are_never_called_held_out_and_their_layers_are_marked(run, source):
+    directions = {layer: source.probe(layer, dataset="First") for layer in (0, LAST)}
+    study = run({"First": FIRST}, probe=directions, site="mlp_out")
+    comparison = al.compare({"fitted": source, "mine": study}, progress=False)
+    assert "trained on these questions, its score is too high" in study.summary()
+    for text in (study.to_latex(), comparison.to_latex(), " ".join(comparison.warnings)):
+        assert "the AUC is too high" in text and f"stands for layer {LAST}." in text
+        assert "held out" not in text and "given:" not in text
+    assert "held out" in source.to_latex()
+
+    chart = comparison_chart(comparison._pairings, comparison.table, ["fitted", "mine"])
+    fitted, mine = chart.panels[1].series
+    assert mine.steps.tolist() == [1 / 3, 1]
+    assert mine.style.mark_every_step and not fitted.style.mark_every_step
+
+
+def test_what_a_probe_at_layer_0_cannot_do_is_said(run, direction, capsys):
+    study = run(NEW[:6], probe={0: direction}, progress=True)
+    with pytest.raises(al.AnchorlensError, match="no layer below it to patch"):
+        study.patch()
+    with pytest.raises(al.AnchorlensError, match="a run with given probes lacks"):
+        study.plot_control("transfer")
+    study.intervene(al.Knockout("subject", layers=[1]))
+    assert "at layer 0, and no later edit can reach it" in capsys.readouterr().err
+
+
+def test_the_legend_of_a_single_layer_shows_its_dots():
+    rows = pd.DataFrame({"dataset": "Set", "pathway": ["Q", "A"], "layer": 4, "delta_p": [-30.0, -2.0]})
+    panel = line_panel("", rows, "delta_p", y=Axis(), by="pathway", styles=PATHWAYS)
+    figure = draw(Chart([panel], legend=split_legend(["Set"], PATHWAYS)), Canvas())
+    [legend] = figure.findobj(Legend)
+    keys = legend.legend_handles[-2:]
+    assert [key.get_marker() for key in keys] == ["o", "o"]
+    assert [key.get_markerfacecolor() == key.get_color() for key in keys] == [True, False]
 
 
 def test_a_direction_that_points_the_wrong_way_keeps_its_low_auc(run, direction):

@@ -19,12 +19,28 @@ N_LAYERS = 4
 
 
 def simulated_set(
-    name, *, signal=(2, 2, 2, 2), answer=0.5, n=160, rate=0.5, flips="planted", lead_in=False, probe=True
+    name,
+    *,
+    signal=(2, 2, 2, 2),
+    answer=0.5,
+    n=160,
+    rate=0.5,
+    flips="planted",
+    lead_in=False,
+    probe=True,
+    reads_relation=None,
 ):
-    """One set's tables. `signal` is the gap in the logit by layer, and `answer` the answer's share of it."""
+    """One set's tables. `signal` is the gap in the logit by layer, and `answer` the answer's share of it.
+
+    With `reads_relation`, the signal is that of an easy relation, which holds this share of the right answers.
+    """
     rng = np.random.default_rng(list(name.encode()))
     correct = rng.permutation(n) < rate * n
     used = make_examples(correct, rng, dataset=name).assign(fold=np.arange(n) // 2 % 2, relation=None)
+    read = correct
+    if reads_relation:
+        read = correct == (rng.random(n) < reads_relation)
+        used["relation"] = np.where(read, "easy", "hard")
     used["response"] = used["question"] + used["answer"] if lead_in else used["answer"]
     used["min_logprob"] = rng.normal(size=n) + rng.choice([0, 1.5]) * correct
     unanswered = used.head(rng.choice([0, 30])).assign(skipped="no answer", correct=False, answer=None)
@@ -33,7 +49,7 @@ def simulated_set(
         no_rows = tables.empty(tables.EFFECT_COLUMNS), tables.empty(tables.SCORE_COLUMNS)
         return _tables_of(examples, *no_rows)
 
-    gap = (correct[:, None] - 0.5) * np.array(signal)
+    gap = (read[:, None] - 0.5) * np.array(signal)
     logit = gap + rng.normal(size=(n, 1)) + 0.3 * rng.normal(size=gap.shape)
     chance_of_flip = {
         "planted": np.where(correct, 0.8, 0.2)[:, None],

@@ -44,6 +44,7 @@ KINDS = {
     "Answer": {"answer": 1},
     "Sentences": {"lead_in": True},
     "Unmeasured": {"answer": None},
+    "Kinds": {"signal": (4,) * 4, "reads_relation": 0.8},
     **{f"Edge{k}": {"signal": (0.4 + 0.15 * k,) * 4, "answer": 0.3, "n": 80} for k in range(6)},
 }
 QUOTED = re.compile(r"(−?[\d.]+)(?:%| points)? \[(−?[\d.]+), (−?[\d.]+)\](?: on (\w+))?")
@@ -97,6 +98,9 @@ def table_rows(results, name):
         "It beats luck": lambda _: score("supported"),
         "It may be no better": lambda _: score("not supported"),
         "It is worse": lambda _: score("not supported"),
+        "Within one kind": lambda _: finding(
+            "probe_within_relation", "not supported", origin=0.5, factor=0.01
+        ),
         "It beats simple": lambda _: finding("probe_beats_baselines", "supported", factor=0.01),
         "It does not clearly beat": lambda _: finding("probe_beats_baselines", "not supported", factor=0.01),
         "At its best layer alone, it does": lambda _: auc(*best, True),
@@ -188,6 +192,7 @@ def test_the_summary_never_disagrees_with_a_table(sets):
         ("Dip", "Yes", "Cannot tell", "At some layer it is worse than luck"),
         ("Sentences", "Yes", "Cannot tell", "These shares mislead: the responses repeat"),
         ("Unmeasured", "Yes", "Cannot tell", "study.sources()"),
+        ("Kinds", "Yes", "Cannot tell", "Within one kind of question, it may not beat luck"),
         ("Weak", "Only weakly", "Cannot tell", "beats luck but stays under 0.6"),
         ("Early", "Not clearly", "Cannot tell", "At its best layer alone, it does beat luck"),
         ("Early", "Not clearly", "Cannot tell", "As tuned by “detect”, it does beat luck"),
@@ -215,7 +220,14 @@ def test_the_score_and_both_counts_follow_from_the_examples(sets):
     assert "80 of the 190 asked (42%), and 80 of the 160 that could be used (50%)" in text
     overview = results.overview.loc[0, ["later_auc", "right", "accuracy_of_all", "accuracy"]]
     assert overview.tolist() == pytest.approx([auc, 80, 8000 / 190, 50])
+    assert f"with a 95\\% interval, is ${auc:.2f}$ [" in latex_table(results)
     assert r"Among all rows asked it is 42.1\% of 190" in latex_table(results)
+
+
+def test_the_summary_says_so_when_too_few_examples_test_the_probe_within_a_relation():
+    results = run_of(simulated_set("Few", reads_relation=1))
+    assert results.findings["status_with_control"][0] == "only without control"
+    assert "too few examples to test it within one kind of question" in in_words(results)
 
 
 def test_no_warning_or_mark_calls_a_supported_probe_chance(sets):
@@ -228,7 +240,10 @@ def test_no_warning_or_mark_calls_a_supported_probe_chance(sets):
 def test_the_summary_names_the_layers_that_it_is_for(sets):
     results = run_of(sets["Planted"])
     assert "This is for layers 2 and 3, on average." in in_words(results)
-    record = results.record | {"model": {"n_layers": 30}, "given_probes": {"layers": [1, 5, 9, 20]}}
+    record = results.record | {
+        "model": {"n_layers": 30},
+        "given_probes": {"layers": [1, 5, 9, 20], "study": None},
+    }
     assert "This is for layers 9 and 20, on average." in in_words(replace(results, record=record))
 
 

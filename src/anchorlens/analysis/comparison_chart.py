@@ -73,7 +73,7 @@ def comparison_chart(pairings: Pairings, table: pd.DataFrame, studies: Sequence[
 
 
 def _curves(study_set: StudySet) -> pd.DataFrame:
-    """Each measure by layer, on all of the study's usable rows. Depth is the share of the layers that have run."""
+    """Each measure by layer, on all of the study's usable rows."""
     results = study_set.results
     blocks = []
     if study_set.has_probe:
@@ -88,8 +88,7 @@ def _curves(study_set: StudySet) -> pd.DataFrame:
         for source, rows in study_set.rows_of(results.extras[BY_LAYER]).groupby("source"):
             blocks.append({"measure": source} | _arrays(rows, "share", "low", "high"))
     curves = build(blocks, _CURVE_COLUMNS)
-    depth = (curves["layer"] + 1) / results.record["model"]["n_layers"]
-    return curves.assign(dataset=study_set.study, depth=depth)
+    return curves.assign(dataset=study_set.study, n_layers=results.record["model"]["n_layers"])
 
 
 def _arrays(rows: pd.DataFrame, value: str, low: str, high: str) -> dict[str, object]:
@@ -114,10 +113,10 @@ def _depth_panel(measure: str, curves: Mapping[str, pd.DataFrame], styles: Mappi
     series: list[Series] = []
     for study, study_curves in curves.items():
         rows = study_curves[study_curves["measure"] == measure]
-        panel = line_panel(
-            "", rows, "value", y=Axis(), styles={"": styles[study]}, band=("low", "high"), step="depth"
-        )
-        series += panel.series
+        panel = line_panel("", rows, "value", y=Axis(), styles={"": styles[study]}, band=("low", "high"))
+        for line in panel.series:
+            depth = (line.steps + 1) / rows["n_layers"].iloc[0]  # the share of the layers that have run
+            series.append(replace(line, steps=depth))
 
     levels: list[float] = []
     why_empty = "No probe."

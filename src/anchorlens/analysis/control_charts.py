@@ -32,6 +32,11 @@ from anchorlens.visual.words import ACCURACY, DELTA_P, FLIP_RATE, KNOCKOUT_NAMES
 def check_control(name: str, results: Results) -> None:
     """Raise unless `Study.plot_control` can draw it, and say what to run where that would help."""
     if name == "transfer" and name not in results.extras:
+        if results.has_given_probes:
+            raise AnchorlensError(
+                "That figure needs detect, which a run with given probes lacks. How well its probes transfer "
+                'is in the control "auc".'
+            )
         raise AnchorlensError(f"This study has no results on transfer yet. {what_to_run('detect')}")
     if name in [analysis.name for analysis in registered()]:
         raise AnchorlensError(f"{name!r} is an experiment, and not a control. Run study.{name}(...).plot().")

@@ -604,7 +604,7 @@ class Study:
         return choose_probed_layer("layer", layer, results.record["model"]["n_layers"], results.layers)
 
     def _check_fits_probes(self) -> None:
-        if self._state.runner.given_probes:
+        if self._state.results.has_given_probes:
             raise AnchorlensError(
                 "A detector fits probes of its own, and this run's were given. Use the study that they came from, "
                 "or run these data again without them, and name this run's folder with reuse."

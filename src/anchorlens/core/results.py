@@ -95,6 +95,15 @@ class Results:
         return given["layers"] if given else list(range(self.record["model"]["n_layers"]))
 
     @property
+    def has_given_probes(self) -> bool:
+        return "given_probes" in self.record
+
+    @property
+    def has_given_directions(self) -> bool:
+        """Whether the probes are the user's own, whose training rows the run cannot know."""
+        return self.has_given_probes and self.record["given_probes"]["study"] is None
+
+    @property
     def block(self) -> str:
         """What the run's knockout blocks."""
         return self.record["settings"].get("block", "question")

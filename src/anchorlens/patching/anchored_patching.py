@@ -65,6 +65,11 @@ class PatchSweep(Sweep):
             raise AnchorlensError("read_layer must be at least 1: the patched layers lie below it.")
 
     def check(self, sets: Sequence[ExampleSet]) -> None:
+        if self.readout == "probe" and self.verdict_layer(sets[0]) == 0:
+            raise AnchorlensError(
+                "The probe that would be read is at layer 0, so there is no layer below it to patch. "
+                'Set read_layer to a later one that has a probe, or readout="answer".'
+            )
         reads_before_answer = self.readout == "answer" or sets[0].settings.position == "before_answer"
         if self.span == "answer" and reads_before_answer:
             raise AnchorlensError(

@@ -78,10 +78,7 @@ class Intervene(Conditions):
         if effects.empty:
             raise applies_to_none(self.label, all_reasons)
         if effects["delta_p"].abs().max() < _ROUNDING:
-            draft.runner.progress.say(
-                f"Note: {self.condition} moves no probe. If it should, see whether this model ignores the edit: "
-                "check_model."
-            )
+            draft.runner.progress.say(f"Note: {self.condition} moves no probe. {_why_unmoved(sets[0])}")
         draft.update(self._with_condition(draft, effects, counts))
         return {"effects": effects}
 
@@ -157,6 +154,13 @@ def activations(
     padded = torch.full((len(whole.rows), whole.model["d_model"]), torch.nan)
     padded[rows] = sample.activations(condition, intervention, delay=1).layer(layer)
     return padded
+
+
+def _why_unmoved(examples: ExampleSet) -> str:
+    last_probed = examples.layers[-1]
+    if last_probed < examples.n_layers - 1:
+        return f"The last of the given probes is at layer {last_probed}, and no later edit can reach it."
+    return "If it should, see whether this model ignores the edit: check_model."
 
 
 def _say_unmoved(examples: ExampleSet, condition: str, effects: pd.DataFrame) -> None:

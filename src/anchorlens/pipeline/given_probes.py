@@ -46,6 +46,24 @@ def layers_in_words(layers: Sequence[int]) -> str:
     return f"layers {', '.join(map(str, layers[:-1]))} and {layers[-1]}"
 
 
+def later_layers(results: Results) -> list[int]:
+    return results.layers[later_half(len(results.layers))]
+
+
+def given_probes_in_brief(results: Results) -> Iterator[str]:
+    """What a table of this run's numbers must say, to be read alone. They hold users' text, unescaped."""
+    if results.has_given_directions:
+        yield "The probes were given as directions. If they were fitted on any of these rows, the AUC is too high."
+    elif results.has_given_probes:
+        sets = ", ".join(results.record["given_probes"]["study"]["datasets"])
+        yield f"The probes were given, and come from a study of {sets}."
+    if len(results.layers) < results.record["model"]["n_layers"]:
+        yield (
+            f"They are only for {layers_in_words(results.layers)}, so the later half of the layers stands for "
+            f"{layers_in_words(later_layers(results))}."
+        )
+
+
 def about_given_probes(results: Results) -> Iterator[str]:
     """Sentences for `Study.warnings`. They hold users' text, unescaped."""
     entry = results.record.get("given_probes")
@@ -64,14 +82,14 @@ def about_given_probes(results: Results) -> Iterator[str]:
     )
     layers = entry["layers"]
     if len(layers) < results.record["model"]["n_layers"]:
-        later = layers_in_words(layers[later_half(len(layers))])
+        later = layers_in_words(later_layers(results))
         yield f"Probes were given only for {layers_in_words(layers)}. “The later layers” means {later} here."
     if study is not None:
         yield from _about_prompts(study["settings"], results.record["settings"])
     for name in results.probed():
         if study is not None:
             yield f"{name}: {_about_seen_rows(results, name, study['datasets'])}"
-        yield from _about_scale(results, name, layers)
+        yield from _about_scale(results, name)
 
 
 def _about_prompts(fitted_under: dict[str, Any], settings: dict[str, Any]) -> Iterator[str]:
@@ -111,10 +129,10 @@ def _about_seen_rows(results: Results, name: str, sources: list[str]) -> str:
     return f"{sentence}. That leaves no example for a pathway probe to learn from, so self-awareness is not tested."
 
 
-def _about_scale(results: Results, name: str, layers: list[int]) -> Iterator[str]:
+def _about_scale(results: Results, name: str) -> Iterator[str]:
     """A fitted probe is centred and scaled for its data. A given one need not be."""
     scores = results.scores[results.scores["dataset"] == name]
-    later = scores[scores["layer"].isin(layers[later_half(len(layers))])]
+    later = scores[scores["layer"].isin(later_layers(results))]
     share_right = 100 * says_right(later["p_clean"].to_numpy()).mean()
     for verdict, share in (("right", share_right), ("wrong", 100 - share_right)):
         if share > _NEARLY_ALL:

@@ -59,7 +59,7 @@ def below_chance(results: Results) -> dict[str, str]:
         "The usual cause is paired rows with opposite labels in different folds: the probe learns one, and so gets "
         "the other wrong. Give such rows the same fold_group."
     )
-    if "given_probes" in results.record:
+    if results.has_given_probes:
         cause = "On these data the given probe points towards wrong answers."
     warnings = {}
     for name, rows in aucs[is_below].groupby("dataset", sort=False):

@@ -7,6 +7,7 @@ from anchorlens.analysis.sources import SOURCES
 from anchorlens.core.results import Runs
 from anchorlens.report.comparison_notes import about_other_settings
 from anchorlens.report.paper import (
+    auc_meaning,
     escaped,
     latex_interval,
     latex_number,
@@ -47,7 +48,7 @@ def comparison_latex(runs: Runs, pairings: Pairings, table: pd.DataFrame) -> str
 
     caption = [
         "Right is the percentage of right answers among a study's $n$ usable examples.",
-        "AUC is the probe's, held out, at its best layer.",
+        auc_meaning(results for _, results in runs),
         "Flips is the percentage of verdicts that knockout flips in the later half of a model's layers.",
     ]
     if has_shares:

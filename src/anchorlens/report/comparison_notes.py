@@ -7,8 +7,9 @@ from anchorlens.analysis.comparison import Pairing, Pairings, StudySet, study_se
 from anchorlens.analysis.shared_questions import SharedQuestions, comparable, shows
 from anchorlens.analysis.sources import LATER, about_answer_shares
 from anchorlens.core.results import Results, Runs
-from anchorlens.core.settings import Settings
+from anchorlens.core.settings import GIVEN_PROBES, Settings
 from anchorlens.models.user_hooks import editing_hooks
+from anchorlens.pipeline.given_probes import given_probes_in_brief
 from anchorlens.pipeline.probe_warnings import probe_notes
 from anchorlens.report.paper import with_supplied_responses
 from anchorlens.stats.estimates import MIN_GROUPS
@@ -64,19 +65,31 @@ def about_other_questions(pairings: Pairings) -> list[str]:
 
 
 def about_other_settings(runs: Runs) -> list[str]:
-    """A sentence for each study that was run in another way than the first."""
+    """A sentence for each study that was run in another way than the first, and for each with given probes."""
     (first_title, first), *others = runs
     first_choices = _choices(first)
     sentences = []
     for title, results in others:
         changes = [
-            f"{name} ({shorten(repr(value), 60)} against {shorten(repr(first_choices[name]), 60)})"
+            _change(name, value, first_choices[name])
             for name, value in _choices(results).items()
             if value != first_choices[name]
         ]
         if changes:
             sentences.append(f"{title} differs from {first_title} in {', '.join(changes)}.")
+    for title, results in runs:
+        if results.has_given_probes:
+            sentences.append(f"{title}: {' '.join(given_probes_in_brief(results))}")
     return sentences
+
+
+def _change(name: str, value: Any, first_value: Any) -> str:
+    """The checksum of given probes would tell a reader nothing."""
+    other, first = (
+        "given" if name == "probe" and choice.startswith(GIVEN_PROBES) else shorten(repr(choice), 60)
+        for choice in (value, first_value)
+    )
+    return "the given probes" if other == first == "given" else f"{name} ({other} against {first})"
 
 
 def about_measures(pairings: Pairings) -> list[str]:
@@ -95,10 +108,6 @@ def _about_set(study_set: StudySet, any_has_sources: bool) -> Iterator[str]:
     if not study_set.has_probe:
         yield f"{name}: there is no probe, so only the accuracy is compared."
         return
-    n_probed = study_set.rows_of(study_set.results.scores)["layer"].nunique()
-    n_layers = study_set.results.record["model"]["n_layers"]
-    if n_probed < n_layers:
-        yield f"{name}: only {n_probed} of {n_layers} layers have a probe, and the later half is that of those."
     yield from probe_notes(study_set.results, [name])
     if study_set.source_scores.empty:
         if any_has_sources:

@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import pandas as pd
 
@@ -14,8 +14,9 @@ from anchorlens.data.cells import text as cell_text
 from anchorlens.data.edits import LEFT_OUT, TEXTS
 from anchorlens.models.wording import model_details
 from anchorlens.pipeline.correction_log import Change, History
-from anchorlens.pipeline.given_probes import layers_in_words
+from anchorlens.pipeline.given_probes import given_probes_in_brief, layers_in_words
 from anchorlens.pipeline.probe_warnings import below_chance, weak_probes
+from anchorlens.report.verdict import later_aucs
 from anchorlens.stats.intervals import N_DRAWS
 from anchorlens.stats.tables import usable
 
@@ -119,7 +120,8 @@ def latex_table(results: Results) -> str:
     flip = f"of verdicts that flip in the later half of the layers when {_BLOCKED[results.block]}"
     caption = [
         f"{name}. Right is the percentage of right answers among the $n$ usable examples.",
-        "AUC is the probe's, held out, at its best layer.",
+        auc_meaning([results]),
+        *_later_aucs(results),
     ]
     if len(with_skips := results.overview.query("skipped > 0")):
         of_all = [
@@ -134,12 +136,28 @@ def latex_table(results: Results) -> str:
         caption.append(
             r"The last three columns are the shares of the signal in those layers, with 95\% intervals."
         )
-    if "given_probes" in results.record:
-        caption.append("The probes were given, and not fitted in this run.")
+    caption += map(escaped, given_probes_in_brief(results))
     if supplied := with_supplied_responses(results):
         caption.append(f"Responses were supplied, wholly or in part, for {escaped(', '.join(supplied))}.")
     caption += [f"{mark}{meaning}" for mark, (names, meaning) in caveats.items() if names]
     return table_of(lines, caption, label="tab:anchorlens")
+
+
+def auc_meaning(runs: Iterable[Results]) -> str:
+    """Nothing shows that a user's own directions never saw the rows."""
+    if any(results.has_given_directions for results in runs):
+        return "AUC is the probe's, at its best layer."
+    return "AUC is the probe's, held out, at its best layer."
+
+
+def _later_aucs(results: Results) -> Iterator[str]:
+    """The number that the summary quotes, and that a dagger rests on."""
+    aucs = [
+        f"{latex_number(auc.value, 2)} [{latex_number(auc.low, 2)}, {latex_number(auc.high, 2)}] ({escaped(name)})"
+        for name, auc in later_aucs(results).items()
+    ]
+    if aucs:
+        yield rf"Its mean over the later half of the layers, with a 95\% interval, is {', '.join(aucs)}."
 
 
 def table_of(lines: list[list[str]], caption: list[str], *, label: str, n_text_columns: int = 1) -> str:
@@ -434,7 +452,7 @@ def _given_probes(results: Results, settings: Settings) -> Iterator[str]:
 
 
 def _probes(results: Results, settings: Settings, used: pd.DataFrame) -> Iterator[str]:
-    if "given_probes" in results.record:
+    if results.has_given_probes:
         yield from _given_probes(results, settings)
         return
     yield (

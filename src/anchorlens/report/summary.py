@@ -5,12 +5,11 @@ from typing import NamedTuple, TypeVar
 
 from anchorlens.analysis.sources import about_answer_shares
 from anchorlens.core.results import Results
-from anchorlens.pipeline.given_probes import layers_in_words
+from anchorlens.pipeline.given_probes import later_layers, layers_in_words
 from anchorlens.pipeline.probe_warnings import CLEAR_AUC, below_chance
 from anchorlens.report import verdict
 from anchorlens.report.quoting import Quoter, Scale
 from anchorlens.report.verdict import CHANCE, CLEAR_SHARE, BySet, Measured, PathwaysVerdict, ProbeVerdict
-from anchorlens.stats.layers import later_half
 from anchorlens.visual.words import BLOCKED_WORDS
 
 Key = TypeVar("Key")
@@ -118,7 +117,11 @@ class _Writer:
         lines = ["It guesses from the model's inner state if an answer is right."]
         if aucs:
             lines[0] += " Luck scores 0.5, perfect 1."
-        if "given_probes" in self.results.record:
+        if self.results.has_given_directions:
+            lines.append(
+                "It was given to this run. If it was trained on these questions, its score is too high."
+            )
+        elif self.results.has_given_probes:
             lines.append("It was given to this run, and not trained in it.")
         for judged, (_, opening) in _PROBE_WORDS.items():
             names = _sets_with(self.probes, judged)
@@ -130,9 +133,20 @@ class _Writer:
                 lines.append(f"{opening}{self.quoter.on(names)}.")
         if dipping := below_chance(self.results):
             lines.append(f"At some layer it is worse than luck{self.quoter.on(dipping)}.")
+        lines += self._within_relations()
         lines += self._other_probes()
         lines += self._baselines()
         return Part("Does the probe work?", self._short_answer(self.probes, _PROBE_WORDS), lines)
+
+    def _within_relations(self) -> Iterator[str]:
+        """Where the findings say "only without control": the probe may only tell easy relations from hard ones."""
+        status_of = verdict.statuses(self.results, verdict.WITHIN_RELATION)
+        statuses = {name: status_of[name] for name in self.above_chance if name in status_of}
+        if failed := _sets_with(statuses, "not supported"):
+            numbers = self.quoter.numbers(verdict.aucs_within_relations(self.results), failed, _SCORE)
+            yield f"Within one kind of question, it may not beat luck, with {numbers}."
+        if untested := _sets_with(statuses, "too few examples"):
+            yield f"There are too few examples to test it within one kind of question{self.quoter.on(untested)}."
 
     def _other_probes(self) -> Iterator[str]:
         """Other tables score the best layer alone. Where that would be judged otherwise, both are said."""
@@ -229,7 +243,7 @@ class _Writer:
         for judged, (_, template) in _PATHWAYS_WORDS.items():
             if names := _sets_with(self.verdicts, judged):
                 reason = template.format(hidden=hidden, clear=f"{CLEAR_SHARE:.0%}")
-                if judged == PathwaysVerdict.BELOW_CHANCE and "given_probes" in self.results.record:
+                if judged == PathwaysVerdict.BELOW_CHANCE and self.results.has_given_probes:
                     reason = "at some layer the given probe points the wrong way"
                 reasons.append(f"{_capitalised(reason)}.")
                 lines.append(f"{_capitalised(self.quoter.on(names).lstrip())}, {reason}.")
@@ -272,7 +286,7 @@ class _Writer:
     def footnote(self) -> str:
         if not verdict.later_aucs(self.results):
             return ""
-        later = self.results.layers[later_half(len(self.results.layers))]
+        later = later_layers(self.results)
         layers = layers_in_words(later)
         if len(later) > 1:
             layers += ", on average"

@@ -15,6 +15,7 @@ CLEAR_SHARE = 0.1  # planted sets put up to this much on a source that is absent
 # flips one first verdict more often than the other.
 BEATS_RANDOM = "knockout_beats_random"
 MORE_ACCURATE = "q_more_accurate_same_verdict"
+WITHIN_RELATION = "probe_within_relation"
 
 
 class Measured(NamedTuple):
@@ -62,6 +63,11 @@ def later_aucs(results: Results) -> BySet:
 
 def effects(results: Results, claim: str) -> BySet:
     return by_set(results.findings[results.findings["claim"] == claim], "effect", "low", "high")
+
+
+def aucs_within_relations(results: Results) -> BySet:
+    in_points = effects(results, WITHIN_RELATION)
+    return {name: Measured(*(CHANCE + part / 100 for part in effect)) for name, effect in in_points.items()}
 
 
 def statuses(results: Results, claim: str) -> dict[str, str]:

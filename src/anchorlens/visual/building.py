@@ -8,6 +8,7 @@ A line by layer for each set, with a band from the columns `entropy_low` and `en
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,8 @@ def line_panel(
     kinds = [""] * len(table) if by is None else table[by].tolist()
     if styles is None:
         styles = {kind: Style(str(kind)) for kind in kinds}
+    if step == "layer" and (np.diff(all_steps) > 1).any():  # or a line would speak for layers with no probe
+        styles = {kind: replace(style, mark_every_step=True) for kind, style in styles.items()}
 
     rows_of_line: dict[tuple[str, str], list[int]] = {}
     for row, (dataset, kind) in enumerate(zip(table["dataset"].tolist(), kinds, strict=True)):

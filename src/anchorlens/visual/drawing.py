@@ -1,13 +1,14 @@
 """Draws a `Chart` with Matplotlib."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 
 from matplotlib.figure import Figure
 
 from anchorlens.visual.absences import without_idle_keys
 from anchorlens.visual.canvas import Canvas
-from anchorlens.visual.chart import BlankPanel, Chart
+from anchorlens.visual.chart import BlankPanel, Chart, Key, Legend, LinePanel
 from anchorlens.visual.colours import colours_of
 from anchorlens.visual.crowds import is_crowded, split_by_set
 from anchorlens.visual.layout import new_figure, write_notes
@@ -20,7 +21,7 @@ from anchorlens.visual.users_axes import in_users_axes, share_y
 def draw(chart: Chart, canvas: Canvas) -> Figure:
     """A new figure, or that of the canvas's axes. Where the user has fixed the size, each note is a Python warning."""
     colours = colours_of(chart, canvas.sets)
-    chart = without_idle_keys(chart)
+    chart = _with_dots_in_keys(without_idle_keys(chart))
     if is_crowded(chart):
         chart = split_by_set(chart)
     chart = _blank_in_every_axes(chart, canvas)
@@ -45,6 +46,21 @@ def draw(chart: Chart, canvas: Canvas) -> Figure:
     elif chart.definitions or chart.notes:
         write_notes(figure, chart, canvas)
     return figure
+
+
+def _with_dots_in_keys(chart: Chart) -> Chart:
+    """A probe at one layer gives dots and no lines, so dashes alone would explain nothing."""
+    series = [line for panel in chart.panels if isinstance(panel, LinePanel) for line in panel.series]
+    if not series or any(len(line.steps) > 1 for line in series):
+        return chart
+
+    def dotted(blocks: Sequence[Sequence[Key]]) -> list[list[Key]]:
+        return [
+            [replace(key, style=replace(key.style, mark_every_step=True)) for key in block]
+            for block in blocks
+        ]
+
+    return replace(chart, legend=Legend(dotted(chart.legend.blocks), dotted(chart.legend.short)))
 
 
 def _blank_in_every_axes(chart: Chart, canvas: Canvas) -> Chart:

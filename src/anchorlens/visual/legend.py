@@ -88,6 +88,7 @@ def _sample(key: Key, colours: Mapping[str, str]) -> Line2D:
     sample = Line2D([], [], color=colour, linestyle=line_style(style))
     if style.mark_every_step:
         sample.set(marker=style.marker, markersize=style.marker_size)
+        sample.set_markerfacecolor(colour if style.filled else rcParams["axes.facecolor"])
     else:
         sample.set_solid_capstyle("butt")
     return sample
