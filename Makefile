@@ -3,7 +3,8 @@ BIN := .venv/bin
 # A folder that holds popqa.tsv, triviaqa.jsonl, hotpotqa_dev.jsonl and nq_open_dev.jsonl. Empty: use the hub.
 DATA ?=
 FIGURES = $(BIN)/python scripts/figures.py $(if $(DATA),--data $(DATA))
-PYTEST = OMP_NUM_THREADS=1 $(1)/bin/pytest -q -n 2
+PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n 2
+SITE_PACKAGES = import sysconfig; print(sysconfig.get_path('purelib'))
 
 # We install without compiling. Unless Python may keep its bytecode, every new process compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -88,8 +89,10 @@ published: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ -r $<
 	touch $@
 
-.venv-hooked/installed: pyproject.toml constraints.txt
+# It borrows the packages of .venv, and installs only those that differ.
+.venv-hooked/installed: .venv/test-tools
 	$(PYTHON) -m venv .venv-hooked
+	$(BIN)/python -c "$(SITE_PACKAGES)" > "$$(.venv-hooked/bin/python -c "$(SITE_PACKAGES)")/borrowed.pth"
 	sed 's/^transformer-lens==.*/transformer-lens==3.9.0/' constraints.txt > .venv-hooked/constraints.txt
 	.venv-hooked/bin/pip install --quiet --no-compile -c .venv-hooked/constraints.txt -e ".[hooked,test]"
 	touch $@
