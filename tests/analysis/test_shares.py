@@ -103,7 +103,8 @@ def probed(correct, group, states):
     )
     value, _, high, _ = Bootstrap(group).auc(correct, fitted.clean).interval()
     auc = pd.DataFrame({"dataset": "set", "predictor": "probe", "auc": value, "auc_high": high})
-    return logit(fitted.clean), below_chance(SimpleNamespace(controls={"auc": auc.assign(layer=auc.index)}))
+    results = SimpleNamespace(controls={"auc": auc.assign(layer=auc.index)}, has_given_probes=False)
+    return logit(fitted.clean), below_chance(results)
 
 
 @pytest.mark.full

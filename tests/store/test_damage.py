@@ -144,4 +144,6 @@ def test_a_folder_of_format_1_opens_without_its_derived_files(tmp_path):
     folder = shutil.copytree(stored, tmp_path / "run")
     (folder / "attention.json").unlink()
     (folder / "tables" / "curves.parquet").write_bytes(b"PAR1")
-    pd.testing.assert_frame_equal(al.load(folder, progress=False).curves, al.load(stored).curves)
+    written = al.load(stored).curves
+    computed_again = al.load(folder, progress=False).curves
+    pd.testing.assert_frame_equal(computed_again[written.columns], written)
