@@ -123,25 +123,36 @@ def test_any_kind_of_integer_serves(model, number):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda: hooks.knockout([1], cached=[0, 3]), "cached must be a whole number"),
+        (lambda: hooks.knockout([1], layers=True), "not a mask"),
+        (lambda: hooks.knockout(TOKENS > 400), "not a mask"),
+        (lambda: hooks.knockout(list(TOKENS[0] > 400)), "not a mask"),
+        (lambda: hooks.patch("z", [-1], "zero", layers=0), "counted from 0"),
+        (lambda: hooks.capture({}, detach="no"), "detach must be"),
+        (lambda: hooks.reweight([1], queries=[2], gate=1.0, a=[], b=[]), "one number per layer"),
+    ],
+)
+def test_a_bad_argument_is_refused_at_once(make, message):
+    with pytest.raises(al.AnchorlensError, match=message):
+        make()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
         (lambda: hooks.knockout([]), "keys is empty"),
         (lambda: hooks.knockout([1], queries=[]), "queries is empty"),
         (lambda: hooks.knockout([1], layers=range(0)), "layers is empty"),
         (lambda: hooks.knockout([1], heads=[]), "heads is empty"),
         (lambda: hooks.knockout([2, 3], queries=[1, 2]), "No query comes after a key"),
-        (lambda: hooks.knockout([1], cached=[0, 3]), "cached must be a whole number"),
-        (lambda: hooks.knockout([1], layers=True), "not a mask"),
-        (lambda: hooks.knockout(TOKENS > 400), "not a mask"),
-        (lambda: hooks.knockout(list(TOKENS[0] > 400)), "not a mask"),
         (lambda: hooks.patch("z", [], "zero", layers=0), "positions is empty"),
-        (lambda: hooks.patch("z", [-1], "zero", layers=0), "counted from 0"),
         (lambda: hooks.patch("z", [1], "zero", layers=[]), "layers is empty"),
         (lambda: hooks.patch("z", [1], "zero", layers=0, heads=[]), "heads is empty"),
         (lambda: hooks.capture({}, layers=[]), "layers is empty"),
-        (lambda: hooks.capture({}, detach="no"), "detach must be"),
-        (lambda: hooks.reweight([1], queries=[2], gate=1.0, a=[], b=[]), "one number per layer"),
         (lambda: hooks.reweight([2], queries=[1], gate=1.0, a=[1.0], b=[0.0]), "No query comes after a key"),
     ],
 )
-def test_a_hook_that_could_do_nothing_is_refused_at_once(make, message):
-    with pytest.raises(al.AnchorlensError, match=message):
-        make()
+def test_a_hook_that_can_do_nothing_warns_and_changes_nothing(model, make, message):
+    with pytest.warns(UserWarning, match=message):
+        idle = make()
+    assert torch.equal(model.run_with_hooks(TOKENS, fwd_hooks=idle), model(TOKENS))

@@ -1,5 +1,6 @@
 """Hooks that edit attention edges, as in Geva et al. (arXiv:2304.14767) and Luo et al. (arXiv:2601.07422)."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -172,9 +173,10 @@ class _Edges:
 def _check_order(keys: PositionLists, queries: PositionLists) -> None:
     if keys.per_row or queries.per_row:
         return  # those of another batch may have edges
-    if max(queries.flat) <= min(keys.flat):
-        raise AnchorlensError(
-            "No query comes after a key, so the hook would do nothing. The keys are the earlier tokens."
+    if keys.flat and queries.flat and max(queries.flat) <= min(keys.flat):
+        warnings.warn(
+            "No query comes after a key, so the hook does nothing. The keys are the earlier tokens.",
+            stacklevel=2,
         )
 
 

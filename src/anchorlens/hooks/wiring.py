@@ -1,6 +1,7 @@
 """What all hooks share: finding hook points, knowing the absolute position, and noticing a dead hook."""
 
 import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -46,10 +47,10 @@ def indices(name: str, values: Iterable[int] | int) -> list[int]:
 
 
 def some_indices(name: str, values: Iterable[int] | int) -> list[int]:
-    """As `indices`, for a choice that may not be empty."""
+    """As `indices`, with a warning if there are none. That is no error, since a sweep may end in an empty range."""
     numbers = indices(name, values)
     if not numbers:
-        raise AnchorlensError(f"{name} is empty, so the hook would do nothing.")
+        warnings.warn(f"{name} is empty, so the hook does nothing.", stacklevel=2)
     return numbers
 
 
