@@ -121,7 +121,7 @@ def test_the_address_keeps_the_view_through_back_and_reload(study, page, tmp_pat
     second = view()
     assert first[2] != second[2]
     page.click("nav a[href='#attention']")
-    page.locator("summary").first.click()
+    page.locator("#attention summary").first.click()
     for leave in (page.reload, lambda: (page.goto("about:blank"), page.go_back())):
         leave()
         comes_back(second)

@@ -24,9 +24,8 @@ from anchorlens.report.notebook import study_summary
 from anchorlens.report.notes import about_rows, notes_by_kind
 from anchorlens.report.page import render_report
 from anchorlens.report.paper import latex_table
-from anchorlens.report.quoting import Scale, with_interval
+from anchorlens.report.quoting import Measured, Scale, with_interval
 from anchorlens.report.summary import in_words
-from anchorlens.report.verdict import Measured
 from anchorlens.report.warnings import all_warnings
 
 KINDS = {

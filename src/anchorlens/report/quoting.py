@@ -3,11 +3,21 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from anchorlens.report.verdict import BySet, Measured
 from anchorlens.visual.html import number
 
 _MOST_NAMED = 4
 _MOST_DIGITS = 6
+
+
+class Measured(NamedTuple):
+    """A number with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+BySet = dict[str, Measured]
 
 
 class Scale(NamedTuple):

@@ -8,8 +8,8 @@ from anchorlens.core.results import Results
 from anchorlens.pipeline.given_probes import later_layers, layers_in_words
 from anchorlens.pipeline.probe_warnings import CLEAR_AUC, below_chance
 from anchorlens.report import verdict
-from anchorlens.report.quoting import Quoter, Scale
-from anchorlens.report.verdict import CHANCE, CLEAR_SHARE, BySet, Measured, PathwaysVerdict, ProbeVerdict
+from anchorlens.report.quoting import BySet, Measured, Quoter, Scale
+from anchorlens.report.verdict import CHANCE, CLEAR_SHARE, PathwaysVerdict, ProbeVerdict
 from anchorlens.visual.words import BLOCKED_WORDS
 
 Key = TypeVar("Key")

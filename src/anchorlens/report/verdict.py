@@ -1,13 +1,13 @@
 """The fixed rules of docs/controls.md that judge each set. They read the tables, and estimate nothing anew."""
 
 from enum import Enum, auto
-from typing import NamedTuple
 
 import pandas as pd
 
 from anchorlens.analysis.sources import LATER, about_answer_shares
 from anchorlens.core.results import Results
 from anchorlens.pipeline.probe_warnings import CLEAR_AUC, below_chance
+from anchorlens.report.quoting import BySet, Measured
 
 CHANCE = 0.5
 CLEAR_SHARE = 0.1  # planted sets put up to this much on a source that is absent
@@ -16,17 +16,6 @@ CLEAR_SHARE = 0.1  # planted sets put up to this much on a source that is absent
 BEATS_RANDOM = "knockout_beats_random"
 MORE_ACCURATE = "q_more_accurate_same_verdict"
 WITHIN_RELATION = "probe_within_relation"
-
-
-class Measured(NamedTuple):
-    """A number with its 95% interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-BySet = dict[str, Measured]
 
 
 class ProbeVerdict(Enum):
