@@ -101,6 +101,7 @@ def table_rows(results, name):
             "probe_within_relation", "not supported", origin=0.5, factor=0.01
         ),
         "It beats simple": lambda _: finding("probe_beats_baselines", "supported", factor=0.01),
+        "It loses to": lambda _: finding("probe_beats_baselines", "not supported", factor=0.01),
         "It does not clearly beat": lambda _: finding("probe_beats_baselines", "not supported", factor=0.01),
         "At its best layer alone, it does": lambda _: auc(*best, True),
         "At its best layer alone, it may not": lambda _: auc(*best, False),
@@ -133,6 +134,10 @@ def check_numbers(text, results):
             numbers = [float(number.replace("−", "-")) for number in printed]
             assert is_true, line
             assert numbers == pytest.approx(expected, abs=0.5001 * 10**-digits), line
+            if opening == "It loses to":
+                assert numbers[2] <= 0, line
+            if opening == "It does not clearly beat":
+                assert numbers[1] <= 0 <= numbers[2], line
             if opening in ("It scores", "It beats luck", "It may be no better"):
                 assert (numbers[1] > 0.5) == (opening != "It may be no better"), line
 

@@ -167,15 +167,19 @@ class _Writer:
         leads = verdict.effects(self.results, "probe_beats_baselines")
         compared = [name for name in self.above_chance if name in leads]
         ahead = [name for name in compared if leads[name].low > 0]
-        level = [name for name in compared if name not in ahead]
+        behind = [name for name in compared if leads[name].high < 0]
+        level = [name for name in compared if name not in ahead and name not in behind]
         clues = "simple clues (like the model's confidence)"
         if ahead:
             yield f"It beats {clues} by {self.quoter.numbers(leads, ahead, _LEAD)}."
             clues = "them elsewhere"
+        if behind:
+            yield f"It loses to {clues}: the difference is {self.quoter.numbers(leads, behind, _LEAD)}."
+            clues = "them elsewhere"
         if level:
             yield f"It does not clearly beat {clues}: the difference is {self.quoter.numbers(leads, level, _LEAD)}."
         tuned = self._leads_in_detect()
-        if better := [name for name in level if name in tuned and tuned[name].low > 0]:
+        if better := [name for name in behind + level if name in tuned and tuned[name].low > 0]:
             numbers = self.quoter.numbers(tuned, better, _LEAD)
             yield f"As tuned by “detect”, it does beat the clues tried there, by {numbers}."
         if worse := [name for name in ahead if name in tuned and tuned[name].low <= 0]:
