@@ -16,6 +16,7 @@ PLANTED_ROWS = 480
 PROMPTS = ("short", "chat", "raw")
 PROBES = ("logistic", "mass_mean")
 GIVEN_PROBES = "given:"  # opens the setting of probes that are not fitted, before their checksum
+PROMPT_SETTINGS = ("prompt", "chat", "system", "thinking", "add_bos")
 
 Site = Literal["resid_post", "attn_out", "mlp_out"]
 HeadSite = Literal["z", "q", "k", "v", "pattern"]

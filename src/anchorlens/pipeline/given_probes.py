@@ -8,14 +8,13 @@ from safetensors import SafetensorError
 
 from anchorlens.core.errors import FolderError
 from anchorlens.core.results import Record, Results
-from anchorlens.core.settings import Settings
+from anchorlens.core.settings import PROMPT_SETTINGS, Settings
 from anchorlens.probes.given import GivenProbes
 from anchorlens.stats.layers import later_half
 from anchorlens.stats.pathways import says_right
 from anchorlens.store.contents import GIVEN
 from anchorlens.store.folder import RunFolder
 
-_PROMPT_SETTINGS = ("prompt", "chat", "system", "thinking", "add_bos")
 _NEARLY_ALL = 95  # percent of the verdicts
 _MANY_SATURATED = 5  # percent of a layer's probabilities
 
@@ -97,7 +96,7 @@ def _about_prompts(fitted_under: dict[str, Any], settings: dict[str, Any]) -> It
     here = Settings(**settings)
     changed = [
         f"{name} is {getattr(there, name)!r} there and {getattr(here, name)!r} here"
-        for name in _PROMPT_SETTINGS
+        for name in PROMPT_SETTINGS
         if getattr(there, name) != getattr(here, name)
     ]
     if changed:

@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from anchorlens.core.settings import Settings
+from anchorlens.core.settings import PROMPT_SETTINGS, Settings
 from anchorlens.data import Question, QuestionSet
 from anchorlens.pipeline.judging import Grader
 from anchorlens.pipeline.question_spans import Extractor
-
-_PROMPT_SETTINGS = ("prompt", "chat", "system", "thinking", "add_bos")
 
 
 def with_unused_options(
@@ -47,7 +45,7 @@ def _brings_spans(row: Question) -> bool:
 
 
 def _unused_prompt(rows: Sequence[Question], settings: Settings) -> Iterator[str]:
-    chosen = [name for name in _PROMPT_SETTINGS if getattr(settings, name) != getattr(Settings, name)]
+    chosen = [name for name in PROMPT_SETTINGS if getattr(settings, name) != getattr(Settings, name)]
     count = sum(bool(row.token_ids) for row in rows)
     if chosen and count:
         yield (
