@@ -49,7 +49,8 @@ def simulate(kind, *, n=600, seed=0, dataset="set", n_layers=4, d_model=12):
     hidden = rng.random(n) < 0.4
     correct = rng.random(n) < (np.where(hidden, 0.75, 0.3) if kind == "planted" else 0.5)
     clean = rng.normal(size=(n, 1, d_model)) + 0.3 * rng.normal(size=(n, n_layers, d_model))
-    clean[..., 0] += np.where(correct, 1.0, -1.0)[:, None]
+    # Layer 0, which is a baseline, has a weaker signal.
+    clean[..., 0] += np.where(correct, 1.0, -1.0)[:, None] * np.where(np.arange(n_layers), 1, 0.5)
     clean[..., 1] += np.where(hidden, 1.0, -1.0)[:, None]
     noisy = [clean + rng.normal(size=clean.shape) * (0.7 if kind == "shuffled" else 0.1) for _ in range(2)]
     knockout, random = noisy

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 import anchorlens as al
-from anchorlens.analysis.calibration import pair_up, planted_sets
+from anchorlens.analysis.calibration import as_sentence, pair_up, planted_sets
 from anchorlens.core.seeding import generator
 from anchorlens.data import load_sets
 from anchorlens.probes import assign_groups
@@ -38,6 +38,15 @@ def test_only_the_planted_source_can_tell_the_label(seed):
         assert set(Counter(assign_groups(*fields)).values()) == {4}
 
 
+def test_every_built_in_fact_has_a_sentence_that_restates_its_subject():
+    rows = {row.id: row for own in load_sets(None).values() for row in own.questions}
+    for row in rows.values():
+        sentence = as_sentence(replace(row, response="Zed")).response
+        assert sentence.endswith(" Zed.") and row.subject.casefold() in sentence.casefold()
+    with_article = as_sentence(replace(rows["painter-mona-lisa"], response="Monet"))
+    assert with_article.response == "The Mona Lisa was painted by Monet."
+
+
 @pytest.mark.full
 def test_a_model_that_knows_too_little_is_refused_and_leaves_no_folder(folder_of, tmp_path):
     with pytest.raises(al.AnchorlensError, match="pairs of facts, and calibration needs 15"):
@@ -57,6 +66,9 @@ def test_the_default_model_gives_each_planted_source_its_signal(tmp_path, monkey
     monkeypatch.setattr("anchorlens.analysis.calibration.load_sets", lambda _: load_sets("Places"))
     table = al.calibrate(out=tmp_path, limit=176, device="cpu", progress=False).table.set_index("planted")
     assert all(0.85 <= table.loc[source, source] <= 1.15 for source in ("match", "answer", "question"))
-    assert table["recovered"].all()
+    assert all(0.85 <= table.loc[source, f"sentence_{source}"] <= 1.15 for source in table.index)
+    assert table["recovered"].all() and table["sentence_recovered"].all()
     assert table.loc["answer", "flip_rate"] < 10 and 30 < table.loc["match", "flip_rate"] < 70
-    assert set(al.load(tmp_path).sources().table["dataset"]) == {"Match", "Answer", "Question"}
+    assert set(al.load(tmp_path).sources().table["dataset"]) == {
+        name + kind for name in ("Match", "Answer", "Question") for kind in ("", " in sentences")
+    }

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from analysis.simulation import simulate
 from scipy import stats
+from sklearn.metrics import roc_auc_score
 
 from anchorlens.analysis.summary import all_claims, analyse
 
@@ -108,6 +109,35 @@ def test_a_baseline_that_gives_the_label_away_is_found(planted, column, baseline
     assert analysis.controls["auc"].set_index("predictor").loc[baseline, "auc"] > 0.99
     finding = analysis.findings.set_index("claim").loc["probe_beats_baselines"]
     assert finding["status"] == "not supported" and baseline.replace("_", " ") in finding["statement"]
+
+
+@pytest.mark.parametrize(("column", "copied_when"), [("question", False), ("context", True)])
+def test_an_answer_that_is_copied_from_the_prompt_is_a_baseline(planted, column, copied_when):
+    examples, effects, scores = planted
+    correct = examples["correct"].to_numpy(bool)
+    is_copied = (correct == copied_when) & (np.arange(len(correct)) % 10 > 0)
+    names = "name" + examples["id"]
+    examples = examples.assign(
+        answer=np.where(is_copied, names.str.upper() + " City", "other" + examples["id"])
+    )
+    analysis = analyse(examples.assign(**{column: "Where is " + names + "?"}), effects, scores)
+    aucs = analysis.controls["auc"].set_index("predictor")["auc"]
+    assert aucs[f"{column}_overlap"] == pytest.approx(roc_auc_score(correct, is_copied == copied_when))
+    assert ("context_overlap" in aucs) == (column == "context")
+    finding = analysis.findings.set_index("claim").loc["probe_beats_baselines"]
+    assert finding["status"] == "not supported"
+
+
+def test_a_probe_that_is_no_better_than_at_layer_0_does_not_beat_its_baselines(planted):
+    examples, effects, scores = planted
+    last = scores.query("layer == 3")["p_clean"].to_numpy()
+    analysis = analyse(examples, effects, scores.assign(p_clean=last.repeat(4)))
+    aucs = analysis.controls["auc"].set_index("predictor")["auc"]
+    assert aucs["probe_at_layer_0"] == pytest.approx(roc_auc_score(examples["correct"].astype(bool), last))
+    finding = analysis.findings.set_index("claim").loc["probe_beats_baselines"]
+    assert finding["status"] == "not supported" and "probe at layer 0" in finding["statement"]
+    later_only = analyse(examples, effects.query("layer > 0"), scores.query("layer > 0"))
+    assert "probe_at_layer_0" not in set(later_only.controls["auc"]["predictor"])
 
 
 def test_effects_are_means_over_the_later_half(planted):

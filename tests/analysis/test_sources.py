@@ -9,8 +9,11 @@ import pytest
 import reference
 import tiny
 import torch
+from sklearn.linear_model import LinearRegression
 
 import anchorlens as al
+from anchorlens.analysis.sources import Sources
+from anchorlens.analysis.summary import summarise
 from anchorlens.core.example import from_table
 from anchorlens.data.builtin import builtin_rows
 from anchorlens.pipeline.donors import source_donors
@@ -30,13 +33,24 @@ def learnable(count=120):
     ]
 
 
-def gap(rows, column):
+def raw_gap(rows, column):
     """Mantel-Haenszel, by hand."""
     parts = []
     for _, own in rows.groupby("relation"):
         right, wrong = own[own["correct"]][column], own[~own["correct"]][column]
         parts.append((right.mean() - wrong.mean(), len(right) * len(wrong) / len(own)))
     return np.average([part for part, _ in parts], weights=[weight for _, weight in parts])
+
+
+def gap(rows, column):
+    """Less what the donors' own logits explain, with scikit-learn's slope."""
+    cells = pd.get_dummies(rows["relation"] + rows["correct"].astype(str))
+    slope = LinearRegression().fit(cells.assign(donor=rows["donor"]), rows[column]).coef_[-1]
+    return raw_gap(rows, column) - slope * raw_gap(rows, "donor")
+
+
+def in_sentences(rows, template="For {subject} it is {response}"):
+    return [row | {"response": template.format(**row), "answer_span": row["response"]} for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -49,12 +63,13 @@ def gap(rows, column):
 )
 def test_the_shares_equal_those_of_plain_transformers(model_of, folder_of, kind, family, settings):
     rows = learnable(80)
+    if settings.get("prompt") != "raw":
+        rows = in_sentences(rows)
     if "position" in settings:
         rows = [
             row
             | {
                 "context": f"On {row['subject']}.",
-                "answer_span": row["response"],
                 "response": row["response"] + " now",
             }
             for row in rows
@@ -64,10 +79,14 @@ def test_the_shares_equal_those_of_plain_transformers(model_of, folder_of, kind,
     stored, found = study.tables["source_scores"].query("layer == 1").dropna(subset="donor"), []
     assert len(stored) > 70
 
+    def start(example):
+        """That of the exact answer, with any space that is a token of its own."""
+        first = example.answer_positions[0]
+        return first - (tiny.tokenizer().decode(example.token_ids[first - 1]) == " ")
+
     def z(own, asks, answers, edit=None):
         tokens = (
-            asks.token_ids[: asks.prompt_length]
-            + answers.token_ids[answers.prompt_length : answers.probe_position + 1]
+            asks.token_ids[: start(asks)] + answers.token_ids[start(answers) : answers.probe_position + 1]
         )
         direction, bias = study.probe(1, fold=own.fold)
         state = reference.forward(plain, tokens, site=study.settings.site, edit=edit)[1][1, -1]
@@ -78,8 +97,11 @@ def test_the_shares_equal_those_of_plain_transformers(model_of, folder_of, kind,
         assert (own.fold, own.relation) == (donor.fold, donor.relation) and own.group != donor.group
         blocked = reference.knocking_out(own.blocked_positions, range(3))
         logits = [z(own, own, own), z(own, own, own, blocked), z(own, donor, own), z(own, own, donor)]
+        logits.append(z(own, donor, donor))
         found.append([own.relation, bool(own.correct), *logits])
-    found = pd.DataFrame(found, columns=["relation", "correct", "clean", "knockout", "answer", "question"])
+    found = pd.DataFrame(
+        found, columns=["relation", "correct", "clean", "knockout", "answer", "question", "donor"]
+    )
     np.testing.assert_allclose(stored.filter(like="z_"), found.iloc[:, 2:], atol=1e-4)
     expected = {name: gap(found, name) / gap(found, "clean") for name in ("answer", "question")}
     shares = study.sources().table.query("layer == 1").set_index("source")
@@ -158,7 +180,7 @@ def test_a_pair_that_would_not_fit_the_context_is_skipped(model_of):
         | (
             {"context": "Lima " * 40}
             if at % 2
-            else {"response": "Lima " * 40 + "Paris", "answer_span": "Paris"}
+            else dict.fromkeys(["response", "answer_span"], "Lima " * 40 + "Paris")
         )
         for at, row in enumerate(learnable(60))
     ]
@@ -167,14 +189,39 @@ def test_a_pair_that_would_not_fit_the_context_is_skipped(model_of):
     assert 0 < too_long.mean() < 1 and scores.loc[too_long, "z_own_answer"].isna().all()
 
 
-def test_sentences_that_restate_the_question_are_named_in_the_warnings_and_the_figure(model_of):
-    rows = [
-        row | {"response": f"For {row['subject']} it is {row['response']}", "answer_span": row["response"]}
-        for row in learnable(60)
-    ]
-    study = al.run(model_of(), rows, progress=False)
+def test_a_lead_in_that_restates_the_question_is_no_reason_to_warn(model_of):
+    study = al.run(model_of(), in_sentences(learnable(60)), progress=False)
+    assert not any("includes their match" in text for text in study.warnings)
+    assert "mislead" not in study.summary()
+    assert set(study.sources().table["cut"]) == set(study.tables["source_scores"]["cut"]) == {"answer"}
+    assert "began at the exact answer" in study.methods()
+
+
+def test_responses_that_cross_the_cut_are_named_in_the_warnings_and_the_figure(model_of):
+    rows = in_sentences(learnable(60), "{response} is the {property} of {subject}")
+    study = al.run(model_of(), rows, position="last", progress=False)
     assert any("includes their match" in text for text in study.warnings)
-    assert "repeat words" in study.sources().plot().texts[-1].get_text()
+    assert "repeat words" in " ".join(study.sources().plot().texts[-1].get_text().split())
+    assert "Does “two pathways” hold? Cannot tell" in study.summary()
+
+
+@pytest.mark.parametrize("limit", [None, 30])
+def test_older_rows_get_the_same_shares_from_the_stored_tables_and_name_their_cut(model_of, limit):
+    study = al.run(model_of(), in_sentences(learnable(60)), sources=False, progress=False)
+    expected = study.sources(limit=limit).table
+    results = study._state.results
+    older = {
+        "source_scores": results.extras["source_scores"].drop(columns=["z_donor", "cut", "crosses_cut"]),
+        "sources": expected.drop(columns=["cut", "n_crossing"]).assign(share=9.0),
+        "source_means": results.extras["source_means"].drop(columns=["cut", "n_crossing"]),
+    }
+    corrected = summarise(replace(results, extras=older))
+    pd.testing.assert_frame_equal(
+        corrected.extras["sources"], expected.assign(cut="response", n_crossing=limit or 60), atol=1e-6
+    )
+    assert "earlier release cut them" in " ".join(Sources.warnings(corrected))
+    del older["source_scores"]  # with that file damaged, the stored shares cannot be corrected
+    assert not summarise(replace(results, extras=older)).extras
 
 
 def test_a_probe_before_the_answer_gives_the_answer_no_share_and_says_so(model_of):

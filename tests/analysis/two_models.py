@@ -92,6 +92,9 @@ def _run(model, group, normals, rng):
         z_knockout=knockout.ravel(),
         z_own_answer=(model.answer * signal + (noise + answer_noise)[:, None] / 2).ravel(),
         z_own_question=(model.question * signal + question_noise[:, None] / 2).ravel(),
+        z_donor=np.roll(clean, 7, axis=0).ravel(),
+        cut="answer",
+        crosses_cut=False,
     )
     record = {
         "settings": asdict(Settings()),

@@ -3,8 +3,10 @@
 import random
 import re
 
+import numpy as np
 import pytest
 import tiny
+import torch
 
 import anchorlens as al
 from anchorlens.core.example import from_table
@@ -83,20 +85,39 @@ def test_copies_are_found_wherever_they_were_planted():
         assert copies(text, phrase) == planted, text
 
 
-def test_a_restated_subject_is_counted_and_can_be_blocked(model):
+def test_a_restated_subject_is_counted_and_the_run_blocks_it_too(model):
     rows = [
         row | {"response": f"Of {row['subject']}, it is Zed", "answer_span": "Zed"} for row in tiny.answered()
     ]
-    study = al.run(model, rows, progress=False)
-    assert any("60 of 60 responses restate the subject" in warning for warning in study.warnings)
-    examples = from_table(study.examples)
+    rows[:15] = [row | {"response": "It is Zed"} for row in rows[:15]]
+    study = al.run(model, {"Restated": rows, "Bare": tiny.answered()}, sources=False, progress=False)
+    examples = from_table(study.examples)[15:60]
     assert all(words(model, one, "restated").casefold() == one.subject.casefold() for one in examples)
-    found = study.intervene(al.Knockout(["question", "restated"]), name="both").table
+    found = study.intervene(al.Knockout(["question", "restated"]), name="both", datasets="Restated").table
     by_hand = study.intervene(
         lambda batch: al.hooks.knockout(
             [[*one.blocked_positions, *one.restated_positions] for one in batch.examples]
-        )
+        ),
+        datasets="Restated",
     ).table
+    of_run = study.effects.query("condition == 'knockout_with_restated'")
+    assert of_run["p_after"].tolist() == pytest.approx(by_hand["p_after"].tolist(), abs=1e-4)
+    torch.testing.assert_close(
+        *(
+            study.activations(1, dataset="Restated", condition=name)
+            for name in ("knockout_with_restated", "both")
+        ),
+        atol=1e-4,
+        rtol=0,
+    )
+    flip_rate = 100 * by_hand.query("layer >= 1")["flipped"].mean()
+    assert study.overview["restated_flip_rate"].tolist() == pytest.approx([flip_rate, np.nan], nan_ok=True)
+    [warning] = [text for text in study.warnings if "45 of 60 responses restate the subject" in text]
+    assert f"hidden too, {flip_rate:.1f}%" in warning
+    drawn = [list(line.get_ydata()) for line in study.plot_control("flip_rates").axes[0].lines]
+    assert pytest.approx((100 * by_hand.groupby("layer")["flipped"].mean()).tolist()) in drawn
+    relabelled = study.relabel([{"dataset": "Bare", "id": rows[0]["id"], "correct": not rows[0]["correct"]}])
+    assert relabelled.overview["restated_flip_rate"].equals(study.overview["restated_flip_rate"])
     assert found["p_after"].tolist() == pytest.approx(by_hand["p_after"].tolist(), abs=1e-4)
     inside, _ = first(
         model, {"question": "What is the capital of Mexico?", "subject": "Mexico", "response": "Mexico City"}

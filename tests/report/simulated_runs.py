@@ -26,7 +26,7 @@ def simulated_set(
     n=160,
     rate=0.5,
     flips="planted",
-    lead_in=False,
+    crosses_cut=False,
     probe=True,
     reads_relation=None,
 ):
@@ -41,7 +41,7 @@ def simulated_set(
     if reads_relation:
         read = correct == (rng.random(n) < reads_relation)
         used["relation"] = np.where(read, "easy", "hard")
-    used["response"] = used["question"] + used["answer"] if lead_in else used["answer"]
+    used["response"] = used["answer"]
     used["min_logprob"] = rng.normal(size=n) + rng.choice([0, 1.5]) * correct
     unanswered = used.head(rng.choice([0, 30])).assign(skipped="no answer", correct=False, answer=None)
     examples = pd.concat([used, unanswered.assign(id="x" + unanswered["id"])], ignore_index=True)
@@ -80,6 +80,9 @@ def simulated_set(
             z_knockout=knocked_out.ravel(),
             z_own_answer=(answer * gap + 0.5 * rng.normal(size=(n, 1))).ravel(),
             z_own_question=0.5 * rng.normal(size=p.size),
+            z_donor=np.roll(logit, 7, axis=0).ravel(),
+            cut="answer",
+            crosses_cut=crosses_cut,
         )
         found["source_means"] = source_tables(examples, logits)["source_means"]
     return found

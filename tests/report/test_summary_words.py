@@ -41,7 +41,7 @@ KINDS = {
     "Bare": {"probe": False},
     "Match": {"answer": 0},
     "Answer": {"answer": 1},
-    "Sentences": {"lead_in": True},
+    "Sentences": {"crosses_cut": True},
     "Unmeasured": {"answer": None},
     "Kinds": {"signal": (4,) * 4, "reads_relation": 0.8},
     **{f"Edge{k}": {"signal": (0.4 + 0.15 * k,) * 4, "answer": 0.3, "n": 80} for k in range(6)},

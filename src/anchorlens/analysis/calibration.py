@@ -7,6 +7,8 @@ rows in each set. m1 and m2 are made-up words.
     Match      q1 a1, q2 a2     q1 a2, q2 a1               only the two together
     Answer     q1 a2, q2 a1     q1 m1, q2 m2               the answer alone
     Question   q1 a2, q2 a1     q(m1) a2, q(m2) a1         the question alone
+
+Each set is planted twice: with bare answers, and with sentences that restate the row's own question before they answer.
 """
 
 import random
@@ -14,6 +16,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import pandas as pd
 
@@ -36,12 +39,34 @@ Pair = tuple[Question, Question]
 FEWEST_BLOCKS = 15
 BLOCK_ROWS = 4
 
+IN_SENTENCES = " in sentences"  # ends the name of such a set
+
 _TOLERANCE = 0.15
 _ONSETS = (*"bdfgklmnprstvz", "br", "dr", "gl", "kr", "pl", "tr")
+_LEAD_INS = {  # by built-in relation
+    "capital": "The capital of {} is",
+    "currency": "The currency of {} is the",
+    "largest_city": "The most populous city in {} is",
+    "author": "The author of {} is",
+    "birth_country": "{} was born in",
+    "food_country": "{} comes from",
+    "painter": "{} was painted by",
+    "sport": "{} is famous for",
+    "city_country": "The city of {} is in",
+    "city_state": "The city of {} is in the US state of",
+    "landmark_country": "{} is in",
+    "state_capital": "The capital of the US state of {} is",
+    "atomic_number": "The atomic number of {} is",
+    "element_symbol": "The chemical symbol of {} is",
+    "field_of_study": "The study of {} is called",
+    "formula": "The chemical formula of {} is",
+    "si_unit": "The SI unit of {} is the",
+    "species_name": "The common name of the species {} is the",
+}
 
 
 def plant(runner: Runner, ranks: Ranks, n_blocks: int) -> dict[str, QuestionSet]:
-    """Have the model answer the built-in questions, and make the three sets from those that it gets right."""
+    """Have the model answer the built-in questions, and make the planted sets from those that it gets right."""
     settings = runner.settings
     built_in = load_sets(None)
     labeller = Labeller(settings, reader=AnswerReader(settings, runner.progress))
@@ -67,32 +92,56 @@ def plant(runner: Runner, ranks: Ranks, n_blocks: int) -> dict[str, QuestionSet]
     def with_ids(row: Question) -> Question:
         prompt = responder.prompter.build(row.question).tokens
         response = continue_prompt(responder.tokenizer, prompt, row.response or "")
-        return replace(row, response_ids=tuple(response.ids))
+        row = replace(row, response_ids=tuple(response.ids))
+        if row.response == row.answer_span:
+            return row
+        # The lead-in may hold the answer's words too, as in "The capital of Singapore is Singapore".
+        start = response.text.rindex(row.answer_span or "")
+        steps = response.overlapping([(start, start + len(row.answer_span or ""))])
+        return replace(row, answer_positions=tuple(len(prompt.ids) + step for step in steps))
 
     planted = planted_sets(pairs, settings.seed)
+    planted |= {name + IN_SENTENCES: list(map(as_sentence, rows)) for name, rows in planted.items()}
     return {name: QuestionSet(name, "planted", list(map(with_ids, rows))) for name, rows in planted.items()}
 
 
 def recovery(results: Results, names: list[str]) -> pd.DataFrame:
-    """A row for each planted set, over the middle third of the layers."""
+    """A row for each planted source, over the middle third of the layers. Its sentences have columns of their own."""
     n_layers = results.record["model"]["n_layers"]
     middle = range(n_layers // 3, n_layers - n_layers // 3)
     effects = results.effects
     knockouts = effects[(effects["condition"] == "knockout") & effects["layer"].isin(middle)]
     names = results.datasets(names)  # says why, if a set has no probe
     means = source_tables(results.examples, results.extras[SCORES], middle)[LATER]
+
+    def measures(name: str, planted_source: str) -> dict[str, Any]:
+        shares = means[means["dataset"] == name].set_index("source")
+        planted = shares.loc[planted_source]
+        flip_rate = 100 * knockouts.loc[knockouts["dataset"] == name, "flipped"].mean()
+        cells: dict[str, Any] = {"n": planted["n"], "flip_rate": flip_rate}
+        cells |= {source: shares.loc[source, "share"] for source in SOURCES}
+        cells |= {column: planted[column] for column in ("knockout_share", "low", "high")}
+        return cells | {"recovered": bool(abs(planted["share"] - 1) <= _TOLERANCE)}
+
     rows = []
     for name in names:
-        shares = means[means["dataset"] == name].set_index("source")
-        planted = shares.loc[name.lower()]
-        row = {"dataset": name, "planted": planted.name, "first_layer": middle[0], "last_layer": middle[-1]}
-        row["n"] = planted["n"]
-        row["flip_rate"] = 100 * knockouts.loc[knockouts["dataset"] == name, "flipped"].mean()
-        row |= {source: shares.loc[source, "share"] for source in SOURCES}
-        row |= {column: planted[column] for column in ("knockout_share", "low", "high")}
-        row["recovered"] = bool(abs(planted["share"] - 1) <= _TOLERANCE)
-        rows.append(row)
+        if name.endswith(IN_SENTENCES):
+            continue
+        source = name.lower()
+        row = {"dataset": name, "planted": source, "first_layer": middle[0], "last_layer": middle[-1]}
+        in_sentences = measures(name + IN_SENTENCES, source)
+        rows.append(
+            row | measures(name, source) | {f"sentence_{key}": cell for key, cell in in_sentences.items()}
+        )
     return pd.DataFrame(rows)
+
+
+def as_sentence(row: Question) -> Question:
+    """The row with a response that restates its question, and so any made-up subject."""
+    with_article = f"the {row.subject}"
+    subject = with_article if with_article in row.question else row.subject
+    lead_in = _LEAD_INS[row.relation or ""].format(subject)
+    return replace(row, response=f"{lead_in[0].upper()}{lead_in[1:]} {row.response}.")
 
 
 def pair_up(facts: Sequence[Question], count: int, seed: int) -> list[Pair]:

@@ -10,6 +10,7 @@ import pandas as pd
 from anchorlens.analysis.curves import TITLES, delta_p_chart
 from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.results import Results
+from anchorlens.core.settings import RESTATED
 from anchorlens.pipeline.analysis import Exhibit, registered
 from anchorlens.pipeline.probe_warnings import probe_notes
 from anchorlens.stats.curves import select
@@ -109,10 +110,12 @@ def _grouped_by_random(results: Results) -> Chart:
 
 
 def flip_rates_chart(curves: pd.DataFrame, knockout: str = TITLES["knockout"]) -> Chart:
-    """Flip rate and ungrouped ΔP, under the run's knockout and under random knockout, if it has one."""
+    """Flip rate and ungrouped ΔP, under each of the run's own knockouts."""
     if curves.empty:
         return empty_chart("Flip rate", NO_PROBE)
     styles = {"knockout": Style(knockout)}
+    if (curves["condition"] == RESTATED).any():
+        styles[RESTATED] = Style("… and of the restated subject", DASHED, marker="x")
     if (curves["condition"] == "random").any():
         styles["random"] = Style(TITLES["random"], DOTTED, filled=False)
     rows = select(curves[curves["pathway"] == "all"], *styles)
@@ -164,11 +167,14 @@ _BASELINES = {
     "length": "Length",
     "min_token_probability": "Lowest token probability",
     "mean_token_probability": "Mean token probability",
+    "question_overlap": "Overlap with question",
+    "context_overlap": "Overlap with context",
+    "probe_at_layer_0": "Probe, layer 0",
 }
 
 
 def auc_chart(auc: pd.DataFrame) -> Chart:
-    """The probe's AUC by layer, beside predictors that need no hidden state."""
+    """The probe's AUC by layer, beside the baselines that it must beat."""
     if auc.empty:
         return empty_chart("Probe AUC", NO_PROBE)
     sets = sets_in(auc)

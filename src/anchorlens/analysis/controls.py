@@ -1,6 +1,7 @@
 """The controls of one data set that need no further pass through the model."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -40,39 +41,59 @@ class Controls:
         spans = grid.examples[["blocked_positions", "question_positions"]].itertuples(index=False)
         self.blocks_context = any(list(blocked) != list(question) for blocked, question in spans)
         self.verdict = says_right(self.p)
-        auc = grid.bootstrap.auc
+        self.measures = _knowledge_measures(grid, extras)
 
-        best_layers = self._scores["chosen"].argmax(axis=1)
-        p_at_best_layer = self.p[np.arange(len(self.p)), best_layers]
-        self.auc_by_layer = {"probe": auc(grid.correct, self.p)}
-        self.auc_overall = {"probe_best_layer": auc(grid.correct, p_at_best_layer)}
+    @cached_property
+    def auc_by_layer(self) -> dict[str, Estimate]:
+        grid = self.grid
+        aucs = {"probe": grid.bootstrap.auc(grid.correct, self.p)}
         relation = relations(grid.examples)
         if relation is not None:
-            self.auc_by_layer["probe_within_relation"] = auc(grid.correct, self.p, strata=relation)
-            self.auc_overall["probe_best_layer_within_relation"] = auc(
+            aucs["probe_within_relation"] = grid.bootstrap.auc(grid.correct, self.p, strata=relation)
+        shuffled = grid.bootstrap.auc(self._scores["shuffled_label"] == 1, self._scores["p_shuffled"])
+        return aucs | {"shuffled": shuffled.against_chance()}
+
+    @cached_property
+    def baselines(self) -> dict[str, np.ndarray]:
+        """The scores of each predictor that the probe must beat."""
+        scores = free_baselines(self.grid.examples)
+        layers = self.grid.layers
+        # Given probes may have none at layer 0, or no other.
+        if layers[0] == 0 and 0 not in layers[self.grid.later]:
+            scores["probe_at_layer_0"] = self.p[:, 0]
+        return scores
+
+    @cached_property
+    def auc_overall(self) -> dict[str, Estimate]:
+        grid = self.grid
+        best_layers = self._scores["chosen"].argmax(axis=1)
+        p_at_best_layer = self.p[np.arange(len(self.p)), best_layers]
+        aucs = {"probe_best_layer": grid.bootstrap.auc(grid.correct, p_at_best_layer)}
+        relation = relations(grid.examples)
+        if relation is not None:
+            aucs["probe_best_layer_within_relation"] = grid.bootstrap.auc(
                 grid.correct, p_at_best_layer, strata=relation
             )
-        shuffled = auc(self._scores["shuffled_label"] == 1, self._scores["p_shuffled"])
-        self.auc_by_layer["shuffled"] = shuffled.against_chance()
-        self.baselines = free_baselines(grid.examples)
-        self.auc_overall |= {name: auc(grid.correct, values) for name, values in self.baselines.items()}
-
-        from_score = pathway_from_score(self.p, self.q, grid.examples["fold"].to_numpy(dtype=int))
-        self.self_awareness = {
-            "pathway_probe": auc(self.q, self._scores["p_pathway"]),
-            "probe_score": auc(self.q, from_score),
+        return aucs | {
+            name: grid.bootstrap.auc(grid.correct, scores) for name, scores in self.baselines.items()
         }
 
-        self.measures = _knowledge_measures(grid, extras)
+    @cached_property
+    def self_awareness(self) -> dict[str, Estimate]:
+        from_score = pathway_from_score(self.p, self.q, self.grid.examples["fold"].to_numpy(dtype=int))
+        return {
+            "pathway_probe": self.grid.bootstrap.auc(self.q, self._scores["p_pathway"]),
+            "probe_score": self.grid.bootstrap.auc(self.q, from_score),
+        }
 
     def tables(self) -> dict[str, list[dict[str, Any]]]:
         """Blocks of rows for each control table."""
         layers = self.grid.layers
         tables = {
-            "auc": [*_auc_rows(self.auc_by_layer, layers), *_auc_rows(self.auc_overall, None)],
+            "auc": [*auc_rows(self.auc_by_layer, layers), *auc_rows(self.auc_overall, None)],
             "agreement": list(agreement_rows(self.grid, self._score_rows)),
             "knowledge": list(self._knowledge()),
-            "self_awareness": list(_auc_rows(self.self_awareness, layers)),
+            "self_awareness": list(auc_rows(self.self_awareness, layers)),
         }
         return {name: [{"dataset": self.grid.dataset} | row for row in rows] for name, rows in tables.items()}
 
@@ -104,7 +125,7 @@ def _knowledge_measures(grid: Grid, extras: Mapping[str, pd.DataFrame]) -> dict[
     return {name: values for name, values in measures.items() if not np.isnan(values).all()}
 
 
-def _auc_rows(estimates: dict[str, Estimate], layers: np.ndarray | None) -> RowBlocks:
+def auc_rows(estimates: dict[str, Estimate], layers: np.ndarray | None) -> RowBlocks:
     for predictor, estimate in estimates.items():
         value, low, high, n = estimate.interval()
         yield {

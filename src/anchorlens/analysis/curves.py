@@ -8,7 +8,7 @@ import pandas as pd
 
 from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.results import Results, Runs, titled_notes
-from anchorlens.core.settings import Verdict
+from anchorlens.core.settings import RESTATED, Verdict
 from anchorlens.pipeline.analysis import Exhibit
 from anchorlens.pipeline.probe_warnings import probe_notes
 from anchorlens.stats.curves import regrouped, select
@@ -28,6 +28,7 @@ TitledCurves = Sequence[tuple[str, pd.DataFrame]]
 TITLES = {
     "knockout": KNOCKOUT_NAMES["question"],
     "random": "Random knockout",
+    RESTATED: "Knockout with the restated subject",
     "token_patch": "Subject and property swapped",
     "token_patch_subject": "Subject swapped",
     "token_patch_property": "Property swapped",
@@ -188,6 +189,8 @@ def _why_empty(curves: pd.DataFrame, needed_conditions: Sequence[str]) -> str:
 def _how_to_add(condition: str) -> str:
     if condition == "random":
         return "It needs a knockout of the question alone, and other tokens in the question to block."
+    if condition == RESTATED:
+        return "It needs responses that restate the subject."
     if condition not in TITLES:
         return "Run intervene with that name first."
     return what_to_run("token_patch" if condition.startswith("token_patch") else condition)

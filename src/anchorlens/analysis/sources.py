@@ -6,6 +6,9 @@ relations. A source's share is the part of that gap which is left when a donor s
     answer   = gap of z(donor's q, own a) / gap of z(q, a)
     question = gap of z(own q, donor's a) / gap of z(q, a)
     match    = 1 − answer − question
+
+The donors of right and of wrong answers differ by chance, and a mixed input's logit carries its donor's. So the donor's
+clean logit is a control variate: each gap loses the part that a regression on it explains.
 """
 
 from collections import defaultdict
@@ -17,9 +20,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
+from anchorlens.analysis.mixed_inputs import Mixer
 from anchorlens.core.errors import Skip
 from anchorlens.core.example import Example
-from anchorlens.core.remembering import remembered
 from anchorlens.core.results import Results, Runs, Tables, titled_notes
 from anchorlens.engine.passes import Pass
 from anchorlens.pipeline.analysis import Analysis, Exhibit
@@ -29,7 +32,6 @@ from anchorlens.pipeline.probe_warnings import probe_notes
 from anchorlens.pipeline.runner import Computed
 from anchorlens.pipeline.shards import Shards
 from anchorlens.pipeline.tasks import ReadActivations
-from anchorlens.stats.baselines import WORD
 from anchorlens.stats.estimates import Estimate, quotient
 from anchorlens.stats.grid import Grid
 from anchorlens.stats.tables import build, empty, of_type, usable
@@ -38,7 +40,7 @@ from anchorlens.visual.chart import Arrangement, Axis, Chart, Style
 from anchorlens.visual.words import NO_PROBE, what_to_run
 
 SOURCES = ("answer", "question", "match")
-LOGITS = ("z_clean", "z_knockout", "z_own_answer", "z_own_question")
+LOGITS = ("z_clean", "z_knockout", "z_own_answer", "z_own_question", "z_donor")
 SCORES = "source_scores"  # the table of logits by example
 BY_LAYER = "sources"  # that of the shares by layer
 LATER = "source_means"  # that of the shares over the later layers
@@ -47,8 +49,9 @@ _MANY = 10  # the percentage of a set above which a warning speaks up
 _ESTIMATE_COLUMNS = of_type(
     float, "share low high knockout_share knockout_low knockout_high gap gap_low gap_high"
 )
-_BY_LAYER_COLUMNS = {"dataset": str, "layer": "int64", "source": str} | _ESTIMATE_COLUMNS | {"n": "int64"}
-_LATER_COLUMNS = {"dataset": str, "source": str} | _ESTIMATE_COLUMNS | {"n": "int64"}
+_ABOUT_EXAMPLES = {"n": "int64", "cut": str, "n_crossing": "int64"}
+_BY_LAYER_COLUMNS = {"dataset": str, "layer": "int64", "source": str} | _ESTIMATE_COLUMNS | _ABOUT_EXAMPLES
+_LATER_COLUMNS = {"dataset": str, "source": str} | _ESTIMATE_COLUMNS | _ABOUT_EXAMPLES
 
 _SOURCE_TITLES = {
     "answer": "The answer alone",
@@ -90,12 +93,12 @@ class Sources(Analysis):
             _read_activations(examples, mixes.passes, mixes.shards[share])
 
     def run(self, examples: ExampleSet) -> Tables:
-        """One row per example and layer, with the probe's four logits. A skipped example has none."""
+        """One row per example and layer, with the probe's logits. A skipped example has none."""
         with examples.runner.progress.timed(self.name):
             mixes = mix_with_donors(examples)
             mixed = _read_activations(examples, mixes.passes, mixes.shards)
             examples.say_skipped(self.name, mixes.skipped)
-            logits = _logits(examples, sorted(mixes.donors), mixed)
+            logits = _logits(examples, mixes.donors, mixed)
         by_example = examples.rows[["dataset", "id"]].assign(
             donor=pd.Series(mixes.donors, dtype="string"), skipped=pd.Series(mixes.skipped, dtype="string")
         )
@@ -103,6 +106,8 @@ class Sources(Analysis):
         table["layer"] = np.tile(examples.layers, len(by_example))
         for name, values in zip(LOGITS, logits, strict=True):
             table[name] = values[:, examples.layers].ravel()
+        table["cut"] = "answer"
+        table["crosses_cut"] = np.repeat(by_example.index.isin(mixes.crossing), len(examples.layers))
         return {SCORES: table}
 
     @classmethod
@@ -164,11 +169,7 @@ class Mixes(NamedTuple):
     skipped: dict[int, str]
     passes: dict[int, Pass]
     shards: Shards
-
-
-def mixed_pass(asks: Example, answers: Example) -> Pass:
-    """One example's whole prompt, with any context, and the other's response up to its probed token."""
-    return Pass(asks.token_ids[: asks.prompt_length] + answers.probed_tokens()[answers.prompt_length :])
+    crossing: list[int]  # the rows in which one half says what the other should say alone
 
 
 def mix_with_donors(examples: ExampleSet) -> Mixes:
@@ -176,11 +177,12 @@ def mix_with_donors(examples: ExampleSet) -> Mixes:
     whole = examples.whole
     donor_for = source_donors(whole.examples, examples.settings.seed)
     n_ctx = examples.model.get("n_ctx") or examples.runner.engine.adapter.n_ctx
+    mixer = Mixer(lambda: examples.runner.engine.adapter.tokenizer)
 
     def mix(example: Example) -> tuple[Example, Pass, Pass]:
         donor = donor_for(example)
-        own_answer = mixed_pass(donor, example)
-        own_question = mixed_pass(example, donor)
+        own_answer = mixer.mixed_pass(donor, example)
+        own_question = mixer.mixed_pass(example, donor)
         if max(len(own_answer.tokens), len(own_question.tokens)) > n_ctx:
             raise Skip("with the donor's tokens it would not fit the model's context")
         return donor, own_answer, own_question
@@ -203,7 +205,8 @@ def mix_with_donors(examples: ExampleSet) -> Mixes:
             )
         shards.append(shard)
     donors = {row: donor.id for row, (donor, _, _) in mixed.items()}
-    return Mixes(donors, skipped, passes, shards)
+    crossing = [row for row in mixed if mixer.crosses_cut(examples.examples[row])]
+    return Mixes(donors, skipped, passes, shards, crossing)
 
 
 def _read_activations(examples: ExampleSet, passes: dict[int, Pass], shards: Shards) -> Computed:
@@ -213,20 +216,26 @@ def _read_activations(examples: ExampleSet, passes: dict[int, Pass], shards: Sha
     )
 
 
-def _logits(examples: ExampleSet, rows: list[int], mixed: Computed) -> Float[np.ndarray, "4 example layer"]:
-    """In the order of `LOGITS`, and NaN outside the `rows`."""
+def _logits(
+    examples: ExampleSet, donors: dict[int, str], mixed: Computed
+) -> Float[np.ndarray, "5 example layer"]:
+    """In the order of `LOGITS`, and NaN for a row with no donor."""
     assert examples.probes is not None
     logits = np.full((len(LOGITS), len(examples.rows), examples.n_layers), np.nan)
-    if not rows:
+    if not donors:
         return logits
     whole = examples.whole
+    rows = sorted(donors)
     fold = examples.rows["fold"].to_numpy(int)[rows]
-    rows_in_whole = pd.Index(whole.rows["id"]).get_indexer(examples.rows["id"][rows])
+    whole_ids = pd.Index(whole.rows["id"])
+    rows_in_whole = whole_ids.get_indexer(examples.rows["id"][rows])
+    donor_rows = whole_ids.get_indexer(pd.Index([donors[row] for row in rows]))
     for layer in examples.layers:
-        clean = whole.read("clean", layer)[rows_in_whole]
-        knockout = whole.read("knockout", layer)[rows_in_whole]
+        clean = whole.read("clean", layer)
+        knockout = whole.read("knockout", layer)
         mixes = mixed.layer(layer)
-        for index, activations in enumerate([clean, knockout, mixes[0::2], mixes[1::2]]):
+        inputs = [clean[rows_in_whole], knockout[rows_in_whole], mixes[0::2], mixes[1::2], clean[donor_rows]]
+        for index, activations in enumerate(inputs):
             logits[index, rows, layer] = examples.probes.logit(layer, fold, activations)
     return logits
 
@@ -243,8 +252,10 @@ def source_tables(examples: pd.DataFrame, scores: pd.DataFrame, pooled: range | 
         if set_scores.empty:
             continue
         layers = np.sort(set_scores["layer"].unique())
+        n_crossing = set_scores.loc[set_scores["crosses_cut"], "id"].nunique()
+        about_cut = {"cut": set_scores["cut"].iloc[0], "n_crossing": n_crossing}
         for source, columns in _set_shares(examples[examples["dataset"] == name], set_scores, pooled).items():
-            key = {"dataset": name, "source": source}
+            key = {"dataset": name, "source": source} | about_cut
             by_layer.append(
                 key | {"layer": layers} | {column: values[:-1] for column, values in columns.items()}
             )
@@ -272,10 +283,17 @@ def divide_signal(examples: pd.DataFrame, scores: pd.DataFrame, pooled: range | 
     grid = Grid(scores["dataset"].iloc[0], examples[examples["id"].isin(measured["id"])], scores["layer"])
     layers = pooled or grid.later
     logits = [np.column_stack([z, z[:, layers].mean(axis=1)]) for z in grid.spread(measured, LOGITS).values()]
-    width = logits[0].shape[1]
-    gaps = grid.bootstrap.gap(np.hstack(logits), grid.correct, grid.examples["relation"].fillna(""))
+    *own_logits, donor_logits = logits
+    relation = grid.examples["relation"].fillna("")
+    cells = list(zip(relation, grid.correct, strict=True))
+    width = donor_logits.shape[1]
+    gaps = grid.bootstrap.gap(np.hstack(logits), grid.correct, relation)
+    *raw_gaps, donor_gap = (
+        gaps.take(slice(index * width, (index + 1) * width)) for index in range(len(logits))
+    )
     clean, knockout, answer, question = (
-        gaps.take(slice(start, start + width)) for start in range(0, 4 * width, width)
+        raw_gap - grid.bootstrap.slope(z, donor_logits, cells) * donor_gap
+        for z, raw_gap in zip(own_logits, raw_gaps, strict=True)
     )
     tested = clean.against_chance()
     # Among dozens of layers, one would often have a gap by chance alone.
@@ -309,33 +327,31 @@ def _set_shares(
     return {source: share(part, "share", "low", "high") | beside for source, part in signal.parts.items()}
 
 
-@remembered
 def about_answer_shares(results: Results) -> dict[str, str]:
     """A sentence for each set in which the answer's share of the signal does not mean what it says."""
     if LATER not in results.extras:
         return {}
     warnings = {}
-    for name in sets_in(results.extras[LATER]):
-        rows = usable(results.examples, name).filter(["question", "response", "answer", "restated_positions"])
-        n_restating = sum(map(_restates, rows.to_dict("records")))
-        if 100 * n_restating > _MANY * len(rows):
+    for row in results.extras[LATER].drop_duplicates("dataset").to_dict("records"):
+        name = row["dataset"]
+        are_many = 100 * row["n_crossing"] > _MANY * row["n"] > 0
+        if are_many and row["cut"] == "response":
             warnings[name] = (
-                f"{name}: {n_restating:,} of {len(rows):,} responses repeat words of the question before the probed "
-                "token. They carry the question along, so the answer's share of the signal includes their match."
+                f"{name}: {row['n_crossing']:,} responses repeat words of the question before the probed token. An "
+                "earlier release cut them at the response's start, so the answer's share includes their match. To cut "
+                "at the exact answer, run into a new folder and name this one with reuse."
+            )
+        elif are_many:
+            warnings[name] = (
+                f"{name}: {row['n_crossing']:,} responses name their answer before the exact answer, or repeat words "
+                "of the question after it and before the probed token. So the answer's or the question's share "
+                "includes their match."
             )
         elif results.record["settings"]["position"] == "before_answer":
             warnings[name] = (
                 f"{name}: the probe reads the token before the answer, so the answer can have no share."
             )
     return warnings
-
-
-def _restates(row: dict[Any, Any]) -> bool:
-    """The subject, or any word of the question but a short English one, outside the exact answer."""
-    lead_in = row["response"].partition(row["answer"])[0] if row["answer"] else ""
-    shared = set(WORD.findall(lead_in.casefold())) & set(WORD.findall(row["question"].casefold()))
-    has_subject = isinstance(row.get("restated_positions"), list) and row["restated_positions"]
-    return bool(has_subject) or any(len(word) > 3 or not word.isascii() for word in shared)
 
 
 # The chart

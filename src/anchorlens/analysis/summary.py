@@ -9,14 +9,19 @@ import numpy as np
 import pandas as pd
 
 from anchorlens.analysis.claims import CLAIMS
-from anchorlens.analysis.controls import Controls
+from anchorlens.analysis.controls import Controls, auc_rows
 from anchorlens.analysis.findings import judge, with_controls_weighed
+from anchorlens.analysis.older_sources import with_older_sources_corrected
 from anchorlens.core.results import Results
+from anchorlens.core.settings import RESTATED
 from anchorlens.pipeline.analysis import registered
 from anchorlens.stats import tables
 from anchorlens.stats.claims import Claim
 from anchorlens.stats.curves import effect_curves
 from anchorlens.stats.grid import Grid, numbers
+
+_BEATS_BASELINES = "probe_beats_baselines"
+_FLIP_RATES = {"flip_rate": "knockout", "random_flip_rate": "random", "restated_flip_rate": RESTATED}
 
 
 class Summaries(NamedTuple):
@@ -30,12 +35,13 @@ class Summaries(NamedTuple):
 
 def summarise(results: Results) -> Results:
     """The results, with any table that follows from the others and is lacking."""
+    results = with_older_sources_corrected(results)
     for analysis in registered():
         has_rows = analysis.first_table() in results.extras
         if has_rows and not results.extras.keys() >= set(analysis.summaries):
             results = replace(results, extras=results.extras | analysis.summarise(results))
     if results.has_summaries:
-        return _with_newer_columns(results)
+        return _with_newer_baselines(_with_newer_columns(results))
     summaries = analyse(
         results.examples,
         results.effects,
@@ -55,7 +61,42 @@ def _with_newer_columns(results: Results) -> Results:
         results = replace(
             results, overview=_with_quoted(results.overview, results.examples, results.findings)
         )
+    if "restated_flip_rate" not in results.overview:
+        results = replace(results, overview=results.overview.assign(restated_flip_rate=np.nan))
     return results
+
+
+def _with_newer_baselines(results: Results) -> Results:
+    """Earlier releases had fewer baselines. Their AUCs are added, and the probe is judged against them too."""
+    auc = results.controls["auc"]
+    up_to_date = set(auc.loc[auc["predictor"] == "question_overlap", "dataset"])
+    older = [name for name in auc["dataset"].unique() if name not in up_to_date]
+    if not older:
+        return results
+    claims = [claim for claim in CLAIMS if claim.name in ("probe_reads_correctness", _BEATS_BASELINES)]
+    new_rows = []
+    judged = []
+    for name in older:
+        scores = results.scores[results.scores["dataset"] == name]
+        grid = Grid(name, tables.usable(results.examples, name), scores["layer"])
+        controls = Controls(grid, scores, {}, {})
+        stored = set(auc.loc[auc["dataset"] == name, "predictor"])
+        added = {
+            predictor: value for predictor, value in controls.auc_overall.items() if predictor not in stored
+        }
+        new_rows += [{"dataset": name} | rows for rows in auc_rows(added, None)]
+        judged += [finding for finding in judge(controls, claims) if finding["claim"] == _BEATS_BASELINES]
+    auc = pd.concat([auc, tables.build(new_rows, tables.CONTROL_COLUMNS["auc"])])
+    auc = auc.iloc[pd.factorize(auc["dataset"])[0].argsort(kind="stable")].reset_index(drop=True)
+    findings = results.findings.copy()
+    is_outdated = findings["dataset"].isin(older) & (findings["claim"] == _BEATS_BASELINES)
+    renewed = tables.build(judged, tables.FINDING_COLUMNS).set_axis(findings.index[is_outdated])
+    findings.loc[is_outdated, list(renewed)] = renewed
+    return replace(
+        results,
+        controls=results.controls | {"auc": auc},
+        findings=with_controls_weighed(findings, all_claims()),
+    )
 
 
 def _with_quoted(overview: pd.DataFrame, examples: pd.DataFrame, findings: pd.DataFrame) -> pd.DataFrame:
@@ -106,7 +147,7 @@ def analyse(
         for condition in by_condition:
             groupings = ["knockout", condition] if condition in ("random", *self_grouped) else ["knockout"]
             curves.extend(effect_curves(grid, by_condition, condition, groupings))
-        for column, condition in (("flip_rate", "knockout"), ("random_flip_rate", "random")):
+        for column, condition in _FLIP_RATES.items():
             if condition in by_condition:
                 overview[column] = _percent(by_condition[condition]["flipped"][:, grid.later])
         set_scores = _rows_of(scores, dataset)
@@ -120,13 +161,17 @@ def analyse(
             control_rows[name].extend(blocks)
         findings.extend(judge(controls, claims))
     findings_table = with_controls_weighed(tables.build(findings, tables.FINDING_COLUMNS), claims)
+    overview_table = _with_quoted(tables.build(overviews, tables.OVERVIEW_COLUMNS), examples, findings_table)
+    overview_table["restated_flip_rate"] = [
+        overview.get("restated_flip_rate", np.nan) for overview in overviews
+    ]
     return Summaries(
         curves=tables.build(curves, tables.CURVE_COLUMNS),
         controls={
             name: tables.build(rows, tables.CONTROL_COLUMNS[name]) for name, rows in control_rows.items()
         },
         findings=findings_table,
-        overview=_with_quoted(tables.build(overviews, tables.OVERVIEW_COLUMNS), examples, findings_table),
+        overview=overview_table,
     )
 
 

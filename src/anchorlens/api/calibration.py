@@ -29,8 +29,8 @@ def calibrate(
 ) -> Experiment:
     """Plant the signal in the answer, in the question and in their match, and see what the method recovers.
 
-    The three sets are made from the built-in facts that the model knows. Their responses are bare answers, so a good
-    result says nothing about sentences that restate the question.
+    The three sets are made from the built-in facts that the model knows. Each is planted twice: with bare
+    answers, and with sentences that restate the question.
 
     Args:
         model: As for `run`.
@@ -40,9 +40,10 @@ def calibrate(
         **options: Settings and the model's options, as for `run`.
 
     Returns:
-        A table with a row per set, over the middle third of the layers: the `planted` source, `flip_rate` (the percent
-            that is Q-anchored), the shares `answer`, `question`, `match` and `knockout_share`, the planted share's
-            interval in `low` and `high`, and `recovered`: whether that share is within 0.15 of 1.
+        A table with a row per source, over the middle third of the layers: the `planted` source, `flip_rate` (the
+            percent that is Q-anchored), the shares `answer`, `question`, `match` and `knockout_share`, the planted
+            share's interval in `low` and `high`, and `recovered`: whether that share is within 0.15 of 1. The same
+            columns for the sentences start with `sentence_`.
     """
     if gives_probes(options.get("probe")):
         raise AnchorlensError(

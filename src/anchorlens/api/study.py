@@ -149,7 +149,7 @@ class Study:
         """How much of the probe's signal comes from the answer alone, the question alone, and their match.
 
         The measure is ours, not the paper's. As in `study.sources().plot()`. The model runs only for examples that the
-        study has not measured yet. If responses restate the question, the answer's share includes the match.
+        study has not measured yet. In a sentence, all that comes before the exact answer counts as the question.
 
         Args:
             datasets: The sets to measure.

@@ -141,11 +141,17 @@ def calibrate(
     result = al.calibrate(model, out=out, **chosen, **loading)
     if int(os.environ.get("RANK", "0")):  # another rank does the talking
         return
-    printing.print_table(result.table, printing.CALIBRATION)
+    sentences = result.table.filter(like="sentence_").rename(
+        columns=lambda name: name.removeprefix("sentence_")
+    )
+    for title, table in (("Bare answers", result.table), ("Sentences", result.table.assign(**sentences))):
+        printing.print_paragraph(f"{title}:")
+        printing.print_table(table, printing.CALIBRATION)
     printing.print_paragraph(
         f"These are for layers {result.table['first_layer'][0]} to {result.table['last_layer'][0]}, the middle third. "
         "Ideally the planted source has a share of 1, and it counts as recovered from 0.85 to 1.15. By the flip rule, "
-        "no example of Answer should be Q-anchored, and all of the others should."
+        "no example of Answer should be Q-anchored, and all of the others should. A sentence shows the subject "
+        "again, so knockout removes less there."
     )
     printing.print_pictures(out)
 

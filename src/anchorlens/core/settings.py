@@ -42,6 +42,7 @@ SITES = get_args(Site)
 MODES = get_args(Mode)
 HEAD_SITES = get_args(HeadSite)
 HOOK_SITES = get_args(HookSite)
+RESTATED = "knockout_with_restated"  # the condition that also hides a response's copies of the subject
 
 
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:

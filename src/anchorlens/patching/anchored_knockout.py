@@ -2,16 +2,19 @@
 
 Later tokens are kept from attending to the question's key words, and the probes are read again. At each layer, an
 example whose verdict flips is Q-anchored, and any other is A-anchored. Knocking out random tokens is the control.
+A response that restates the subject shows it again, so such responses are also read with that copy hidden.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import torch
 
 from anchorlens.core.example import Example
 from anchorlens.core.results import AttentionSample
+from anchorlens.core.settings import RESTATED
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Pass
 from anchorlens.engine.patterns import attention_patterns
@@ -48,10 +51,22 @@ def knock_out(
     # The overview counts the examples that have no such token.
     unread = {row: reason for row, reason in skipped.items() if examples.examples[row].random_positions}
     examples.say_skipped("random knockout", unread)
+    restated = _with_restated_hidden(examples, knockout)
     with examples.runner.progress.timed("attention views and noise floor"):
         views = _attention_views(examples, n_views, kept_views)
         noise_floor = _noise_floor(examples, fitted)
-    return Anchoring([knockout, control], views, noise_floor)
+    return Anchoring([knockout, control, *restated], views, noise_floor)
+
+
+def _with_restated_hidden(examples: ExampleSet, knockout: pd.DataFrame) -> list[pd.DataFrame]:
+    """If any response restates the subject: the knockout's effects again, with those copies hidden too."""
+    restating, _ = examples.effects(RESTATED, delay=1)
+    if restating.empty:
+        return []
+    others = knockout[~knockout["id"].isin(restating["id"])].assign(condition=RESTATED)
+    by_cell = pd.concat([restating, others]).set_index(["id", "layer"])
+    in_order = by_cell.loc[pd.MultiIndex.from_frame(knockout[["id", "layer"]])].reset_index()
+    return [in_order[knockout.columns].astype(knockout.dtypes)]
 
 
 def _noise_floor(examples: ExampleSet, fitted: FittedSet) -> dict[str, float] | None:

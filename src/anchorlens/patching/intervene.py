@@ -14,7 +14,7 @@ from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.results import Record, Results, Tables
-from anchorlens.core.settings import Settings
+from anchorlens.core.settings import RESTATED, Settings
 from anchorlens.patching.user_function import TOKEN_PREFIX, Function
 from anchorlens.pipeline.analysis import Conditions, Draft, Exhibit, applies_to_none
 from anchorlens.pipeline.example_set import ExampleSet
@@ -141,6 +141,9 @@ def activations(
     added = {name: entry for name, entry in results.interventions.items() if whole.name in entry["datasets"]}
     known = built_in(whole.settings) if whole.probes else OWN_CONDITIONS
     check_choice("condition", condition, [*known, *added])
+    if condition == RESTATED:  # only the examples that restate the subject have a pass of their own
+        restated = whole.activations(condition, delay=1).layer(layer)
+        return restated.where(~restated.isnan(), whole.activations("knockout", delay=1).layer(layer))
     if condition not in added:
         return whole.activations(condition, delay=1).layer(layer)
     entry = added[condition]

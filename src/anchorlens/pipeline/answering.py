@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from anchorlens.core.example import Example, to_table
-from anchorlens.core.settings import Settings
+from anchorlens.core.settings import RESTATED, Settings
 from anchorlens.data import Question, QuestionSet
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.interventions import OWN_CONDITIONS
@@ -38,6 +38,8 @@ def answer_set(
         for condition in OWN_CONDITIONS:
             with progress.timed(condition), progress.meter.part(*time_shares[condition]):
                 shard.activations(condition)
+        with progress.timed("knockout"), progress.meter.part(1, 1):
+            shard.activations(RESTATED)
         return examples
 
     questions = question_set.questions

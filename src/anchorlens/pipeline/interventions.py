@@ -14,7 +14,18 @@ from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError, Skip, check_choice
 from anchorlens.core.example import Example, span_names
-from anchorlens.core.settings import MODES, SITES, Mode, Settings, Site, Source, Span, check_integer, settle
+from anchorlens.core.settings import (
+    MODES,
+    RESTATED,
+    SITES,
+    Mode,
+    Settings,
+    Site,
+    Source,
+    Span,
+    check_integer,
+    settle,
+)
 from anchorlens.engine.passes import Block, Overwrite, Pass
 from anchorlens.hooks.wiring import as_list
 from anchorlens.pipeline.donors import Donors, stretch, swap_donors
@@ -311,12 +322,30 @@ class Swap(Intervention):
         return tuple(token for piece in pieces for token in piece)
 
 
+@dataclass(frozen=True)
+class _WhereRestated(Knockout):
+    """Any other example would repeat the run's own knockout."""
+
+    def bind(self, examples: Examples) -> Apply:
+        knock_out = super().bind(examples)
+        blocks_subject = examples.settings.block != "context"
+
+        def apply(example: Example) -> Pass:
+            if not (blocks_subject and example.restated_positions):
+                raise Skip("the response restates no blocked subject")
+            return knock_out(example)
+
+        return apply
+
+
 def built_in(settings: Settings) -> dict[str, Intervention]:
     """The conditions of a run and of the paper's experiments."""
+    blocked: tuple[Span, ...] = ("question", "context") if settings.block == "both" else (settings.block,)
     return {
         "clean": Intervention(),
-        "knockout": Knockout(("question", "context") if settings.block == "both" else settings.block),
+        "knockout": Knockout(blocked),
         "random": Knockout("random"),
+        RESTATED: _WhereRestated((*blocked, "restated")),
         "token_patch": Swap("question", examples="right"),
         "token_patch_subject": Swap("subject", examples="right"),
         "token_patch_property": Swap("property", examples="right"),

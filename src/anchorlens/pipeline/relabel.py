@@ -14,6 +14,7 @@ import pandas as pd
 from anchorlens.core.errors import FolderError
 from anchorlens.core.example import OUR_COLUMNS, UNSET, Example, from_table, to_table
 from anchorlens.core.results import CORRECTIONS, TOKENS, Record, Results, Tables
+from anchorlens.core.settings import RESTATED
 from anchorlens.data import QuestionSet, fingerprint
 from anchorlens.pipeline.corrected_examples import (
     Corrected,
@@ -237,9 +238,10 @@ def _refit(old: Results, name: str, corrected: Corrected, runner: Runner, stages
             runner, stages, name, table, views_per_pathway(len(old.record["datasets"])), kept_views
         )
     entry = old.record["datasets"][name]
+    is_runs_own = old.effects["condition"].isin([*OWN_CONDITIONS, RESTATED])
     return SetResult(
         stored,
-        [old.effects[(old.effects["dataset"] == name) & old.effects["condition"].isin(OWN_CONDITIONS)]],
+        [old.effects[(old.effects["dataset"] == name) & is_runs_own]],
         [old.scores[old.scores["dataset"] == name]],
         {key: array for key, array in old.probes.items() if key.rpartition("/")[0] == name},
         views,

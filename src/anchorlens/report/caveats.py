@@ -42,7 +42,7 @@ def about_settings(settings: Settings) -> Iterator[str]:
         )
 
 
-def about_examples(examples: pd.DataFrame, settings: Settings) -> Iterator[str]:
+def about_examples(examples: pd.DataFrame, overview: pd.DataFrame, settings: Settings) -> Iterator[str]:
     for name, rows in examples.groupby("dataset", sort=False):
         used = usable(rows).reindex(columns=list({*rows, *_NEWER_COLUMNS}))
         yield from _about_earlier_releases(name, rows, used)
@@ -50,7 +50,7 @@ def about_examples(examples: pd.DataFrame, settings: Settings) -> Iterator[str]:
         yield from about_grades(name, used)
         yield from _about_paragraphs(name, used)
         if settings.block != "context":
-            yield from _about_visible_subjects(name, used)
+            yield from _about_visible_subjects(name, used, overview[overview["dataset"] == name].iloc[0])
         if settings.block == "question":
             yield from _about_random_control(name, used)
         if not settings.thinking:
@@ -82,7 +82,7 @@ def _about_paragraphs(name: object, used: pd.DataFrame) -> Iterator[str]:
         )
 
 
-def _about_visible_subjects(name: object, used: pd.DataFrame) -> Iterator[str]:
+def _about_visible_subjects(name: object, used: pd.DataFrame, flip_rates: pd.Series) -> Iterator[str]:
     if count := used["subject_visible"].eq(True).sum():
         yield about_rows(
             f"{name}: in {count:,} of {len(used):,} examples knockout leaves part of the subject visible: it is "
@@ -91,9 +91,16 @@ def _about_visible_subjects(name: object, used: pd.DataFrame) -> Iterator[str]:
             len(used),
         )
     if count := sum(map(bool, used["restated_positions"].dropna())):
+        if pd.isna(flip_rates["restated_flip_rate"]):
+            with_copy_hidden = 'To hide it too, intervene with Knockout(["question", "restated"]).'
+        else:
+            with_copy_hidden = (
+                f"With it hidden too, {flip_rates['restated_flip_rate']:.1f}% of the probe's verdicts flip, "
+                f"against {flip_rates['flip_rate']:.1f}%."
+            )
         yield about_rows(
             f"{name}: {count:,} of {len(used):,} responses restate the subject before the probe reads them, and "
-            'that copy is not hidden. To hide it too, intervene with Knockout(["question", "restated"]).',
+            f"that copy is not hidden. {with_copy_hidden}",
             count,
             len(used),
         )

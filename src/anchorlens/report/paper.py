@@ -35,6 +35,7 @@ _ESCAPES = {
 # What pdfLaTeX has with no package: these letters, and Latin ones under these accents.
 _LETTERS = "ßøØłŁæÆœŒ"
 _ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030c\u0327"
+_CUT_WORDS = {"answer": "the exact answer", "response": "the start of the response"}
 _TABLE = r"""\begin{table*}
 \centering\footnotesize\setlength{\tabcolsep}{3pt}
 \caption{%s}
@@ -264,8 +265,11 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
         yield (
             "By a measure that is ours, we divided the probe's signal, the gap in its logit between right and wrong "
             "answers, among the answer, the question and their match, by exchanging questions and answers between "
-            "examples of the same fold and relation."
+            "examples of the same fold and relation, with the donor's own logit as a control variate."
         )
+        for cut, rows in results.extras[LATER].groupby("cut"):
+            names = ", ".join(rows["dataset"].unique())
+            yield f"On {names}, the exchanged answer began at {_CUT_WORDS[str(cut)]}."
         measured = results.extras[LATER]["dataset"].unique()
         if len(measured) < len(results.probed()):
             yield f"We took that measure only on {', '.join(measured)}."

@@ -59,7 +59,10 @@ _PATHWAYS_WORDS = {
     ),
     PathwaysVerdict.NOT_MEASURED: ("Cannot tell", "what the probe reads is not measured"),
     PathwaysVerdict.BEFORE_ANSWER: ("Cannot tell", "the probe cannot see the answer"),
-    PathwaysVerdict.RESTATED: ("Cannot tell", "the responses repeat the question, so no answer stands alone"),
+    PathwaysVerdict.RESTATED: (
+        "Cannot tell",
+        "the responses mix up question and answer, so neither stands alone",
+    ),
     PathwaysVerdict.UNCERTAIN: ("Cannot tell", "it is too uncertain what the probe reads"),
 }
 _TESTS = {
@@ -169,7 +172,7 @@ class _Writer:
         ahead = [name for name in compared if leads[name].low > 0]
         behind = [name for name in compared if leads[name].high < 0]
         level = [name for name in compared if name not in ahead and name not in behind]
-        clues = "simple clues (like the model's confidence)"
+        clues = "simple clues (like the model's confidence or the answer's words)"
         if ahead:
             yield f"It beats {clues} by {self.quoter.numbers(leads, ahead, _LEAD)}."
             clues = "them elsewhere"

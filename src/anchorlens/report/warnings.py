@@ -34,7 +34,7 @@ def all_warnings(results: Results) -> list[str]:
         if analysis.has_run(results):
             warnings += analysis.warnings(results)
     warnings += caveats.about_overview(results.overview)
-    warnings += caveats.about_examples(results.examples, settings)
+    warnings += caveats.about_examples(results.examples, results.overview, settings)
     return warnings
 
 

@@ -38,6 +38,18 @@ def free_baselines(examples: pd.DataFrame) -> dict[str, Float[np.ndarray, " exam
         logprob = numbers(examples, f"{kind}_logprob")
         if not np.isnan(logprob).all():
             scores[f"{kind}_token_probability"] = logprob
+    return scores | _overlap_baselines(examples)
+
+
+def _overlap_baselines(examples: pd.DataFrame) -> dict[str, Float[np.ndarray, " example"]]:
+    """The share of the exact answer's words that the question has too, and the same for any context."""
+    correct = examples["correct"].to_numpy(dtype=bool)
+    fold = examples["fold"].to_numpy(dtype=int)
+    scores = {}
+    for column in ("question", "context"):
+        if column in examples and examples[column].fillna("").str.len().any():
+            overlap = np.array(list(map(_overlap, examples["answer"], examples[column])))
+            scores[f"{column}_overlap"] = _signed_by_training_folds(overlap, correct, fold)
     return scores
 
 
@@ -78,6 +90,23 @@ def pathway_from_score(
 
 def _words(text: object) -> list[str]:
     return WORD.findall(text.casefold()) if isinstance(text, str) else []
+
+
+def _overlap(answer: object, text: object) -> float:
+    answer_words = _words(answer)
+    text_words = set(_words(text))
+    return sum(word in text_words for word in answer_words) / max(len(answer_words), 1)
+
+
+def _signed_by_training_folds(values: np.ndarray, labels: np.ndarray, fold: np.ndarray) -> np.ndarray:
+    """Higher for "right". A fitted line would break the many ties by fold, and lower the AUC."""
+    scores = np.zeros(len(labels))
+    for held_out in np.unique(fold):
+        train = fold != held_out
+        if labels[train].any() and not labels[train].all():
+            sign = np.sign(values[train & labels].mean() - values[train & ~labels].mean())
+            scores[~train] = sign * values[~train]
+    return scores
 
 
 def _answer_features(text: object, token_ids: Sequence[int], positions: Sequence[int]) -> list[str]:

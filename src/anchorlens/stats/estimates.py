@@ -51,6 +51,15 @@ class Estimate:
             np.minimum(self.groups, other.groups),
         )
 
+    def __mul__(self, other: "Estimate") -> "Estimate":
+        """The product of two statistics of the same examples."""
+        return Estimate(
+            self.value * other.value,
+            self.replicates * other.replicates,
+            np.minimum(self.n, other.n),
+            np.minimum(self.groups, other.groups),
+        )
+
     def average(self, columns: np.ndarray) -> "Estimate":
         """The mean of some columns, as one column. With none it is NaN."""
         return replace(

@@ -117,6 +117,30 @@ class Bootstrap:
         compared = np.full(values.shape[1], np.count_nonzero(np.nan_to_num(sample)))
         return self._estimate((sample.T @ values)[0], replicates, compared, smaller.repeat(len(compared), 1))
 
+    def slope(self, values: Values, regressor: Values, cells: Iterable[object]) -> Estimate:
+        """For each column, the least-squares slope of `values` on `regressor`, with an intercept for each cell.
+
+        It is 0 where the regressor does not vary inside any cell. No value may be absent.
+        """
+        values = _columns(values)
+        regressor = _columns(regressor)
+        codes = _codes(cells, len(values))
+        # Each has the sample's sum about the cells' means, then each resample's.
+        covariation = np.zeros((1 + self._counts.shape[1], values.shape[1]))
+        variation = np.zeros_like(covariation)
+        for rows in pd.Series(codes).groupby(codes).indices.values():
+            counts = np.vstack([np.ones(len(rows)), self._counts[self._group[rows]].T])
+            size = counts.sum(axis=1, keepdims=True).clip(min=1)
+            x = regressor[rows] - regressor[rows].mean(axis=0)
+            y = values[rows] - values[rows].mean(axis=0)
+            x_total = counts @ x
+            covariation += counts @ (x * y) - x_total * (counts @ y) / size
+            variation += counts @ (x * x) - x_total * x_total / size
+        rounding = 1e-12 * (regressor**2).sum(axis=0)
+        slopes = np.nan_to_num(ratio(covariation, np.where(variation > rounding, variation, 0)))
+        sizes = self._members @ np.ones_like(values)
+        return self._estimate(slopes[0], slopes[1:], np.full(values.shape[1], len(values)), sizes)
+
     def auc(self, labels: Labels, scores: Values, *, strata: Iterable[object] | None = None) -> Estimate:
         """The chance that a positive outscores a negative; with `strata`, a negative of its own stratum."""
         scores, labels = np.broadcast_arrays(_columns(scores).astype(float), _columns(labels).astype(bool))
