@@ -157,10 +157,8 @@ def test_the_intervals_hold_the_truth_about_95_times_in_100(world, n_groups, rat
         covered.append((low <= truth) & (truth <= high))
         errors.append(value - truth)
     coverage, bias = np.mean(covered, axis=0), np.mean(errors, axis=0)
-    print(
-        f"\n{world.__name__}, {n_groups} groups, {rate:.0%} right, {SHARE_RUNS} runs; answer, question, match, knockout:"
-    )
-    print(f"coverage {(100 * coverage).round(1)}, bias {bias.round(3)}")
+    print(f"\n{world.__name__}, {n_groups} groups, {rate:.0%} right, {SHARE_RUNS} runs")
+    print(f"Answer, question, match, knockout: coverage {(100 * coverage).round(1)}, bias {bias.round(3)}")
     assert (np.abs(coverage - 0.95) <= 3 * np.sqrt(0.95 * 0.05 / SHARE_RUNS)).all()
     assert np.abs(bias).max() < 0.05
 

@@ -9,16 +9,20 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from analysis.test_sources import gap
 from golden.studies import tables_of
 from golden.test_golden import assert_close
+from scipy.special import logit
 from stored import release
 
 import anchorlens as al
+from anchorlens.analysis.summary import analyse
 
 STORED = Path(__file__).parent / "a07340d"
 SAID = json.loads((STORED / "said.json").read_text())
 # Their keys hold probes that are fitted again, whose last digits depend on the processor.
 REFITTED = ("strengths", "reweighted")
+NEWER_BASELINES = ("question_overlap", "probe_at_layer_0")
 
 
 def shards(folder):
@@ -38,14 +42,37 @@ def test_the_run_opens_with_every_table_as_it_was_written(capsys):
     assert opened.keys() == written.keys()
     assert len(opened) == 27
     for name, table in written.items():
-        assert_close(
-            opened[name].iloc[:, : table.shape[1]], table, name, tolerance=0
-        )  # new columns come last
+        found = opened[name].iloc[:, : table.shape[1]]  # new columns come last
+        if name == "auc":
+            found = found[~found["predictor"].isin(NEWER_BASELINES)]
+        elif name == "findings":
+            found, table = (rows.query("claim != 'probe_beats_baselines'") for rows in (found, table))
+        elif name in ("sources", "source_means"):
+            found, table = (rows.filter(["dataset", "layer", "source", "n"]) for rows in (found, table))
+        assert_close(found, table, name, tolerance=0)
     assert capsys.readouterr().err == ""
     assert study.warnings == SAID["warnings"]
     assert study.summary().startswith("Does the probe work? Not clearly, on both sets.")
     assert "0.41 [0.21, 0.65] on Asked and 0.58 [0.33, 0.79] on Given" in study.summary()
     assert study.findings["status_with_control"].notna().all()
+
+
+def test_the_run_opens_with_todays_baselines_and_shares():
+    study = al.load(STORED / "run", model="no model is needed")
+    today = analyse(study.examples, study.effects, study.tables["scores"])
+    pd.testing.assert_frame_equal(study.tables["auc"], today.controls["auc"])
+    assert set(NEWER_BASELINES) <= set(study.tables["auc"]["predictor"])
+    judged, expected = (
+        rows.query("claim == 'probe_beats_baselines'") for rows in (study.findings, today.findings)
+    )
+    assert_close(judged, expected, "findings", tolerance=1e-9)
+    rows = study.tables["source_scores"].query("dataset == 'Given' and layer == 2 and skipped.isna()")
+    rows = rows.merge(study.examples[["dataset", "id", "relation", "correct"]]).astype({"correct": bool})
+    p_clean = study.tables["scores"].query("dataset == 'Given' and layer == 2").set_index("id")["p_clean"]
+    rows["donor"] = logit(p_clean[rows["donor"]].to_numpy())
+    shares = study.sources().table.query("dataset == 'Given' and layer == 2")
+    assert shares["gap"].tolist() == pytest.approx([gap(rows, "z_clean")] * 3, abs=1e-5)
+    assert set(shares["cut"]) == {"response"}
 
 
 def test_the_report_shows_all_that_was_added(tmp_path):
@@ -94,7 +121,9 @@ def test_lost_tables_are_rebuilt_from_the_cache(folder):
     for name in ("examples", "scores", "source_scores"):
         (folder / f"{name}.parquet").unlink()
     study = al.run(release.MODEL, release.questions(), out=folder, progress=False, **release.RUN)
-    assert shards(folder) == shards(STORED / "run")
+    # One set has responses with a lead-in, which the sources now cut elsewhere.
+    assert len(shards(folder) - shards(STORED / "run")) == 1
+    assert set(study.tables["source_scores"]["cut"]) == {"answer"}
     assert study.examples.equals(al.load(STORED / "run").examples)
 
 
