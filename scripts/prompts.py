@@ -12,7 +12,7 @@ import pandas as pd
 import anchorlens as al
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
-COLUMNS = ["dataset", "used", "accuracy", "probe_auc", "flip_rate", "random_flip_rate"]
+COLUMNS = ["dataset", "used", "accuracy", "probe_auc", "flip_rate", "random_flip_rate", "restated_flip_rate"]
 
 
 def later_flips(study: al.Study, condition: str) -> pd.Series:
@@ -41,10 +41,10 @@ def compare(model: str) -> None:
     show(f"{model}, short prompt", al.run(model, out=folder / "short"))
     chat = al.run(model, prompt="chat", out=folder / "chat")
     show(f"{model}, chat prompt", chat)
+    print(chat.summary(), chat.tables["source_means"].round(2).to_string(index=False), sep="\n")
     used = chat.examples.query("skipped.isna()").set_index("id", drop=False)
     restates = used["restated_positions"].map(bool).rename("restates")
-    chat.intervene(al.Knockout(["question", "restated"]), name="restated")
-    flips = pd.DataFrame({name: later_flips(chat, name) for name in ("knockout", "restated")})
+    flips = pd.DataFrame({name: later_flips(chat, name) for name in ("knockout", "knockout_with_restated")})
     print(f"\nFlips, by whether the response restates the subject ({restates.mean():.1%} do)")
     print(flips.groupby(restates).mean().round(1), flips.mean().round(1), sep="\n")
     for prompt, response in (("chat", "answer"), ("short", "response")):

@@ -108,7 +108,7 @@ def run(
     for note in early_notes:  # now, while stopping costs nothing
         job.progress.say(f"Note: {note}")
     results, runner = job.carry_out(sets, None if reuse is None else RunFolder(reuse))
-    if not IN_SHELL.get():  # the command prints the whole summary
+    if job.progress.enabled and not IN_SHELL.get():  # the command prints the whole summary
         job.progress.say(closing_words(results))
     return Study(RunState(results, folder, runner))
 

@@ -121,13 +121,9 @@ def to_table(examples: Sequence[Example]) -> pd.DataFrame:
 
 
 def from_table(table: pd.DataFrame) -> list[Example]:
-    examples = []
-    for row in table.filter(OUR_COLUMNS).to_dict("records"):
-        values: dict[Any, Any] = {}
-        for name, cell in row.items():
-            if isinstance(cell, list):
-                values[name] = tuple(cell)
-            elif pd.notna(cell):  # a null leaves the field at its default
-                values[name] = cell
-        examples.append(Example(**values))
-    return examples
+    rows: list[dict[Any, Any]] = [{} for _ in range(len(table))]
+    for name, column in table.filter(OUR_COLUMNS).items():
+        for values, cell, is_known in zip(rows, column.tolist(), column.notna().tolist(), strict=True):
+            if is_known:  # a null leaves the field at its default
+                values[name] = tuple(cell) if isinstance(cell, list) else cell
+    return [Example(**values) for values in rows]
