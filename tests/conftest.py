@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         is_close = CLOSE_TO_TRANSFORMER_LENS & {item.path.parent.name, item.path.name}
-        if is_close or parameters.get("kind") == "hooked":
+        if (is_close and not item.get_closest_marker("no_model")) or parameters.get("kind") == "hooked":
             item.add_marker("tl3")
 
 

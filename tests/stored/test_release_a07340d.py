@@ -34,6 +34,7 @@ def folder(tmp_path):
     return shutil.copytree(STORED / "run", tmp_path / "run")
 
 
+@pytest.mark.no_model
 def test_the_run_opens_with_every_table_as_it_was_written(capsys):
     study = al.load(STORED / "run")
     written = {path.stem: pd.read_parquet(path) for path in (STORED / "run").rglob("*.parquet")}
@@ -57,6 +58,7 @@ def test_the_run_opens_with_every_table_as_it_was_written(capsys):
     assert study.findings["status_with_control"].notna().all()
 
 
+@pytest.mark.no_model
 def test_the_run_opens_with_todays_baselines_and_shares():
     study = al.load(STORED / "run", model="no model is needed")
     today = analyse(study.examples, study.effects, study.tables["scores"])
@@ -75,6 +77,7 @@ def test_the_run_opens_with_todays_baselines_and_shares():
     assert set(shares["cut"]) == {"response"}
 
 
+@pytest.mark.no_model
 def test_the_report_shows_all_that_was_added(tmp_path):
     page = al.load(STORED / "run").report(tmp_path / "report.html").read_text()
     for title in (
@@ -105,6 +108,7 @@ def test_the_cache_serves_every_experiment_and_gives_the_same_tables(folder):
         assert_close(after[name][table.columns], table, name)  # a table may have gained columns
 
 
+@pytest.mark.no_model
 def test_the_activations_of_every_condition_come_from_the_cache(folder):
     study = al.load(folder, model="no model is needed", progress=False)
     examples = study.examples.query("dataset == 'Given' and skipped.isna()")

@@ -77,7 +77,7 @@ class Sources(Analysis):
         "Our measure, not the paper's. The signal is how much higher the probe scores right answers than wrong "
         "ones. The answer's share is what is left of it after another example's question, and the question's "
         "is what is left with another example's answer. The rest needs both: it is their match. Knockout "
-        "should remove about the question's share plus the match's."
+        "should remove about the question's share plus the match's, unless the responses restate the subject."
     )
 
     def stored(self, results: Results, examples: ExampleSet) -> Tables | None:
