@@ -14,6 +14,7 @@ from anchorlens.core.settings import RESTATED
 from anchorlens.pipeline.analysis import Exhibit, registered
 from anchorlens.pipeline.probe_warnings import probe_notes
 from anchorlens.stats.curves import select
+from anchorlens.stats.tables import usable
 from anchorlens.visual.building import (
     PATHWAYS,
     UNGROUPED,
@@ -28,6 +29,8 @@ from anchorlens.visual.building import (
 from anchorlens.visual.chart import DASHED, DOTTED, Arrangement, Axis, Chart, Style
 from anchorlens.visual.limits import with_limits
 from anchorlens.visual.words import ACCURACY, DELTA_P, FLIP_RATE, KNOCKOUT_NAMES, NO_PROBE, what_to_run
+
+_RARE = 0.1
 
 
 def check_control(name: str, results: Results) -> None:
@@ -47,7 +50,7 @@ def check_control(name: str, results: Results) -> None:
 def control_chart(name: str, results: Results) -> Chart:
     """One of the `CONTROL_NAMES`, with the warnings on the run's probes."""
     if name == "flip_rates":
-        chart = flip_rates_chart(results.curves, KNOCKOUT_NAMES[results.block])
+        chart = flip_rates_chart(_without_rare_restating(results), KNOCKOUT_NAMES[results.block])
     elif name == "by_verdict":
         chart = by_verdict_chart(results.curves, KNOCKOUT_NAMES[results.block])
     else:
@@ -97,6 +100,17 @@ def control_exhibits(results: Results) -> Iterator[Exhibit]:
         yield Exhibit(title, caption, build(table).with_notes(notes))
 
 
+def _without_rare_restating(results: Results) -> pd.DataFrame:
+    """The curves. Where few responses restate the subject, that condition's line would only hide the knockout's."""
+    curves = results.curves
+    if curves.empty or not (curves["condition"] == RESTATED).any():
+        return curves
+    used = usable(results.examples)
+    restates = used["restated_positions"].map(bool, na_action="ignore").eq(True)
+    is_rare = curves["dataset"].map(restates.groupby(used["dataset"]).mean()) <= _RARE
+    return curves[~(is_rare & (curves["condition"] == RESTATED))]
+
+
 def _grouped_by_random(results: Results) -> Chart:
     """The control's axis reaches as deep as the main figure's curves, or a small gap would look as large."""
     panels = [(results.record["model"]["name"], results.curves)]
@@ -115,7 +129,7 @@ def flip_rates_chart(curves: pd.DataFrame, knockout: str = TITLES["knockout"]) -
         return empty_chart("Flip rate", NO_PROBE)
     styles = {"knockout": Style(knockout)}
     if (curves["condition"] == RESTATED).any():
-        styles[RESTATED] = Style("… and of the restated subject", DASHED, marker="x")
+        styles[RESTATED] = Style("… with the restated subject", DASHED, marker="x")
     if (curves["condition"] == "random").any():
         styles["random"] = Style(TITLES["random"], DOTTED, filled=False)
     rows = select(curves[curves["pathway"] == "all"], *styles)
