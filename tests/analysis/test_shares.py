@@ -1,6 +1,7 @@
 """The shares of the signal, on made-up logits whose truth is known. `pytest -s` prints the figures of the docs."""
 
 import os
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy.special import logit
 
 from anchorlens import Settings, probes
 from anchorlens.analysis.sources import source_tables
+from anchorlens.core.errors import Skip
 from anchorlens.core.example import Example
 from anchorlens.pipeline.donors import source_donors
 from anchorlens.pipeline.probe_warnings import below_chance
@@ -18,6 +20,7 @@ from anchorlens.stats.intervals import Bootstrap
 
 NULL_RUNS = int(os.environ.get("NULL_RUNS", 20))
 SHARE_RUNS = int(os.environ.get("SHARE_RUNS", 50))
+NO_DONOR = -1
 SOURCES = ["answer", "question", "match"]
 
 
@@ -34,7 +37,7 @@ def tables(correct, group, relation, clean, knockout, answer, question, donor):
             "dataset": "set",
             "id": ids.repeat(n_layers),
             "layer": np.tile(np.arange(n_layers), n),
-            "skipped": None,
+            "skipped": np.where(donor == NO_DONOR, "no donor", None).repeat(n_layers),
             "cut": "answer",
             "crosses_cut": False,
         }
@@ -108,7 +111,11 @@ def draw_donors(rng, group, fold):
         for row, number in enumerate(group)
     ]
     draw = source_donors(rows, int(rng.integers(1e9)))
-    return np.array([int(draw(row).id) for row in rows])
+    donors = np.full(len(rows), NO_DONOR)
+    for index, row in enumerate(rows):
+        with suppress(Skip):
+            donors[index] = int(draw(row).id)
+    return donors
 
 
 def made_up_logits(rng, n_groups, rate):
