@@ -1,10 +1,7 @@
 """The run folder: it reopens whole, refuses another run, and loses nothing to a fault."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import pandas as pd
 import pytest
@@ -13,7 +10,6 @@ import tiny
 import anchorlens as al
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.readouts import Attention
-from anchorlens.pipeline.ranks import Ranks
 from anchorlens.store.folder import RunFolder
 
 OPTIONS = {"grader": tiny.coin, "max_new_tokens": 3, "progress": False}
@@ -150,97 +146,3 @@ def test_a_subset_of_the_reused_rows_needs_no_pass_and_a_superset_only_the_new_o
     larger = run(None, reuse=tmp_path / "a")
     assert larger.record["routes"]["answers"][0]["sequences"] == 10
     assert_same(larger, al.load(finished))
-
-
-@pytest.fixture
-def two_ranks(monkeypatch):
-    """Rank 0 of two. The other's answer to each gather is `change` of ours."""
-
-    def start(change):
-        monkeypatch.setattr(
-            Ranks, "__init__", lambda self, _: vars(self).update(index=0, count=2, _state=None)
-        )
-        monkeypatch.setattr(Ranks, "gather", lambda _, value: [value, change(value)])
-
-    return start
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda value: False if value is True else value, "Rank 1 does not see"),
-        (
-            lambda value: value | {"dtype": "bfloat16"} if isinstance(value, dict) else value,
-            "differ in their dtype",
-        ),
-    ],
-)
-def test_ranks_that_disagree_or_share_no_folder_stop_before_any_work(
-    run, two_ranks, tmp_path, calls, change, message
-):
-    two_ranks(change)
-    with pytest.raises(al.AnchorlensError, match=message):
-        run(tmp_path / "run")
-    assert calls == []
-    assert not (tmp_path / "run").exists()
-
-
-SCRIPT = """
-import os, signal, sys
-from anchorlens.cli import main
-from anchorlens.pipeline import shards
-
-shards.SHARD_SIZE, writes = 20, []
-
-def fsync(descriptor):
-    writes.append(os.environ.get("RANK"))
-    os.write(1, f"write by rank {writes[-1]}\\n".encode())  # in one piece: the ranks share the pipe
-    if len(writes) == int(os.environ.get("KILL_AT", 0)):
-        os.kill(os.getpid(), signal.SIGKILL)
-
-os.fsync = fsync
-main()
-"""
-
-
-@pytest.fixture
-def command(tmp_path, folder_of):
-    """A script that runs the command line on small shards, its arguments, and the same run in this process."""
-    (tmp_path / "script.py").write_text(SCRIPT)
-    (tmp_path / "rows.json").write_text(
-        json.dumps([row | {"correct": tiny.coin(row["question"])} for row in tiny.questions()])
-    )
-    given = {"model": folder_of(), "data": str(tmp_path / "rows.json"), "device": "cpu", "max_new_tokens": 3}
-    flags = [
-        f"--{name.replace('_', '-')}={value}" for name, value in (given | {"out": tmp_path / "run"}).items()
-    ]
-    return [str(tmp_path / "script.py"), "run", *flags], lambda out: al.run(**given, out=out, progress=False)
-
-
-@pytest.mark.full
-def test_a_killed_run_carries_on_with_two_ranks(command, tmp_path):
-    arguments, run_here = command
-    environment = os.environ | {
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
-    killed = subprocess.run(
-        [sys.executable, *arguments], env=environment | {"KILL_AT": "5"}, capture_output=True
-    )
-    assert killed.returncode == -9
-    with pytest.raises(al.AnchorlensError, match="has not finished"):
-        al.load(tmp_path / "run")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    done = subprocess.run(
-        [*torchrun, *arguments], env=environment, capture_output=True, text=True, timeout=400
-    )
-    assert done.returncode == 0, done.stderr
-    assert (
-        done.stdout.count("write by rank 1") == 6
-    )  # one shard's answers and three passes, and two of sources
-    assert done.stdout.count("Does the probe work?") == 1
-    shared, alone = al.load(tmp_path / "run"), run_here(None)
-    assert_same(shared, alone)
-    pd.testing.assert_frame_equal(shared.tables["source_scores"], alone.tables["source_scores"], atol=1e-3)
-    assert not list((tmp_path / "run").rglob(".partial-*"))

@@ -59,7 +59,8 @@ def calibrate(
     if folder and old:  # before the model spends minutes on the facts
         records.check_same_settings(folder, old, records.new_record(labeller), {})
     job = Run(model, labeller, run_stages(), folder, progress, model_options)
-    sets = plant(job.runner.fresh(), job.ranks, n_blocks)
+    with job.ranks.together():
+        sets = plant(job.runner.fresh(), job.ranks, n_blocks)
     results, _ = job.carry_out(sets)
     for note in closing_notes(results):
         job.progress.say(f"Note: {note}")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 
 from anchorlens.analysis.summary import summarise
 from anchorlens.api.plotting import plot_analysis
@@ -12,6 +13,7 @@ from anchorlens.core.results import Experiment, Names, Results, Tables
 from anchorlens.pipeline.analysis import Analysis, Draft, stacked
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.runner import Runner
+from anchorlens.pipeline.sharing import Team, sharing
 from anchorlens.report.publishing import checkpoint, publish
 from anchorlens.store.cache import FolderCache, open_cache
 from anchorlens.store.folder import RunFolder, RunIdentity
@@ -45,16 +47,26 @@ class RunState:
             self.folder.check_holds(RunIdentity.of(self.results.record))
 
     @contextmanager
-    def editing(self) -> Iterator[Runner]:
-        """Hold the folder, and start from what is in it now, so that nobody's additions are lost."""
+    def editing(self, *call: object) -> Iterator[Runner]:
+        """Hold the folder, and start from what is in it now, so that nobody's additions are lost.
+
+        Ranks that give the same `call` share the work.
+        """
         if self.folder is None:
             yield self.runner.fresh()
             return
         self.check_folder()  # before the lock, which would make the folder anew
-        with self.folder.locked():
+        runner = self.runner.fresh()
+        run = RunIdentity.of(self.results.record)
+        with sharing(self.folder, [run.setup, sorted(run.datasets), *call], runner.model.copy) as team:
             self.check_folder()
-            self.results = summarise(self.folder.read())
-            yield self.runner.fresh()
+            self.results = summarise(team.read_results() if team else self.folder.read())
+            runner.team = team
+            try:
+                with runner.progress.speaking(team is None or team.leads):
+                    yield runner
+            finally:
+                runner.team = None
 
     def reading_runner(self) -> Runner:
         """For a call that saves no result. If the folder has lost this run, the model computes what was cached."""
@@ -89,20 +101,35 @@ class RunState:
         return stacked(parts)
 
     def _run_and_save(self, analyses: Sequence[Analysis], datasets: Names, limit: int | None) -> Tables:
-        with self.editing() as runner:
+        with self.editing([analysis.in_call("") for analysis in analyses], datasets, limit) as runner:
+            team = runner.team
+            if team:
+                analyses = [analysis.in_call(team.token) for analysis in analyses]
+            folder = self.folder if team is None or team.leads else None
             sets = self._samples(analyses[0], runner, datasets, limit)
             for analysis in analyses:
                 analysis.check(sets)
-            draft = Draft(self.results, runner, partial(self._checkpoint, runner))
+            draft = Draft(self.results, runner, partial(self._checkpoint, runner, folder))
             try:
+                if team and team.follows and runner.cache.is_shared:
+                    self._work_ahead(team, analyses, sets)
                 parts = [analysis.add_to(draft, sets) for analysis in analyses]
-                self.results = publish(runner.with_routes(draft.results), self.folder, Progress(False))
+                if team:
+                    team.leave_cache()
+                self.results = publish(runner.with_routes(draft.results), folder, Progress(False))
             finally:
-                saved = self.folder.read_record() if self.folder else self.results.record
-                analyses[0].tidy(saved, runner.cache)
+                if folder or not runner.cache.is_shared:
+                    analyses[0].tidy(folder.read_record() if folder else self.results.record, runner.cache)
         return stacked(parts)
 
-    def _checkpoint(self, runner: Runner, results: Results) -> Results:
+    def _work_ahead(self, team: Team, analyses: Sequence[Analysis], sets: Sequence[ExampleSet]) -> None:
+        """The leader starts on the first set, which may have a single shard. So the others start from the last."""
+        _, *later = product(analyses, sets)
+        for analysis, examples in reversed(later):
+            with team.working_ahead():
+                analysis.work_ahead(self.results, examples)
+
+    def _checkpoint(self, runner: Runner, folder: RunFolder | None, results: Results) -> Results:
         results = runner.with_routes(results)
-        self.results = checkpoint(results, self.folder) if self.folder else summarise(results)
+        self.results = checkpoint(results, folder) if folder else summarise(results)
         return self.results

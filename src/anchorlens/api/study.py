@@ -26,7 +26,7 @@ from anchorlens.api.plotting import PlotOptions, plot_run, plot_runs
 from anchorlens.api.run_state import RunState
 from anchorlens.api.stages import run_stages
 from anchorlens.api.tracing import Trace, trace_example, trace_text
-from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.errors import AnchorlensError, option_name
 from anchorlens.core.paths import user_path
 from anchorlens.core.results import TOKENS, By, Experiment, Names, Runs, Size
 from anchorlens.core.settings import Reads, Settings, Site, Source, Span, Verdict, check_integer, several
@@ -46,6 +46,7 @@ from anchorlens.pipeline.corrections import read_corrections
 from anchorlens.pipeline.interventions import Intervention, Spans
 from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.relabel import relabel
+from anchorlens.pipeline.sharing import taking_turns
 from anchorlens.probes import Probes
 from anchorlens.report import paper
 from anchorlens.report.notebook import study_summary
@@ -360,7 +361,13 @@ class Study:
         runner = self._state.reading_runner()
         folder = None if out is None else RunFolder(out)
         labeller = Labeller(self.settings, grader, extractor)
-        results, runner = relabel(old, corrections, runner, labeller, run_stages(), folder)
+        if runner.model.copy.size > 1:
+            raise AnchorlensError(
+                f"relabel does not work with {option_name('tensor_parallel')}. It needs few passes or none, so open "
+                f"the run in one process, with {option_name('device_map', 'auto')} if the model needs it."
+            )
+        with taking_turns(folder):  # the first rank does the work, and the others find it done
+            results, runner = relabel(old, corrections, runner, labeller, run_stages(), folder)
         return Study(RunState(results, folder, runner))
 
     def intervene(
@@ -579,7 +586,8 @@ class Study:
         check_method(name, self.settings)
         state = self._state
         # Its passes are kept in the folder's cache, which has one writer.
-        with state.editing() if METHODS[name].runs_model else nullcontext(state.reading_runner()) as runner:
+        editing = state.editing("detector", name, datasets)
+        with editing if METHODS[name].runs_model else nullcontext(state.reading_runner()) as runner:
             examples = state.examples(runner, *state.results.datasets(datasets))
             return fit_detector(name, examples, state.results.record)
 

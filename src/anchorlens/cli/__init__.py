@@ -3,12 +3,14 @@
 import io
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 from typer import Typer
 
 from anchorlens.cli import addons, circuits, commands, comparing, generated
 from anchorlens.cli.every_command import NotingRepeats, expanding_paths
-from anchorlens.core.errors import IN_SHELL, AnchorlensError, worded
+from anchorlens.core.errors import IN_SHELL, AnchorlensError, RankError, worded
+from anchorlens.core.ranks import board
 
 app = Typer(
     help="Shows where a language model's sense of being right comes from: the question or the answer.",
@@ -45,7 +47,22 @@ def main() -> None:
     try:
         app(prog_name="anchorlens")
     except AnchorlensError as error:
-        print(worded(f"Error: {error}"), file=sys.stderr)
+        _print_once(worded(f"Error: {error}"))
         sys.exit(2)
     finally:
         IN_SHELL.reset(token)
+
+
+def _print_once(message: str) -> None:
+    """On the first rank that fails. The others wait for it, since torchrun kills them all once one has ended."""
+    notes = board()
+    if notes is None:
+        print(message, file=sys.stderr)
+        return
+    key = notes.numbered(f"error of {sys.argv[1:]}")
+    printer = notes.post_first(key, notes.rank)
+    if printer == notes.rank:
+        print(message, file=sys.stderr, flush=True)
+        notes.post(f"{key}/printed", True)
+    with suppress(RankError):
+        notes.wait_for(f"{key}/printed", printer, seconds=10)

@@ -160,5 +160,6 @@ def detect(
     save_plot(result, folder / "detectors.png", output)
     if save:
         name = detector[-1] if detector else "combined"
-        path = study.detector(name, datasets=dataset).save(save)
-        print(f"Wrote {path}")
+        trained = study.detector(name, datasets=dataset)
+        if not printing.IS_SILENT.get():
+            print(f"Wrote {trained.save(save)}")

@@ -1,7 +1,6 @@
 """The commands that make a run or read one."""
 
 import json
-import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from anchorlens.cli import options as flags
 from anchorlens.cli import printing
 from anchorlens.core.errors import AnchorlensError, check_choice, worded
 from anchorlens.core.paths import user_path
+from anchorlens.core.ranks import rank
 from anchorlens.core.settings import DEFAULT_MODEL, PLANTED_ROWS, Settings
 
 
@@ -64,6 +64,7 @@ def run(
     revision: flags.Revision = None,
     trust_remote_code: flags.TrustRemoteCode = False,
     batch_tokens: flags.BatchTokens = None,
+    tensor_parallel: flags.TensorParallel = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Estimate memory and disk, and load no weights.")
     ] = False,
@@ -100,7 +101,7 @@ def run(
         **flags.typed_settings(context, settings),
         **loading,
     )
-    if not study._state.runner.progress.enabled:  # another rank does the talking
+    if rank():  # another rank does the talking
         return
     printing.print_summary(study)
     printing.print_table(study.overview, printing.OVERVIEW)
@@ -128,6 +129,7 @@ def calibrate(
     revision: flags.Revision = None,
     trust_remote_code: flags.TrustRemoteCode = False,
     batch_tokens: flags.BatchTokens = None,
+    tensor_parallel: flags.TensorParallel = None,
 ) -> None:
     """Check the method on a model: plant three known sources, and show what flips and shares recover."""
     loading = flags.loading(locals())
@@ -139,7 +141,7 @@ def calibrate(
     }
     out = out or flags.default_folder(model, Settings(**chosen), dtype, revision, "calibrate")
     result = al.calibrate(model, out=out, **chosen, **loading)
-    if int(os.environ.get("RANK", "0")):  # another rank does the talking
+    if rank():  # another rank does the talking
         return
     sentences = result.table.filter(like="sentence_").rename(
         columns=lambda name: name.removeprefix("sentence_")

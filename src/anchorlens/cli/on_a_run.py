@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import anchorlens as al
 from anchorlens.cli import options as flags
 from anchorlens.cli import printing
+from anchorlens.core.ranks import is_first
 
 
 def _open(
@@ -20,6 +22,7 @@ def _open(
     offload_folder: flags.OffloadFolder = None,
     trust_remote_code: flags.TrustRemoteCode = False,
     batch_tokens: flags.BatchTokens = None,
+    tensor_parallel: flags.TensorParallel = None,
 ) -> Any:
     return al.load(folder, model=model, **flags.loading(locals()))
 
@@ -32,7 +35,11 @@ def on_a_run(command: Callable[..., None]) -> Callable[..., None]:
     def wrapped(**given: Any) -> None:
         flags.check_picture(given.get("output"))
         loading = {flag.name: given.pop(flag.name) for flag in loading_flags}
-        command(_open(given["folder"], **loading), **given)
+        study = _open(given["folder"], **loading)
+        # Every rank takes part in the passes, and one prints and draws.
+        speaks = is_first(f"{command.__name__} in {Path.cwd()} with {given}")
+        with nullcontext() if speaks else printing.silenced():
+            command(study, **given)
 
     _, _, *command_flags = inspect.signature(command).parameters.values()  # after the study and the folder
     wrapped.__signature__ = inspect.Signature([folder, *command_flags, *loading_flags])  # type: ignore[attr-defined]
@@ -40,6 +47,8 @@ def on_a_run(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def save_plot(result: Any, *paths: Path | None, **options: Any) -> None:
+    if printing.IS_SILENT.get():
+        return
     figure = result.plot(**options)
     for path in filter(None, paths):
         printing.save_figure(figure, path)

@@ -56,6 +56,9 @@ Probe = Annotated[
     ),
 ]
 ProbeDataset = Annotated[str | None, Option(help="With --probe DIR, use only the probes of this set.")]
+TensorParallel = Annotated[
+    int | None, Option(help="Under torchrun, split each copy of the model over this many ranks.")
+]
 BatchTokens = Annotated[int | None, Option(help="The most new tokens in one pass.")]
 
 SPANS = "question, subject, property, context, answer, last_prompt_token, whole_question, random or restated"

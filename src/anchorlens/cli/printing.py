@@ -1,9 +1,12 @@
 """What the commands print: short tables, and where their files are."""
 
+import io
 import shutil
 import sys
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from rich.text import Text
 
 from anchorlens.core.errors import worded
 
+IS_SILENT = ContextVar("is_silent", default=False)
 TABLE_FORMATS = (".csv", ".jsonl", ".parquet")
 OVERVIEW = {
     "dataset": ("Data set", "{}"),
@@ -79,6 +83,17 @@ DETECTORS = {
 }
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a rank that leaves the output to another."""
+    token = IS_SILENT.set(True)
+    try:
+        with redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        IS_SILENT.reset(token)
+
+
 def print_table(frame: Any, columns: Mapping[str, tuple[str, str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for title, template in columns.values():
@@ -106,6 +121,8 @@ def print_summary(study: Any) -> None:
     """The result, and then the notes."""
     from anchorlens.report.warnings import closing_notes
 
+    if IS_SILENT.get():
+        return
     print(_wrapped(study.summary()) if sys.stdout.isatty() else study.summary(), flush=True)
     for note in closing_notes(study._state.results):
         print(worded(f"Note: {note}"), file=sys.stderr)

@@ -27,6 +27,10 @@ class FolderError(AnchorlensError):
     """A folder that cannot be read or written, or that holds another run."""
 
 
+class RankError(AnchorlensError):
+    """Another rank has failed, or the ranks are out of step."""
+
+
 class Skip(Exception):
     """One example cannot be used, for the reason given. It is counted, and the others go on."""
 
@@ -36,6 +40,14 @@ def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
     valid = list(choices)
     if value not in valid:
         raise AnchorlensError(f"{name} must be one of {', '.join(map(repr, valid))}, not {value!r}.")
+
+
+def option_name(keyword: str, value: object = None) -> str:
+    """An option as the user gave it: a flag in a shell, and a keyword in Python."""
+    name = f"--{keyword.replace('_', '-')}" if IN_SHELL.get() else keyword
+    if value is None:
+        return name
+    return f"{name} {value}" if IN_SHELL.get() else f"{name}={value!r}"
 
 
 def worded(message: str) -> str:

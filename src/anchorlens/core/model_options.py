@@ -5,16 +5,24 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from anchorlens.core.errors import AnchorlensError, check_choice
+from anchorlens.core.errors import AnchorlensError, check_choice, option_name
 from anchorlens.core.settings import check_integer, settle
 
-_LOADING_OPTIONS = ("device", "dtype", "device_map", "offload_folder", "revision", "trust_remote_code")
+_LOADING_OPTIONS = (
+    "device",
+    "dtype",
+    "device_map",
+    "offload_folder",
+    "revision",
+    "trust_remote_code",
+    "tensor_parallel",
+)
 MODEL_OPTIONS = ("batch_tokens", *_LOADING_OPTIONS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    """The keywords of `load_model`, and the engine's `batch_tokens`. None leaves the choice to us."""
+    """The keywords of `load_model`, with `tensor_parallel` and `batch_tokens`. None leaves the choice to us."""
 
     batch_tokens: int | None = None
     device: Any = None
@@ -23,6 +31,7 @@ class ModelOptions:
     offload_folder: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
+    tensor_parallel: int | None = None
     # Not a keyword. It has an adapter loaded as it was for a recorded run.
     recorded_adapter: dict[str, Any] | None = None
 
@@ -37,6 +46,14 @@ class ModelOptions:
             raise AnchorlensError(f"offload_folder must be a path, not {self.offload_folder!r}.")
         if self.batch_tokens is not None:
             settle(self, batch_tokens=check_integer("batch_tokens", self.batch_tokens, 1))
+        if self.tensor_parallel is not None:
+            size = check_integer(option_name("tensor_parallel"), self.tensor_parallel, 1)
+            settle(self, tensor_parallel=size if size > 1 else None)
+        if self.tensor_parallel and self.device_map is not None:
+            raise AnchorlensError(
+                f"{option_name('tensor_parallel')} and {option_name('device_map')} are two ways to split a model. "
+                "Set one of them."
+            )
         check_choice("trust_remote_code", self.trust_remote_code, (None, False, True))
         device_map = _plain(self.device_map)
         if isinstance(device_map, dict):
@@ -65,7 +82,7 @@ class ModelOptions:
         return cls(**{name: value for name, value in taken.items() if value is not None})
 
     def loading_keywords(self) -> dict[str, Any]:
-        """Those keywords of `load_model` that are set."""
+        """Those options of loading that are set."""
         keywords = {name: getattr(self, name) for name in _LOADING_OPTIONS}
         # By identity, since 0 equals False and is the first GPU.
         return {name: value for name, value in keywords.items() if value is not None and value is not False}

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from anchorlens.core.errors import worded
+from anchorlens.core.ranks import rank
 
 Step = TypeVar("Step")
 
@@ -52,10 +53,11 @@ class Meter:
 
 
 class Progress:
-    """Shows progress unless switched off, and keeps the time that each stage took."""
+    """Shows progress unless switched off, and keeps the time that each stage took. One rank speaks for all."""
 
     def __init__(self, enabled: bool = True) -> None:
-        self.enabled = enabled
+        self._is_wanted = enabled
+        self.enabled = enabled and rank() == 0
         self.meter = Meter()
         self.seconds: dict[str, float] = defaultdict(float)
 
@@ -87,6 +89,16 @@ class Progress:
             bar.initial += count  # it came from the cache, and says nothing of the rate
         bar.n = start + count
         bar.update(0)
+
+    @contextmanager
+    def speaking(self, speaks: bool) -> Iterator[None]:
+        """For a call that rank 0 may not be making."""
+        before = self.enabled
+        self.enabled = self._is_wanted and speaks
+        try:
+            yield
+        finally:
+            self.enabled = before
 
     def say(self, text: str) -> None:
         if self.enabled:

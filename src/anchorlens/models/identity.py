@@ -14,7 +14,7 @@ from anchorlens.models.adapter import Adapter, stack_layers
 from anchorlens.models.checks import sample_tokens
 from anchorlens.models.rounding import recorded_precision, tolerance
 from anchorlens.models.user_hooks import TRIAL_LENGTH, UserHooks, editing_hooks
-from anchorlens.models.weights import hash_weights
+from anchorlens.models.weights import hash_weights, whole
 from anchorlens.models.wording import quantisation_in_words
 from anchorlens.text.positions import encode
 
@@ -118,7 +118,7 @@ def _corners_digest(adapter: Adapter) -> str | None:
     matrices = [weight.detach() for weight in adapter.network.parameters() if weight.ndim >= 2]
     if any(weight.is_meta for weight in matrices):
         return None
-    corners = [weight[(slice(0, 8),) * weight.ndim] for weight in matrices]
+    corners = (whole(weight)[(slice(0, 8),) * weight.ndim] for weight in matrices)
     parts = {corner.float().cpu().numpy().tobytes() for corner in corners}
     return hashlib.sha256(b"".join(sorted(parts))).hexdigest()[:16]
 

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from anchorlens.core.errors import AnchorlensError, ModelError, check_choice
 from anchorlens.core.model_options import DEFAULT_OPTIONS, ModelOptions
 from anchorlens.core.paths import user_path
+from anchorlens.core.ranks import ModelCopy, local_rank, world_size
 from anchorlens.core.settings import DEFAULT_MODEL
 from anchorlens.models.adapter import Adapter
 from anchorlens.models.checkpoint import check_tokenizer, load_whole
@@ -25,6 +27,7 @@ from anchorlens.models.quantisation import (
     prepare_quantised,
     quantisation_config,
 )
+from anchorlens.models.tensor_parallel import Split
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # In parameters. The card's size plays no part, so that a model gets one default everywhere.
@@ -76,6 +79,10 @@ def _load(name: str | os.PathLike[str], options: ModelOptions) -> Any:
     with no_side_effects(), torch.inference_mode(False):
         base, adapter = find_model(name, options)
         config = load_config(base, options)
+        copy = ModelCopy(options.tensor_parallel or 1)
+        split = Split(copy, device) if copy.size > 1 else None
+        if split:
+            split.check(base.name, config, has_adapter=adapter is not None)
         dtype = choose_dtype(options, device, config)
         commit = config._commit_hash
         with base.reading():
@@ -86,11 +93,13 @@ def _load(name: str | os.PathLike[str], options: ModelOptions) -> Any:
                 dtype=dtype,
                 revision=commit or base.revision,
                 trust_remote_code=options.trust_remote_code,
-                model_class=_NetworkLoader(config, adapter, dtype if options.dtype else None),
+                model_class=_NetworkLoader(config, adapter, dtype if options.dtype else None, split),
                 tokenizer=_tokenizer_of(adapter, options),
                 **placement,
             )
     check_tokenizer(base, model.tokenizer)
+    if split:
+        split.complete(model)
     network = model.original_model
     network.config._commit_hash = commit  # where transformers itself kept it before 5.23
     origin: dict[str, Any] = {}  # what the network itself no longer shows
@@ -119,6 +128,7 @@ class _NetworkLoader:
     config: Any
     adapter: SavedAdapter | None
     asked_dtype: torch.dtype | None
+    split: Split | None
 
     def from_pretrained(self, name: str, **options: Any) -> Any:
         from transformer_lens.model_bridge.sources.transformers import (
@@ -127,8 +137,11 @@ class _NetworkLoader:
         )
 
         auto_class = get_hf_model_class_for_architecture(determine_architecture_from_hf_config(self.config))
+        load = partial(load_whole, auto_class, name, "predict the next token", **options)
+        if self.split:
+            return self.split.load(load)
         with explaining_quantised(name, self.config):
-            network = load_whole(auto_class, name, "predict the next token", **options)
+            network = load()
         if quantisation_config(self.config):
             prepare_quantised(name, network)
             if self.asked_dtype:
@@ -204,6 +217,10 @@ def choose_device(device: str | torch.device | None, device_map: Any = None) -> 
         return torch.device("cpu")
     if _is_one_device(device_map):
         device = device_map
+    takes_any_gpu = device_map is None and str(device) in ("None", "cuda") and torch.cuda.is_available()
+    if takes_any_gpu and world_size() > 1:
+        # Each rank takes its own, unless the script has chosen one with set_device.
+        return torch.device("cuda", torch.cuda.current_device() or local_rank() % torch.cuda.device_count())
     if device is None:
         # Not MPS, on which TransformerLens warns of silently wrong results.
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -38,13 +38,26 @@ def hash_weights(network: torch.nn.Module) -> str:
 
     by_device = defaultdict(list)
     for weight in resident.values():
-        by_device[weight.device].append(weight)
+        if is_split(weight):
+            hashes.add(_hash(whole(weight)))
+        else:
+            by_device[weight.device].append(weight)
     for device, weights in by_device.items():
         if _needs_copy(device):
             hashes.update(_hashes_on_accelerator(network, device, weights))
         else:
             hashes.update(_hash(weight) for weight in weights)
     return xxhash.xxh3_64_hexdigest(b"".join(sorted(hashes)))
+
+
+def is_split(weight: Tensor) -> bool:
+    """Whether it is a DTensor, of which each rank holds a part."""
+    return hasattr(weight, "full_tensor")
+
+
+def whole(weight: Any) -> Tensor:
+    """All ranks that hold a part of the weight must ask for it together."""
+    return weight.detach().full_tensor() if is_split(weight) else weight
 
 
 def hash_tensors(tensors: Iterable[Tensor]) -> str:

@@ -54,6 +54,14 @@ class Intervene(Conditions):
             )
         return cls(intervention=intervention, condition=name, label=label)
 
+    def in_call(self, token: str) -> "Intervene":
+        if not isinstance(self.intervention, Function):
+            return self
+        return replace(self, intervention=replace(self.intervention, token=TOKEN_PREFIX + token))
+
+    def work_ahead(self, results: Results, examples: ExampleSet) -> None:
+        examples.activations(self.condition, self.intervention)
+
     def add_to(self, draft: Draft, sets: Sequence[ExampleSet]) -> Tables:
         """All the sets are added at once, so that a failure leaves no trace."""
         by_set = [examples.effects(self.condition, self.intervention) for examples in sets]
@@ -62,6 +70,7 @@ class Intervene(Conditions):
         all_reasons = Counter[str]()
         for examples, (table, skipped) in zip(sets, by_set, strict=True):
             if isinstance(self.intervention, Function):
+                self.intervention.check_same_on_all_ranks(examples, self.condition)
                 _say_unmoved(examples, self.condition, table)
             elif isinstance(self.intervention, Knockout | Patch | Swap):
                 examples.say_lacking(self.intervention.span)

@@ -15,7 +15,10 @@ from torch import Tensor
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.example import OUR_COLUMNS, Example
 from anchorlens.engine.passes import Custom, Pass
+from anchorlens.engine.readouts import Activations
 from anchorlens.hooks.wiring import Hooks, hook_name, is_ours
+from anchorlens.models.split_hooks import with_first_ranks_edits
+from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.interventions import Apply, Intervention, Spans
 from anchorlens.store.keys import OUTSIDE_KEY
 
@@ -39,7 +42,7 @@ class Batch:
 class Function(Intervention):
     """We cannot tell two functions apart, so each use gets a new `token`, which stands for it in the cache key."""
 
-    function: Callable[[Batch], Hooks] | None = None  # None once it has been through run.json
+    function: Callable[[Batch], Hooks] | None = field(default=None, repr=False)  # None in run.json
     token: str = field(default_factory=lambda: TOKEN_PREFIX + os.urandom(8).hex())
 
     @property
@@ -62,12 +65,34 @@ class Function(Intervention):
                 raise AnchorlensError("The cache has lost this function's activations. Run intervene again.")
             tokens = torch.tensor([row.probed_tokens() for row in rows], device=examples.runner.model.device)
             shown = [_with_columns(row, own_table.iloc[row_number[row.id]]) for row in rows]
-            return _must_fire(self.function(Batch(shown, tokens)), examples.n_layers)
+            hooks = _must_fire(self.function(Batch(shown, tokens)), examples.n_layers)
+            return with_first_ranks_edits(hooks, examples.runner.model.copy)
 
         builder = _HookBuilder(self.token, build)
         # The function may read any column of its example, so the whole example is in the pass, and so in the key.
         # Its set and id stand for the user's own columns, which cannot change during one use.
         return lambda example: Pass(example.probed_tokens(), Custom(builder, example))
+
+    def check_same_on_all_ranks(self, examples: ExampleSet, condition: str) -> None:
+        """Each rank has its own function. So an example of every shard from another rank is computed here too."""
+        team = examples.runner.team
+        if team is None or not team.from_others:
+            return
+        computed = examples.activations(condition, self).computed
+        to_pass = self.bind(examples)
+        engine = examples.runner.engine
+        first = 0
+        for name, shard in zip(computed.names, computed.shards(), strict=True):
+            theirs = shard["activations"]
+            if name in team.from_others:
+                example = examples.examples[computed.numbers[first]]
+                [ours] = engine.run([to_pass(example)], Activations(examples.settings.site))
+                if not engine.checker.close(ours.float(), theirs[:, :1].float()):
+                    raise AnchorlensError(
+                        f"Your function gives {examples.name}'s example {example.id!r} other activations on another "
+                        "rank. If it uses random numbers, seed them for each example, or call intervene on one rank."
+                    )
+            first += theirs.shape[1]
 
 
 @dataclass(frozen=True, eq=False)

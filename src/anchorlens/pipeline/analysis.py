@@ -130,6 +130,15 @@ class Analysis:
     def precompute(self, examples: ExampleSet, share: slice) -> None:
         """For an analysis within `run`: cache a `share` of the shards that need the folds but no probe."""
 
+    def in_call(self, token: str) -> "Analysis":
+        """The same, with `token` in place of anything that it drew at random. Ranks that share a call get one token."""
+        return self
+
+    def work_ahead(self, results: Results, examples: ExampleSet) -> None:
+        """Cache a set's shards before their turn, on a rank that would otherwise wait."""
+        if type(self).run is not Analysis.run and self.stored(results, examples) is None:
+            self.run(examples)
+
     def tidy(self, saved: Record, cache: Cache) -> None:
         """Called last, also after an error, with the record as it stands in the folder."""
 

@@ -1,49 +1,47 @@
-"""This process's place among those that torchrun or `accelerate launch` started."""
+"""The ranks of a run. Unlike an analysis, a run needs every one of them."""
 
 import os
-from datetime import timedelta
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from anchorlens.core.errors import AnchorlensError, FolderError
+from anchorlens.core.ranks import board, rank, world_size
+from anchorlens.models.process_group import join_ranks
 from anchorlens.store.files import PARTIAL, writing
 
 
 class Ranks:
-    """Ranks share no tensors. Each writes its shards to the run folder, and rank 0 carries on from there."""
+    """Each writes its shards to the run folder, and rank 0 carries on from there."""
 
     def __init__(self, device: str | torch.device | None) -> None:
-        self.index = 0
-        self.count = 1
-        self._state = None
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            from accelerate import PartialState
-
-            # Without cpu=True every CPU rank acts as the main one. Ranks wait for as long as the probes take.
-            on_cpu = str(device) == "cpu" or not torch.cuda.is_available()
-            self._state = PartialState(cpu=on_cpu, timeout=timedelta(hours=48))
-            self.index = self._state.process_index
-            self.count = self._state.num_processes
+        self.index = rank()
+        self.count = world_size()
+        self.device = join_ranks(device) if self.count > 1 else None
 
     @property
     def leads(self) -> bool:
         return self.index == 0
 
-    @property
-    def device(self) -> Any:
-        return None if self._state is None else self._state.device
+    def together(self) -> AbstractContextManager[None]:
+        """An error inside is raised on every rank."""
+        notes = board()
+        return notes.calling("run") if notes else nullcontext()
 
     def wait(self) -> None:
-        if self._state is not None:
-            self._state.wait_for_everyone()
+        if notes := board():
+            notes.gather(None, range(self.count))
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, in their order."""
+        if self.count == 1:
+            return [value]
         from accelerate.utils import gather_object
 
-        return [value] if self._state is None else gather_object([value])
+        self.wait()  # a collective would not notice that a rank has failed
+        return gather_object([value])
 
     def check_shared(self, folder: Path) -> None:
         """Raise on every rank unless all see the file that rank 0 leaves in the folder."""
@@ -65,10 +63,10 @@ class Ranks:
     def check_agree(self, facts: dict[str, Any]) -> None:
         """Raise on every rank unless all have the same facts. Their shards would be mixed."""
         leaders_facts, *others = self.gather(facts)
-        for rank, rank_facts in enumerate(others, 1):
+        for other, rank_facts in enumerate(others, 1):
             for name, expected in leaders_facts.items():
                 if rank_facts[name] != expected:
                     raise AnchorlensError(
                         f"The ranks differ in their {name}: rank 0 has {expected!r}, "
-                        f"and rank {rank} has {rank_facts[name]!r}."
+                        f"and rank {other} has {rank_facts[name]!r}."
                     )

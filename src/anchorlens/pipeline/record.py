@@ -63,6 +63,7 @@ def what_ranks_share(record: Record, sets: Sets) -> dict[str, Any]:
     return {
         **{key: str(value) for key, value in record["settings"].items()},
         **{key: model.get(key) for key in ("dtype", "model_class", "transformer_lens", "framing")},
+        "tensor_parallel": model["loading"].get("tensor_parallel"),
         "quantisation": model.get("quantisation"),
         "weights": model["all_weights"],
         "reading model": (record["reader"] or {}).get("weights"),

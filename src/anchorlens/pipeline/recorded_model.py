@@ -11,10 +11,12 @@ from anchorlens.core.errors import ModelError
 from anchorlens.core.model_options import DEFAULT_OPTIONS, ModelOptions
 from anchorlens.core.paths import user_path
 from anchorlens.core.progress import Progress
+from anchorlens.core.ranks import ModelCopy
 from anchorlens.core.settings import DEFAULT_MODEL, Mode
 from anchorlens.engine.engine import Engine
 from anchorlens.models.identity import difference, identify
 from anchorlens.models.loading import adapt, choose_device, is_by_name
+from anchorlens.models.tensor_parallel import prepare_split
 from anchorlens.models.user_hooks import editing_hooks
 
 
@@ -42,6 +44,9 @@ class RecordedModel:
         self._options = options
         self._for_detector = for_detector
         self._by_name = is_by_name(given, options)
+        self.copy = ModelCopy(options.tensor_parallel or 1)
+        if self.copy.size > 1:  # now, since every rank must take part, and some may never load the model
+            prepare_split(self.copy, choose_device(options.device))
         self._engine: Engine | None = None
         self._is_verified = False
 
@@ -118,7 +123,8 @@ class RecordedModel:
                 options = replace(options, recorded_adapter=self.record.get("adapter", {}))
                 if options.revision is None and not Path(model).is_dir():
                     options = replace(options, revision=self.record["revision"])
-            if torch.cuda.is_available() and options.device is None and options.device_map is None:
+            is_placed = options.device is not None or options.device_map is not None or self.copy.size > 1
+            if torch.cuda.is_available() and not is_placed:
                 options = replace(options, device_map=self.record.get("loading", {}).get("device_map"))
         if self._by_name:
             self._progress.say(f"Loading {model or DEFAULT_MODEL}")
@@ -127,7 +133,9 @@ class RecordedModel:
 
 def _as_recorded(options: ModelOptions) -> dict[str, Any]:
     """What run.json keeps of the options that the user asked for."""
+    split = {"tensor_parallel": options.tensor_parallel} if options.tensor_parallel else {}
     return {
+        **split,
         "revision": options.revision,
         "dtype": options.dtype and str(options.dtype).removeprefix("torch."),
         # A map by module fits only one machine.

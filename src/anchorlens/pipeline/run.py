@@ -22,8 +22,10 @@ import pandas as pd
 from anchorlens.core.errors import AnchorlensError, DataError
 from anchorlens.core.model_options import ModelOptions
 from anchorlens.core.progress import Progress
+from anchorlens.core.ranks import ModelCopy
 from anchorlens.core.results import Record, Results
 from anchorlens.core.settings import Settings
+from anchorlens.models.loading import is_by_name
 from anchorlens.pipeline import record as records
 from anchorlens.pipeline.analysis import Draft
 from anchorlens.pipeline.answering import answer_set
@@ -64,9 +66,11 @@ class Run:
         settings = labeller.settings
         if given_probes is None:
             check_probe(settings)
+        is_by_name(model, options)  # these two raise before any rank waits for the others
+        self.copy = ModelCopy(options.tensor_parallel or 1)
         self.ranks = Ranks(options.device)
-        self.progress = Progress(show_progress and self.ranks.leads)
-        if self.ranks.count > 1:
+        self.progress = Progress(show_progress)
+        if self.ranks.device is not None:
             if folder is None:
                 raise AnchorlensError("Several ranks need a run folder that all of them can reach: set out.")
             if isinstance(model, str | os.PathLike | None) and options.device_map is None:
@@ -78,6 +82,10 @@ class Run:
 
     def carry_out(self, sets: Sets, reuse: RunFolder | None = None) -> tuple[Results, Runner]:
         """The results, and the runner for what a study adds to them."""
+        with self.ranks.together():
+            return self._carry_out(sets, reuse)
+
+    def _carry_out(self, sets: Sets, reuse: RunFolder | None) -> tuple[Results, Runner]:
         _check_contexts(sets, self.runner.settings)
         folder = self.folder
         results = None
@@ -91,37 +99,46 @@ class Run:
             self.labeller = replace(self.labeller, reader=reader)
             record = start_run(self.runner, self.labeller, sets, self.ranks, folder, old, reuse)
             new_sets = {name: sets[name] for name in sets if name not in record["datasets"]}
-            if self.ranks.count > 1 and isinstance(self.runner.cache, FolderCache):  # where the ranks meet
+            if self.ranks.count > 1 and self.runner.cache.is_shared:  # where the ranks meet
                 self._compute_own_shards(new_sets)
-            if self.ranks.leads:
-                results = self._finish(sets, record)
-                if new_sets:
-                    self._record_seconds(results.record)
+            if self.copy.index == 0:  # a few passes are left, which need all ranks of the model
+                unsaved = self._finish(sets, record)
+                self.copy.gather(None)  # until they have read what they need of the folder
+                if self.ranks.leads:
+                    results = self.stages.publish(unsaved, folder, self.progress)
+                    if new_sets:
+                        self._record_seconds(results.record)
         self.ranks.wait()
         if results is None:
             assert folder is not None
             results = folder.read()
+        self.ranks.wait()  # so that no rank starts an analysis while another is still reading
         if folder and not record["model"].get("hooks"):
             return results, self.runner.fresh(FolderCache(folder, results.record, self.progress))
         return results, self.runner.fresh()
 
     def _compute_own_shards(self, sets: Sets) -> None:
-        """The shards are dealt to the ranks in turn."""
+        """The shards are dealt to the model's copies in turn."""
         ranks = self.ranks
-        ranks.wait()  # until the record is written
+        n_copies = ranks.count // self.copy.size
+        for name, question_set in sets.items():
+            self.runner.shards(name, question_set.questions)
+        # All must cut the sets alike, whatever memory each has. By now the record is written, too.
+        self.runner.shard_sizes = ranks.gather(self.runner.shard_sizes)[0]
         turns = count()
         answered = {}
         for name, question_set in sets.items():
             shards = self.runner.shards(name, question_set.questions)
-            own_shards = [shard for shard in shards if next(turns) % ranks.count == ranks.index]
+            own_shards = [shard for shard in shards if next(turns) % n_copies == self.copy.index]
             answered[name] = answer_set(self.runner, self.labeller, name, question_set, own_shards)
         if self.stages.analyses:
             for name, question_set in sets.items():
                 # Donors come from all the ranks' examples.
-                table = pd.concat(ranks.gather(answered[name])).set_index("id", drop=False)
+                by_copy = ranks.gather(answered[name])[:: self.copy.size]
+                table = pd.concat(by_copy).set_index("id", drop=False)
                 table = table.loc[[question.id for question in question_set.questions]]
-                first = (ranks.index - next(turns)) % ranks.count
-                self._precompute(name, table.reset_index(drop=True), slice(first, None, ranks.count))
+                first = (self.copy.index - next(turns)) % n_copies
+                self._precompute(name, table.reset_index(drop=True), slice(first, None, n_copies))
         ranks.wait()
 
     def _precompute(self, name: str, table: pd.DataFrame, share: slice = slice(None)) -> None:
@@ -135,7 +152,7 @@ class Run:
         draft = Draft(with_token_texts(results, self.runner), self.runner)
         for analysis in self.stages.analyses:
             analysis.add_to(draft, [draft.examples(name) for name in results.probed()])
-        return self.stages.publish(self.runner.with_routes(draft.results), self.folder, self.progress)
+        return self.runner.with_routes(draft.results)
 
     def _gather(self, sets: Sets, record: Record) -> Results:
         """The per-example tables of the folder's finished sets and of the new ones."""

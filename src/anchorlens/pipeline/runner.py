@@ -20,9 +20,11 @@ from anchorlens.data.question import Question
 from anchorlens.engine.engine import Engine, RouteChoice
 from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.pipeline.shards import Shards, shard_size, split_into_shards
+from anchorlens.pipeline.sharing import Team
 from anchorlens.pipeline.tasks import Item, Task
 from anchorlens.probes.given import GivenProbes
 from anchorlens.store.cache import Cache, Tensors
+from anchorlens.store.keys import Key, digest
 from anchorlens.text.prompts import Prompter, PromptFormat
 
 Value = TypeVar("Value")
@@ -53,7 +55,8 @@ class Computed(NamedTuple):
 class Runner:
     """One call's way to the model, which is loaded and checked only if the cache lacks something.
 
-    `shard_sizes` says by data set how many rows go in a shard. With `given_probes`, the run fits none.
+    `shard_sizes` says by data set how many rows go in a shard. With `given_probes`, the run fits none. With a
+    `team`, it computes only the shards that no other rank has claimed.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class Runner:
         self.progress = progress
         self.cache = cache or Cache()
         self.shard_sizes = dict(shard_sizes or {})
+        self.team: Team | None = None
         self._routes: dict[str, Counter[RouteChoice]] = defaultdict(Counter)
         self._bar: tqdm | None = None
 
@@ -106,16 +110,15 @@ class Runner:
         if shards is None:
             shards = [list(range(len(items)))]
         shards = [shard for shard in shards if shard]
-        names = []
+        keys = [task.key([items[number] for number in shard]) for shard in shards]
+        names = [""] * len(shards)
 
-        def ensure(shard: list[int]) -> None:
-            names.append(self._ensure(task, [items[number] for number in shard], step or task.kind))
+        def ensure(index: int) -> None:
+            names[index] = self._ensure(task, keys[index], step or task.kind)
 
-        if label is None:
-            for shard in shards:
-                ensure(shard)
-        else:
-            self._each_shard(label, shards, ensure, delay=delay)
+        self._each_shard(
+            label, shards, ensure, lambda index: keys[index].file_name(self.cache.model), delay=delay
+        )
         return Computed(self.cache, names, [number for shard in shards for number in shard])
 
     def map(
@@ -133,14 +136,19 @@ class Runner:
         The tasks share the bar and the shard's KV cache. With `keep_last`, that of the last shard stays for later use.
         """
         values: dict[int, Value] = {}
-
-        def collect(shard: list[int]) -> None:
-            values.update(zip(shard, work([questions[index] for index in shard]), strict=True))
-
         if shards is None:
             shards = split_into_shards(questions)
-        self._each_shard(label, shards, collect, delay=delay, keep_last=keep_last)
-        return [values[index] for index in sorted(values)]
+        filled = [shard for shard in shards if shard]
+
+        def collect(index: int) -> None:
+            shard = filled[index]
+            values.update(zip(shard, work([questions[number] for number in shard]), strict=True))
+
+        def name(index: int) -> str:
+            return digest([label, [questions[number].id for number in filled[index]]])
+
+        self._each_shard(label, filled, collect, name, delay=delay, keep_last=keep_last)
+        return [values[number] for number in sorted(values)]
 
     def shards(self, dataset: str, questions: Sequence[Question]) -> Shards:
         if dataset not in self.shard_sizes:
@@ -173,7 +181,9 @@ class Runner:
         record["routes"] = routes
         return replace(results, record=record)
 
-    def _ensure(self, task: Task[Item], items: list[Item], step: str) -> str:
+    def _ensure(self, task: Task[Item], key: Key, step: str) -> str:
+        items: Sequence[Any] = key.items
+
         def compute(indices: Sequence[int]) -> Tensors:
             if self._bar is not None:
                 self._bar.set_postfix_str(step, refresh=False)
@@ -183,31 +193,57 @@ class Runner:
             self._routes[step] += self.engine.choices - before
             return tensors
 
-        return self.cache.ensure(task.key(items), compute)
+        return self.cache.ensure(key, compute, self.model.copy)
 
     def _each_shard(
         self,
-        label: str,
+        label: str | None,
         shards: Shards,
-        work: Callable[[list[int]], None],
+        work: Callable[[int], None],
+        name: Callable[[int], str],
         *,
         delay: float = 0,
         keep_last: bool = False,
     ) -> None:
-        shards = [shard for shard in shards if shard]
-        if self._bar is not None:  # inside `map`, whose bar and KV cache it shares
-            for shard in shards:
-                work(shard)
+        """`work` and `name` take a shard's index. Ranks know a shard by its name."""
+        if self._bar is not None:  # inside `map`, whose bar, KV cache and claim it shares
+            for index in range(len(shards)):
+                work(index)
+            return
+        if label is None:
+            for index in self._in_turn(len(shards), name):
+                work(index)
             return
         with self.progress.bar(label, sum(map(len, shards)), delay=delay) as bar:
             self._bar = bar
             try:
-                for shard in shards:
-                    with self.progress.moving(bar, len(shard)):
-                        work(shard)
+                for index in self._in_turn(len(shards), name):
+                    with self.progress.moving(bar, len(shards[index])):
+                        work(index)
                         bar.set_postfix_str("", refresh=False)
-                    is_kept = keep_last and shard is shards[-1]
+                    is_kept = keep_last and index == len(shards) - 1
                     if "engine" in vars(self) and not is_kept:
                         self.engine.release()
             finally:
                 self._bar = None
+
+    def _in_turn(self, n_shards: int, name: Callable[[int], str]) -> Iterator[int]:
+        """Every shard's index: first those that this rank claims, then each of the others once it is in the cache."""
+        team = self.team
+        if team is None or not self.cache.is_shared:
+            yield from range(n_shards)
+            return
+        taken = []
+        for index in range(n_shards):
+            if not team.claim(name(index)):
+                taken.append(index)
+                continue
+            before = {step: counts.copy() for step, counts in self._routes.items()}
+            yield index
+            added = {step: counts - before.get(step, Counter()) for step, counts in self._routes.items()}
+            team.finish(name(index), {step: list(counts.items()) for step, counts in added.items() if counts})
+        for index in taken:
+            for step, counts in team.wait_for(name(index)).items():
+                for (route, reasons), count in counts:
+                    self._routes[step][route, tuple(map(tuple, reasons))] += count
+            yield index

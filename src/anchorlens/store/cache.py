@@ -15,6 +15,7 @@ from torch import Tensor
 
 from anchorlens.core.errors import FolderError
 from anchorlens.core.progress import Progress
+from anchorlens.core.ranks import UNSPLIT, ModelCopy
 from anchorlens.core.results import Record
 from anchorlens.store.files import write_file
 from anchorlens.store.folder import RunFolder, RunIdentity
@@ -31,20 +32,30 @@ class Cache:
     `model` is the model's part of every key.
     """
 
+    is_shared = False  # whether other ranks see the same shards
+
     def __init__(self, model: str = "", reused: "Cache | None" = None) -> None:
         self.model = model
         self.reused = reused
         self._shards: dict[str, Tensors] = {}
         self._row_keys: dict[str, list[str]] = {}
 
-    def ensure(self, key: Key, compute: Compute) -> str:
-        """The name of the key's shard, which is computed unless it is there and whole."""
-        if name := self._find(key):
+    def ensure(self, key: Key, compute: Compute, copy: ModelCopy = UNSPLIT) -> str:
+        """The name of the key's shard, which is computed unless it is there and whole.
+
+        All ranks of the model's `copy` compute it, or none. In a folder, only their first looks for it and writes it.
+        """
+        decide = (copy if self.is_shared else UNSPLIT).decide
+        if name := decide(lambda: self._find(key)):
             return name
         tensors = self._reuse(key, compute)
-        name = key.file_name(self.model)
-        self._write(name, tensors, key.row_keys(self.model))
-        return name
+
+        def write() -> str:
+            name = key.file_name(self.model)
+            self._write(name, tensors, key.row_keys(self.model))
+            return name
+
+        return decide(write)
 
     def load(self, name: str) -> Tensors:
         return self._shards[name]
@@ -95,6 +106,8 @@ class Cache:
 
 class FolderCache(Cache):
     """The shards in a run's folder. The folder must still hold the `record`'s run whenever one is sought or written."""
+
+    is_shared = True
 
     def __init__(
         self, folder: RunFolder, record: Record, progress: Progress, reused: Cache | None = None

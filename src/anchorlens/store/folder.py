@@ -129,6 +129,10 @@ class RunFolder:
             )
         return None
 
+    def version(self) -> str:
+        """Changes with every save."""
+        return _checksum(self.read_file(RECORD) or b"")
+
     def read_record(self) -> Record:
         return self._parse(self._manifest_texts()).record
 
