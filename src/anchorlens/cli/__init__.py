@@ -9,6 +9,7 @@ from typer import Typer
 
 from anchorlens.cli import addons, circuits, commands, comparing, generated
 from anchorlens.cli.every_command import NotingRepeats, expanding_paths
+from anchorlens.cli.threads import sleeping_threads
 from anchorlens.core.errors import IN_SHELL, AnchorlensError, RankError, worded
 from anchorlens.core.ranks import board
 
@@ -45,7 +46,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal's encoding has Δ
     token = IN_SHELL.set(True)
     try:
-        app(prog_name="anchorlens")
+        with sleeping_threads():
+            app(prog_name="anchorlens")
     except AnchorlensError as error:
         _print_once(worded(f"Error: {error}"))
         sys.exit(2)
