@@ -15,7 +15,9 @@ from anchorlens.engine.decoding import StopRule
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Block, Pass
 from anchorlens.engine.readouts import Activations
+from anchorlens.engine.rows import PrefixRows
 from anchorlens.engine.tree import Tree
+from anchorlens.models.adapter import Adapter
 from anchorlens.models.loading import adapt
 
 REFUSED = dict.fromkeys(["opt", "gptj"], "edits to its attention are ignored")
@@ -208,14 +210,14 @@ def test_a_model_loaded_with_sdpa_stays_causal(folder_of, plain):
 def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):
     readings = [blocking(row, (1,)) for row in sequences(2, count=40)]
     engine = Engine(adapt(model))
-    expected, forward, limit = read(engine, readings), engine.adapter._forward, [40]
+    expected, run, limit = read(engine, readings), Adapter.run, [40]
 
-    def small_device(tokens, *args, **inputs):
-        if tokens.numel() > limit[0]:
+    def small_device(adapter, tokens, **options):
+        if torch.as_tensor(tokens).numel() > limit[0]:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return forward(tokens, *args, **inputs)
+        return run(adapter, tokens, **options)
 
-    monkeypatch.setattr(engine.adapter, "_forward", small_device)
+    monkeypatch.setattr(Adapter, "run", small_device)
     engine.release()
     torch.testing.assert_close(read(engine, readings), expected, atol=1e-4, rtol=0)
     limit[0] = 0
@@ -227,9 +229,10 @@ def test_no_graph_is_kept_when_gradients_are_enabled(model):
     with torch.enable_grad():
         engine = Engine(adapt(model))
         found = read(engine, [blocking((0, 301, 302, 303), (1,))])
+        prefix = engine._route_for(PrefixRows, is_fused=True).prefix([0, 301])
         assert torch.is_grad_enabled()
     assert not found.requires_grad
-    assert not any(keys.requires_grad for keys, _ in engine._routes["shared prefix"].prefix([0, 301]))
+    assert not any(keys.requires_grad for keys, _ in prefix)
 
 
 def test_masks_follow_each_layers_device():

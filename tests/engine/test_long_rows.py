@@ -17,6 +17,7 @@ from anchorlens.engine.decoding import StopRule
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.packing import lay_out, plan
 from anchorlens.engine.passes import Block, Pass
+from anchorlens.engine.pool import Visibility
 from anchorlens.engine.readouts import Activations
 from anchorlens.engine.tree import Tree
 from anchorlens.models.adapter import Adapter
@@ -44,6 +45,18 @@ def long_model(tmp_path_factory):
 def plain_reading(source, row, keys=(), mode="mask"):
     """Every layer at the last position, in plain transformers."""
     edit = reference.knocking_out(keys, range(3), mode) if keys else None
+    return reference.forward(source, row, edit=edit)[1][:, -1]
+
+
+@functools.cache
+def hiding(source, row, keys):
+    """The same with many keys masked, for which the reference's loop is too slow."""
+    positions = torch.arange(len(row))
+    hidden = torch.isin(positions, torch.tensor(keys)) & (positions[:, None] > positions)
+
+    def edit(layer, scores, softmax):
+        return softmax(scores.masked_fill(hidden, -torch.inf))
+
     return reference.forward(source, row, edit=edit)[1][:, -1]
 
 
@@ -85,8 +98,10 @@ def test_every_node_is_computed_once_after_its_ancestors_and_sees_only_them(seed
     computed = {node for own in rng.sample(lineages, 1) for node in own[: rng.randint(0, len(own))]}
     leaves, budget = rng.sample(sorted(ancestors), min(12, len(ancestors))), rng.choice([1, 7, 1024])
     expected, ran = {node for leaf in leaves for node in ancestors[leaf]} - computed | set(leaves), []
-    for rows in plan([ancestors[leaf] for leaf in leaves], computed, budget, 576):
-        nodes, keys, allowed = lay_out(rows)
+    lineages = [ancestors[leaf] for leaf in leaves]
+    for rows in plan(lineages, computed, budget, is_fused=seed % 2 == 0):
+        visibility = Visibility.of(lay_out(rows), torch.device("cpu"), torch.float32)
+        nodes, keys, allowed = visibility.nodes, visibility.keys.numpy(), visibility.mask[:, 0].numpy() == 0
         ran += nodes[nodes >= 0].tolist()
         assert nodes.size <= budget
         assert set(keys.flat) <= computed | set(ran)
@@ -114,27 +129,34 @@ def test_long_and_short_rows_together_equal_plain_transformers(long_model, kind,
 
 
 @pytest.mark.parametrize("without", ["", "prefix tree"])
-def test_attention_scores_grow_with_the_length_and_not_its_square(long_model, kind, monkeypatch, without):
+def test_attention_grows_with_the_length_and_not_its_square(long_model, kind, without):
     model, source = long_model(kind)
-    engine, sizes, (row,) = Engine(adapt(model), batch_tokens=256), [], prompts(2100)
+    engine, sizes, (row,) = Engine(adapt(model), batch_tokens=128), [], prompts(1100)
+    passage = tuple(range(5, 1090))
 
     class Watch(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             if "softmax" in function.__name__:
                 sizes.append(args[0].numel() // tiny.N_HEADS)
+            if function.__name__ == "scaled_dot_product_attention":
+                sizes.append(args[0][..., 0].numel() * args[1].shape[2] // tiny.N_HEADS)
             return function(*args, **(kwargs or {}))
 
     with Watch():
-        (found,) = engine.run([Pass(row)], Activations("resid_post"), without=without)
-    assert 0 < max(sizes) <= 256 * 1024 < len(row) ** 2 / 16
-    torch.testing.assert_close(found[:, 0], plain_reading(source, row), atol=1e-3, rtol=1e-3)
+        (clean,) = engine.run([Pass(row)], Activations("resid_post"), without=without)
+        (hidden,) = engine.run(
+            [Pass(row, Block(passage, "mask"))], Activations("resid_post"), without=without
+        )
+    assert 0 < max(sizes) <= 128 * len(row)
+    torch.testing.assert_close(clean[:, 0], plain_reading(source, row), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(hidden[:, 0], hiding(source, row, passage), atol=1e-3, rtol=1e-3)
 
 
 def test_one_long_row_does_not_widen_its_neighbours():
     short = [[0, 1, *range(10 * row, 10 * row + 8)] for row in range(1, 40)]
     long = [0, 1, *range(1000, 3000)]
     computed = {node for own in (*short, long) for node in own}
-    passes = [lay_out(rows) for rows in plan([*short, long], computed, 1024, 576)]
+    passes = [lay_out(rows) for rows in plan([*short, long], computed, 1024, is_fused=True)]
     assert [(int((one.nodes >= 0).sum()), one.keys.shape[1] > 200) for one in passes] == [
         (39, False),
         (1, True),
@@ -156,9 +178,9 @@ def test_a_full_tree_starts_afresh(long_model):
     passes = [Pass(row, Block((len(row) - 3,), "mask")) for row in rows]
     expected = engine.run(passes, Activations("resid_post"))
     engine.release()
-    engine.capacity = 150
+    engine.sizes = engine.sizes._replace(capacity=150)
     torch.testing.assert_close(engine.run(passes, Activations("resid_post")), expected, atol=2e-4, rtol=1e-4)
-    assert len(engine._routes["prefix tree"]) <= 225
+    assert len(engine._route_for(Tree, is_fused=True)) <= 225
 
 
 def test_a_study_computes_each_passage_once_in_shards_that_fit(long_model, kind, fed, monkeypatch, tmp_path):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens.core.errors import ModelError
@@ -13,6 +13,8 @@ from anchorlens.models.adapter import Adapter
 from anchorlens.text.positions import to_text
 
 Step = tuple[int, float, float]  # a token, its log-probability, and the entropy of its distribution
+
+_LOGITS_AT_ONCE = 2**18
 
 
 @dataclass
@@ -31,23 +33,31 @@ class Response:
         self.entropies.append(entropy)
 
 
-def to_steps(logits: Float[Tensor, "n d_vocab"], forced: Sequence[int] | None = None) -> list[Step]:
-    """The likeliest token of each row, or the `forced` one."""
-    steps: list[Step] = []
+def choose(
+    logits: Float[Tensor, "n d_vocab"], forced: Int[Tensor, " n"] | None = None
+) -> Float[Tensor, "n 3"]:
+    """The `Step` of each row's likeliest token, or of the `forced` one. It stays on the device."""
     # A few rows at a time stay in the processor's cache.
-    size = 16 if logits.device.type == "cpu" else 1024
+    size = max(_LOGITS_AT_ONCE // logits.shape[1], 1) if logits.device.type == "cpu" else 1024
+    steps = []
     for first in range(0, len(logits), size):
-        logprobs = logits[first : first + size].float().log_softmax(-1)
+        logprobs = logits[first : first + size].log_softmax(-1, dtype=torch.float32)
         if forced is None:
-            chosen = logprobs.argmax(-1)
+            picked, chosen = logprobs.max(-1)
         else:
-            chosen = torch.tensor(forced[first : first + size], device=logits.device)
-        picked = logprobs.gather(-1, chosen[:, None])[:, 0]
-        if picked.isnan().any():
-            raise ModelError("The model's logits hold NaN. If it runs in float16, try bfloat16 or float32.")
-        entropy = -(logprobs.exp() * logprobs).nansum(-1)
-        steps += zip(chosen.tolist(), picked.tolist(), entropy.tolist(), strict=True)
-    return steps
+            chosen = forced[first : first + size].to(logits.device)
+            picked = logprobs.gather(-1, chosen[:, None])[:, 0]
+        entropy = -logprobs.exp().mul_(logprobs).nansum(-1)
+        steps.append(torch.stack([chosen.float(), picked, entropy], dim=1))  # exact for ids below 2^24
+    return torch.cat(steps)
+
+
+def to_steps(chosen: Sequence[Float[Tensor, "n 3"]]) -> list[Step]:
+    """What `choose` gave, after a single wait for the device."""
+    tokens, logprobs, entropies = torch.cat(list(chosen)).cpu().T
+    if logprobs.isnan().any():
+        raise ModelError("The model's logits hold NaN. If it runs in float16, try bfloat16 or float32.")
+    return list(zip(tokens.long().tolist(), logprobs.tolist(), entropies.tolist(), strict=True))
 
 
 def usual_length(max_new_tokens: int) -> int:

@@ -4,9 +4,10 @@ import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from importlib.metadata import version
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,24 +16,38 @@ from anchorlens.core.errors import ModelError
 from anchorlens.core.progress import Meter
 from anchorlens.core.settings import HookSite, Mode
 from anchorlens.engine.decoding import Response, StopRule, usual_length
+from anchorlens.engine.fusion import FUSED, needs_own_attention, sites_used
 from anchorlens.engine.gradients import allowing_gradients, with_ordinary_tensors
-from anchorlens.engine.passes import Block, Overwrite, Pass, alike
+from anchorlens.engine.memory import SHORT_ROWS, capacity, choose_sizes
+from anchorlens.engine.passes import Block, Noise, Overwrite, Pass, alike
 from anchorlens.engine.readouts import Activations, Gradient, LogProbability, Readout
 from anchorlens.engine.rows import Ids, PrefixRows, WholeRows
 from anchorlens.engine.sweep import LayerSweep
-from anchorlens.engine.tree import Tree, capacity
+from anchorlens.engine.tree import Tree
+from anchorlens.hooks.wiring import EMBEDDING
 from anchorlens.models.adapter import Adapter
 from anchorlens.models.checks import BLOCKED, Checker
 from anchorlens.models.failures import is_out_of_memory
+from anchorlens.models.fusing import fuse
+from anchorlens.models.twin import CannotFuse
 from anchorlens.models.user_hooks import UserHooks
 
 Result = TypeVar("Result")
 Route = Tree | PrefixRows
-# A route's name, and each faster one with why it declined.
+# A route's name, and each faster one with why it declined. Fused attention is listed if it declined.
 RouteChoice = tuple[str, tuple[tuple[str, str], ...]]
 
 _FASTEST_FIRST: tuple[type[Route], ...] = (Tree, LayerSweep, PrefixRows, WholeRows)
-_MOST_EXAMPLES = 384
+_HAS_HOOKS = "the model has hooks of its own"
+_USUAL_SITE: HookSite = "resid_post"
+
+
+class _Trial(NamedTuple):
+    """A route to check by effect, and the site that it reads or edits."""
+
+    kind: type[Route]
+    is_fused: bool = False
+    site: str = _USUAL_SITE
 
 
 class Engine:
@@ -46,19 +61,18 @@ class Engine:
         self.adapter = adapter
         self.mode = mode
         self.choices: Counter[RouteChoice] = Counter()
-        if batch_tokens is None:
-            self._budget = 1024 if adapter.device.type == "cpu" else 8192
-        else:
-            self._budget = batch_tokens
-        self._chunk_size = _MOST_EXAMPLES
-        self._failures: dict[str, str | None] = {}  # by route, how it fails on this model
+        self.sizes = choose_sizes(adapter)
+        self._budget = batch_tokens or self.sizes.batch_tokens
+        self._halvings = 0  # how often memory has run out
+        self._failures: dict[_Trial, str | None] = {}  # how each fails on this model
+        self._expected: dict[tuple[bool, str], Tensor] = {}  # what whole rows give in the trials
         self.checker = Checker(adapter)
         self.meter = Meter()
         self.capacity = capacity(adapter.token_bytes, adapter.device)
         self.checker.lora()
         self.checker.knockout(mode)
         self.refresh()
-        failure = None if self.user_hooks.active else self._failure(PrefixRows)
+        failure = None if self.user_hooks.active else self._failure(_Trial(PrefixRows))
         if failure:  # generation cannot do without a KV cache
             cause = ""
             if version("transformer-lens").startswith("3.") and _minor_version("transformers") >= (5, 24):
@@ -68,12 +82,39 @@ class Engine:
     def refresh(self) -> None:
         """Look at the model again, whose owner may have changed it."""
         self.user_hooks = UserHooks(self.adapter).try_out(self.checker.rows[0])
+        vars(self).pop("_fused", None)
+        self._expected.clear()
         self.release()
 
     def release(self) -> None:
         """Free all cached keys and values."""
-        budget = 0 if self.user_hooks.active else self._budget  # under the user's hooks, one row at a time
-        self._routes = {kind.name: kind(self.adapter, budget, self.meter) for kind in _FASTEST_FIRST}
+        self._routes: dict[tuple[str, bool], Route] = {}
+
+    @cached_property
+    def _fused(self) -> Adapter | str:
+        """The model with fused attention, or why there is none."""
+        if self.user_hooks.attached:  # even one that has only looked so far must not be passed by
+            return _HAS_HOOKS
+        try:
+            return fuse(self.adapter)
+        except Exception as error:  # an architecture may be built in a way that we cannot follow
+            return _as_reason(error)
+
+    def _route_for(self, kind: type[Route], is_fused: bool) -> Route:
+        if (kind.name, is_fused) not in self._routes:
+            budget = (
+                0 if self.user_hooks.active else self._budget
+            )  # under the user's hooks, one row at a time
+            route = kind(self._adapter_for(is_fused), budget, self.meter)
+            if isinstance(route, PrefixRows) and kind is not WholeRows and not self._why_unfused(PrefixRows):
+                route.for_prefix = self._adapter_for(is_fused=True)
+            self._routes[kind.name, is_fused] = route
+        return self._routes[kind.name, is_fused]
+
+    def _adapter_for(self, is_fused: bool) -> Adapter:
+        adapter = self._fused if is_fused else self.adapter
+        assert isinstance(adapter, Adapter)
+        return adapter
 
     def run(self, passes: Sequence[Pass], readout: Readout, *, without: str = "") -> list[Tensor]:
         """The readout of each pass. `without` names a route to leave out."""
@@ -131,17 +172,32 @@ class Engine:
     ) -> RouteChoice:
         """The fastest route that takes these passes and works on this model. Whole rows always do."""
         declined: list[tuple[str, str]] = []
-        for name, route in self._routes.items():
-            if name in (without, WholeRows.name):
+        for kind in _FASTEST_FIRST:
+            if kind.name in (without, WholeRows.name):
                 continue
-            reason = route.declines(length, passes, readout)
+            reason = kind.declines(self.adapter, length, passes, readout)
             if reason is None:
-                reason = self._failure(type(route))
-            if reason is None:
-                return name, tuple(declined)
+                why_unfused = self._why_unfused(kind, passes, readout)
+                if why_unfused is None:
+                    return kind.name, tuple(declined)
+                reason = self._failure(_Trial(kind))
+                if reason is None:
+                    return kind.name, (*declined, (FUSED, why_unfused))
             if reason:  # an empty one is not worth recording
-                declined.append((name, reason))
+                declined.append((kind.name, reason))
         return WholeRows.name, tuple(declined)
+
+    def _why_unfused(
+        self, kind: type[Route], passes: Sequence[Pass] = (), readout: Readout | None = None
+    ) -> str | None:
+        if reason := needs_own_attention(passes, readout):
+            return reason
+        if isinstance(self._fused, str):
+            return self._fused
+        # Where hooks act is the same on every route, so one route is enough to check a site.
+        sites = sorted(sites_used(passes, readout) - {_USUAL_SITE})
+        trials = [_Trial(kind, True), *(_Trial(PrefixRows, True, site) for site in sites)]
+        return next(filter(None, map(self._failure, trials)), None)
 
     def _route(
         self,
@@ -152,18 +208,21 @@ class Engine:
     ) -> list[Result]:
         """Do the work route by route, in chunks. When memory runs out, halve the chunks and batches for good."""
         results: dict[int, Result] = {}
-        names = [name for name, _ in choices]
-        for waiting in alike(names):
-            name = names[waiting[0]]
+        kinds = {kind.name: kind for kind in _FASTEST_FIRST}
+        ways = [(name, name != WholeRows.name and FUSED not in dict(declined)) for name, declined in choices]
+        for waiting in alike(ways):
+            name, is_fused = ways[waiting[0]]
             while waiting:
-                chunk = waiting[: self._chunk_size]
+                most_rows = self.sizes.rows if name == Tree.name else SHORT_ROWS
+                chunk = waiting[: max(most_rows >> self._halvings, 1)]
                 if name == Tree.name:
-                    admitted = self._admit([rows[index] for index in chunk], extra)
+                    admitted = self._admit([rows[index] for index in chunk], extra, is_fused)
                     chunk = chunk[:admitted]
                 done = len(results) / len(choices)
                 try:
                     with self.user_hooks.guarded(), self.meter.part(done, done + len(chunk) / len(choices)):
-                        results.update(zip(chunk, work(self._routes[name], chunk), strict=True))
+                        by_row = work(self._route_for(kinds[name], is_fused), chunk)
+                    results.update(zip(chunk, by_row, strict=True))
                     del waiting[: len(chunk)]
                     continue
                 except (RuntimeError, MemoryError) as error:
@@ -179,22 +238,22 @@ class Engine:
         return [results[index] for index in range(len(choices))]
 
     def _use_less_memory(self) -> None:
-        self._chunk_size = max(self._chunk_size // 2, 1)
+        self._halvings += 1
         self._budget = max(self._budget // 2, 1)
         self.release()
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _admit(self, rows: Sequence[Ids], extra: int) -> int:
+    def _admit(self, rows: Sequence[Ids], extra: int, is_fused: bool) -> int:
         """How many of the rows the tree has room for, if they grow by `extra` tokens. A full tree starts afresh."""
         # Half as much again as the capacity, since shards are sized before their tokens are known. It shrinks
         # with the chunks when memory runs out.
-        limit = 3 * self.capacity * self._chunk_size // (2 * _MOST_EXAMPLES)
-        tree: Any = self._routes[Tree.name]
+        limit = (3 * self.sizes.capacity // 2) >> self._halvings
+        tree: Any = self._route_for(Tree, is_fused)
         if count := tree.admit(rows, extra, limit):
             return count
         self.release()
-        return self._admit(rows, extra)
+        return self._admit(rows, extra, is_fused)
 
     def _with_donors(self, passes: list[Any]) -> list[Pass]:
         """The passes, with each donor's pass replaced by the activations that it reads."""
@@ -214,38 +273,54 @@ class Engine:
                 passes[index] = replace(passes[index], edit=replace(edit, values=values_of[edit.values]))
         return passes
 
-    def _failure(self, kind: type[Route]) -> str | None:
+    def _failure(self, trial: _Trial) -> str | None:
         if self.user_hooks.active:
-            return "the model has hooks of its own"
-        if kind.name not in self._failures:
-            self._failures[kind.name] = self._try_out(kind)
-        return self._failures[kind.name]
+            return _HAS_HOOKS
+        if trial not in self._failures:
+            self._failures[trial] = self._try_out(trial)
+        return self._failures[trial]
 
-    def _try_out(self, kind: type[Route]) -> str | None:
-        """How a route's result differs from that of whole rows on this model, if it does."""
-        passes, readout = self._trial(kind)
-        expected = torch.stack(WholeRows(self.adapter, 64, Meter()).run(passes, readout))
+    def _try_out(self, trial: _Trial) -> str | None:
+        """How a route's result differs from that of whole rows with the model's own attention, if it does."""
+        is_sweep = trial.kind is LayerSweep
+        passes, readout = self._trial_passes(is_sweep, trial.site)
+        if (is_sweep, trial.site) not in self._expected:
+            whole_rows = WholeRows(self.adapter, 64, Meter())
+            self._expected[is_sweep, trial.site] = torch.stack(whole_rows.run(passes, readout))
         try:
-            actual = torch.stack(kind(self.adapter, 64, Meter()).run(passes, readout))
+            route = trial.kind(self._adapter_for(trial.is_fused), 64, Meter())
+            actual = torch.stack(route.run(passes, readout))
         except Exception as error:  # an architecture may reject a shortcut's inputs in any way
-            if is_out_of_memory(error):
-                raise
-            return f"it fails on this model ({type(error).__name__}: {error})"
-        return None if self.checker.close(actual, expected) else "it gives other results"
+            return _as_reason(error)
+        is_close = self.checker.close(actual, self._expected[is_sweep, trial.site])
+        return None if is_close else "it gives other results"
 
-    def _trial(self, kind: type[Route]) -> tuple[list[Pass], Readout]:
+    def _trial_passes(self, is_sweep: bool, site: Any) -> tuple[list[Pass], Readout]:
         """A few short passes of the sort that the route is for."""
         rows = self.checker.rows
-        if kind is LayerSweep:
+        if is_sweep:
             edits = [Block(BLOCKED, "mask", layers=(layer,)) for layer in (0, self.adapter.n_layers - 1)]
             # Each row is doubled, so that a token follows the position that is read.
             passes = [
                 Pass(row * 2, edit, read=(len(row) - 1,)) for row in rows[:2] for edit in (None, *edits)
             ]
             return passes, LogProbability()
+        if site == EMBEDDING:
+            return [Pass(rows[0], noise=Noise(BLOCKED, size=1, seed=0))], Activations(_USUAL_SITE)
+        if site != _USUAL_SITE:
+            return [Pass(rows[0])], Activations(site)
         clean = [Pass(row) for row in rows]
         knocked_out = [Pass(row, Block(BLOCKED, "mask")) for row in rows[:2]]
-        return clean + knocked_out, Activations("resid_post")
+        return clean + knocked_out, Activations(site)
+
+
+def _as_reason(error: Exception) -> str:
+    """Why a shortcut is not taken. A lack of memory says nothing about the shortcut."""
+    if is_out_of_memory(error):
+        raise error
+    if isinstance(error, CannotFuse):
+        return str(error)
+    return f"it fails on this model ({type(error).__name__}: {error})"
 
 
 def _minor_version(package: str) -> tuple[int, ...]:

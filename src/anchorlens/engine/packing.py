@@ -11,17 +11,23 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from anchorlens.engine.passes import alike
 
 Lineage = list[int]  # a node's ancestors, then itself
 
-_WIDTHS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_WIDTHS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _SHORT = 256  # nodes up to this depth go in passes together, and deeper ones with those at most twice as deep
 _MOST_NEW_KEYS = 64  # a node that would add more keys than this to a row begins a new one
 _COPY_COST = 24  # copying a key costs about as much as attending to it this many times
-SCORES_A_TOKEN = 512  # so that a pass's attention scores do not grow with the prompt
+_WEIGHTS_COST = 2048
+_KEYS_A_TOKEN = 24  # so that a pass's copies of keys do not grow with the prompt
+
+
+def scores_a_token(is_fused: bool) -> int:
+    """The same limit on a pass's attention scores. Fused attention holds only their mask, once for all heads."""
+    return 4096 if is_fused else 512
 
 
 class Visit(NamedTuple):
@@ -37,53 +43,61 @@ class Visit(NamedTuple):
 
 
 class PackedPass(NamedTuple):
-    """One pass. `allowed` says which of its row's `keys` each node sees. Padding is node -1."""
+    """One pass. Padding is node -1. The slots from `first` and before `until` see a key of their row."""
 
-    nodes: Int[np.ndarray, "row node"]
+    nodes: Int[np.ndarray, "row slot"]
     keys: Int[np.ndarray, "row key"]
-    allowed: Bool[np.ndarray, "row node key"]
+    first: Int[np.ndarray, "row key"]
+    until: Int[np.ndarray, "row key"]
 
 
 def plan(
-    leaves: Iterable[Lineage], computed: Container[int], budget: int, d_model: int
+    leaves: Iterable[Lineage], computed: Container[int], budget: int, *, is_fused: bool, steps: int = 0
 ) -> list[list[list[Visit]]]:
-    """The rows of each pass, for distinct leaves and their ancestors that are not yet computed. Parents come first."""
+    """The rows of each pass, for distinct leaves and their ancestors that are not yet computed. Parents come first.
+
+    With `steps`, the rows suit that many decoding steps, in each of which every slot gains a key.
+    """
     visits = list(_depth_first(leaves, computed))
     bands = [max(visit.depth, _SHORT - 1).bit_length() for visit in visits]
     passes: list[list[list[Visit]]] = []
     for members in sorted(alike(bands), key=lambda members: bands[members[0]]):
         band = _Band([visits[index] for index in members])
-        passes += band.passes(budget, d_model)
+        passes += band.passes(budget, is_fused, steps)
     return passes
 
 
 def lay_out(rows: list[list[Visit]]) -> PackedPass:
-    keys = [_keys_of(row) for row in rows]
     width = max(map(len, rows))
-    n_keys = max(map(len, keys))
+    spans = [_keys_of(row, width) for row in rows]
+    n_keys = max(len(keys) for keys, _, _ in spans)
     nodes = np.full((len(rows), width), -1)
-    allowed = np.zeros((len(rows), width, n_keys), bool)
-    for index, row in enumerate(rows):
-        columns = np.empty(n_keys, int)  # by depth, where in the row's keys the latest node's lineage is
-        used = 0
-        for slot, visit in enumerate(row):
-            shared = visit.shared if slot else 0
-            added = visit.depth + 1 - shared
-            columns[shared : visit.depth + 1] = np.arange(used, used + added)
-            used += added
-            nodes[index, slot] = visit.node
-            allowed[index, slot, columns[: visit.depth + 1]] = True
-        allowed[index, len(row) :, 0] = True  # padding that saw nothing could give NaN
-    padded_keys = [row_keys + row_keys[-1:] * (n_keys - len(row_keys)) for row_keys in keys]
-    return PackedPass(nodes, np.array(padded_keys), allowed)
+    keys, first, until = np.zeros((3, len(rows), n_keys), np.int64)
+    for index, (row, (row_keys, row_first, row_until)) in enumerate(zip(rows, spans, strict=True)):
+        nodes[index, : len(row)] = [visit.node for visit in row]
+        keys[index, : len(row_keys)] = row_keys
+        keys[index, len(row_keys) :] = row_keys[-1]  # no slot sees these, but they must hold numbers
+        first[index, : len(row_keys)] = row_first
+        until[index, : len(row_keys)] = row_until
+    return PackedPass(nodes, keys, first, until)
 
 
-def _keys_of(row: list[Visit]) -> list[int]:
-    """The first node's whole lineage, then what each later one adds to the lineage before it."""
-    keys = row[0].lineage[: row[0].depth + 1]
-    for visit in row[1:]:
-        keys += visit.lineage[visit.shared : visit.depth + 1]
-    return keys
+def _keys_of(row: list[Visit], width: int) -> tuple[list[int], list[int], list[int]]:
+    """The row's keys, and the slots that see each. In depth-first order, those slots are next to each other."""
+    keys: list[int] = []
+    first: list[int] = []
+    until: list[int] = []
+    columns: list[int] = []  # by depth, where in the keys the latest node's lineage is
+    for slot, (lineage, depth, shared) in enumerate(row):
+        for column in columns[shared:]:
+            until[column] = slot
+        del columns[shared:]
+        added = lineage[len(columns) : depth + 1]
+        columns += range(len(keys), len(keys) + len(added))
+        keys += added
+        first += [slot] * len(added)
+        until += [width] * len(added)
+    return keys, first, until
 
 
 def _in_common(first: Lineage, second: Lineage) -> int:
@@ -108,24 +122,28 @@ class _Band:
         self.visits = visits[:1]
         for old, new in pairwise(visits):
             common = new.depth if old.lineage is new.lineage else _in_common(old.lineage, new.lineage)
-            self.visits.append(new._replace(shared=min(common, old.depth + 1)))
+            self.visits.append(Visit(new.lineage, new.depth, min(common, old.depth + 1)))
         self.keys_seen = np.array([visit.depth + 1 for visit in self.visits])
         keys_added = self.keys_seen - [visit.shared for visit in self.visits]
         self.total_added = keys_added.cumsum()
         # No row reaches across one of these visits.
         self.breaks = sorted({0, *np.flatnonzero(keys_added > _MOST_NEW_KEYS).tolist(), len(visits)})
 
-    def passes(self, budget: int, d_model: int) -> Iterator[list[list[Visit]]]:
+    def passes(self, budget: int, is_fused: bool, steps: int) -> Iterator[list[list[Visit]]]:
+        # Only the bridge's own attention runs padding through the weights, which cost as much as many keys.
+        slot_cost = 0 if is_fused else _WEIGHTS_COST
+
         def cost(width: int) -> float:
             _, _, n_keys = self._rows(width)
-            # A token's weights cost about as much as attending to 2 × d_model keys.
-            return float((width * (2 * d_model + n_keys) + _COPY_COST * n_keys).sum())
+            mean_keys = n_keys.max() + width * steps / 2
+            return len(n_keys) * (width * slot_cost + (width + _COPY_COST) * mean_keys)
 
-        most_scores = budget * SCORES_A_TOKEN
-        widest = max(min(budget, most_scores // self.keys_seen.max()), 1)
+        most_scores = budget * scores_a_token(is_fused)
+        widest = max(min(budget, most_scores // self.keys_seen.max(), 2 * len(self.visits)), 1)
         width = min((width for width in _WIDTHS if width <= widest), key=cost)
         starts, ends, n_keys = self._rows(width)
-        most_rows = min(budget // width, most_scores // (n_keys.max() * max(width, _COPY_COST)))
+        most_keys = min(budget * _KEYS_A_TOKEN, most_scores // width)
+        most_rows = min(budget // width, most_keys // (n_keys.max() + width * steps))
         n_passes = math.ceil(len(starts) / max(most_rows, 1))
         for rows in np.array_split(np.arange(len(starts)), n_passes):
             yield [self.visits[starts[row] : ends[row]] for row in rows]

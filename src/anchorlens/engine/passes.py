@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -28,7 +29,7 @@ class Edit(ABC):
     @property
     @abstractmethod
     def start(self) -> int:
-        """No earlier position is changed, so those may come from a KV cache."""
+        """No later token sees a change at an earlier position, so those may come from a KV cache."""
 
     def kind(self, layer: int) -> Hashable:
         """Edits of one class and kind share a hook list."""
@@ -50,7 +51,12 @@ class Block(Edit):
 
     @property
     def start(self) -> int:
-        return max(min(self.keys) + 1, min(self.queries or [0]))
+        first = min(self.keys) + 1
+        if self.mode == "mask" and self.is_total:
+            # No token sees a hidden one, so a hidden passage may come from the cache too.
+            hidden = set(self.keys)
+            return next(position for position in count(first) if position not in hidden)
+        return max(first, min(self.queries or [0]))
 
     @property
     def is_total(self) -> bool:
@@ -130,8 +136,8 @@ class Overwrite(Edit):
                     row or self
                 ).values  # a row with no edit takes an empty span of the right shape
                 values = by_layer[layer]
-                count = len(row_positions)
-                spans.append(values[:count].expand(count, *values.shape[1:]))
+                length = len(row_positions)
+                spans.append(values[:length].expand(length, *values.shape[1:]))
             filled = pad_sequence(spans, batch_first=True, padding_value=torch.nan)
             return filled.transpose(1, 2) if self.site == "pattern" else filled
 
@@ -223,7 +229,7 @@ class Pass:
 
     @property
     def start(self) -> int:
-        """The tokens before this position are neither edited nor read."""
+        """The tokens before this position are not read, and may come from a KV cache."""
         edited = self.edit.start if self.edit else len(self.tokens)
         noised = self.noise.positions if self.noise else ()
         return min(*self.read, edited, *noised)
@@ -258,8 +264,8 @@ def hooks_for(edits: Sequence[Edit | None], cached: int, rows_at: Sequence[int])
     """The hooks for one edit per row, where only the first `rows_at[layer]` rows reach each layer."""
     # One hook list serves all the layers in which the same rows have edits of one kind.
     layers_of = defaultdict(list)
-    for layer, count in enumerate(rows_at):
-        kinds = [_kind_in(edit, layer) for edit in edits[:count]]
+    for layer, n_rows in enumerate(rows_at):
+        kinds = [_kind_in(edit, layer) for edit in edits[:n_rows]]
         for kind in dict.fromkeys(filter(None, kinds)):
             active = tuple(row_kind == kind for row_kind in kinds)
             layers_of[kind, active].append(layer)

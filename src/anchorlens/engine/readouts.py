@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -65,10 +66,11 @@ class ProbeLogit(Activations):
 
     def read(self, passes: Sequence[Any], cached: int, forward: Forward) -> list[Tensor]:
         store = self._capture(passes, cached, forward)
-        activations = {layer: check_finite(kept[:, 0].cpu().double()) for layer, kept in store.items()}
+        by_layer = check_finite(stack_layers({layer: kept[:, 0] for layer, kept in store.items()}))
+        layers = sorted(store)
         targets = [pass_.target for pass_ in passes]
         return [
-            activations[target.layer][row] @ target.weight.double() + target.bias
+            by_layer[row, layers.index(target.layer)].double() @ target.weight.double() + target.bias
             for row, target in enumerate(targets)
         ]
 
@@ -112,15 +114,20 @@ class Attention(Readout):
     layers: Sequence[int]
 
     def read(self, passes: Sequence[Pass], cached: int, forward: Forward) -> list[Tensor]:
-        layers_by_pass: list[list[Tensor]] = [[] for _ in passes]
+        rows, queries = _read_cells(passes, cached)
+        store: dict[int, Tensor] = {}
 
         def keep(patterns: Float[Tensor, "row head query key"], hook: Any) -> None:
-            for kept, pattern, pass_ in zip(layers_by_pass, patterns, passes, strict=True):
-                queries = [position - cached for position in pass_.read]
-                kept.append(pattern[:, queries, : len(pass_.needed)].float().cpu())
+            store[hook.layer()] = patterns[rows, :, queries]
 
         forward([(hook_name(layer, "pattern"), keep) for layer in self.layers], until=self.until)
-        return [torch.stack(kept) for kept in layers_by_pass]
+        by_pass = stack_layers(store).float().split([len(pass_.read) for pass_ in passes])
+        return [
+            rearrange(
+                kept[..., : len(pass_.needed)], "position layer head key -> layer head position key"
+            ).contiguous()
+            for kept, pass_ in zip(by_pass, passes, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -128,25 +135,23 @@ class FromLogits(Readout):
     """A number made from the logits at the positions that are read."""
 
     def read(self, passes: Sequence[Pass], cached: int, forward: Forward) -> list[Tensor]:
-        rows = [row for row, pass_ in enumerate(passes) for _ in pass_.read]
-        columns = [position - cached for pass_ in passes for position in pass_.read]
-        all_logits = forward([], unembed=lambda final: final[rows, columns][None])[0].float()
-        by_pass = all_logits.split([len(pass_.read) for pass_ in passes])
-        return [
-            self.number(logits, pass_).cpu().double() for logits, pass_ in zip(by_pass, passes, strict=True)
-        ]
+        rows, columns = _read_cells(passes, cached)
+        logits = forward([], unembed=lambda final: final[rows, columns][None])[0].float()
+        return self.numbers(logits, passes)
 
     @abstractmethod
-    def number(self, logits: Float[Tensor, "position d_vocab"], pass_: Pass) -> Float[Tensor, ""]: ...
+    def numbers(self, logits: Float[Tensor, "position d_vocab"], passes: Sequence[Pass]) -> list[Tensor]:
+        """One for each pass, from the logits at all their positions, pass after pass."""
 
 
 @dataclass(frozen=True)
 class LogProbability(FromLogits):
     """The joint log-probability of the tokens that follow the positions that are read."""
 
-    def number(self, logits: Float[Tensor, "position d_vocab"], pass_: Pass) -> Float[Tensor, ""]:
-        following = [pass_.tokens[position + 1] for position in pass_.read]
-        return logits.log_softmax(-1)[range(len(following)), following].cpu().double().sum()
+    def numbers(self, logits: Float[Tensor, "position d_vocab"], passes: Sequence[Pass]) -> list[Tensor]:
+        following = [pass_.tokens[position + 1] for pass_ in passes for position in pass_.read]
+        logprobs = logits.log_softmax(-1)[range(len(following)), following].cpu().double()
+        return [part.sum() for part in logprobs.split([len(pass_.read) for pass_ in passes])]
 
 
 @dataclass(frozen=True)
@@ -155,8 +160,15 @@ class Metric(FromLogits):
 
     function: Callable[[Float[Tensor, " d_vocab"]], Any]
 
-    def number(self, logits: Float[Tensor, "position d_vocab"], pass_: Pass) -> Float[Tensor, ""]:
-        score = self.function(logits[0])
+    def numbers(self, logits: Float[Tensor, "position d_vocab"], passes: Sequence[Pass]) -> list[Tensor]:
+        by_pass = logits.split([len(pass_.read) for pass_ in passes])
+        scores = [self._score(pass_logits[0]) for pass_logits in by_pass]
+        if len({score.device for score in scores}) > 1:  # the function gives both tensors and numbers
+            scores = [score.cpu() for score in scores]
+        return list(torch.stack(scores).cpu().double())
+
+    def _score(self, logits: Float[Tensor, " d_vocab"]) -> Float[Tensor, ""]:
+        score = self.function(logits)
         if isinstance(score, Tensor):
             if score.numel() != 1:
                 raise AnchorlensError(
@@ -165,3 +177,10 @@ class Metric(FromLogits):
         elif not isinstance(score, Real):
             raise AnchorlensError(f"metric must return one number, not {score!r}.")
         return torch.as_tensor(score).detach().reshape(())
+
+
+def _read_cells(passes: Sequence[Pass], cached: int) -> tuple[list[int], list[int]]:
+    """The row of each position that is read, and its place among the batch's new tokens."""
+    rows = [row for row, pass_ in enumerate(passes) for _ in pass_.read]
+    columns = [position - cached for pass_ in passes for position in pass_.read]
+    return rows, columns

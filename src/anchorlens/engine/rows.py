@@ -11,12 +11,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens.core.progress import Meter
-from anchorlens.engine.decoding import Response, StopRule, to_steps
-from anchorlens.engine.packing import SCORES_A_TOKEN
+from anchorlens.engine.decoding import Response, StopRule, choose, to_steps
+from anchorlens.engine.packing import scores_a_token
 from anchorlens.engine.passes import Custom, Noise, Pass, alike, hooks_for, noise_hooks
 from anchorlens.engine.readouts import Gradient, Readout
 from anchorlens.hooks.wiring import Hooks
@@ -42,19 +43,26 @@ def pad(rows: Sequence[Ids]) -> list[list[int]]:
 
 
 class PrefixRows:
-    """Batches of at most `budget` new tokens, after a prefix that is computed once."""
+    """Batches of at most `budget` new tokens, after a prefix that is computed once.
+
+    Nobody reads a prefix's attention, so `for_prefix` may be a fused adapter where `adapter` cannot be.
+    """
 
     name = "shared prefix"
 
     def __init__(self, adapter: Adapter, budget: int, meter: Meter) -> None:
         self.adapter = adapter
+        self.for_prefix = adapter
         self.budget = budget
         self.meter = meter
         self._prefix: list[int] = []
         self._prefix_noise: Noise | None = None
         self._prefix_cache: KVCache = []
 
-    def declines(self, length: int, passes: Sequence[Pass], readout: Readout | None) -> str | None:
+    @staticmethod
+    def declines(
+        adapter: Adapter, length: int, passes: Sequence[Pass], readout: Readout | None
+    ) -> str | None:
         """Why this route cannot take passes over the same `length` tokens. Decoding has no readout."""
         is_custom = any(isinstance(pass_.edit, Custom) for pass_ in passes)
         return "a function's hooks need whole rows" if is_custom else None
@@ -85,9 +93,11 @@ class PrefixRows:
         if noise != self._prefix_noise:
             reused = min([reused, *_noised_positions([noise, self._prefix_noise])])
         kv = [(keys[:, :, :reused], values[:, :, :reused]) for keys, values in self._prefix_cache]
-        size = max(min(self.budget, self.budget * SCORES_A_TOKEN // len(tokens)) // 2, 1)
+        adapter = self.adapter if noise else self.for_prefix
+        most_scores = self.budget * scores_a_token(adapter.is_fused)
+        size = max(min(self.budget, most_scores // len(tokens)) // 2, 1)
         for first in range(reused, len(tokens), size):
-            output = self.adapter.run(
+            output = adapter.run(
                 [list(tokens[first : first + size])],
                 kv=kv if first else None,
                 hooks=self._noise([noise], first),
@@ -136,7 +146,7 @@ class PrefixRows:
                     cells.append((row, first_column + offset, index, token))
             cell_rows, cell_columns, indices, tokens = map(list, zip(*cells, strict=True))
             logits = self.logits(rest, kv, cell_rows, cell_columns)[0]
-            for index, step in zip(indices, to_steps(logits, tokens), strict=True):
+            for index, step in zip(indices, to_steps([choose(logits, torch.tensor(tokens))]), strict=True):
                 scored[index].add(step)
         return scored
 
@@ -150,7 +160,7 @@ class PrefixRows:
                 logits, kv = self.logits(fed, kv, list(range(len(live))), [-1] * len(live))
                 kept = []
                 fed = []
-                for row, (index, step) in enumerate(zip(live, to_steps(logits), strict=True)):
+                for row, (index, step) in enumerate(zip(live, to_steps([choose(logits)]), strict=True)):
                     prompt = prompts[index]
                     if length < len(prompt):
                         kept.append(row)
@@ -219,7 +229,10 @@ class WholeRows(PrefixRows):
 
     name = "whole rows"
 
-    def declines(self, length: int, passes: Sequence[Pass], readout: Readout | None) -> str | None:
+    @staticmethod
+    def declines(
+        adapter: Adapter, length: int, passes: Sequence[Pass], readout: Readout | None
+    ) -> str | None:
         return None
 
     def batches(self, rows: Sequence[Ids], cuts: Sequence[int] = (), **_: int) -> Iterator[list[int]]:

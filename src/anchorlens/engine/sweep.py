@@ -19,6 +19,7 @@ from anchorlens.engine.passes import Block, Overwrite, Pass, alike, hooks_for
 from anchorlens.engine.readouts import FromLogits, Readout
 from anchorlens.engine.rows import PrefixRows, pad, shared_length
 from anchorlens.hooks.wiring import Hooks, hook_name
+from anchorlens.models.adapter import Adapter
 
 _LONG_PREFIX = 64
 
@@ -35,7 +36,10 @@ class _Variants(NamedTuple):
 class LayerSweep(PrefixRows):
     name = "layer sweep"
 
-    def declines(self, length: int, passes: Sequence[Pass], readout: Readout | None) -> str | None:
+    @staticmethod
+    def declines(
+        adapter: Adapter, length: int, passes: Sequence[Pass], readout: Readout | None
+    ) -> str | None:
         edits = [pass_.edit for pass_ in passes if pass_.edit]
         by_layer = all(isinstance(edit, Block | Overwrite) and edit.layers for edit in edits)
         # For other passes it would be no faster, so there is nothing to explain.

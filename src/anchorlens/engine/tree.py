@@ -10,6 +10,7 @@
    to its own lineage alone.
 4. Keys and values live in one pool. Each layer writes the new ones before it reads, so a node may descend from
    a node in another row of the same pass.
+5. Results stay on the device until all passes of a call, or of a decoding step, have been started.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,49 +19,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from einops import rearrange
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from anchorlens.core.progress import Meter
-from anchorlens.engine.decoding import Response, Step, StopRule, to_steps, usual_length
-from anchorlens.engine.packing import Lineage, PackedPass, lay_out, plan
+from anchorlens.engine.decoding import Response, Step, StopRule, choose, to_steps, usual_length
+from anchorlens.engine.packing import Lineage, lay_out, plan
 from anchorlens.engine.passes import Pass
+from anchorlens.engine.pool import KeyPool, Visibility, upload
 from anchorlens.engine.readouts import Activations, Readout
 from anchorlens.engine.rows import Ids
-from anchorlens.hooks.wiring import Hooks, hook_name
-from anchorlens.models.adapter import Adapter, Branches, Keys, stack_layers
+from anchorlens.models.adapter import Adapter
+from anchorlens.models.branches import Branches
 from anchorlens.models.checks import check_finite
 
-
-def capacity(token_bytes: int, device: torch.device) -> int:
-    """How many tokens' keys and values a tree is meant to hold: 2 GB of them, or 8 GB on a GPU."""
-    return (8 if device.type == "cuda" else 2) * 10**9 // token_bytes
-
-
-class _Pool:
-    """Keys and values by node. Padding is written to a spare place at the end."""
-
-    def __init__(self) -> None:
-        self._stored: dict[tuple[int, int], Tensor] = {}
-
-    def exchange(
-        self, size: int, new: Int[Tensor, " n"], visible: Int[Tensor, "row key"], layer: int, *both: Keys
-    ) -> tuple[Keys, ...]:
-        """Store the keys and values of the `new` nodes, and give each row those that are `visible` to it."""
-        exchanged = []
-        for part, states in enumerate(both):
-            flat = rearrange(states, "row head pos d_head -> (row pos) head d_head")
-            stored = self._stored.get((layer, part), flat[:0])
-            if len(stored) <= size:
-                grown = flat.new_empty((size + size // 2 + 1, *flat.shape[1:]))
-                grown[: len(stored)] = stored
-                self._stored[layer, part] = grown
-                stored = grown
-            stored.index_copy_(0, new.to(flat.device), flat)
-            gathered = stored.index_select(0, visible.to(flat.device).flatten())
-            exchanged.append(rearrange(gathered, "(row key) head d -> row head key d", row=len(visible)))
-        return tuple(exchanged)
+# The rows are laid out again after so many decoding steps, or once half of their responses have ended.
+_STEPS_A_LAYOUT = 16
 
 
 class Tree:
@@ -75,15 +49,18 @@ class Tree:
         self._ids: dict[tuple[int, int, int], int] = {}
         self._nodes: list[tuple[int, int, int]] = []  # the parent, token and position of each
         self._computed: set[int] = set()
-        self._pool = _Pool()
+        self._pool = KeyPool()
 
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def declines(self, length: int, passes: Sequence[Pass], readout: Readout | None) -> str | None:
-        if self.adapter.cannot_branch:
-            return self.adapter.cannot_branch
-        window = self.adapter.window
+    @staticmethod
+    def declines(
+        adapter: Adapter, length: int, passes: Sequence[Pass], readout: Readout | None
+    ) -> str | None:
+        if adapter.cannot_branch:
+            return adapter.cannot_branch
+        window = adapter.window
         if window and length > window:  # the tree's mask replaces any sliding window
             return f"it takes at most {window} tokens"
         if any(pass_.hidden is None or getattr(pass_.edit, "mode", "mask") != "mask" for pass_ in passes):
@@ -104,19 +81,16 @@ class Tree:
 
     def run(self, passes: Sequence[Pass], readout: Any) -> list[Tensor]:
         known = len(self)
-        names = [hook_name(layer, readout.site) for layer in range(self.adapter.n_layers)]
         leaves = [self._path(pass_.tokens, set(pass_.hidden or ())) for pass_ in passes]
-        activations: dict[int, Tensor] = {}
-        for packed, nodes, slots in self._passes(leaves):
-            store: dict[int, Tensor] = {}
-
-            def keep(activation: Tensor, hook: Any, slots: Tensor = slots, store: Any = store) -> None:
-                store[hook.layer()] = activation.flatten(0, 1)[slots]
-
-            self._run(packed, hooks=[(name, keep) for name in names])
-            activations.update(zip(nodes, check_finite(stack_layers(store))[:, :, None], strict=True))
+        nodes: list[int] = []
+        readings = []
+        for branches, wanted in self._passes(leaves):
+            readings.append(self.adapter.branch_activations(branches, readout.site))
+            nodes += wanted
         if any(pass_.edit for pass_ in passes):
             self._forget(known)  # no later pass descends from a knockout, so its place in the pool is free
+        on_host = check_finite(torch.cat(readings)).cpu()
+        activations = dict(zip(nodes, on_host[:, :, None], strict=True))
         return [activations[leaf] for leaf in leaves]
 
     def score(self, prompts: Sequence[Ids], responses: Sequence[Ids]) -> list[Response]:
@@ -128,13 +102,16 @@ class Tree:
             paths.append(path)
             for node, token in path:
                 asked.setdefault(node, []).append(token)
-        steps: dict[tuple[int, int], Step] = {}
-        for nodes, logits in self._logits(list(asked)):
-            cells = [(row, token) for row, node in enumerate(nodes) for token in set(asked[node])]
-            rows = [row for row, _ in cells]
-            tokens = [token for _, token in cells]
-            for (row, token), step in zip(cells, to_steps(logits[rows], tokens), strict=True):
-                steps[nodes[row], token] = step
+        cells: list[tuple[int, int]] = []
+        chosen = []
+        for branches, wanted in self._passes(list(asked)):
+            logits = self.adapter.branch_logits(branches)
+            if logits is not None:
+                new_cells = [(row, token) for row, node in enumerate(wanted) for token in set(asked[node])]
+                rows, tokens = upload(np.array(new_cells).T, logits.device)
+                chosen.append(choose(logits[rows], tokens))
+                cells += [(wanted[row], token) for row, token in new_cells]
+        steps = dict(zip(cells, to_steps(chosen), strict=True))
         scored = [Response() for _ in prompts]
         for index, path in enumerate(paths):
             for node, token in path:
@@ -147,23 +124,29 @@ class Tree:
         # For the meter: the prompts' share of the work, where a generated token costs twice as much as theirs.
         prompt_tokens = len(self) - len(self._computed)
         prompt_share = prompt_tokens / (prompt_tokens + 2 * usual_length(rule.max_new_tokens) * len(prompts))
-        while live:
-            steps: dict[int, Step] = {}
-            with self.meter.part(
-                0, prompt_share
-            ):  # after the first step, the meter is already past this part
-                for nodes, logits in self._logits(list(live.values())):
-                    steps.update(zip(nodes, to_steps(logits), strict=True))
+        with self.meter.part(0, prompt_share):
+            steps = self._next_tokens(self._passes(list(live.values())))
+        frontier: list[Visibility] = []
+        n_laid_out = 0
+        while True:
+            children = {}
             continuing = {}
             for index, node in live.items():
-                if rule.extend(responses[index], steps[node], len(prompts[index])):
-                    token, _, _ = steps[node]
-                    _, _, position = self._nodes[node]
-                    continuing[index] = self._child(node, token, position + 1)
+                step = steps[node]
+                if rule.extend(responses[index], step, len(prompts[index])):
+                    continuing[index] = self._child(node, step[0], self._nodes[node][2] + 1)
+                    children[node] = continuing[index]
             live = continuing
-            left = sum(rule.share_left(responses[index]) for index in live) / len(prompts)
-            self.meter.advance(1 - (1 - prompt_share) * left)
-        return responses
+            if not live:
+                return responses
+            # All live responses are equally long.
+            response = responses[next(iter(live))]
+            self.meter.advance(1 - (1 - prompt_share) * rule.share_left(response) * len(live) / len(prompts))
+            if (len(response.ids) - 1) % _STEPS_A_LAYOUT == 0 or 2 * len(children) < n_laid_out:
+                frontier = self._frontier(list(children), rule.max_new_tokens - len(response.ids))
+                n_laid_out = len(children)
+            frontier = [grown for visibility in frontier if (grown := visibility.of_children(children))]
+            steps = self._next_tokens(self._with_every_node_wanted(frontier))
 
     def _forget(self, first: int) -> None:
         """Remove the node `first` and all newer ones."""
@@ -181,10 +164,13 @@ class Tree:
 
     def _path(self, tokens: Ids, blocked: set[int] | None = None) -> int:
         """The last node of a sequence. A token sees itself, so the last one stays even if it is `blocked`."""
+        ids = self._ids
+        last = len(tokens) - 1
         node = -1
         for position, token in enumerate(tokens):
-            if not blocked or position not in blocked or position == len(tokens) - 1:
-                node = self._child(node, token, position)
+            if not blocked or position not in blocked or position == last:
+                # The root's first child is node 0, which `_child` finds again.
+                node = ids.get((node, token, position)) or self._child(node, token, position)
         return node
 
     def _lineage(self, node: int) -> Lineage:
@@ -194,44 +180,62 @@ class Tree:
             node = self._nodes[node][0]
         return ancestors[::-1]
 
-    def _passes(self, leaves: list[int]) -> Iterator[tuple[PackedPass, list[int], Int[Tensor, " leaf"]]]:
-        """Each pass, the leaves in it, and their places among its nodes. A leaf is run even if it was before."""
+    def _passes(self, leaves: list[int]) -> Iterator[tuple[Branches, list[int]]]:
+        """Each pass, and the leaves that are wanted from it. A leaf is run even if it was before."""
         # A new node is run on the way to its child. A lineage for every token of a response would be quadratic.
         on_the_way = {self._nodes[leaf][0] for leaf in leaves} - self._computed
         lineages = map(self._lineage, set(leaves) - on_the_way)
-        passes = plan(lineages, self._computed, self.budget, self.adapter.d_model)
+        passes = plan(lineages, self._computed, self.budget, is_fused=self.adapter.is_fused)
         wanted = np.array(leaves)
         for rows in self.meter.over(passes, lambda rows: sum(map(len, rows))):
-            packed = lay_out(rows)
-            slots = np.flatnonzero(np.isin(packed.nodes, wanted))
-            yield packed, packed.nodes.flat[slots].tolist(), torch.from_numpy(slots)
+            visibility = Visibility.of(lay_out(rows), self.adapter.device, self.adapter.dtype)
+            nodes = visibility.nodes[visibility.nodes >= 0]
+            is_wanted = np.isin(nodes, wanted)
+            yield self._branches(visibility, np.flatnonzero(is_wanted)), nodes[is_wanted].tolist()
+            self._computed.update(nodes.tolist())
 
-    def _logits(self, leaves: list[int]) -> Iterator[tuple[list[int], Float[Tensor, "n d_vocab"]]]:
-        for packed, nodes, slots in self._passes(leaves):
-            if not nodes:
-                self._run(packed)  # only for its keys and values
-                continue
+    def _frontier(self, leaves: list[int], steps_left: int) -> list[Visibility]:
+        """Computed leaves, in rows that the next decoding steps extend."""
+        steps = min(steps_left, _STEPS_A_LAYOUT)
+        lineages = map(self._lineage, leaves)
+        passes = plan(lineages, self._computed, self.budget, is_fused=self.adapter.is_fused, steps=steps)
+        return [Visibility.of(lay_out(rows), self.adapter.device, self.adapter.dtype) for rows in passes]
 
-            def pick_leaves(final: Tensor, slots: Tensor = slots) -> Tensor:
-                return final.flatten(0, 1)[slots][None]
+    def _with_every_node_wanted(self, frontier: list[Visibility]) -> Iterator[tuple[Branches, list[int]]]:
+        for visibility in frontier:
+            nodes = visibility.nodes[visibility.nodes >= 0].tolist()
+            yield self._branches(visibility, np.arange(len(nodes))), nodes
+            self._computed.update(nodes)
 
-            yield nodes, self._run(packed, unembed=pick_leaves)[0]
+    def _next_tokens(self, passes: Iterator[tuple[Branches, list[int]]]) -> dict[int, Step]:
+        """The step after each wanted node."""
+        nodes: list[int] = []
+        chosen = []
+        for branches, wanted in passes:
+            logits = self.adapter.branch_logits(branches)
+            if logits is not None:
+                chosen.append(choose(logits))
+                nodes += wanted
+        return dict(zip(nodes, to_steps(chosen), strict=True))
 
-    def _run(self, packed: PackedPass, hooks: Hooks | None = None, unembed: Any = None) -> Any:
-        device = self.adapter.device
-        dtype = self.adapter.dtype
-        nodes = torch.from_numpy(packed.nodes)
-        # Padding, which is node -1, runs as a copy of node 0 and is stored in the pool's spare place.
-        _, tokens, positions = torch.tensor([self._nodes[max(node, 0)] for node in packed.nodes.flat]).T
-        places = nodes.flatten() % (len(self) + 1)
-        visible = torch.from_numpy(packed.keys)
-        hidden = torch.from_numpy(~packed.allowed).to(device)[:, None]
-        branches = Branches(
-            tokens=tokens.view_as(nodes),
-            positions=positions.view_as(nodes).to(device),
-            mask=torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min),
-            exchange=partial(self._pool.exchange, len(self), places.to(device), visible.to(device)),
+    def _branches(self, visibility: Visibility, wanted: Int[np.ndarray, " wanted"]) -> Branches:
+        device = visibility.mask.device
+        is_node = visibility.nodes >= 0
+        nodes = visibility.nodes[is_node]
+        tokens = [self._nodes[node][1] for node in nodes.tolist()]
+        positions = [self._nodes[node][2] for node in nodes.tolist()]
+        by_token = upload(np.array([nodes, tokens, positions, np.flatnonzero(is_node)]), device)
+        # Padding repeats the token before it. Any will do before the first.
+        layout = np.maximum(is_node.cumsum() - 1, 0).reshape(is_node.shape)
+        return Branches(
+            tokens=by_token[1],
+            positions=by_token[2],
+            last_position=max(positions),
+            slots=by_token[3],
+            layout=upload(layout, device),
+            wanted=upload(wanted, device),
+            mask=visibility.mask,
+            exchange=partial(
+                self._pool.exchange, len(self), by_token[0], visibility.keys.flatten(), len(layout)
+            ),
         )
-        logits = self.adapter.run_branches(branches, hooks or [], unembed)
-        self._computed.update(packed.nodes[packed.nodes >= 0].tolist())
-        return logits

@@ -171,6 +171,8 @@ class _Place:
         self.heads = None if heads is None else some_indices("heads", heads)
         self.positions = None if positions is None else PositionLists("positions", positions)
         self.wiring = Wiring(site, layers, cached, self.positions)
+        self._cells: _Cells | None = None
+        self._cells_inputs: object = None
         cached = self.wiring.cached
         first = min(self.positions.flat, default=cached) if self.positions else cached
         if first < cached:
@@ -201,6 +203,15 @@ class _Place:
         return activation[:, :, self.heads]
 
     def cells(self, activation: Activation, start: int) -> _Cells:
+        # Every layer asks for the same ones. Those made in inference mode cannot serve a later backward pass.
+        lists = self.positions and self.positions.lists
+        inputs = (lists, start, activation.shape[:2], activation.device, torch.is_inference_mode_enabled())
+        if self._cells is None or self._cells_inputs != inputs:
+            self._cells = self._find_cells(activation, start)
+            self._cells_inputs = inputs
+        return self._cells
+
+    def _find_cells(self, activation: Activation, start: int) -> _Cells:
         batch = len(activation)
         end = start + activation.shape[1]
         positions = self.positions or PositionLists("positions", range(start, end))

@@ -66,6 +66,8 @@ def block(
         blocked = edges.select(attention, start)
         if heads is not None:
             blocked = blocked & _head_marks(heads(layer), attention.shape[1]).to(blocked.device)
+        elif attention.stride(1) == 0:  # fused attention's mask, which stays one for all heads
+            return attention[:, :1].masked_fill(blocked, blocked_value).expand_as(attention)
         return attention.masked_fill(blocked, blocked_value)
 
     site = "attn_scores" if mode == "mask" else "pattern"

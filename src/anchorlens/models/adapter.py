@@ -13,13 +13,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens.core.errors import ModelError
-from anchorlens.core.settings import HOOK_SITES
+from anchorlens.core.settings import HOOK_SITES, Site
 from anchorlens.hooks.wiring import EMBEDDING, FIRST_HOOKS, LAST_HOOK, Hooks, hook_name, is_ours
 from anchorlens.models.bos import adds_bos
+from anchorlens.models.branches import Branches, Keys
 from anchorlens.models.quantisation import describe_quantisation, four_bit_layers, without_repacking
 from anchorlens.models.rounding import coarsest
 
-Keys = Float[Tensor, "batch head pos d_head"]
 KVCache = list[tuple[Keys, Keys]]  # keys and values, one pair per layer
 
 # Our hooks are added at a context level of their own, so removing them leaves the user's.
@@ -37,23 +37,22 @@ class Output:
     cache: Any
 
 
-class Branches(NamedTuple):
-    """The nodes of a prefix tree for one pass: tokens of many sequences, each with its own position and mask.
+class BranchInputs(NamedTuple):
+    """How a class of model runs `Branches`. `wanted` indexes an activation's first two axes, flattened."""
 
-    `exchange(layer, keys, values)` stores these tokens' keys and values, and returns those that `mask` ranges over.
-    """
-
-    tokens: Int[Tensor, "row node"]
-    positions: Int[Tensor, "row node"]
-    mask: Float[Tensor, "row 1 node key"]
-    exchange: Callable[[int, Keys, Keys], tuple[Keys, ...]]
+    tokens: Int[Tensor, "batch pos"]
+    wanted: Int[Tensor, " wanted"]
+    hooks: Hooks
+    cache: Any
+    inputs: dict[str, Any]
 
 
 class Adapter(ABC):
     """A TransformerLens model, its tokenizer and its sizes."""
 
     too_long = TOO_LONG  # why a row of over `n_ctx` tokens is skipped
-    cannot_branch: str | None = None  # why `run_branches` would be wrong on this model
+    cannot_branch: str | None = None  # why a pass over `Branches` would be wrong on this model
+    is_fused = False  # whether it computes attention in one kernel, which shows no pattern
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -101,8 +100,7 @@ class Adapter(ABC):
         """A cache of this class's kind that starts from `kv`, which it leaves unchanged. See `rows_of` for `owners`."""
 
     @abstractmethod
-    def run_branches(self, branches: Branches, hooks: Hooks, unembed: Any) -> Tensor | None:
-        """As `run`, and gives any logits. The first two axes of an activation, flattened, follow the tokens."""
+    def _branch_inputs(self, branches: Branches) -> BranchInputs: ...
 
     @abstractmethod
     def read_cache(self, cache: Any) -> KVCache: ...
@@ -173,6 +171,25 @@ class Adapter(ABC):
         self.run(tokens, kv=kv, hooks=[*hooks, (hook_name(0, "resid_pre"), keep)])
         return residuals[0]
 
+    def branch_activations(self, branches: Branches, site: Site) -> Float[Tensor, "wanted layer d_model"]:
+        """The wanted tokens' activations, which stay on the device."""
+        tokens, wanted, hooks, cache, inputs = self._branch_inputs(branches)
+        kept = []
+
+        def keep(activation: Float[Tensor, "batch pos d_model"], hook: Any) -> None:
+            kept.append(_picked(activation, wanted).to(wanted.device))
+
+        reading = [(hook_name(layer, site), keep) for layer in range(self.n_layers)]
+        self.run(tokens, hooks=[*hooks, *reading], cache=cache, **inputs)
+        return torch.stack(kept, dim=1)
+
+    def branch_logits(self, branches: Branches) -> Float[Tensor, "wanted d_vocab"] | None:
+        """None if no token is wanted. The pass is then only for its keys and values."""
+        tokens, wanted, hooks, cache, inputs = self._branch_inputs(branches)
+        unembed = (lambda final: _picked(final, wanted)[None]) if len(wanted) else None
+        logits = self.run(tokens, hooks=hooks, cache=cache, unembed=unembed, **inputs).logits
+        return None if logits is None else logits[0]
+
     def stop_ids(self) -> set[int]:
         configured = self.configured_stop_ids()
         listed = configured if isinstance(configured, list) else [configured]
@@ -232,7 +249,8 @@ class Adapter(ABC):
             ) from error
 
     @contextmanager
-    def _hooked(self, hooks: Hooks) -> Iterator[None]:
+    def _hooked(self, hooks: Hooks) -> Iterator[set[Any]]:
+        """Attach the hooks for one pass, and give the points that they are on."""
         # Not model.hooks(): the 3.9 bridge ignores unknown names, and rebuilds its name table for each hook.
         used = set()
         try:
@@ -240,7 +258,7 @@ class Adapter(ABC):
                 for point in self._find(target):
                     used.add(point)
                     point.add_hook(function, level=_LEVEL)
-            yield
+            yield used
         finally:
             for point in used:
                 point.remove_hooks("fwd", level=_LEVEL)
@@ -283,7 +301,12 @@ def rows_of(cached: Tensor, count: int, owners: Sequence[int]) -> Tensor:
 
 def stack_layers(store: dict[int, Tensor]) -> Tensor:
     """[batch, layer, ...] on the CPU, from layers that may be on several devices."""
-    return torch.stack([store[layer].cpu() for layer in sorted(store)], dim=1)
+    layers = [store[layer] for layer in sorted(store)]
+    return torch.stack([activation.to(layers[0].device) for activation in layers], dim=1).cpu()
+
+
+def _picked(activation: Float[Tensor, "batch pos d_model"], wanted: Int[Tensor, " wanted"]) -> Tensor:
+    return activation.flatten(0, 1).index_select(0, wanted.to(activation.device))
 
 
 def _finish(_: Tensor, hook: Any) -> None:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from einops import rearrange
 from jaxtyping import Int
 from torch import Tensor
 from transformers import DynamicCache
 
 from anchorlens.core.errors import ModelError
-from anchorlens.hooks.wiring import Hooks
-from anchorlens.models.adapter import Adapter, Branches, Keys, KVCache, rows_of
+from anchorlens.models.adapter import Adapter, BranchInputs, KVCache, rows_of
+from anchorlens.models.branches import Branches, Keys
 from anchorlens.models.config import check_architecture, rope_switch
 from anchorlens.models.location import commit_in
 from anchorlens.models.lora import describe_layers
@@ -35,7 +36,10 @@ class _Exchange(DynamicCache):
     branches: Branches
 
     def update(self, key_states: Keys, value_states: Keys, layer_idx: int, *_: Any, **__: Any) -> Any:
-        return self.branches.exchange(layer_idx, key_states, value_states)
+        slots = self.branches.slots.to(key_states.device)
+        keys = rearrange(key_states, "row head slot d_head -> (row slot) head d_head")[slots]
+        values = rearrange(value_states, "row head slot d_head -> (row slot) head d_head")[slots]
+        return self.branches.exchange(layer_idx, keys, values)
 
 
 class BridgeAdapter(Adapter):
@@ -92,11 +96,13 @@ class BridgeAdapter(Adapter):
         cache.owners = owners
         return cache
 
-    def run_branches(self, branches: Branches, hooks: Hooks, unembed: Any) -> Tensor | None:
+    def _branch_inputs(self, branches: Branches) -> BranchInputs:
         cache = _Exchange()
         cache.branches = branches
-        inputs: Any = {"attention_mask": branches.mask, "position_ids": branches.positions}
-        return self.run(branches.tokens, hooks=hooks, unembed=unembed, cache=cache, **inputs).logits
+        inputs = {"attention_mask": branches.mask, "position_ids": branches.positions[branches.layout]}
+        return BranchInputs(
+            branches.tokens[branches.layout], branches.slots[branches.wanted], [], cache, inputs
+        )
 
     def read_cache(self, cache: Any) -> KVCache:
         return [(layer.keys, layer.values) for layer in cache.layers]

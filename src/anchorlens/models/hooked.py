@@ -12,7 +12,8 @@ from transformer_lens import TransformerLensKeyValueCache, TransformerLensKeyVal
 from transformers import GenerationConfig
 
 from anchorlens.hooks.wiring import Hooks, hook_name
-from anchorlens.models.adapter import Adapter, Branches, KVCache, rows_of
+from anchorlens.models.adapter import Adapter, BranchInputs, KVCache, rows_of
+from anchorlens.models.branches import Branches
 
 
 class _SharedEntry(TransformerLensKeyValueCacheEntry):
@@ -59,16 +60,16 @@ class _BranchAttention:
     def _attend(self, z: Float[Tensor, "token 1 head d_head"], hook: Any) -> Tensor:
         layer = hook.layer()
         queries, keys, values = (self._states[name] for name in "qkv")
-        keys, values = self.branches.exchange(layer, keys.transpose(1, 2), values.transpose(1, 2))
-        queries = rearrange(queries, "(row node) 1 head d -> row node head d", row=len(keys))
+        keys, values = self.branches.exchange(layer, keys[:, 0], values[:, 0])
+        queries = queries[:, 0][self.branches.layout.to(queries.device)]
         scores = self.model.blocks[layer].attn.calculate_attention_scores(queries, keys.transpose(1, 2))
         pattern = (scores + self.branches.mask.to(scores.device)).softmax(-1).to(values.dtype)
         # The heads that share values go through them together.
         grouped = rearrange(pattern, "row (kv group) node key -> row kv (group node) key", kv=values.shape[1])
         mixed = rearrange(
-            grouped @ values, "row kv (group node) d -> row node kv group d", node=queries.shape[1]
+            grouped @ values, "row kv (group node) d -> (row node) 1 (kv group) d", node=queries.shape[1]
         )
-        return mixed.reshape(z.shape)
+        return mixed[self.branches.slots.to(mixed.device)]
 
 
 class HookedAdapter(Adapter):
@@ -126,18 +127,19 @@ class HookedAdapter(Adapter):
             cache.previous_attention_mask = cache.previous_attention_mask.new_ones(batch, length)
         return cache
 
-    def run_branches(self, branches: Branches, hooks: Hooks, unembed: Any) -> Tensor | None:
+    def _branch_inputs(self, branches: Branches) -> BranchInputs:
+        return self._as_sequences(branches, _BranchAttention(self.model, branches).hooks(), None)
+
+    def _as_sequences(self, branches: Branches, hooks: Hooks, cache: Any) -> BranchInputs:
         if self.model.cfg.positional_embedding_type == "rotary":
             # A block's rotary tables grow only when it is given an offset, so give each the last position.
             dummy = torch.zeros(1, 1, 1, self.model.cfg.d_head)
-            last_position = int(branches.positions.max())
             for block in self.model.blocks:
-                block.attn.apply_rotary(dummy, last_position)
-        hooks = _BranchAttention(self.model, branches).hooks() + hooks
-        tokens = branches.tokens.reshape(-1, 1)
+                if len(block.attn.rotary_cos) <= branches.last_position:
+                    block.attn.apply_rotary(dummy, branches.last_position)
         # The model takes a token's position to be the mask's running sum less one, so this "mask" sets it.
-        mask = branches.positions.reshape(-1, 1) + 1
-        return self.run(tokens, hooks=hooks, unembed=unembed, attention_mask=mask).logits
+        inputs = {"attention_mask": branches.positions[:, None] + 1}
+        return BranchInputs(branches.tokens[:, None], branches.wanted, hooks, cache, inputs)
 
     def read_cache(self, cache: Any) -> KVCache:
         return [

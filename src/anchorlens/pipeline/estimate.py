@@ -5,7 +5,7 @@ from typing import Any
 from anchorlens.core.model_options import ModelOptions
 from anchorlens.core.settings import Settings
 from anchorlens.data import QuestionSet
-from anchorlens.engine.tree import capacity
+from anchorlens.engine.memory import capacity
 from anchorlens.models.config import count_parameters, load_config
 from anchorlens.models.loading import choose_device, choose_dtype, find_model
 from anchorlens.pipeline.interventions import OWN_CONDITIONS
