@@ -8,10 +8,12 @@ import tiny
 import torch
 from torch.overrides import TorchFunctionMode
 
+from anchorlens.core.progress import Meter
 from anchorlens.engine.decoding import StopRule
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Block, Overwrite, Pass
 from anchorlens.engine.readouts import Activations, Attention
+from anchorlens.engine.rows import WholeRows
 from anchorlens.models.loading import adapt
 
 ROW = (0, 301, 302, 303, 304, 305, 306)
@@ -85,14 +87,21 @@ def test_in_bfloat16_it_is_as_near_to_float32_as_plain_transformers_is(folder_of
 
 def test_the_record_says_why_a_pass_kept_the_models_own_attention(engine_of, kind):
     engine = engine_of("llama3", kind)
-
-    def patched(site):
-        return Pass(ROW, Overwrite(site, (2,), Pass(ROW[::-1], read=(2,)), layers=(1,)))
-
     assert read(engine, [Pass(ROW, Block((1,), "zero"))])[1] == "the edit is not a mask"
     assert read(engine, [Pass(ROW)], Attention(layers=[1]))[1] == "the attention pattern is read"
     assert read(engine, [Pass(ROW)], Activations("q"))[1] == "it has no hook at q"
-    assert read(engine, [patched("attn_out")])[1] is None
+
+
+@pytest.mark.parametrize("site", ["resid_post", "attn_out", "mlp_out", "z"])
+def test_a_fused_patch_equals_one_in_whole_rows(engine_of, kind, site):
+    engine = engine_of("llama3", kind)
+    (values,) = engine.run([Pass(ROW[::-1], read=(2, 3))], Activations(site))
+    passes = [Pass(ROW), Pass(ROW, Overwrite(site, (2, 3), dict(enumerate(values)), layers=(1,)))]
+    readings, reason = read(engine, passes)
+    assert reason is None
+    assert not torch.allclose(*readings, atol=1e-2)
+    expected = WholeRows(engine.adapter, 64, Meter()).run(passes, RESIDUAL)
+    torch.testing.assert_close(readings, expected, atol=2e-4, rtol=1e-4)
 
 
 def test_long_decoding_with_rows_that_end_at_all_times_equals_plain_transformers(engine_of, plain, kind):

@@ -83,10 +83,7 @@ def test_mean_and_zero_patching_on_other_families(study_of, folder_of, by_id, ki
 def test_patching_an_example_with_itself_gives_exactly_zero(study, monkeypatch, readout):
     monkeypatch.setattr(ExampleSet, "patch_donors", lambda *_: lambda example: example)
     table = study.patch(readout=readout, limit=10).table
-    if tiny.DEVICE == "cpu":
-        assert (table["delta"] == 0).all()
-    else:  # CUDA rounds by the batch's shape, and donors are read in a batch of their own
-        assert table["after"].tolist() == pytest.approx(table["before"].tolist(), rel=1e-4, abs=0)
+    assert (table["delta"] == 0).all()
 
 
 @pytest.mark.full

@@ -129,6 +129,8 @@ class Engine:
                 self.checker.knockout(pass_.edit.mode)
             elif isinstance(pass_.edit, Overwrite):
                 self.checker.patching(pass_.edit.site)
+        # Donors are read in another batch, whose rounding would show as an effect.
+        passes = [replace(pass_, edit=None) if _is_own_donor(pass_) else pass_ for pass_ in passes]
         # The passes over one sequence stay together, on one route.
         indices = alike(pass_.sequence for pass_ in passes)
         groups = [[passes[index] for index in members] for members in indices]
@@ -332,3 +334,11 @@ def _donor(pass_: Pass) -> Pass | None:
     if isinstance(pass_.edit, Overwrite) and isinstance(pass_.edit.values, Pass):
         return pass_.edit.values
     return None
+
+
+def _is_own_donor(pass_: Any) -> bool:
+    """Whether the pass overwrites activations with themselves."""
+    donor = _donor(pass_)
+    if donor is None or donor.edit or donor.noise != pass_.noise or donor.read != pass_.edit.positions:
+        return False
+    return donor.needed == pass_.tokens[: len(donor.needed)]
