@@ -37,6 +37,10 @@ def add_ranks_number(batch):
     return [("blocks.0.hook_resid_post", lambda residual, hook: residual + RANK)]
 
 
+def run_out_of_memory(batch):
+    raise torch.OutOfMemoryError
+
+
 SHARED = {
     "idk": lambda study: study.idk(),
     "function": lambda study: study.intervene(edit_one_head, name="function"),
@@ -162,6 +166,8 @@ class Cases:
             self.study.intervene(
                 lambda batch: [("blocks.0.attn.q_norm.hook_out", lambda queries, hook: None)]
             )
+        with self.case("no memory", meet=False):
+            self.study.intervene(run_out_of_memory)
         with self.case("one rank of a split model", meet=False):
             if RANK == 0:
                 self.study.trace(question="Where is Lima?", answer="Peru")

@@ -15,10 +15,13 @@ import pandas as pd
 import pytest
 import tiny
 from conftest import use_placeholder_pictures, use_small_shards
+from torch.distributed import DistNetworkError, HashStore
 
 import anchorlens as al
 from anchorlens.core import ranks
-from anchorlens.models.tensor_parallel import why_unsplittable
+from anchorlens.data import load_sets
+from anchorlens.models.tensor_parallel import check_splits
+from anchorlens.pipeline.estimate import estimate
 
 SCRIPT = Path(__file__).with_name("on_two_ranks.py")
 CASES = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
@@ -124,6 +127,7 @@ def check_ranks_fail_together(outcome):
         "other dtypes": "differ in their dtype",
         "other folders": "Rank 1 does not see",
         "other prompts": "differ in the tokens or hooks of a pass",
+        "no memory": "Set batch_tokens below 1,024",
         "part of an activation": "only a part of blocks.0.attn.q_norm",
     }
     for case, message in messages.items():
@@ -207,12 +211,30 @@ def test_a_model_that_is_already_loaded_cannot_be_split(model):
     ],
 )
 def test_the_configuration_tells_why_a_model_cannot_be_split(family, changes, size, reason):
-    assert reason in why_unsplittable(tiny.config(family, **changes), size)
+    with pytest.raises(
+        al.AnchorlensError, match=f"tiny cannot be split with tensor_parallel={size}: .*{reason}"
+    ):
+        check_splits("tiny", tiny.config(family, **changes), size)
+
+
+def test_a_dry_run_gives_one_ranks_share(folder_of):
+    sets = load_sets(tiny.answered(4))
+    whole = estimate(folder_of(), sets, al.Settings())
+    split = estimate(folder_of(), sets, al.Settings(), tensor_parallel=2)
+    halved = [item for item in whole if split[item] == whole[item] // 2]
+    assert halved == ["Device memory: weights", "Device memory: keys and values"]
 
 
 def test_a_rank_that_dies_without_a_word_is_not_waited_for(monkeypatch):
-    from torch.distributed import HashStore
-
     monkeypatch.setattr(ranks, "_DEAD_AFTER_SECONDS", 0.05)
     with pytest.raises(al.AnchorlensError, match="Rank 1 has ended or stopped responding"):
         ranks.Board(HashStore(), "job").wait_for("its shard", writer=1)
+
+
+def test_a_rank_with_work_of_its_own_outlives_the_store():
+    def lost(*_):
+        raise DistNetworkError("Connection reset by peer")
+
+    notes = ranks.Board(SimpleNamespace(add=lost, compare_set=lost, delete_key=lost), "job")
+    assert notes.post_first("a shard", 0) == 0
+    assert notes.post_first("a shard", 1) == 0

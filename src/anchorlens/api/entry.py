@@ -81,6 +81,7 @@ def run(
         progress: Show progress and warnings.
         **options: Any field of [`Settings`][anchorlens.Settings], such as `limit` and `probe`, and for a model
             given by name any keyword of [`load_model`][anchorlens.load_model], such as `device` and `dtype`.
+            Under torchrun, `tensor_parallel=N` splits each copy of such a model over N ranks.
             `probe=study`, or `probe={layer: Probe(direction, bias)}`, uses those probes as they are, and fits none.
     """
     options["batch_tokens"] = batch_tokens
@@ -120,7 +121,7 @@ def load(folder: Folder, *, model: Any = None, progress: bool = True, **options:
         folder: The run folder.
         model: The run's model, if it cannot be loaded by its recorded name. Another model is refused.
         progress: Show progress.
-        **options: `batch_tokens`, and any keyword of [`load_model`][anchorlens.load_model].
+        **options: `batch_tokens`, `tensor_parallel`, and any keyword of [`load_model`][anchorlens.load_model].
     """
     model_options = ModelOptions.from_keywords("load", options)
     run_folder = RunFolder(folder)

@@ -8,9 +8,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# For each library, the variables that say how its threads wait. GNU's OpenMP still spins for some microseconds.
+# For each library, the variables that say how its threads wait. GNU's OpenMP still spins for microseconds.
 _WAITING = (
-    {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "500", "KMP_BLOCKTIME": "0"},
+    {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "100", "KMP_BLOCKTIME": "0"},
     {"OPENBLAS_THREAD_TIMEOUT": "16"},
 )
 

@@ -11,7 +11,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -20,8 +20,9 @@ from anchorlens.core.errors import AnchorlensError, RankError, option_name
 
 Value = TypeVar("Value")
 
-_HEARTBEAT_SECONDS = 2
+_HEARTBEAT_SECONDS = 0.5
 _DEAD_AFTER_SECONDS = 300
+_ENDED_AFTER_SECONDS = 3  # a rank's child process has its number too, and may be the one that has ended
 _LONGEST_SLEEP_SECONDS = 0.1
 _PARTNER_MINUTES = 30  # ranks may differ by this much in reading a large model
 
@@ -38,6 +39,25 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
+class _Outliving:
+    """A store that goes on in memory once its host has ended, so that a rank with work of its own can finish it."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        from torch.distributed import DistError, HashStore
+
+        def call(*arguments: Any) -> Any:
+            try:
+                return getattr(self._store, name)(*arguments)
+            except DistError:
+                self._store = HashStore()
+                return getattr(self._store, name)(*arguments)
+
+        return call
+
+
 class Board:
     """One rank's view of the notes, which are JSON. `job` keeps them apart from those of an earlier start."""
 
@@ -45,10 +65,9 @@ class Board:
         self.job = job
         self.rank = rank()
         self.call = "start"  # the current call's name, which is the same on all the ranks that make it
-        self._store = store
+        self._store = _Outliving(store)
         self._n_gathers: Counter[str] = Counter()
         self._is_ending = threading.Event()
-        store.delete_key(f"ended/{self.rank}")
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()
         atexit.register(self._end)
@@ -107,7 +126,8 @@ class Board:
             if (beats_now := self._store.add(f"beats/{writer}", 0)) != n_beats:
                 n_beats = beats_now
                 last_beat = now
-            is_gone = self._store.check([f"ended/{writer}"]) or now - last_beat > _DEAD_AFTER_SECONDS
+            has_ended = self._store.check([f"ended/{writer}"])
+            is_gone = now - last_beat > (_ENDED_AFTER_SECONDS if has_ended else _DEAD_AFTER_SECONDS)
             if (is_gone or now - start > seconds) and not is_ready():
                 self.check()
                 raise _NeverCame(
@@ -138,15 +158,15 @@ class Board:
         self._n_gathers.clear()
 
     def _beat(self) -> None:
-        with suppress(RuntimeError):  # the store's host has ended
-            while not self._is_ending.wait(_HEARTBEAT_SECONDS):
-                self._store.add(f"beats/{self.rank}", 1)
+        while not self._is_ending.is_set():
+            self._store.delete_key(f"ended/{self.rank}")
+            self._store.add(f"beats/{self.rank}", 1)
+            self._is_ending.wait(_HEARTBEAT_SECONDS)
 
     def _end(self) -> None:
         self._is_ending.set()
         self._heart.join()
-        with suppress(RuntimeError):
-            self._store.set(f"ended/{self.rank}", "yes")
+        self._store.set(f"ended/{self.rank}", "yes")
 
 
 class _NeverCame(RankError):
@@ -171,7 +191,12 @@ def _find_store() -> Any:
     store: Any
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun itself keeps one
         address = os.environ["MASTER_ADDR"]
-        store = distributed.TCPStore(address, int(os.environ["MASTER_PORT"]), timeout=timedelta(minutes=5))
+        try:
+            store = distributed.TCPStore(
+                address, int(os.environ["MASTER_PORT"]), timeout=timedelta(minutes=2)
+            )
+        except distributed.DistError:  # its node has finished
+            store = distributed.HashStore()
     elif distributed.is_available() and distributed.is_initialized():
         store = distributed.distributed_c10d._get_default_store()
     else:

@@ -219,7 +219,7 @@ def load_detector(folder: Folder, *, model: Any = None, **loading: Any) -> Detec
     Args:
         folder: Where `Detector.save` wrote it.
         model: The detector's model, if it cannot be loaded by its recorded name. Another model is refused.
-        **loading: `batch_tokens`, and any keyword of [`load_model`][anchorlens.load_model].
+        **loading: `batch_tokens`, `tensor_parallel`, and any keyword of [`load_model`][anchorlens.load_model].
     """
     options = ModelOptions.from_keywords("load_detector", loading)
     path = user_path(folder)

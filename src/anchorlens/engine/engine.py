@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from anchorlens.core.errors import ModelError
+from anchorlens.core.errors import ModelError, option_name
 from anchorlens.core.progress import Meter
 from anchorlens.core.settings import HookSite, Mode
 from anchorlens.engine.decoding import Response, StopRule, usual_length
@@ -31,6 +31,7 @@ from anchorlens.models.failures import is_out_of_memory
 from anchorlens.models.fusing import fuse
 from anchorlens.models.twin import CannotFuse
 from anchorlens.models.user_hooks import UserHooks
+from anchorlens.models.weights import is_split
 
 Result = TypeVar("Result")
 Route = Tree | PrefixRows
@@ -230,6 +231,11 @@ class Engine:
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):
                         raise
+                    if any(map(is_split, self.adapter.network.parameters())):  # the other ranks are mid-pass
+                        raise ModelError(
+                            f"A pass does not fit in memory. Set {option_name('batch_tokens')} below "
+                            f"{self._budget:,}, or raise {option_name('tensor_parallel')}."
+                        ) from error
                     if len(chunk) == 1 and self._budget <= 16:
                         raise ModelError(
                             'One example does not fit in memory. Try dtype="bfloat16", '

@@ -27,7 +27,7 @@ from anchorlens.models.quantisation import (
     prepare_quantised,
     quantisation_config,
 )
-from anchorlens.models.tensor_parallel import Split
+from anchorlens.models.tensor_parallel import Split, check_splits
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # In parameters. The card's size plays no part, so that a model gets one default everywhere.
@@ -82,7 +82,7 @@ def _load(name: str | os.PathLike[str], options: ModelOptions) -> Any:
         copy = ModelCopy(options.tensor_parallel or 1)
         split = Split(copy, device) if copy.size > 1 else None
         if split:
-            split.check(base.name, config, has_adapter=adapter is not None)
+            check_splits(base.name, config, copy.size, has_adapter=adapter is not None)
         dtype = choose_dtype(options, device, config)
         commit = config._commit_hash
         with base.reading():

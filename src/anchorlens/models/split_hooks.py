@@ -84,6 +84,12 @@ def _joining(point_class: Any, copy: ModelCopy, axis: int | None) -> type:
                     "Use device_map instead."
                 )
             group = copy_group(copy, part.device)
+            if (
+                axis == 1 and part.stride(1) == 0
+            ):  # fused attention's mask, which every rank has for all heads
+                n_heads = part.shape[1]
+                mask = super().__call__(part[:, :1].expand(-1, n_heads * copy.size, -1, -1))
+                return mask.narrow(1, group.rank() * n_heads, n_heads)
             whole = super().__call__(_Join.apply(part, group, axis))
             return _OwnPart.apply(whole, group, axis)
 

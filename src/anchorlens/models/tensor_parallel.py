@@ -27,29 +27,26 @@ _DIVIDED = {
 _TRIAL_TOKENS = [[5, 6, 7, 8]]
 
 
-def prepare_split(copy: ModelCopy, device: torch.device) -> None:
-    """Every rank must call this. After that, each copy can load its model without the others."""
+def prepare_split(copy: ModelCopy, device: torch.device) -> torch.device:
+    """Every rank must call this, and gets its own device. After that, each copy can load without the others."""
     if tuple(map(int, re.findall(r"\d+", version("transformers"))[:2])) < (5, 23):
         raise AnchorlensError(f"{option_name('tensor_parallel')} needs transformers 5.23.")
     if device.type not in ("cpu", "cuda"):
         raise AnchorlensError(
             f"{option_name('tensor_parallel')} works on cuda and cpu, and not on {device.type}."
         )
-    join_ranks(device)
+    device = join_ranks(device)
     copy_mesh(copy.size, device.type)
+    return device
 
 
 class Split:
-    """The steps of loading a split model: `check`, `load`, and once TransformerLens has wrapped it, `complete`."""
+    """The steps of loading a split model: `load`, and once TransformerLens has wrapped it, `complete`."""
 
     def __init__(self, copy: ModelCopy, device: torch.device) -> None:
         self._copy = copy
         self._device = device
         self._expected_logits = torch.empty(0)
-
-    def check(self, name: str, config: Any, *, has_adapter: bool) -> None:
-        if reason := why_unsplittable(config, self._copy.size, has_adapter=has_adapter):
-            raise self._refusal(name, reason)
 
     def load(self, from_pretrained: Callable[..., Any]) -> Any:
         from transformers.distributed import DistributedConfig
@@ -72,23 +69,29 @@ class Split:
         with torch.no_grad():
             logits = bridge(self._trial_tokens())
         if not are_close(logits.float(), self._expected_logits.float(), self._expected_logits.dtype):
-            raise self._refusal(
-                bridge.cfg.model_name, "TransformerLens gives other logits than transformers does"
-            )
+            reason = "TransformerLens gives other logits than transformers does"
+            raise _refusal(bridge.cfg.model_name, self._copy.size, reason)
         show_whole_activations(bridge, self._copy)
         keep_in_step(bridge, self._copy)
 
     def _trial_tokens(self) -> torch.Tensor:
         return torch.tensor(_TRIAL_TOKENS, device=self._device)
 
-    def _refusal(self, name: str, reason: str) -> ModelError:
-        return ModelError(
-            f"{name} cannot be split with {option_name('tensor_parallel', self._copy.size)}: {reason}. "
-            f"{option_name('device_map', 'auto')} splits any model, by layers."
-        )
+
+def check_splits(name: str, config: Any, size: int, *, has_adapter: bool = False) -> None:
+    """From the configuration, before any weight is read."""
+    if reason := _why_unsplittable(config, size, has_adapter):
+        raise _refusal(name, size, reason)
 
 
-def why_unsplittable(config: Any, size: int, *, has_adapter: bool = False) -> str | None:
+def _refusal(name: str, size: int, reason: str) -> ModelError:
+    return ModelError(
+        f"{name} cannot be split with {option_name('tensor_parallel', size)}: {reason}. "
+        f"Try {option_name('device_map', 'auto')}, which splits a model by layers."
+    )
+
+
+def _why_unsplittable(config: Any, size: int, has_adapter: bool) -> str | None:
     if quantisation_config(config):
         return "it is quantised"
     if has_adapter:

@@ -8,6 +8,7 @@ from anchorlens.data import QuestionSet
 from anchorlens.engine.memory import capacity
 from anchorlens.models.config import count_parameters, load_config
 from anchorlens.models.loading import choose_device, choose_dtype, find_model
+from anchorlens.models.tensor_parallel import check_splits
 from anchorlens.pipeline.interventions import OWN_CONDITIONS
 from anchorlens.pipeline.shards import SHARD_SIZE, guess_tokens
 
@@ -17,8 +18,11 @@ def estimate(
 ) -> dict[str, int]:
     """Bytes for each large item. The `keywords` are the model's options."""
     options = ModelOptions.pop_from(keywords)
-    base, _ = find_model(model, options)
+    base, adapter = find_model(model, options)
     config = load_config(base, options)
+    n_parts = options.tensor_parallel or 1  # a rank holds one part of the weights, and of the keys and values
+    if n_parts > 1:
+        check_splits(base.name, config, n_parts, has_adapter=adapter is not None)
     device = choose_device(options.device, options.device_map)
     itemsize = choose_dtype(options, device, config).itemsize
 
@@ -43,8 +47,8 @@ def estimate(
     table_bytes = n_layers * (112 if sources else 80)  # for each example
     probe_bytes = settings.folds * n_layers * d_model * 4  # for each set
     return {
-        "Device memory: weights": count_parameters(config, options) * itemsize,
-        "Device memory: keys and values": cached_tokens * token_bytes,
+        "Device memory: weights": count_parameters(config, options) * itemsize // n_parts,
+        "Device memory: keys and values": cached_tokens * token_bytes // n_parts,
         "Device memory: one layer's probes": max(set_sizes) * d_model * 4 * 5,
         "Main memory: one shard": passes_in_memory * shard_size * pass_bytes,
         "Disk: cached activations": passes_on_disk * n_examples * pass_bytes,

@@ -46,7 +46,7 @@ class RecordedModel:
         self._by_name = is_by_name(given, options)
         self.copy = ModelCopy(options.tensor_parallel or 1)
         if self.copy.size > 1:  # now, since every rank must take part, and some may never load the model
-            prepare_split(self.copy, choose_device(options.device))
+            self._options = replace(options, device=prepare_split(self.copy, choose_device(options.device)))
         self._engine: Engine | None = None
         self._is_verified = False
 
@@ -123,8 +123,7 @@ class RecordedModel:
                 options = replace(options, recorded_adapter=self.record.get("adapter", {}))
                 if options.revision is None and not Path(model).is_dir():
                     options = replace(options, revision=self.record["revision"])
-            is_placed = options.device is not None or options.device_map is not None or self.copy.size > 1
-            if torch.cuda.is_available() and not is_placed:
+            if torch.cuda.is_available() and options.device is None and options.device_map is None:
                 options = replace(options, device_map=self.record.get("loading", {}).get("device_map"))
         if self._by_name:
             self._progress.say(f"Loading {model or DEFAULT_MODEL}")
