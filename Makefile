@@ -9,7 +9,7 @@ SITE_PACKAGES = import sysconfig; print(sysconfig.get_path('purelib'))
 # We install without compiling. Unless Python may keep its bytecode, every new process compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-slow test-hooked lint docs notebooks bench results sources circuits published prompts agreement
+.PHONY: demo test test-full test-slow test-hooked lint docs notebooks bench bench-gpu results sources circuits published prompts agreement
 
 demo: .venv/package
 	$(BIN)/anchorlens run
@@ -44,10 +44,15 @@ notebooks: .venv-hooked/installed
 bench: .venv/installed .venv-hooked/peers
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/compare.py --prompt chat --questions 128
-	$(BIN)/python benchmarks/routes.py passages patch intervene
+	$(BIN)/python benchmarks/routes.py default patch intervene
+	$(BIN)/python benchmarks/gpu.py --shape smollm2-135m --size 0.03 passages-720 passages-4000 hidden-4000
 	.venv-hooked/bin/python benchmarks/routes.py hooked
 	PYTHONPATH=.venv-hooked/peers .venv-hooked/bin/python benchmarks/peers.py
 	$(BIN)/python benchmarks/scaling.py $(if $(DATA),$(DATA)/nq_open_dev.jsonl,nq)
+
+# With no GPU it runs a narrow model. SIZE is the share of the rows, such as 0.1.
+bench-gpu: .venv/package
+	$(BIN)/python benchmarks/gpu.py $(if $(SIZE),--size $(SIZE))
 
 results: .venv/installed
 	$(FIGURES) small

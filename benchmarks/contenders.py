@@ -129,7 +129,7 @@ class Prefix:
     """The keys and values of some first tokens, computed once."""
 
     def __init__(self, model, tokens: list[int]) -> None:
-        self.tokens = torch.tensor(tokens, dtype=torch.long)
+        self.tokens = torch.tensor(tokens, dtype=torch.long, device=model.device)
         self.layers = model.model(self.tokens[None]).past_key_values.layers if tokens else []
 
     def __len__(self) -> int:

@@ -41,24 +41,30 @@ def count_work(examples: pd.DataFrame) -> dict[str, int]:
 class Floor:
     """Counts the blocks' weights, attention and the unembedding, at the best rate that the blocks reach here."""
 
-    def __init__(self) -> None:
-        config = AutoConfig.from_pretrained(DEFAULT_MODEL)
+    def __init__(self, config=None, dtype=torch.float32, device="cpu", clock=time.perf_counter) -> None:
+        config = config or AutoConfig.from_pretrained(DEFAULT_MODEL)
         with torch.device("meta"):
             blocks = AutoModelForCausalLM.from_config(config).model.layers
-        weights = [torch.randn(weight.shape) for weight in blocks.parameters() if weight.ndim == 2]
+        shapes = [weight.shape for weight in blocks.parameters() if weight.ndim == 2]
         self.flops = {
-            "tokens": 2 * sum(weight.numel() for weight in weights),
+            "tokens": 2 * sum(shape.numel() for shape in shapes),
             "keys": 4 * len(blocks) * config.hidden_size,
             "unembedded": 2 * config.vocab_size * config.hidden_size,
         }
-        self.rate = max(self._rate(weights, tokens) for tokens in (256, 512, 1024, 1024))
+        if device == "cuda":  # one block is larger than any cache there
+            shapes = shapes[: len(shapes) // len(blocks)]
+        self._weights = [torch.randn(shape, dtype=dtype, device=device) for shape in shapes]
+        self._clock = clock
+        sizes = (2048, 8192, 8192, 16384) if device == "cuda" else (256, 512, 1024, 1024)
+        self.rate = max(map(self.measure_rate, sizes))
 
     def seconds(self, examples: pd.DataFrame) -> float:
         return sum(count * self.flops[name] for name, count in count_work(examples).items()) / self.rate
 
-    def _rate(self, weights: list[torch.Tensor], tokens: int) -> float:
-        inputs = {width: torch.randn(tokens, width) for width in {weight.shape[1] for weight in weights}}
-        start = time.perf_counter()
-        for weight in weights:
+    def measure_rate(self, tokens: int) -> float:
+        inputs = {weight.shape[1]: weight for weight in self._weights}
+        inputs = {width: weight.new_empty(tokens, width).normal_() for width, weight in inputs.items()}
+        start = self._clock()
+        for weight in self._weights:
             torch.nn.functional.linear(inputs[weight.shape[1]], weight)
-        return tokens * self.flops["tokens"] / (time.perf_counter() - start)
+        return 2 * tokens * sum(weight.numel() for weight in self._weights) / (self._clock() - start)

@@ -5,7 +5,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 
 def measure(command: list) -> tuple[float, float, str]:
@@ -24,3 +27,8 @@ def timed(function: Callable, *arguments: Any, **options: Any) -> tuple[Any, flo
     start = time.perf_counter()
     result = function(*arguments, **options)
     return result, time.perf_counter() - start
+
+
+def stages_timed_by(clock: Callable[[], float]) -> AbstractContextManager:
+    """A run records its stages' seconds by this clock."""
+    return patch("anchorlens.core.progress.time", SimpleNamespace(perf_counter=clock))

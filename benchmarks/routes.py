@@ -1,22 +1,20 @@
-"""The work beyond the default run, each piece against an opponent in the same process. For docs/scale.md.
+"""The default run and the work beyond it, each piece against an opponent in the same process. For docs/scale.md.
 
-python benchmarks/routes.py [passages] [patch] [intervene] [hooked]
+python benchmarks/routes.py [default] [patch] [intervene] [hooked]
 
 `hooked` needs TransformerLens 3.9. Loading a model is not timed.
 """
 
-import random
 import sys
-import zlib
+import time
 
 import numpy as np
+import pandas as pd
 import torch
-from floor import PASSES
-from measure import timed
-from transformers import AutoModel
+from floor import PASSES, Floor
+from measure import stages_timed_by, timed
 
 import anchorlens as al
-from anchorlens.core.settings import DEFAULT_MODEL
 from anchorlens.data.builtin import BUILTIN_SETS, builtin_rows
 
 ROWS = [row for name in BUILTIN_SETS for row in builtin_rows(name)]
@@ -26,33 +24,25 @@ def passes(study: al.Study) -> float:
     return sum(study.record["seconds"][stage] for stage in PASSES)
 
 
-def coin(question: str, response: str, answers: list[str]) -> bool:
-    """Enough right and wrong answers for a probe, whatever the model says."""
-    return zlib.crc32(question.encode()) % 2 == 0
-
-
-def passages() -> None:
-    """Each row has a passage of its own, made of shuffled facts."""
+def default() -> None:
+    """The default run's passes on one thread, in CPU seconds. The cores' speed varies, so it is sampled throughout."""
+    torch.set_num_threads(1)
     model = al.load_model(device="cpu")
-    plain = AutoModel.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    rng = random.Random(0)
-    facts = [f"{row['question']} {row['answers'][0]}." for row in ROWS]
-    for length, count in ((720, 40), (4000, 3)):
-        texts = [model.tokenizer.encode(" ".join(rng.sample(facts, 500)))[:length] for _ in range(count)]
-        rows = [
-            row | {"context": model.tokenizer.decode(text)}
-            for row, text in zip(rng.sample(ROWS, count), texts, strict=True)
-        ]
-        study, whole = timed(al.run, model, rows, grader=coin)
-        sample = study.examples["token_ids"][:6]
-        plain_pass = np.median(
-            [timed(plain, torch.tensor([list(ids)]), use_cache=False)[1] for ids in sample]
-        )
-        print(
-            f"{count} passages of {length} tokens, in plain passes of {plain_pass:.2f} s: "
-            f"{passes(study) / count / plain_pass:.2f}, and the whole run {whole / count / plain_pass:.2f}. "
-            f"{study.examples['skipped'].notna().sum()} have no answer"
-        )
+    floor = Floor(clock=time.process_time)
+    rates = []
+    seconds = 0.0
+    examples = []
+    for name in BUILTIN_SETS:
+        rates += [floor.measure_rate(512) for _ in range(2)]
+        with stages_timed_by(time.process_time):
+            study = al.run(model, name, sources=False, progress=False)
+        rates += [floor.measure_rate(512) for _ in range(2)]
+        seconds += passes(study)
+        examples.append(study.examples)
+    flops = floor.rate * floor.seconds(pd.concat(examples))
+    print(f"The default run's passes: {seconds:.1f} s")
+    for which, rate in {"mean": np.mean(rates), "best": max(floor.rate, *rates)}.items():
+        print(f"{seconds * rate / flops:.2f} times their floor at the {which} rate, {rate / 1e9:.0f} GFLOP/s")
 
 
 def patch() -> None:
@@ -111,6 +101,6 @@ def hooked() -> None:
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    pieces = {work.__name__: work for work in (passages, patch, intervene, hooked)}
+    pieces = {work.__name__: work for work in (default, patch, intervene, hooked)}
     for chosen in sys.argv[1:] or pieces:
         pieces[chosen]()

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,16 +13,20 @@ import tiny
 import torch
 
 import anchorlens as al
+from anchorlens.core.settings import Settings
+from anchorlens.data import load_sets
 from anchorlens.engine import engine as engines
 from anchorlens.engine.decoding import StopRule
 from anchorlens.engine.engine import Engine
-from anchorlens.engine.packing import lay_out, plan
+from anchorlens.engine.memory import Sizes, sizes_for
+from anchorlens.engine.packing import costs_of, lay_out, plan
 from anchorlens.engine.passes import Block, Pass
 from anchorlens.engine.pool import Visibility
 from anchorlens.engine.readouts import Activations
 from anchorlens.engine.tree import Tree
 from anchorlens.models.adapter import Adapter
 from anchorlens.models.loading import adapt
+from anchorlens.pipeline.shards import largest_shard_size
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +104,7 @@ def test_every_node_is_computed_once_after_its_ancestors_and_sees_only_them(seed
     leaves, budget = rng.sample(sorted(ancestors), min(12, len(ancestors))), rng.choice([1, 7, 1024])
     expected, ran = {node for leaf in leaves for node in ancestors[leaf]} - computed | set(leaves), []
     lineages = [ancestors[leaf] for leaf in leaves]
-    for rows in plan(lineages, computed, budget, is_fused=seed % 2 == 0):
+    for rows in plan(lineages, computed, budget, costs_of(seed % 3 > 0, "cuda" if seed % 2 else "cpu")):
         visibility = Visibility.of(lay_out(rows), torch.device("cpu"), torch.float32)
         nodes, keys, allowed = visibility.nodes, visibility.keys.numpy(), visibility.mask[:, 0].numpy() == 0
         ran += nodes[nodes >= 0].tolist()
@@ -156,7 +161,7 @@ def test_one_long_row_does_not_widen_its_neighbours():
     short = [[0, 1, *range(10 * row, 10 * row + 8)] for row in range(1, 40)]
     long = [0, 1, *range(1000, 3000)]
     computed = {node for own in (*short, long) for node in own}
-    passes = [lay_out(rows) for rows in plan([*short, long], computed, 1024, is_fused=True)]
+    passes = [lay_out(rows) for rows in plan([*short, long], computed, 1024, costs_of(True, "cpu"))]
     assert [(int((one.nodes >= 0).sum()), one.keys.shape[1] > 200) for one in passes] == [
         (39, False),
         (1, True),
@@ -201,6 +206,48 @@ def test_a_study_computes_each_passage_once_in_shards_that_fit(long_model, kind,
     fed.clear()
     torch.testing.assert_close(al.load(tmp_path / "run").activations(1), study.activations(1))
     assert not fed
+
+
+def test_sizes_follow_a_gpus_free_memory():
+    llama = SimpleNamespace(d_model=4096, n_layers=32, dtype=torch.bfloat16, token_bytes=131_072)
+    roomy, tight = (sizes_for(llama, free, free) for free in (62 * 10**9, 4 * 10**9))
+    assert (roomy.batch_tokens, roomy.rows, tight.batch_tokens) == (16_384, 4096, 1525)
+    # A full tree, its pool's room to grow, and one pass.
+    assert 0.7 < (2.25 * roomy.capacity * 131_072 + 16_384 * 64 * 8192) / 62e9 < 1
+    questions = load_sets(tiny.questions(100)).popitem()[1].questions * 40
+    settings = Settings()
+    assert largest_shard_size(questions, settings, roomy, n_copies=1) > 2000
+    assert largest_shard_size(questions, settings, roomy, n_copies=8) == 500
+    assert largest_shard_size(questions, settings, tight, n_copies=1) < 384
+
+
+def test_a_stopped_run_carries_on_whatever_memory_is_free(
+    model_of, plain, monkeypatch, tmp_path, quick_pictures
+):
+    def run(rows_that_fit):
+        sizes = Sizes(64, 10_000, rows_that_fit, follow_free_memory=True)
+        monkeypatch.setattr(engines, "choose_sizes", lambda _: sizes)
+        return al.run(model_of(), tiny.answered(), out=tmp_path / "run", sources=False, progress=False)
+
+    score, scored = Engine.score, []
+
+    def stopping(engine, prompts, responses):
+        scored.append(len(prompts))
+        if len(scored) == 2:
+            raise KeyboardInterrupt
+        return score(engine, prompts, responses)
+
+    monkeypatch.setattr(Engine, "score", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        run(rows_that_fit=30)
+    study = run(rows_that_fit=17)
+    assert scored == [30, 30, 30]
+    assert list(study.record["shard_sizes"].values()) == [30]
+    example = study.examples.iloc[0]
+    expected = reference.forward(plain, example.token_ids)[1]
+    torch.testing.assert_close(
+        study.activations(2)[0], expected[2, example.probe_position], atol=2e-4, rtol=0
+    )
 
 
 def test_scoring_a_long_response_walks_its_tokens_once(long_model, monkeypatch):

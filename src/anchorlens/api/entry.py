@@ -76,7 +76,7 @@ def run(
             those of the set with its name, or else the mean of all sets' probes.
         sources: Also measure [where the probe's signal comes from][anchorlens.Study.sources]. That changes no other
             number, so it can be added to the folder later.
-        batch_tokens: The most new tokens in one pass: 1,024 on a CPU and 8,192 elsewhere. It halves by itself
+        batch_tokens: The most new tokens in one pass: 1,024 on a CPU, and by free memory on CUDA. It halves by itself
             when memory runs out.
         progress: Show progress and warnings.
         **options: Any field of [`Settings`][anchorlens.Settings], such as `limit` and `probe`, and for a model

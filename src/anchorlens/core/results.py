@@ -37,6 +37,7 @@ class Record(TypedDict):
     datasets: dict[str, dict[str, Any]]
     reader: NotRequired[dict[str, Any] | None]
     given_probes: NotRequired[dict[str, Any]]
+    shard_sizes: NotRequired[dict[str, int]]
     relabelled: NotRequired[str]
     interventions: NotRequired[dict[str, dict[str, Any]]]
     routes: NotRequired[dict[str, list[dict[str, Any]]]]

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 
 from anchorlens.models.adapter import Adapter
+from anchorlens.models.weights import is_split
 
 SHORT_ROWS = 384  # how many go together where the free memory is unknown
 _MOST_ROWS = 4096
+_MOST_BATCH_TOKENS = 16_384
 _READOUT_BYTES = 2**30  # for the activations that are read from all rows
 # The share of a GPU's free memory for a tree's capacity. A tree may go half beyond that, and its pool half again.
-_CACHE_SHARE = 0.3
+_CACHE_SHARE = 0.35
 _PASS_SHARE = 0.2
 _WIDTHS_A_TOKEN = (
     64  # a pass holds about this many times d_model numbers for each token, with masks and logits
@@ -24,6 +26,7 @@ class Sizes(NamedTuple):
     batch_tokens: int
     capacity: int
     rows: int
+    follow_free_memory: bool = False
 
 
 def capacity(token_bytes: int, device: torch.device) -> int:
@@ -34,7 +37,7 @@ def capacity(token_bytes: int, device: torch.device) -> int:
 def choose_sizes(adapter: Adapter) -> Sizes:
     device = adapter.device
     # The ranks of a tensor-parallel model must cut their passes alike, and their free memory differs.
-    is_shared = any(type(weight).__name__ == "DTensor" for weight in adapter.network.parameters())
+    is_shared = any(map(is_split, adapter.network.parameters()))
     if device.type != "cuda" or is_shared:
         batch_tokens = 1024 if device.type == "cpu" else 8192
         return Sizes(batch_tokens, capacity(adapter.token_bytes, device), SHORT_ROWS)
@@ -49,19 +52,23 @@ def choose_sizes(adapter: Adapter) -> Sizes:
 
 
 def sizes_for(adapter: Adapter, for_cache: int, for_pass: int) -> Sizes:
-    """The sizes on a GPU with so many bytes free. Powers of two, so that a few bytes more change nothing."""
+    """The sizes on a GPU with so many bytes free."""
     vector_bytes = adapter.d_model * adapter.dtype.itemsize
-    batch_tokens = _PASS_SHARE * for_pass / (_WIDTHS_A_TOKEN * vector_bytes)
-    tokens = _CACHE_SHARE * for_cache / adapter.token_bytes
-    rows = min(_READOUT_BYTES / (adapter.n_layers * vector_bytes), _MOST_ROWS)
-    return Sizes(min(_power_of_two(batch_tokens), 16_384), _power_of_two(tokens), _power_of_two(rows))
+    batch_tokens = int(_PASS_SHARE * for_pass / (_WIDTHS_A_TOKEN * vector_bytes))
+    return Sizes(
+        batch_tokens=min(max(batch_tokens, 1), _MOST_BATCH_TOKENS),
+        capacity=max(int(_CACHE_SHARE * for_cache / adapter.token_bytes), 1),
+        rows=most_rows(adapter.n_layers * vector_bytes),
+        follow_free_memory=True,
+    )
+
+
+def most_rows(readout_bytes: int) -> int:
+    """How many rows go together on a GPU, if so many bytes are read from each."""
+    return min(max(_READOUT_BYTES // readout_bytes, 1), _MOST_ROWS)
 
 
 def _free_bytes(gpu: torch.device) -> int:
     """With what PyTorch has reserved and does not use."""
     free, _ = torch.cuda.mem_get_info(gpu)
     return free + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
-
-
-def _power_of_two(most: float) -> int:
-    return 1 << (max(int(most), 1).bit_length() - 1)

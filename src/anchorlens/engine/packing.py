@@ -20,14 +20,25 @@ Lineage = list[int]  # a node's ancestors, then itself
 _WIDTHS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _SHORT = 256  # nodes up to this depth go in passes together, and deeper ones with those at most twice as deep
 _MOST_NEW_KEYS = 64  # a node that would add more keys than this to a row begins a new one
-_COPY_COST = 24  # copying a key costs about as much as attending to it this many times
-_WEIGHTS_COST = 2048
-_KEYS_A_TOKEN = 24  # so that a pass's copies of keys do not grow with the prompt
+_KEYS_A_TOKEN = 48  # so that a pass's copies of keys do not grow with the prompt
 
 
-def scores_a_token(is_fused: bool) -> int:
-    """The same limit on a pass's attention scores. Fused attention holds only their mask, once for all heads."""
-    return 4096 if is_fused else 512
+class Costs(NamedTuple):
+    """What a slot and a copy of a key cost, in times of attending to a key.
+
+    A pass has at most `scores_a_token` for each token of its budget, so that they do not grow with the prompt.
+    """
+
+    slot: int
+    copy: int
+    scores_a_token: int
+
+
+def costs_of(is_fused: bool, device_type: str) -> Costs:
+    if not is_fused:  # the bridge runs padding through the weights, and holds the scores of all heads
+        return Costs(slot=2048, copy=24, scores_a_token=512)
+    # A GPU is limited by its memory's speed, and a CPU by arithmetic.
+    return Costs(slot=0, copy=4 if device_type == "cpu" else 32, scores_a_token=4096)
 
 
 class Visit(NamedTuple):
@@ -52,7 +63,7 @@ class PackedPass(NamedTuple):
 
 
 def plan(
-    leaves: Iterable[Lineage], computed: Container[int], budget: int, *, is_fused: bool, steps: int = 0
+    leaves: Iterable[Lineage], computed: Container[int], budget: int, costs: Costs, steps: int = 0
 ) -> list[list[list[Visit]]]:
     """The rows of each pass, for distinct leaves and their ancestors that are not yet computed. Parents come first.
 
@@ -63,7 +74,7 @@ def plan(
     passes: list[list[list[Visit]]] = []
     for members in sorted(alike(bands), key=lambda members: bands[members[0]]):
         band = _Band([visits[index] for index in members])
-        passes += band.passes(budget, is_fused, steps)
+        passes += band.passes(budget, costs, steps)
     return passes
 
 
@@ -129,16 +140,13 @@ class _Band:
         # No row reaches across one of these visits.
         self.breaks = sorted({0, *np.flatnonzero(keys_added > _MOST_NEW_KEYS).tolist(), len(visits)})
 
-    def passes(self, budget: int, is_fused: bool, steps: int) -> Iterator[list[list[Visit]]]:
-        # Only the bridge's own attention runs padding through the weights, which cost as much as many keys.
-        slot_cost = 0 if is_fused else _WEIGHTS_COST
-
+    def passes(self, budget: int, costs: Costs, steps: int) -> Iterator[list[list[Visit]]]:
         def cost(width: int) -> float:
             _, _, n_keys = self._rows(width)
             mean_keys = n_keys.max() + width * steps / 2
-            return len(n_keys) * (width * slot_cost + (width + _COPY_COST) * mean_keys)
+            return len(n_keys) * (width * costs.slot + (width + costs.copy) * mean_keys)
 
-        most_scores = budget * scores_a_token(is_fused)
+        most_scores = budget * costs.scores_a_token
         widest = max(min(budget, most_scores // self.keys_seen.max(), 2 * len(self.visits)), 1)
         width = min((width for width in _WIDTHS if width <= widest), key=cost)
         starts, ends, n_keys = self._rows(width)

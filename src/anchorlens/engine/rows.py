@@ -17,7 +17,7 @@ from torch import Tensor
 
 from anchorlens.core.progress import Meter
 from anchorlens.engine.decoding import Response, StopRule, choose, to_steps
-from anchorlens.engine.packing import scores_a_token
+from anchorlens.engine.packing import costs_of
 from anchorlens.engine.passes import Custom, Noise, Pass, alike, hooks_for, noise_hooks
 from anchorlens.engine.readouts import Gradient, Readout
 from anchorlens.hooks.wiring import Hooks
@@ -94,7 +94,7 @@ class PrefixRows:
             reused = min([reused, *_noised_positions([noise, self._prefix_noise])])
         kv = [(keys[:, :, :reused], values[:, :, :reused]) for keys, values in self._prefix_cache]
         adapter = self.adapter if noise else self.for_prefix
-        most_scores = self.budget * scores_a_token(adapter.is_fused)
+        most_scores = self.budget * costs_of(adapter.is_fused, adapter.device.type).scores_a_token
         size = max(min(self.budget, most_scores // len(tokens)) // 2, 1)
         for first in range(reused, len(tokens), size):
             output = adapter.run(

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from anchorlens.core.progress import Meter
 from anchorlens.engine.decoding import Response, Step, StopRule, choose, to_steps, usual_length
-from anchorlens.engine.packing import Lineage, lay_out, plan
+from anchorlens.engine.packing import Lineage, costs_of, lay_out, plan
 from anchorlens.engine.passes import Pass
 from anchorlens.engine.pool import KeyPool, Visibility, upload
 from anchorlens.engine.readouts import Activations, Readout
@@ -49,6 +49,7 @@ class Tree:
         self._ids: dict[tuple[int, int, int], int] = {}
         self._nodes: list[tuple[int, int, int]] = []  # the parent, token and position of each
         self._computed: set[int] = set()
+        self._costs = costs_of(adapter.is_fused, adapter.device.type)
         self._pool = KeyPool()
 
     def __len__(self) -> int:
@@ -185,7 +186,7 @@ class Tree:
         # A new node is run on the way to its child. A lineage for every token of a response would be quadratic.
         on_the_way = {self._nodes[leaf][0] for leaf in leaves} - self._computed
         lineages = map(self._lineage, set(leaves) - on_the_way)
-        passes = plan(lineages, self._computed, self.budget, is_fused=self.adapter.is_fused)
+        passes = plan(lineages, self._computed, self.budget, self._costs)
         wanted = np.array(leaves)
         for rows in self.meter.over(passes, lambda rows: sum(map(len, rows))):
             visibility = Visibility.of(lay_out(rows), self.adapter.device, self.adapter.dtype)
@@ -198,7 +199,7 @@ class Tree:
         """Computed leaves, in rows that the next decoding steps extend."""
         steps = min(steps_left, _STEPS_A_LAYOUT)
         lineages = map(self._lineage, leaves)
-        passes = plan(lineages, self._computed, self.budget, is_fused=self.adapter.is_fused, steps=steps)
+        passes = plan(lineages, self._computed, self.budget, self._costs, steps)
         return [Visibility.of(lay_out(rows), self.adapter.device, self.adapter.dtype) for rows in passes]
 
     def _with_every_node_wanted(self, frontier: list[Visibility]) -> Iterator[tuple[Branches, list[int]]]:

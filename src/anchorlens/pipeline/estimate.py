@@ -5,7 +5,7 @@ from typing import Any
 from anchorlens.core.model_options import ModelOptions
 from anchorlens.core.settings import Settings
 from anchorlens.data import QuestionSet
-from anchorlens.engine.memory import capacity
+from anchorlens.engine.memory import capacity, most_rows
 from anchorlens.models.config import count_parameters, load_config
 from anchorlens.models.loading import choose_device, choose_dtype, find_model
 from anchorlens.models.tensor_parallel import check_splits
@@ -42,6 +42,8 @@ def estimate(
     cached_tokens = int(1.5 * min(shard_size * longest, capacity(token_bytes, device)))
 
     pass_bytes = n_layers * d_model * itemsize
+    # On a GPU, shards grow with the free memory. The keys and values above are what a run can do with.
+    largest_shard = min(max(set_sizes), most_rows(pass_bytes)) if device.type == "cuda" else shard_size
     passes_in_memory = 6 if sources else 3
     passes_on_disk = len(OWN_CONDITIONS) + (2 if sources else 0)
     table_bytes = n_layers * (112 if sources else 80)  # for each example
@@ -50,7 +52,7 @@ def estimate(
         "Device memory: weights": count_parameters(config, options) * itemsize // n_parts,
         "Device memory: keys and values": cached_tokens * token_bytes // n_parts,
         "Device memory: one layer's probes": max(set_sizes) * d_model * 4 * 5,
-        "Main memory: one shard": passes_in_memory * shard_size * pass_bytes,
+        "Main memory: one shard": passes_in_memory * largest_shard * pass_bytes,
         "Disk: cached activations": passes_on_disk * n_examples * pass_bytes,
         "Disk: results": len(sets) * probe_bytes + n_examples * table_bytes,
     }

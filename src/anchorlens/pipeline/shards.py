@@ -10,6 +10,7 @@ from anchorlens.core.results import Record
 from anchorlens.core.settings import Settings
 from anchorlens.data.question import Question
 from anchorlens.engine.decoding import usual_length
+from anchorlens.engine.memory import Sizes
 
 Shards = list[list[int]]
 
@@ -41,10 +42,21 @@ def shard_size(questions: Sequence[Question], settings: Settings, capacity: int)
     return min(math.ceil(capacity / sum(guess_tokens(questions, settings))), SHARD_SIZE)
 
 
+def largest_shard_size(questions: Sequence[Question], settings: Settings, sizes: Sizes, n_copies: int) -> int:
+    """As many rows as a GPU's free memory takes, but few enough that each of the model's copies gets a shard."""
+    question, context, response = guess_tokens(questions, settings)
+    # A knockout computes the question and the response again, and every response may run to its limit.
+    row_tokens = context + 2 * (question + max(response, settings.max_new_tokens or 1))
+    share = max(math.ceil(len(questions) / n_copies), SHARD_SIZE)
+    return min(math.ceil(sizes.capacity / row_tokens), sizes.rows, share)
+
+
 def recorded_shard_sizes(record: Record | None) -> dict[str, int]:
+    """Those of the finished sets, and those that were chosen by free memory before any work."""
     if record is None:
         return {}
-    return {name: entry.get("shard_size", SHARD_SIZE) for name, entry in record["datasets"].items()}
+    finished = {name: entry.get("shard_size", SHARD_SIZE) for name, entry in record["datasets"].items()}
+    return record.get("shard_sizes", {}) | finished
 
 
 def guess_tokens(questions: Sequence[Question], settings: Settings) -> TokenCounts:

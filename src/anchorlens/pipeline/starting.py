@@ -15,7 +15,7 @@ from anchorlens.pipeline.ranks import Ranks
 from anchorlens.pipeline.reader import recorded_reader
 from anchorlens.pipeline.record import Sets
 from anchorlens.pipeline.runner import Runner
-from anchorlens.pipeline.shards import recorded_shard_sizes
+from anchorlens.pipeline.shards import largest_shard_size, recorded_shard_sizes
 from anchorlens.store.cache import FolderCache, open_cache
 from anchorlens.store.folder import RunFolder
 from anchorlens.text.prompts import choose_prompt_format
@@ -68,6 +68,11 @@ def start_run(
         if not is_saved:
             old["reader"] = record["reader"]  # a new set is the first to need one
         record = old
+    # A folder that has begun with shards of fixed sizes goes on with them.
+    if (not old or "shard_sizes" in old) and (chosen := _sizes_by_free_memory(runner, sets, ranks)):
+        runner.shard_sizes |= chosen
+        record["shard_sizes"] = dict(runner.shard_sizes)
+        is_saved = False
     if folder and ranks.leads and (runner.given_probes or not is_saved):
         folder.write_record(record, files_of(runner.given_probes))
 
@@ -98,6 +103,17 @@ def _check_given_probes(runner: Runner, model: dict[str, Any]) -> None:
     given.check_fits(model["n_layers"], model["d_model"])
 
 
+def _sizes_by_free_memory(runner: Runner, sets: Sets, ranks: Ranks) -> dict[str, int]:
+    """For the sets that have none yet. They are recorded, so that the run can carry on with other memory free."""
+    sizes = runner.engine.sizes
+    chosen = {
+        name: largest_shard_size(question_set.questions, runner.settings, sizes, ranks.count)
+        for name, question_set in sets.items()
+        if sizes.follow_free_memory and name not in runner.shard_sizes
+    }
+    return ranks.gather(chosen)[0]
+
+
 def _reused_shard_sizes(reused: Record | None, sets: Sets) -> dict[str, int]:
     """The first release's shards can be reused only whole, so the same rows are cut the same way."""
     if reused is None:
@@ -105,7 +121,7 @@ def _reused_shard_sizes(reused: Record | None, sets: Sets) -> dict[str, int]:
     return {
         name: size
         for name, size in recorded_shard_sizes(reused).items()
-        if name in sets and reused["datasets"][name]["hash"] == records.data_hash(sets[name])
+        if name in sets and reused["datasets"].get(name, {}).get("hash") == records.data_hash(sets[name])
     }
 
 
