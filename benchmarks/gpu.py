@@ -3,7 +3,8 @@
     python benchmarks/gpu.py [--shape llama-3-8b] [--size 0.1] [WORK ...]
 
 With a GPU the model has Llama-3-8B's shape. Without one it has 32 layers of width 16, so that little but the
-host's time is left, and the times are CPU seconds of one thread. It fails if the script gets other numbers.
+host's time is left, the times are CPU seconds of one thread, and it takes 3% of the rows.
+It fails if the script gets other numbers.
 """
 
 import argparse
@@ -98,7 +99,7 @@ class Benchmark:
         device = "cuda" if HAS_GPU else "cpu"
         self.dtype = torch.bfloat16 if HAS_GPU else torch.float32
         self.options = options
-        self.model, self.plain = random_models(options.shape, self.dtype, device, folder)
+        self.model, self.plain = random_models(options.shape, self.dtype, device, folder, options.layers)
         self.floor = Floor(self.plain.config, self.dtype, device, clock)
         self.script = PlainScript(self.plain, budget=65_536 if HAS_GPU else 8192)
         self.problems: list[str] = []
@@ -142,7 +143,9 @@ class Benchmark:
             self._short_study = self.run(questions(max(self.count(1024), 60)))
         work = getattr(self._short_study, name)
         if name == "intervene":
-            work = partial(work, al.Knockout("question", layers=range(6, 12)), name="some_layers")
+            work = partial(
+                work, al.Knockout("question", layers=range(self.model.cfg.n_layers)[1::2]), name="some_layers"
+            )
         count = self.count(EXPERIMENTS[name])
         with engine_calls(clock) as calls:
             work(limit=count)
@@ -189,29 +192,58 @@ class Benchmark:
         prompts = [self.model.tokenizer.encode(opening * 2 + row["question"]) for row in questions(n_rows)]
         prefix = Prefix(self.plain, prompts[0][: shared_length(prompts)])
 
-        def ours() -> float:
+        def ours(mark: Callable[[], None]) -> None:
             rule = StopRule(engine.adapter, n_steps + 1, one_line=True)
-            times = []
             extend = rule.extend
-            rule.extend = lambda *step: (times or times.append(clock()), extend(*step))[1]
+
+            def first_extend(*step) -> bool:
+                rule.extend = extend
+                mark()
+                return extend(*step)
+
+            rule.extend = first_extend
             engine.release()
             engine.generate(prompts, rule)
-            return clock() - times[0]
 
-        def plain() -> float:
+        def plain(mark: Callable[[], None]) -> None:
             state = self.script.step(*self.script.begin(prefix, prompts))
-            start = clock()
+            mark()
             for _ in range(n_steps):
                 state = self.script.step(*state)
                 state[0].tolist()
-            return clock() - start
 
-        pairs = [(ours(), plain()) for _ in range(3)]
-        our_ms, plain_ms = (1000 * min(times) / n_steps for times in zip(*pairs, strict=True))
-        return (
-            f"A decoding step of {n_rows} rows: {our_ms:.1f} ms, against {plain_ms:.1f} in plain transformers "
-            f"({our_ms / plain_ms:.2f} times)"
+        rounds = torch.tensor([[_step_seconds(ours), _step_seconds(plain)] for _ in range(3)])
+        (our_ms, our_host), (plain_ms, plain_host) = (1000 * rounds.amin(0) / n_steps).tolist()
+        text = (
+            f"A decoding step of {n_rows} rows: {our_ms:.1f} ms, against {plain_ms:.1f} in plain transformers"
         )
+        if not HAS_GPU:
+            text += f". Outside the attention kernel: {our_host:.1f} against {plain_host:.1f}"
+        return text
+
+
+def _step_seconds(decode: Callable) -> tuple[float, float]:
+    """From the call of `mark` to the end: in all, and outside the attention kernel, which a GPU would run."""
+    kernel = torch.nn.functional.scaled_dot_product_attention
+    start = 0.0
+    in_kernel = 0.0
+
+    def mark() -> None:
+        nonlocal start, in_kernel
+        start = clock()
+        in_kernel = 0.0
+
+    def timed_kernel(*inputs, **options) -> torch.Tensor:
+        nonlocal in_kernel
+        before = time.process_time()
+        result = kernel(*inputs, **options)
+        in_kernel += time.process_time() - before
+        return result
+
+    with patch("torch.nn.functional.scaled_dot_product_attention", timed_kernel):
+        decode(mark)
+    seconds = clock() - start
+    return seconds, seconds - in_kernel
 
 
 def _stages_of(calls: list[Call], calls_by_part: dict[str, list[Call]]):
@@ -241,7 +273,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("work", nargs="*", help=f"by default all of {', '.join(every_work)}")
     parser.add_argument("--shape", choices=SHAPES, default="llama-3-8b" if HAS_GPU else "narrow")
-    parser.add_argument("--size", type=float, default=1, help="the share of each work's rows")
+    parser.add_argument("--size", type=float, default=1 if HAS_GPU else 0.03, help="the share of the rows")
+    parser.add_argument("--layers", type=int, help="fewer layers than the shape has")
     parser.add_argument("--only-ours", action="store_true", help="leave out the script and the counts")
     options = parser.parse_args()
     if unknown := set(options.work) - set(every_work):
@@ -259,11 +292,11 @@ def main() -> None:
         print(f"{options.shape} in {benchmark.dtype} on {device}, {benchmark.floor.rate / 1e9:,.0f} GFLOP/s")
         benchmark.run(questions(8))  # so that no work pays for imports and first kernels
         for name in options.work or every_work:
-            print(f"{name} ...", file=sys.stderr)
             if name == DECODING:
                 print(benchmark.decoding(), flush=True)
             else:
                 lines += benchmark.study(name) if name in STUDIES else benchmark.experiment(name)
+                print(f"{name}: {lines[-1]['seconds']:.2f} s", file=sys.stderr, flush=True)
     if lines:
         show(lines)
     if benchmark.problems:

@@ -27,9 +27,12 @@ ROWS = [row for name in BUILTIN_SETS for row in builtin_rows(name)]
 FACTS = [f"{row['question']} {row['answers'][0]}." for row in ROWS]
 
 
-def random_models(shape: str, dtype: torch.dtype, device: str, folder: Path) -> tuple:
+def random_models(
+    shape: str, dtype: torch.dtype, device: str, folder: Path, n_layers: int | None = None
+) -> tuple:
     """A bridge, and the same weights in plain transformers with SDPA."""
-    kind, sizes = SHAPES[shape]
+    kind, (all_layers, *widths) = SHAPES[shape]
+    sizes = (n_layers or all_layers, *widths)
     special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
     config = kind(**dict(zip(SIZES, sizes, strict=True)), max_position_embeddings=32_768, **special)
     tokenizer = _tokenizer(config.vocab_size)

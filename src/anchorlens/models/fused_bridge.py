@@ -17,6 +17,7 @@ from torch import Tensor
 from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.masking_utils import eager_mask
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from anchorlens.hooks.wiring import EMBEDDING, LAST_HOOK, Hooks, hook_name
 from anchorlens.models.adapter import BranchInputs
@@ -129,7 +130,7 @@ class FusedBridgeAdapter(BridgeAdapter):
     def _unwrapped(self, module: Any) -> torch.nn.Module:
         """The module with no wrappers inside. One that has no parts is shared with the model."""
         if not module._modules:
-            return module
+            return _in_one_kernel(module) if _is_llama_norm(module) else module
         twin = container_twin_of(module)
         attributes = vars(twin)
         attributes["training"] = False
@@ -178,6 +179,33 @@ def _tap(part: torch.nn.Module, wrapper: Any) -> torch.nn.Module:
     tapped._forward_hooks.clear()  # the part runs them
     tapped._forward_pre_hooks.clear()
     return tapped
+
+
+def _is_llama_norm(module: Any) -> bool:
+    """Most families have a copy of Llama's class, whose eight operations are a fifth of a layer's."""
+    code = getattr(type(module).forward, "__code__", None)
+    parts = ("co_code", "co_names", "co_consts")
+    if any(getattr(code, part, None) != getattr(LlamaRMSNorm.forward.__code__, part) for part in parts):
+        return False
+    return (
+        "forward" not in vars(module)
+        and type(module.weight) is torch.nn.Parameter
+        and module.weight.ndim == 1
+    )
+
+
+def _in_one_kernel(norm: Any) -> torch.nn.Module:
+    weights = norm._parameters
+
+    def forward(hidden_states: Float[Tensor, "*batch d_model"]) -> Tensor:
+        weight = weights["weight"]
+        if weight.dtype != hidden_states.dtype:
+            return norm.forward(hidden_states)
+        return torch.rms_norm(hidden_states, weight.shape, weight, norm.variance_epsilon)
+
+    twin = twin_of(norm)
+    vars(twin)["forward"] = forward
+    return twin
 
 
 def _check_wrapper(wrapper: Any) -> None:
