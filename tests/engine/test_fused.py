@@ -1,5 +1,6 @@
 """Fused attention: where it is used, that it equals plain transformers, and that the model stays as it was."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from anchorlens.core.progress import Meter
 from anchorlens.engine.decoding import StopRule
 from anchorlens.engine.engine import Engine
-from anchorlens.engine.passes import Block, Overwrite, Pass
+from anchorlens.engine.passes import Block, Fade, Overwrite, Pass
 from anchorlens.engine.readouts import Activations, Attention
 from anchorlens.engine.rows import WholeRows
 from anchorlens.models.loading import adapt
@@ -102,6 +103,17 @@ def test_a_fused_patch_equals_one_in_whole_rows(engine_of, kind, site):
     assert not torch.allclose(*readings, atol=1e-2)
     expected = WholeRows(engine.adapter, 64, Meter()).run(passes, RESIDUAL)
     torch.testing.assert_close(readings, expected, atol=2e-4, rtol=1e-4)
+
+
+def test_only_tokens_that_nothing_sees_may_come_from_the_cache_unedited():
+    block = Block((2, 3, 4), "mask")
+    partly_seen = [
+        Fade(block, torch.ones(3, 4) / 2),
+        replace(block, mode="zero"),
+        replace(block, layers=(1,)),
+    ]
+    assert block.start == 5
+    assert [edit.start for edit in partly_seen] == [3, 3, 3]
 
 
 def test_long_decoding_with_rows_that_end_at_all_times_equals_plain_transformers(engine_of, plain, kind):

@@ -51,12 +51,15 @@ class Block(Edit):
 
     @property
     def start(self) -> int:
-        first = min(self.keys) + 1
-        if self.mode == "mask" and self.is_total:
-            # No token sees a hidden one, so a hidden passage may come from the cache too.
-            hidden = set(self.keys)
-            return next(position for position in count(first) if position not in hidden)
-        return max(first, min(self.queries or [0]))
+        if self.mode != "mask" or not self.is_total:
+            return self.first_query
+        # No token sees a hidden one, so a hidden passage may come from the cache too.
+        hidden = set(self.keys)
+        return next(position for position in count(self.first_query) if position not in hidden)
+
+    @property
+    def first_query(self) -> int:
+        return max(min(self.keys) + 1, min(self.queries or [0]))
 
     @property
     def is_total(self) -> bool:
@@ -96,7 +99,7 @@ class Fade(Edit):
 
     @property
     def start(self) -> int:
-        return self.block.start
+        return self.block.first_query  # the keys are still partly seen
 
     def kind(self, layer: int) -> Hashable:
         return self.block.kind(layer), len(self.factor)
