@@ -3,6 +3,7 @@
 Each rank leaves what it saw in a file. `python on_two_ranks.py FOLDER` expects the tiny model in FOLDER/model.
 """
 
+import atexit
 import json
 import os
 import sys
@@ -47,9 +48,9 @@ SHARED = {
     "patch": lambda study: study.patch(span=["subject", "answer"], limit=8),
 }
 SPLIT = {
-    "function": SHARED["function"],
-    "heads": lambda study: study.heads(readout="answer", top=2, limit=3),
-    "saliency": lambda study: study.saliency(limit=4),
+    "one_head": lambda study: study.intervene(edit_one_head, name="one_head", limit=4),
+    "heads": lambda study: study.heads(readout="answer", top=2, limit=2),
+    "saliency": lambda study: study.saliency(limit=2),
     "first_ranks": lambda study: study.intervene(add_ranks_number, name="first_ranks", limit=4),
 }
 
@@ -173,16 +174,34 @@ class Cases:
                 self.study.trace(question="Where is Lima?", answer="Peru")
 
 
-if __name__ == "__main__":
+def be_a_rank(folder):
+    cases = Cases(folder)
+    cases.sharing()
+    cases.one_rank()
+    cases.failing()
+    cases.splitting()
+    (folder / f"seen-{RANK}.json").write_text(json.dumps(cases.seen))
+    atexit._run_exitfuncs()  # a forked process would skip them
+
+
+def start_ranks(folder):
+    """torchrun forks them from this process, so the libraries are imported once and not three times."""
+    import transformer_lens.model_bridge  # noqa: F401
+    from torch.distributed import run as torchrun
+
     sys.path.insert(0, str(Path(__file__).parents[1]))
     import conftest
 
     patches = pytest.MonkeyPatch()
     conftest.use_small_shards(patches)
     conftest.use_placeholder_pictures(patches)
-    cases = Cases(Path(sys.argv[1]))
-    cases.sharing()
-    cases.one_rank()
-    cases.failing()
-    cases.splitting()
-    (cases.folder / f"seen-{RANK}.json").write_text(json.dumps(cases.seen))
+    flags = ["--nproc-per-node=2", "--start-method=fork", "--run-path"]
+    flags += ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    torchrun.main([*flags, __file__, folder])
+
+
+if __name__ == "__main__":
+    if "LOCAL_RANK" in os.environ:
+        be_a_rank(Path(sys.argv[1]))
+    else:
+        start_ranks(sys.argv[1])

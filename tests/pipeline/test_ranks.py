@@ -43,12 +43,10 @@ def kill_a_run(folder):
 
 
 def launch(folder):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
     done = subprocess.run(
-        [*torchrun, SCRIPT, folder], env=environment, capture_output=True, text=True, timeout=600
+        [sys.executable, SCRIPT, folder], env=environment, capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0, done.stderr
     return done
@@ -154,7 +152,7 @@ def check_a_split_model_gives_the_same_numbers(outcome):
     assert view.knocked_out[-1][-1] == pytest.approx(expected.knocked_out[-1][-1], abs=2e-3)
     for name, analysis in CASES.SPLIT.items():
         assert outcome.errors(f"split {name}") == [None, None]
-        atol = 5e-3 if name in ("function", "first_ranks") else 1e-5  # ΔP is in points
+        atol = 5e-3 if name in ("one_head", "first_ranks") else 1e-5  # ΔP is in points
         outcome.check_tables(f"split {name}", analysis(outcome.alone).table, atol)
     assert outcome.errors("split on a whole run") == [None, None]
 
