@@ -27,6 +27,7 @@ nav:
       - Detect wrong answers: detectors.md
       - Add an intervention, probe, claim or detector: extending.md
       - Run fast and at scale: scale.md
+      - Use many GPUs: clusters.md
   - The course:
       - 1. What a probe is: notebooks/1-what-a-probe-is.ipynb
       - 2. One prompt: notebooks/2-one-prompt.ipynb
