@@ -21,7 +21,7 @@ from unittest.mock import patch
 
 import pandas as pd
 import torch
-from contenders import Prefix
+from decoding_step import compare_steps
 from floor import PASSES, Floor
 from measure import stages_timed_by
 from plain_script import PlainScript
@@ -30,9 +30,7 @@ from watching import Call, DeviceWork, counted_passes, engine_calls
 
 import anchorlens as al
 from anchorlens.core.progress import Progress
-from anchorlens.engine.decoding import StopRule
 from anchorlens.engine.engine import Engine
-from anchorlens.engine.rows import shared_length
 from anchorlens.models.loading import adapt
 from anchorlens.models.rounding import tolerance
 
@@ -185,66 +183,6 @@ class Benchmark:
             self.problems.append(f"{name}: the script's {call.method} gives other results")
         return seconds
 
-    def decoding(self, n_rows: int = 384, n_steps: int = 16) -> str:
-        """The time of the steps after the prompts, at best of three. Ours includes laying out the rows."""
-        engine = Engine(adapt(self.model))
-        opening = "Answer each question in a few words. How many legs does a spider have? Eight. "
-        prompts = [self.model.tokenizer.encode(opening * 2 + row["question"]) for row in questions(n_rows)]
-        prefix = Prefix(self.plain, prompts[0][: shared_length(prompts)])
-
-        def ours(mark: Callable[[], None]) -> None:
-            rule = StopRule(engine.adapter, n_steps + 1, one_line=True)
-            extend = rule.extend
-
-            def first_extend(*step) -> bool:
-                rule.extend = extend
-                mark()
-                return extend(*step)
-
-            rule.extend = first_extend
-            engine.release()
-            engine.generate(prompts, rule)
-
-        def plain(mark: Callable[[], None]) -> None:
-            state = self.script.step(*self.script.begin(prefix, prompts))
-            mark()
-            for _ in range(n_steps):
-                state = self.script.step(*state)
-                state[0].tolist()
-
-        rounds = torch.tensor([[_step_seconds(ours), _step_seconds(plain)] for _ in range(3)])
-        (our_ms, our_host), (plain_ms, plain_host) = (1000 * rounds.amin(0) / n_steps).tolist()
-        text = (
-            f"A decoding step of {n_rows} rows: {our_ms:.1f} ms, against {plain_ms:.1f} in plain transformers"
-        )
-        if not HAS_GPU:
-            text += f". Outside the attention kernel: {our_host:.1f} against {plain_host:.1f}"
-        return text
-
-
-def _step_seconds(decode: Callable) -> tuple[float, float]:
-    """From the call of `mark` to the end: in all, and outside the attention kernel, which a GPU would run."""
-    kernel = torch.nn.functional.scaled_dot_product_attention
-    start = 0.0
-    in_kernel = 0.0
-
-    def mark() -> None:
-        nonlocal start, in_kernel
-        start = clock()
-        in_kernel = 0.0
-
-    def timed_kernel(*inputs, **options) -> torch.Tensor:
-        nonlocal in_kernel
-        before = time.process_time()
-        result = kernel(*inputs, **options)
-        in_kernel += time.process_time() - before
-        return result
-
-    with patch("torch.nn.functional.scaled_dot_product_attention", timed_kernel):
-        decode(mark)
-    seconds = clock() - start
-    return seconds, seconds - in_kernel
-
 
 def _stages_of(calls: list[Call], calls_by_part: dict[str, list[Call]]):
     """Sorts a run's calls by the stage that they are in. Those for the report's views are in neither part."""
@@ -293,7 +231,7 @@ def main() -> None:
         benchmark.run(questions(8))  # so that no work pays for imports and first kernels
         for name in options.work or every_work:
             if name == DECODING:
-                print(benchmark.decoding(), flush=True)
+                print(compare_steps(Engine(adapt(benchmark.model)), benchmark.script, clock), flush=True)
             else:
                 lines += benchmark.study(name) if name in STUDIES else benchmark.experiment(name)
                 print(f"{name}: {lines[-1]['seconds']:.2f} s", file=sys.stderr, flush=True)

@@ -6,7 +6,7 @@ import torch
 from einops import rearrange, repeat
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import scaled_dot_product_attention
 
 from anchorlens.models.branches import Branches, Keys, States
 
@@ -25,7 +25,7 @@ def attend(queries: Keys, keys: Keys, values: Keys, mask: Mask, scale: float | N
     if group > 1:  # given a mask, CUDA's fused kernels take no grouped heads
         keys = keys.repeat_interleave(group, dim=1)
         values = values.repeat_interleave(group, dim=1)
-    return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+    return scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
 
 
 class _Folding(NamedTuple):
@@ -60,7 +60,7 @@ class BranchAttention:
         to_rows, to_tokens, mask = self._foldings[sizes]
         # Plain views, since this runs in every layer of every decoding step.
         row_queries = queries.index_select(0, to_rows).view(n_rows, -1, n_kv_heads, d_head).transpose(1, 2)
-        mixed = functional.scaled_dot_product_attention(row_queries, row_keys, row_values, mask, scale=scale)
+        mixed = scaled_dot_product_attention(row_queries, row_keys, row_values, mask, scale=scale)
         d_value = mixed.shape[-1]
         by_token = mixed.transpose(1, 2).reshape(-1, d_value).index_select(0, to_tokens)
         return by_token.view(n_tokens, 1, -1, d_value)
