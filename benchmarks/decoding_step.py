@@ -32,9 +32,10 @@ def compare_steps(engine: Engine, script: PlainScript, clock: Callable[[], float
     So the host's time is that outside `DEVICE_CALLS` with all the rows, and that inside them with two rows.
     """
     prompts = [engine.adapter.tokenizer.encode(OPENING + row["question"]) for row in questions(N_ROWS)]
+    two_prompts = [min(prompts, key=len), max(prompts, key=len)]  # with padding, as among all of them
     decoders = [partial(_ours, engine), partial(_plain, script)]
     rounds = [
-        [[_seconds(partial(decode, rows), clock) for decode in decoders] for rows in (prompts, prompts[:2])]
+        [[_seconds(partial(decode, rows), clock) for decode in decoders] for rows in (prompts, two_prompts)]
         for _ in range(3)
     ]
     with_all, with_two = 1000 * torch.tensor(rounds).amin(0) / N_STEPS
@@ -43,6 +44,7 @@ def compare_steps(engine: Engine, script: PlainScript, clock: Callable[[], float
     text = f"A decoding step of {N_ROWS} rows: {our_ms:.1f} ms, against {plain_ms:.1f} in plain transformers"
     if engine.adapter.device.type == "cpu":
         text += f". The host's part: {our_host:.1f} against {plain_host:.1f}"
+        text += f", of which {float(with_all[0, 1]):.1f} grows with the rows"
     return text
 
 

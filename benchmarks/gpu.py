@@ -203,7 +203,7 @@ def show(lines: list[dict]) -> None:
     for column in ("products", "script"):
         if column in table:
             table[f"x {column}"] = table["seconds"] / table[column]
-    print(table.to_string(float_format="{:.2f}".format, na_rep=""))
+    print(table.to_string(float_format="{:.3g}".format, na_rep=""))
 
 
 def main() -> None:
@@ -234,7 +234,7 @@ def main() -> None:
                 print(compare_steps(Engine(adapt(benchmark.model)), benchmark.script, clock), flush=True)
             else:
                 lines += benchmark.study(name) if name in STUDIES else benchmark.experiment(name)
-                print(f"{name}: {lines[-1]['seconds']:.2f} s", file=sys.stderr, flush=True)
+                print(f"{name}: done", file=sys.stderr, flush=True)
     if lines:
         show(lines)
     if benchmark.problems:

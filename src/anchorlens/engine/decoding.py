@@ -85,8 +85,8 @@ class StopRule:
                 response.add(step)
             return False
         response.add(step)
-        longest = min(self.max_new_tokens, self.adapter.n_ctx - prompt_length)
-        response.truncated = len(response.ids) >= longest
+        length = len(response.ids)
+        response.truncated = length >= self.max_new_tokens or prompt_length + length >= self.adapter.n_ctx
         return not response.truncated
 
     def share_left(self, response: Response) -> float:

@@ -223,8 +223,7 @@ class Tree:
         device = visibility.mask.device
         is_node = visibility.nodes >= 0
         nodes = visibility.nodes[is_node]
-        tokens = [self._nodes[node][1] for node in nodes.tolist()]
-        positions = [self._nodes[node][2] for node in nodes.tolist()]
+        _, tokens, positions = zip(*map(self._nodes.__getitem__, nodes.tolist()), strict=True)
         by_token = upload(np.array([nodes, tokens, positions, np.flatnonzero(is_node)]), device)
         # Padding repeats the token before it. Any will do before the first.
         layout = np.maximum(is_node.cumsum() - 1, 0).reshape(is_node.shape)

@@ -24,7 +24,7 @@ from anchorlens.models.adapter import BranchInputs
 from anchorlens.models.branches import Branches, Keys
 from anchorlens.models.bridge import BridgeAdapter
 from anchorlens.models.sdpa import BranchAttention, Mask, attend, edit_mask
-from anchorlens.models.twin import CannotFuse, container_twin_of, twin_of
+from anchorlens.models.twin import CannotFuse, container_twin_of, set_child, twin_of
 
 _IMPLEMENTATION = "anchorlens"
 # What transformers tells an attention function, and that the mask already expresses or that changes nothing.
@@ -97,11 +97,11 @@ class FusedBridgeAdapter(BridgeAdapter):
                 for place in places:
                     if place.wrapper not in self._tapped:
                         self._tapped[place.wrapper] = _tap(place.part, place.wrapper)
-                    place.parent._modules[place.name] = self._tapped[place.wrapper]
+                    set_child(place.parent, place.name, self._tapped[place.wrapper])
                 yield used
             finally:
                 for place in places:
-                    place.parent._modules[place.name] = place.part
+                    set_child(place.parent, place.name, place.part)
 
     def _places_of(self, points: Iterable[Any]) -> list[_Place]:
         try:
@@ -128,9 +128,13 @@ class FusedBridgeAdapter(BridgeAdapter):
         return attend(queries, keys, values, mask, scaling).transpose(1, 2).contiguous()
 
     def _unwrapped(self, module: Any) -> torch.nn.Module:
-        """The module with no wrappers inside. One that has no parts is shared with the model."""
+        """The module with no wrappers inside."""
         if not module._modules:
-            return _in_one_kernel(module) if _is_llama_norm(module) else module
+            return _leaf(module)
+        if "forward" in vars(module) and not any(
+            isinstance(part, GeneralizedComponent) for part in module.modules()
+        ):
+            return module  # such as a mixture's experts, which the bridge also runs as they are
         twin = container_twin_of(module)
         attributes = vars(twin)
         attributes["training"] = False
@@ -147,9 +151,9 @@ class FusedBridgeAdapter(BridgeAdapter):
                 place = _Place(twin, name, self._unwrapped(child.original_component), child)
                 if {"hook_in", "hook_out"} <= child._modules.keys():
                     self._places |= dict.fromkeys((child.hook_in, child.hook_out), place)
-                twin._modules[name] = place.part
+                set_child(twin, name, place.part)
             elif child is not None:
-                twin._modules[name] = self._unwrapped(child)
+                set_child(twin, name, self._unwrapped(child))
         return twin
 
     def _config_for(self, config: PreTrainedConfig) -> PreTrainedConfig:
@@ -181,24 +185,30 @@ def _tap(part: torch.nn.Module, wrapper: Any) -> torch.nn.Module:
     return tapped
 
 
+def _leaf(module: Any) -> torch.nn.Module:
+    """A module with no parts is shared with the model, unless a twin can do the same with less Python."""
+    if "forward" in vars(module):
+        return module
+    if type(module) is torch.nn.Linear:
+        twin = twin_of(module)
+        vars(twin)["forward"] = partial(torch.nn.functional.linear, weight=module.weight, bias=module.bias)
+        return twin
+    return _in_one_kernel(module) if _is_llama_norm(module) else module
+
+
 def _is_llama_norm(module: Any) -> bool:
     """Most families have a copy of Llama's class, whose eight operations are a fifth of a layer's."""
     code = getattr(type(module).forward, "__code__", None)
     parts = ("co_code", "co_names", "co_consts")
     if any(getattr(code, part, None) != getattr(LlamaRMSNorm.forward.__code__, part) for part in parts):
         return False
-    return (
-        "forward" not in vars(module)
-        and type(module.weight) is torch.nn.Parameter
-        and module.weight.ndim == 1
-    )
+    return type(module.weight) is torch.nn.Parameter and module.weight.ndim == 1
 
 
 def _in_one_kernel(norm: Any) -> torch.nn.Module:
-    weights = norm._parameters
+    weight = norm.weight
 
     def forward(hidden_states: Float[Tensor, "*batch d_model"]) -> Tensor:
-        weight = weights["weight"]
         if weight.dtype != hidden_states.dtype:
             return norm.forward(hidden_states)
         return torch.rms_norm(hidden_states, weight.shape, weight, norm.variance_epsilon)

@@ -37,5 +37,11 @@ def container_twin_of(module: torch.nn.Module) -> Any:
     return twin
 
 
+def set_child(twin: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
+    """Also as a plain attribute, which Python finds several times as fast."""
+    twin._modules[name] = child
+    vars(twin)[name] = child
+
+
 def _is_own_forward(forward: Any, module: torch.nn.Module) -> bool:
     return forward == MethodType(type(module).forward, module)
