@@ -72,8 +72,8 @@ class Visibility:
         nodes = np.array([children.get(node, -1) for node in self.nodes.ravel().tolist()])
         if nodes.max() < 0:
             return None
-        nodes = nodes.reshape(self.nodes.shape)
-        n_rows, width = nodes.shape
+        n_rows, _, width, _ = self.mask.shape
+        nodes = nodes.reshape(n_rows, width)
         device = self.keys.device
         # Only an empty slot sees its new key, which must still hold numbers.
         new_keys = upload(np.where(nodes < 0, nodes.max(), nodes), device)

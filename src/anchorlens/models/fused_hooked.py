@@ -57,8 +57,8 @@ class _FusedSteps:
         if self.branch_attention:
             z = self.branch_attention(self.layer, queries, keys[:, 0], values[:, 0], scale)
         else:
-            by_head = (states.transpose(1, 2) for states in (queries, keys, values))
-            z = attend(*by_head, mask=mask, scale=scale).transpose(1, 2)
+            queries, keys, values = (states.transpose(1, 2) for states in (queries, keys, values))
+            z = attend(queries, keys, values, mask, scale).transpose(1, 2)
         return self.attention.hook_z(z)
 
 
