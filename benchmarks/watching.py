@@ -75,7 +75,7 @@ class DeviceWork(TorchFunctionMode):
             self.waits += 1
             return result.clone() if function.__name__ == "cpu" else result
         if function is torch.nn.functional.linear:
-            self.flops += 2 * result.numel() * args[1].shape[1]
+            self.flops += 2 * result.numel() * args[0].shape[-1]
         for tensor in [result] if torch.is_tensor(result) else tree_leaves(result):
             if torch.is_tensor(tensor):
                 tensor.is_on_device = True
