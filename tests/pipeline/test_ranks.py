@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 import tiny
+import torch
 from conftest import use_placeholder_pictures, use_small_shards
 from torch.distributed import DistNetworkError, HashStore
 
@@ -22,6 +23,7 @@ from anchorlens.core import ranks
 from anchorlens.data import load_sets
 from anchorlens.models.tensor_parallel import check_splits
 from anchorlens.pipeline.estimate import estimate
+from anchorlens.pipeline.ranks import Ranks
 
 SCRIPT = Path(__file__).with_name("on_two_ranks.py")
 CASES = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
@@ -221,6 +223,26 @@ def test_a_dry_run_gives_one_ranks_share(folder_of):
     split = estimate(folder_of(), sets, al.Settings(), tensor_parallel=2)
     halved = [item for item in whole if split[item] == whole[item] // 2]
     assert halved == ["Device memory: weights", "Device memory: keys and values"]
+
+
+@pytest.mark.parametrize("n_ranks", ["4", ""])
+def test_a_rank_reports_the_rows_that_it_skips_in_work_of_its_own(monkeypatch, capsys, n_ranks):
+    monkeypatch.setenv("WORLD_SIZE", n_ranks)
+    monkeypatch.setenv("RANK", "1")
+    al.label([*tiny.answered(1), tiny.questions(2)[1] | {"response": ""}], reader="rules")
+    assert "1 of 2 rows" in capsys.readouterr().err
+
+
+def test_a_rank_knows_its_number_where_only_torch_does(monkeypatch):
+    """As under mpirun, or in a script that starts torch.distributed itself."""
+
+    def join(device):
+        monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr("anchorlens.pipeline.ranks.join_ranks", join)
+    assert Ranks("cpu").index == 1
 
 
 def test_a_rank_that_dies_without_a_word_is_not_waited_for(monkeypatch):

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from anchorlens.core.errors import worded
-from anchorlens.core.ranks import rank
 
 Step = TypeVar("Step")
 
@@ -53,11 +52,14 @@ class Meter:
 
 
 class Progress:
-    """Shows progress unless switched off, and keeps the time that each stage took. One rank speaks for all."""
+    """Shows progress unless switched off, and keeps the time that each stage took.
 
-    def __init__(self, enabled: bool = True) -> None:
+    Of the ranks that share a piece of work, only one `speaks`.
+    """
+
+    def __init__(self, enabled: bool = True, *, speaks: bool = True) -> None:
         self._is_wanted = enabled
-        self.enabled = enabled and rank() == 0
+        self.enabled = enabled and speaks
         self.meter = Meter()
         self.seconds: dict[str, float] = defaultdict(float)
 

@@ -7,6 +7,7 @@ and a rank that waits for one can see that its writer has failed or died.
 import atexit
 import json
 import os
+import sys
 import threading
 import time
 from collections import Counter
@@ -28,15 +29,21 @@ _PARTNER_MINUTES = 30  # ranks may differ by this much in reading a large model
 
 
 def rank() -> int:
-    return int(os.environ.get("RANK", "0")) if world_size() > 1 else 0
+    if world_size() == 1:
+        return 0
+    # A script may have started torch.distributed itself, and not set RANK.
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank()
+    return int(os.environ.get("RANK") or 0)
 
 
 def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", "0"))
+    return int(os.environ.get("LOCAL_RANK") or 0)
 
 
 def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
+    return int(os.environ.get("WORLD_SIZE") or 1)
 
 
 class _Outliving:

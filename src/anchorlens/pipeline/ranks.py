@@ -17,9 +17,9 @@ class Ranks:
     """Each writes its shards to the run folder, and rank 0 carries on from there."""
 
     def __init__(self, device: str | torch.device | None) -> None:
-        self.index = rank()
         self.count = world_size()
         self.device = join_ranks(device) if self.count > 1 else None
+        self.index = rank()  # under mpirun, it is known only once the ranks have met
 
     @property
     def leads(self) -> bool:

@@ -69,7 +69,7 @@ class Run:
         is_by_name(model, options)  # these two raise before any rank waits for the others
         self.copy = ModelCopy(options.tensor_parallel or 1)
         self.ranks = Ranks(options.device)
-        self.progress = Progress(show_progress)
+        self.progress = Progress(show_progress, speaks=self.ranks.leads)
         if self.ranks.device is not None:
             if folder is None:
                 raise AnchorlensError("Several ranks need a run folder that all of them can reach: set out.")
