@@ -160,7 +160,7 @@ def by_question(study):
         study.effects.query(later).groupby("id")["flipped"].mean(),
         study.tables["source_scores"]
         .query(later)
-        .groupby("id")[["z_clean", "z_own_answer", "z_own_question"]]
+        .groupby("id")[["z_clean", "z_own_answer", "z_own_question", "z_donor"]]
         .mean(),
     ]
     return pd.concat(columns, axis=1).set_index("question")
@@ -173,8 +173,17 @@ def plain_measures(table, weights):
     def mean(column, rows=slice(None)):
         return weights[:, rows] @ table[column].to_numpy(float)[rows] / weights[:, rows].sum(axis=1)
 
-    def gap(column):
+    def raw_gap(column):
         return mean(column, right) - mean(column, ~right)
+
+    def within_label(column):
+        means = np.where(right, mean(column, right)[:, None], mean(column, ~right)[:, None])
+        return table[column].to_numpy() - means
+
+    def gap(column):
+        donor = within_label("z_donor")
+        slope = (weights * donor * within_label(column)).sum(axis=1) / (weights * donor**2).sum(axis=1)
+        return raw_gap(column) - slope * raw_gap("z_donor")
 
     p = table["p_clean"].to_numpy()
     wins = (weights[:, right] @ (p[right, None] > p[~right]) * weights[:, ~right]).sum(axis=1)

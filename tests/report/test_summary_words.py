@@ -194,7 +194,7 @@ def test_the_summary_never_disagrees_with_a_table(sets):
         ("Match", "Yes", "Not supported", "the answer alone does not clearly give over 10%"),
         ("Answer", "Yes", "Not supported", "the question does not clearly add over 10%"),
         ("Dip", "Yes", "Cannot tell", "At some layer it is worse than luck"),
-        ("Sentences", "Yes", "Cannot tell", "These shares mislead: the responses repeat"),
+        ("Sentences", "Yes", "Cannot tell", "These shares mislead: the responses mix up"),
         ("Unmeasured", "Yes", "Cannot tell", "study.sources()"),
         ("Kinds", "Yes", "Cannot tell", "Within one kind of question, it may not beat luck"),
         ("Weak", "Only weakly", "Cannot tell", "beats luck but stays under 0.6"),

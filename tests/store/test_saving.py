@@ -98,7 +98,7 @@ def test_editing_the_lists_in_a_table_changes_nothing_in_the_study(study):
 @pytest.mark.parametrize(
     ("lost", "still_shown"),
     [
-        ("source_scores", "Where the signal comes from"),
+        ("source_scores", "Causal trace"),
         ("causal_scores", "Causal trace"),
         ("head_scores", "disagree with the exact knockouts"),
         ("tables/heads", "Causal trace"),
@@ -113,3 +113,12 @@ def test_what_is_whole_stays_in_the_report_when_a_table_is_lost(tmp_path, lost, 
     page = al.load(folder, progress=False).report().read_text()
     assert still_shown in page
     assert f"{lost}.parquet is missing or damaged" in page
+
+
+def test_shares_outlive_their_scores_unless_they_still_need_them_for_the_correction(study, tmp_path):
+    stored = tiny.FORMAT_1.parent / "a07340d" / "run"
+    older = shutil.copytree(stored, tmp_path / "older", ignore=shutil.ignore_patterns("cache"))
+    for folder in (study.folder, older):
+        (folder / "source_scores.parquet").unlink()
+    assert "Where the signal comes from" in al.load(study.folder, progress=False).report().read_text()
+    assert "sources" not in al.load(older, progress=False).tables
