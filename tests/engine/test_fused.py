@@ -29,9 +29,10 @@ class Kernels(TorchFunctionMode):
         self.error, self.fused, self.own = error, 0, 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.fused += function.__name__ == "scaled_dot_product_attention"
+        is_fused = function.__name__ == "scaled_dot_product_attention"
+        self.fused += is_fused
         self.own += function.__name__ == "softmax" and args[0].ndim == 4
-        if self.error and self.fused == 2:
+        if self.error and is_fused and self.fused == 2:
             raise self.error
         return function(*args, **(kwargs or {}))
 
@@ -155,6 +156,7 @@ def test_the_model_stays_as_it_was_and_the_engine_goes_on(model, error):
         with pytest.raises(type(error)), Kernels(error):
             engine.run(passes, RESIDUAL)
         assert state_of(model) == before
+        assert torch.is_grad_enabled()
         torch.testing.assert_close(read(engine, passes)[0], expected, atol=1e-5, rtol=0)
     assert torch.equal(model(torch.tensor([ROW])), logits)
 
