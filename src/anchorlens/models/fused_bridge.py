@@ -6,7 +6,7 @@ hook points that a pass uses are put back.
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from anchorlens.models.adapter import BranchInputs
 from anchorlens.models.branches import Branches, Keys
 from anchorlens.models.bridge import BridgeAdapter
 from anchorlens.models.sdpa import BranchAttention, Mask, attend, edit_mask
-from anchorlens.models.twin import CannotFuse, container_twin_of, set_child, twin_of
+from anchorlens.models.twin import CannotFuse, call_directly, container_twin_of, set_child, twin_of
 
 _IMPLEMENTATION = "anchorlens"
 # What transformers tells an attention function, and that the mask already expresses or that changes nothing.
@@ -154,6 +154,7 @@ class FusedBridgeAdapter(BridgeAdapter):
                 set_child(twin, name, place.part)
             elif child is not None:
                 set_child(twin, name, self._unwrapped(child))
+        call_directly(twin)
         return twin
 
     def _config_for(self, config: PreTrainedConfig) -> PreTrainedConfig:
@@ -189,11 +190,17 @@ def _leaf(module: Any) -> torch.nn.Module:
     """A module with no parts is shared with the model, unless a twin can do the same with less Python."""
     if "forward" in vars(module):
         return module
+    forward: Callable[[Tensor], Tensor]
     if type(module) is torch.nn.Linear:
-        twin = twin_of(module)
-        vars(twin)["forward"] = partial(torch.nn.functional.linear, weight=module.weight, bias=module.bias)
-        return twin
-    return _in_one_kernel(module) if _is_llama_norm(module) else module
+        forward = partial(torch.nn.functional.linear, weight=module.weight, bias=module.bias)
+    elif _is_llama_norm(module):
+        forward = _in_one_kernel(module)
+    else:
+        return module
+    twin = twin_of(module)
+    vars(twin)["forward"] = forward
+    call_directly(twin)
+    return twin
 
 
 def _is_llama_norm(module: Any) -> bool:
@@ -205,7 +212,7 @@ def _is_llama_norm(module: Any) -> bool:
     return type(module.weight) is torch.nn.Parameter and module.weight.ndim == 1
 
 
-def _in_one_kernel(norm: Any) -> torch.nn.Module:
+def _in_one_kernel(norm: Any) -> Callable[[Tensor], Tensor]:
     weight = norm.weight
 
     def forward(hidden_states: Float[Tensor, "*batch d_model"]) -> Tensor:
@@ -213,9 +220,7 @@ def _in_one_kernel(norm: Any) -> torch.nn.Module:
             return norm.forward(hidden_states)
         return torch.rms_norm(hidden_states, weight.shape, weight, norm.variance_epsilon)
 
-    twin = twin_of(norm)
-    vars(twin)["forward"] = forward
-    return twin
+    return forward
 
 
 def _check_wrapper(wrapper: Any) -> None:

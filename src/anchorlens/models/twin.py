@@ -43,5 +43,11 @@ def set_child(twin: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
     vars(twin)[name] = child
 
 
+def call_directly(twin: torch.nn.Module) -> None:
+    """If it has no hooks, skip PyTorch's search for them, which takes longer than a small kernel's launch."""
+    if not twin._forward_hooks and not twin._forward_pre_hooks:
+        vars(twin)["_compiled_call_impl"] = twin.forward
+
+
 def _is_own_forward(forward: Any, module: torch.nn.Module) -> bool:
     return forward == MethodType(type(module).forward, module)
