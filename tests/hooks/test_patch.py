@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import reference
 import tiny
@@ -94,3 +96,15 @@ def test_a_source_that_does_not_fit_is_refused(model):
     ]:
         with pytest.raises(al.AnchorlensError, match=message):
             model.run_with_hooks(TOKENS, fwd_hooks=hooks.patch("resid_post", [1, 2], source, layers=0))
+
+
+@pytest.mark.parametrize("heads", [None, [1]])
+def test_a_patch_from_the_host_reads_nothing_back_from_the_device(heads):
+    """The meta device holds no numbers, so any read from it, which on a GPU is a wait, raises."""
+    _, (_, track), (_, replace), _ = hooks.patch(
+        "z", [[1, 2], [4, 0]], torch.ones(2, 2, 4, 8), layers=0, heads=heads
+    )
+    point = SimpleNamespace(layer=lambda: 0)
+    track(torch.empty(2, 4, 6, 6, device="meta"), point)
+    patched = replace(torch.empty(2, 6, 4, 8, device="meta"), point)
+    assert (patched.device.type, patched.shape) == ("meta", (2, 6, 4, 8))

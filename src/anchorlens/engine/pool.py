@@ -9,13 +9,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens.engine.packing import PackedPass
+from anchorlens.hooks.uploading import upload
 from anchorlens.models.branches import Keys, States
 
 
-def upload(indices: Int[np.ndarray, "*shape"], device: torch.device) -> Int[Tensor, "*shape"]:
-    """To the device. A blocking copy to a GPU would wait for all the passes that are queued there."""
-    tensor = torch.from_numpy(np.ascontiguousarray(indices, np.int64))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+def upload_indices(indices: Int[np.ndarray, "*shape"], device: torch.device) -> Int[Tensor, "*shape"]:
+    return upload(torch.from_numpy(np.ascontiguousarray(indices, np.int64)), device)
 
 
 class KeyPool:
@@ -62,7 +61,7 @@ class Visibility:
 
     @classmethod
     def of(cls, packed: PackedPass, device: torch.device, dtype: torch.dtype) -> "Visibility":
-        keys, first, until = upload(np.stack([packed.keys, packed.first, packed.until]), device)
+        keys, first, until = upload_indices(np.stack([packed.keys, packed.first, packed.until]), device)
         slots = torch.arange(packed.nodes.shape[1], device=device)[:, None]
         hidden = (slots < first[:, None, None]) | (slots >= until[:, None, None])
         return cls(packed.nodes, keys, _additive(hidden, dtype))
@@ -76,7 +75,7 @@ class Visibility:
         nodes = nodes.reshape(n_rows, width)
         device = self.keys.device
         # Only an empty slot sees its new key, which must still hold numbers.
-        new_keys = upload(np.where(nodes < 0, nodes.max(), nodes), device)
+        new_keys = upload_indices(np.where(nodes < 0, nodes.max(), nodes), device)
         only_itself = _additive(~torch.eye(width, dtype=torch.bool, device=device), self.mask.dtype)
         keys = torch.cat([self.keys, new_keys], dim=1)
         mask = torch.cat([self.mask, only_itself.expand(n_rows, 1, -1, -1)], dim=-1)

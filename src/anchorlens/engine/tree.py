@@ -26,7 +26,7 @@ from anchorlens.core.progress import Meter
 from anchorlens.engine.decoding import Response, Step, StopRule, choose, to_steps, usual_length
 from anchorlens.engine.packing import Lineage, costs_of, lay_out, plan
 from anchorlens.engine.passes import Pass
-from anchorlens.engine.pool import KeyPool, Visibility, upload
+from anchorlens.engine.pool import KeyPool, Visibility, upload_indices
 from anchorlens.engine.readouts import Activations, Readout
 from anchorlens.engine.rows import Ids
 from anchorlens.models.adapter import Adapter
@@ -109,7 +109,7 @@ class Tree:
             logits = self.adapter.branch_logits(branches)
             if logits is not None:
                 new_cells = [(row, token) for row, node in enumerate(wanted) for token in set(asked[node])]
-                rows, tokens = upload(np.array(new_cells).T, logits.device)
+                rows, tokens = upload_indices(np.array(new_cells).T, logits.device)
                 chosen.append(choose(logits[rows], tokens))
                 cells += [(wanted[row], token) for row, token in new_cells]
         steps = dict(zip(cells, to_steps(chosen), strict=True))
@@ -224,7 +224,7 @@ class Tree:
         is_node = visibility.nodes >= 0
         nodes = visibility.nodes[is_node]
         _, tokens, positions = zip(*map(self._nodes.__getitem__, nodes.tolist()), strict=True)
-        by_token = upload(np.array([nodes, tokens, positions, np.flatnonzero(is_node)]), device)
+        by_token = upload_indices(np.array([nodes, tokens, positions, np.flatnonzero(is_node)]), device)
         # Padding repeats the token before it. Any will do before the first.
         layout = np.maximum(is_node.cumsum() - 1, 0).reshape(is_node.shape)
         return Branches(
@@ -232,8 +232,8 @@ class Tree:
             positions=by_token[2],
             last_position=max(positions),
             slots=by_token[3],
-            layout=upload(layout, device),
-            wanted=upload(wanted, device),
+            layout=upload_indices(layout, device),
+            wanted=upload_indices(wanted, device),
             mask=visibility.mask,
             exchange=partial(
                 self._pool.exchange, len(self), by_token[0], visibility.keys.flatten(), len(layout)

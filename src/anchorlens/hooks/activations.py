@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.settings import HEAD_SITES, HOOK_SITES, HookSite
+from anchorlens.hooks.uploading import upload
 from anchorlens.hooks.wiring import Hooks, PositionLists, Positions, Wiring, hook_name, some_indices
 
 Activation = Float[Tensor, "batch pos *feature"]  # a feature is [d_model], [head, d_head] or [head, key]
@@ -59,7 +60,7 @@ def capture(
         continues = place.continues(start)
         if place.positions is not None:
             if not continues:
-                cells = place.cells(activation, start)
+                _, cells = place.cells(activation, start)
                 kept = activation.new_full((len(activation), cells.width, *activation.shape[2:]), torch.nan)
                 kept = kept.index_put((cells.row, cells.slot), activation[cells.row, cells.position])
                 store[layer] = place.by_position(kept)
@@ -122,7 +123,7 @@ def patch(
                 return None
         activation = place.by_position(given)
         in_heads = place.of_heads(activation)
-        cells = place.cells(activation, start)
+        cells, on_device = place.cells(activation, start)
         if not isinstance(source, str):
             values = _donor_values(source, layer, place, activation, cells, start)
         elif source == "zero":
@@ -136,10 +137,11 @@ def patch(
             values = _mean(in_heads, cells)
         if site == "pattern" and values.ndim:
             _check_causal(values, cells.position + start)
-        where: tuple[Tensor, ...] = (cells.row, cells.position)
+        where: tuple[Tensor, ...] = (on_device.row, on_device.position)
         if place.heads is not None:
-            where = (cells.row[:, None], cells.position[:, None], cells.row.new_tensor(place.heads))
-        return place.by_position(activation.index_put(where, values))
+            head = upload(cells.row.new_tensor(place.heads), activation.device)
+            where = (on_device.row[:, None], on_device.position[:, None], head)
+        return place.by_position(activation.index_put(where, upload(values, activation.device)))
 
     return place.wiring.hooks(replace)
 
@@ -151,6 +153,10 @@ class _Cells(NamedTuple):
     slot: Int[Tensor, " cell"]
     position: Int[Tensor, " cell"]
     width: int  # of the longest list
+
+    def on(self, device: torch.device) -> "_Cells":
+        row, slot, position = upload(torch.stack([self.row, self.slot, self.position]), device)
+        return _Cells(row, slot, position, self.width)
 
 
 class _Place:
@@ -171,7 +177,7 @@ class _Place:
         self.heads = None if heads is None else some_indices("heads", heads)
         self.positions = None if positions is None else PositionLists("positions", positions)
         self.wiring = Wiring(site, layers, cached, self.positions)
-        self._cells: _Cells | None = None
+        self._cells: tuple[_Cells, _Cells] | None = None
         self._cells_inputs: object = None
         cached = self.wiring.cached
         first = min(self.positions.flat, default=cached) if self.positions else cached
@@ -202,12 +208,14 @@ class _Place:
             raise AnchorlensError(f"There is no head {last}: the {kind} are 0 to {count - 1}.")
         return activation[:, :, self.heads]
 
-    def cells(self, activation: Activation, start: int) -> _Cells:
+    def cells(self, activation: Activation, start: int) -> tuple[_Cells, _Cells]:
+        """On the host, where checking them waits for no GPU, and on the activation's device."""
         # Every layer asks for the same ones. Those made in inference mode cannot serve a later backward pass.
         lists = self.positions and self.positions.lists
         inputs = (lists, start, activation.shape[:2], activation.device, torch.is_inference_mode_enabled())
         if self._cells is None or self._cells_inputs != inputs:
-            self._cells = self._find_cells(activation, start)
+            on_host = self._find_cells(activation, start)
+            self._cells = on_host, on_host.on(activation.device)
             self._cells_inputs = inputs
         return self._cells
 
@@ -222,7 +230,7 @@ class _Place:
             for row, row_positions in enumerate(lists)
             for slot, position in enumerate(row_positions)
         ]
-        row, slot, position = torch.tensor(cells, dtype=torch.long, device=activation.device).reshape(-1, 3).T
+        row, slot, position = torch.tensor(cells, dtype=torch.long, device="cpu").reshape(-1, 3).T
         return _Cells(row, slot, position, max(map(len, lists)))
 
 
@@ -237,6 +245,7 @@ def _mean(activation: Activation, cells: _Cells) -> Float[Tensor, "*feature"]:
 def _donor_values(
     source: Any, layer: int, place: _Place, activation: Activation, cells: _Cells, start: int
 ) -> Float[Tensor, "#cell *feature"]:
+    """They stay on the source's device."""
     given = _donor(source, layer, place.site)
     batch, length, *feature = activation.shape
     heads = place.heads
@@ -249,7 +258,7 @@ def _donor_values(
     if not one_for_all and given.ndim not in (activation.ndim - 1, activation.ndim):
         raise misfit
     missing_axes = (None,) * (activation.ndim - given.ndim)
-    donor = place.by_position(given.to(activation)[missing_axes])
+    donor = place.by_position(given.to(activation.dtype)[missing_axes])
     holds_generated = place.holds_generated(start)
     if holds_generated and not one_for_all and donor.shape[1] < start + length:
         raise AnchorlensError(
@@ -344,7 +353,7 @@ def _check_uncut(cache: Any, positions: int, length: int) -> None:
 
 def _check_causal(patterns: Float[Tensor, "#cell head key"], queries: Int[Tensor, " cell"]) -> None:
     ahead = torch.arange(patterns.shape[-1], device=queries.device) > queries[:, None, None]
-    if (ahead & (patterns != 0)).any():
+    if (ahead.to(patterns.device) & (patterns != 0)).any():
         raise AnchorlensError(
             "This pattern would let a position attend to later ones. Take it from the same position."
         )
