@@ -46,7 +46,7 @@ KINDS = {
     "Kinds": {"signal": (4,) * 4, "reads_relation": 0.8},
     **{f"Edge{k}": {"signal": (0.4 + 0.15 * k,) * 4, "answer": 0.3, "n": 80} for k in range(6)},
 }
-QUOTED = re.compile(r"(−?[\d.]+)(?:%| points)? \[(−?[\d.]+), (−?[\d.]+)\](?: on (\w+))?")
+QUOTED = re.compile(r"(−?[\d.]+)(?:%| points?)? \[(−?[\d.]+), (−?[\d.]+)\](?: on (\w+))?")
 JARGON = r"AUC|anchored|knockout|verdict|flip|held-out|baseline|logit|relation|token|signal|control|\bnan\b"
 
 
@@ -256,6 +256,12 @@ def test_rounding_never_moves_a_number_across_its_bar():
     assert with_interval(Measured(0.7, 0.5004, 0.8), scale) == "0.7000 [0.5004, 0.8000]"
     assert with_interval(Measured(0.598, 0.55, 0.64), scale) == "0.598 [0.550, 0.640]"
     assert with_interval(Measured(0.7, 0.498, 0.8), scale) == "0.70 [0.50, 0.80]"
+
+
+def test_one_point_is_singular():
+    scale = Scale(digits=0, low_bar=0, unit=" points")
+    assert with_interval(Measured(-1.2, -9, 9), scale) == "−1 point [−9, 9]"
+    assert with_interval(Measured(2, -9, 9), scale) == "2 points [−9, 9]"
 
 
 def test_a_claim_that_fails_its_control_says_so_in_every_form(sets, capsys):

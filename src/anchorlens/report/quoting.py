@@ -40,7 +40,9 @@ def with_interval(measured: Measured, scale: Scale) -> str:
     digits = scale.digits
     while digits < _MOST_DIGITS and passes(round(value, digits), round(low, digits)) != passes(value, low):
         digits += 1
-    return f"{number(value, digits, scale.unit)} [{number(low, digits)}, {number(high, digits)}]"
+    is_one = digits == 0 and abs(round(value, 0)) == 1
+    unit = scale.unit.removesuffix("s") if is_one else scale.unit
+    return f"{number(value, digits, unit)} [{number(low, digits)}, {number(high, digits)}]"
 
 
 def listed(parts: Sequence[str]) -> str:
