@@ -23,6 +23,7 @@ def simulated_set(
     *,
     signal=(2, 2, 2, 2),
     answer=0.5,
+    question=0,
     n=160,
     rate=0.5,
     flips="planted",
@@ -30,7 +31,7 @@ def simulated_set(
     probe=True,
     reads_relation=None,
 ):
-    """One set's tables. `signal` is the gap in the logit by layer, and `answer` the answer's share of it.
+    """One set's tables. `signal` is the gap in the logit by layer, and `answer` and `question` are shares of it.
 
     With `reads_relation`, the signal is that of an easy relation, which holds this share of the right answers.
     """
@@ -79,7 +80,7 @@ def simulated_set(
             z_clean=logit.ravel(),
             z_knockout=knocked_out.ravel(),
             z_own_answer=(answer * gap + 0.5 * rng.normal(size=(n, 1))).ravel(),
-            z_own_question=0.5 * rng.normal(size=p.size),
+            z_own_question=(question * gap).ravel() + 0.5 * rng.normal(size=p.size),
             z_donor=np.roll(logit, 7, axis=0).ravel(),
             cut="answer",
             crosses_cut=crosses_cut,

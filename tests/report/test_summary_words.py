@@ -41,6 +41,8 @@ KINDS = {
     "Bare": {"probe": False},
     "Match": {"answer": 0},
     "Answer": {"answer": 1},
+    "Split": {"answer": 0.62, "question": 0.06},
+    "Offset": {"answer": 0.95, "question": 0.3},
     "Sentences": {"crosses_cut": True},
     "Unmeasured": {"answer": None},
     "Kinds": {"signal": (4,) * 4, "reads_relation": 0.8},
@@ -116,6 +118,10 @@ def table_rows(results, name):
             100 - share("answer")[[0, 2, 1]],
             share("answer")[2] >= 90,
         ),
+        "Share of its skill from the last two": lambda _: (
+            100 - share("answer")[[0, 2, 1]],
+            share("answer")[2] < 90 and max(share("match")[1], share("question")[1]) <= 10,
+        ),
         "Passed": lambda claim: finding(claim, "supported"),
         "Not passed": lambda claim: finding(claim, "not supported"),
     }
@@ -168,6 +174,10 @@ def check_answers(text, results):
         both_clear = "Yes" if tests == {"supported"} else "Only in part"
         assert answer == {1: "Not supported", 2: both_clear}[n_clear], text
         assert status[name, "probe_reads_correctness"] == "supported"
+        if len(names) == 1:
+            reads = text.partition("What does it read?")[2].splitlines()[0].lower()
+            assert ("the answer alone" in reads) == (share["low"] > 0.1), text
+            assert ("question" in reads) == (share["high"] < 0.9), text
     return {("works", answer) for answer in works.values()} | {("holds", answer) for answer in holds.values()}
 
 
@@ -193,6 +203,8 @@ def test_the_summary_never_disagrees_with_a_table(sets):
         ("Still", "Yes", "Only in part", "too few examples to tell"),
         ("Match", "Yes", "Not supported", "the answer alone does not clearly give over 10%"),
         ("Answer", "Yes", "Not supported", "the question does not clearly add over 10%"),
+        ("Split", "Yes", "Yes", "read? The answer alone, and something that needs the question."),
+        ("Offset", "Yes", "Not supported", "read? The answer alone.\n"),
         ("Dip", "Yes", "Cannot tell", "At some layer it is worse than luck"),
         ("Sentences", "Yes", "Cannot tell", "These shares mislead: the responses mix up"),
         ("Unmeasured", "Yes", "Cannot tell", "study.sources()"),

@@ -211,6 +211,7 @@ class _Writer:
         lines = []
         clear_sources: dict[tuple[str, ...], list[str]] = {}
         confounded = about_answer_shares(self.results)
+        needing_question = verdict.shares_needing_question(self.results)
         for source, words in _SOURCE_WORDS.items():
             shares = verdict.shares(self.results, source)
             if not shares:
@@ -218,8 +219,14 @@ class _Writer:
             numbers = self.quoter.numbers(shares, shares, _SHARE)
             lines.append(f"Share of its skill from {words}: {numbers}.")
             clear = [name for name in shares if shares[name].low > CLEAR_SHARE and name not in confounded]
+            if source != "answer":  # one below 0 may cancel the other, and the verdict judges their sum
+                clear = [name for name in clear if needing_question[name].low > CLEAR_SHARE]
             if clear:
                 clear_sources.setdefault(tuple(clear), []).append(words)
+        if jointly := [name for name in self._clear_only_together() if name not in confounded]:
+            numbers = self.quoter.numbers(needing_question, jointly, _SHARE)
+            lines.append(f"Share of its skill from the last two together: {numbers}.")
+            clear_sources.setdefault(tuple(jointly), []).append("something that needs the question")
         divided = verdict.shares(self.results, "answer")
         if mixed_up := [name for name in divided if name in confounded]:
             before_answer = self.results.record["settings"]["position"] == "before_answer"
@@ -236,6 +243,16 @@ class _Writer:
             for names, sources in clear_sources.items()
         ]
         return Part(question, " ".join(answers) or "Nothing stands out clearly.", lines)
+
+    def _clear_only_together(self) -> list[str]:
+        """The sets in which the question and the match are a clear source, although neither is by itself."""
+        question = verdict.shares(self.results, "question")
+        match = verdict.shares(self.results, "match")
+        return [
+            name
+            for name, together in verdict.shares_needing_question(self.results).items()
+            if together.low > CLEAR_SHARE >= max(question[name].low, match[name].low)
+        ]
 
     def pathways(self) -> Part:
         claim = (
