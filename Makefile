@@ -45,7 +45,8 @@ bench: .venv/installed .venv-hooked/peers
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/compare.py --prompt chat --questions 128
 	$(BIN)/python benchmarks/routes.py default patch intervene
-	$(BIN)/python benchmarks/gpu.py --shape smollm2-135m --layers 6 --only-ours passages-720 passages-4000 hidden-4000
+	$(BIN)/python benchmarks/gpu.py --shape smollm2-135m --size 0.0625 --only-ours passages-720 passages-4000 hidden-4000
+	$(BIN)/python benchmarks/gpu.py --shape smollm2-135m --layers 6 --size 0.01 --only-ours passages-4000 passages-16000
 	.venv-hooked/bin/python benchmarks/routes.py hooked
 	PYTHONPATH=.venv-hooked/peers .venv-hooked/bin/python benchmarks/peers.py
 	$(BIN)/python benchmarks/scaling.py $(if $(DATA),$(DATA)/nq_open_dev.jsonl,nq)
