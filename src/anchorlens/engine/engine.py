@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from importlib.metadata import version
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,7 +30,7 @@ from anchorlens.models.failures import is_out_of_memory
 from anchorlens.models.fusing import fuse
 from anchorlens.models.twin import CannotFuse
 from anchorlens.models.user_hooks import UserHooks
-from anchorlens.models.weights import is_split
+from anchorlens.models.versions import minor_version
 
 Result = TypeVar("Result")
 Route = Tree | PrefixRows
@@ -69,6 +68,7 @@ class Engine:
         self._expected: dict[tuple[bool, str], Tensor] = {}  # what whole rows give in the trials
         self.checker = Checker(adapter)
         self.meter = Meter()
+        # Unlike `sizes.capacity` it ignores free memory, so shards that it sized are cut the same way again.
         self.capacity = capacity(adapter.token_bytes, adapter.device)
         self.checker.lora()
         self.checker.knockout(mode)
@@ -76,7 +76,7 @@ class Engine:
         failure = None if self.user_hooks.active else self._failure(_Trial(PrefixRows))
         if failure:  # generation cannot do without a KV cache
             cause = ""
-            if version("transformer-lens").startswith("3.") and _minor_version("transformers") >= (5, 24):
+            if minor_version("transformer-lens") < (4, 0) and minor_version("transformers") >= (5, 24):
                 cause = ", as happens to the 3.9 bridge with transformers 5.24 or later"
             raise self.checker.refusal(f"with a KV cache {failure}{cause}")
 
@@ -231,7 +231,7 @@ class Engine:
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):
                         raise
-                    if any(map(is_split, self.adapter.network.parameters())):  # the other ranks are mid-pass
+                    if self.adapter.is_tensor_parallel:  # the other ranks are mid-pass
                         raise ModelError(
                             f"A pass does not fit in memory. Set {option_name('batch_tokens')} below "
                             f"{self._budget:,}, or raise {option_name('tensor_parallel')}."
@@ -329,10 +329,6 @@ def _as_reason(error: Exception) -> str:
     if isinstance(error, CannotFuse):
         return str(error)
     return f"it fails on this model ({type(error).__name__}: {error})"
-
-
-def _minor_version(package: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in version(package).split(".")[:2])
 
 
 def _donor(pass_: Pass) -> Pass | None:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from anchorlens.models.adapter import Adapter
-from anchorlens.models.weights import is_split
 
 SHORT_ROWS = 384  # how many go together where the free memory is unknown
 _MOST_ROWS = 4096
@@ -37,8 +36,7 @@ def capacity(token_bytes: int, device: torch.device) -> int:
 def choose_sizes(adapter: Adapter) -> Sizes:
     device = adapter.device
     # The ranks of a tensor-parallel model must cut their passes alike, and their free memory differs.
-    is_shared = any(map(is_split, adapter.network.parameters()))
-    if device.type != "cuda" or is_shared:
+    if device.type != "cuda" or adapter.is_tensor_parallel:
         batch_tokens = 1024 if device.type == "cpu" else 8192
         return Sizes(batch_tokens, capacity(adapter.token_bytes, device), SHORT_ROWS)
     weights: Counter[torch.device] = Counter()

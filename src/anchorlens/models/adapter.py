@@ -19,6 +19,7 @@ from anchorlens.models.bos import adds_bos
 from anchorlens.models.branches import Branches, Keys
 from anchorlens.models.quantisation import describe_quantisation, four_bit_layers, without_repacking
 from anchorlens.models.rounding import coarsest
+from anchorlens.models.weights import is_split
 
 KVCache = list[tuple[Keys, Keys]]  # keys and values, one pair per layer
 
@@ -132,6 +133,10 @@ class Adapter(ABC):
         """Where inputs go. Offloaded weights report "meta", and compute wherever their input is."""
         devices = (weight.device for weight in self.network.parameters() if not weight.is_meta)
         return next(devices, torch.device("cpu"))
+
+    @property
+    def is_tensor_parallel(self) -> bool:
+        return any(map(is_split, self.network.parameters()))
 
     @property
     def bos(self) -> int | None:

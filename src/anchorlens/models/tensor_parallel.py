@@ -1,8 +1,6 @@
 """One copy of a model split over several ranks, by transformers' own tensor parallelism."""
 
-import re
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 from unittest.mock import patch
 
@@ -14,6 +12,7 @@ from anchorlens.models.process_group import copy_mesh, join_ranks
 from anchorlens.models.quantisation import quantisation_config
 from anchorlens.models.rounding import are_close
 from anchorlens.models.split_hooks import keep_in_step, show_whole_activations
+from anchorlens.models.versions import minor_version
 from anchorlens.models.weights import is_split
 
 # Under these, a rank holds a run of whole heads, and a run of each MLP's neurons.
@@ -29,7 +28,7 @@ _TRIAL_TOKENS = [[5, 6, 7, 8]]
 
 def prepare_split(copy: ModelCopy, device: torch.device) -> torch.device:
     """Every rank must call this, and gets its own device. After that, each copy can load without the others."""
-    if tuple(map(int, re.findall(r"\d+", version("transformers"))[:2])) < (5, 23):
+    if minor_version("transformers") < (5, 23):
         raise AnchorlensError(f"{option_name('tensor_parallel')} needs transformers 5.23.")
     if device.type not in ("cpu", "cuda"):
         raise AnchorlensError(
