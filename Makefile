@@ -9,7 +9,7 @@ SITE_PACKAGES = import sysconfig; print(sysconfig.get_path('purelib'))
 # We install without compiling. Unless Python may keep its bytecode, every new process compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-slow test-hooked lint docs notebooks bench bench-gpu results sources circuits published prompts agreement
+.PHONY: demo test test-full test-slow test-hooked lint docs notebooks bench bench-gpu results sources generation circuits published prompts agreement
 
 demo: .venv/package
 	$(BIN)/anchorlens run
@@ -60,6 +60,9 @@ results: .venv/installed
 
 sources: .venv/installed
 	$(BIN)/python scripts/sources.py $(if $(DATA),--data $(DATA))
+
+generation: .venv/installed
+	$(BIN)/python scripts/generation.py
 
 # FACTS is Meng et al.'s known_1000.json. Empty: no causal trace.
 circuits: .venv/installed

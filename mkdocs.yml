@@ -21,6 +21,7 @@ nav:
       - Explore the report, and make figures for a paper: figures.md
       - Compare models and settings: comparing.md
       - Run your own intervention: interventions.md
+      - Answer again, steer and sample: generation.md
       - Patch, trace and run other experiments: experiments.md
       - Find layers, heads and causes: circuits.md
       - Use the hooks in your own code: hooks.md

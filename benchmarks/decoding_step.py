@@ -11,7 +11,7 @@ from contenders import Prefix
 from plain_script import PlainScript
 from shapes import questions
 
-from anchorlens.engine.decoding import StopRule
+from anchorlens.engine.decoding import Request, StopRule
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.rows import shared_length
 
@@ -59,7 +59,7 @@ def _ours(engine: Engine, prompts: list[list[int]], start: Callable[[], None]) -
 
     rule.extend = after_the_prompts
     engine.release()
-    engine.generate(prompts, rule)
+    engine.generate([Request(tuple(row)) for row in prompts], rule)
 
 
 def _plain(script: PlainScript, prompts: list[list[int]], start: Callable[[], None]) -> None:

@@ -81,14 +81,24 @@ def forward(model, tokens, *, site="resid_post", edit=None, patch=None, noise=No
             handle.remove()
 
 
-def greedy(model, prompt, count, stop_ids=(0, 1)):
+def greedy(model, prompt, count, stop_ids=(0, 1), **edits):
     tokens = list(prompt)
     for _ in range(count):
-        token = int(forward(model, tokens)[0][-1].argmax())
+        token = int(forward(model, tokens, **edits)[0][-1].argmax())
         if token in stop_ids:
             break
         tokens.append(token)
     return tokens[len(prompt) :]
+
+
+def steered(model, layer, site, first, change):
+    """While it is open, `change` is applied to the site's activations from position `first` on."""
+
+    def hook(module, inputs, output):
+        activations = output[0] if isinstance(output, tuple) else output
+        activations[0, first:] = change(activations[0, first:])
+
+    return module_at(model, layer, site).register_forward_hook(hook)
 
 
 def probability(logits, tokens, positions):

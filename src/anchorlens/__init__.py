@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from anchorlens.models.loading import load_model
     from anchorlens.patching.circuit import Circuit
     from anchorlens.pipeline.interventions import Knockout, Patch, Swap
+    from anchorlens.pipeline.steering import Steer
     from anchorlens.text.grading import grade
     from anchorlens.text.positions import find_positions
 
@@ -34,6 +35,7 @@ __all__ = [
     "Patch",
     "Probe",
     "Settings",
+    "Steer",
     "Study",
     "Swap",
     "Trace",
@@ -63,6 +65,7 @@ _HOMES = {
     "api.entry": ("load", "plot_accuracy", "plot_delta_p", "plot_patch", "plot_sources", "run"),
     "core.errors": ("AnchorlensError",),
     "pipeline.interventions": ("Knockout", "Patch", "Swap"),
+    "pipeline.steering": ("Steer",),
     "api.labels": ("label",),
     "models.checks": ("check_model",),
     "models.loading": ("load_model",),

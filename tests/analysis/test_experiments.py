@@ -128,8 +128,8 @@ def test_idk_asks_again_with_another_prompt(folder_of, monkeypatch):
     model = tiny.load(folder_of(max_position_embeddings=256))
     study = al.run(model, tiny.answered(), sources=False, progress=False)
 
-    def decline_on_k(self, prompts, rule):
-        texts = [model.tokenizer.decode(prompt) for prompt in prompts]
+    def decline_on_k(self, requests, rule):
+        texts = [model.tokenizer.decode(request.prompt) for request in requests]
         assert all('say "I don\'t know"' in text for text in texts)
         replies = [" I don't know" if "k" in text.rpartition("Q:")[2] else " Lima" for text in texts]
         ids = [model.tokenizer.encode(reply, add_special_tokens=False) for reply in replies]

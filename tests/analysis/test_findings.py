@@ -14,6 +14,7 @@ from anchorlens.analysis.summary import all_claims, analyse
 CLAIMS = [claim.name for claim in all_claims()]
 RUNS = int(os.environ.get("NULL_RUNS", "15"))
 ON_REQUEST = {"token_patch", "token_patch_beats_random", "answer_only", "saliency", "saliency_bimodal", "idk"}
+ON_REQUEST |= {"steering_beats_random", "steering_raises_accuracy"}
 
 
 def supported(findings):

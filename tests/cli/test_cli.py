@@ -275,3 +275,25 @@ def test_a_repeated_flag_that_takes_one_value_is_named(cli):
         "heads", "absent", "--span", "subject", "--span", "property", "--dataset=a", "--dataset=b"
     )
     assert errors.count("Note:") == 1 and "--span takes one value" in errors
+
+
+@pytest.mark.usefixtures("quick_pictures")
+def test_generate_steer_and_a_certified_detector_have_commands(cli, model_of, tmp_path):
+    al.run(model_of(), tiny.answered(), out="run", sources=False, max_new_tokens=2, progress=False)
+    for strength in (2, -2):
+        status, out, _ = cli("generate", "run", "--steer", "probe", "--strength", strength, "--limit", 6)
+        assert status == 0 and "changed" in out
+    assert len(list((tmp_path / "run").glob("generate-*.png"))) == 2
+    status, out, _ = cli("steer", "run", "--strengths", -1, "--strengths", 0.5, "--controls", 1, "--limit", 6)
+    assert status == 0 and "steering_beats_random" in out
+    assert set(al.load("run").tables["steered"].query("direction == 'probe'")["strength"]) == {-1, 0.5}
+    status, _, errors = cli("detect", "run", "--detector", "probe", "--save", "kept", "--risk", 0.05)
+    assert status == 0 and "Note: No threshold can be certified" in errors
+    for mistake, message in [
+        (("generate", "run", "--temperature", -1), "temperature must be"),
+        (("generate", "run", "--strength", 2), "Give one of"),
+        (("generate", "run", "--knockout", "subject", "--strength", 2), "and not --strength"),
+        (("detect", "run", "--risk", 0.2), "needs --save"),
+    ]:
+        status, _, errors = cli(*mistake)
+        assert status == 2 and message in errors

@@ -103,7 +103,7 @@ def test_reweighting_carries_on_from_the_cache(opened):
 
 def test_bad_choices_are_refused_before_any_work(opened, model_of, monkeypatch):
     monkeypatch.setattr(compare, "Comparison", None)
-    with pytest.raises(AnchorlensError, match=r"detector must be one of .*'combined', not 'mop'"):
+    with pytest.raises(AnchorlensError, match=r"detector must be one of .*'combined', .*not 'mop'"):
         detect(opened, ["probe", "mop"], None)
     with pytest.raises(AnchorlensError, match="dataset must be one of 'First', 'Second'"):
         detect(opened, None, "Third")

@@ -11,7 +11,7 @@ import tiny
 import torch
 
 import anchorlens as al
-from anchorlens.engine.decoding import StopRule
+from anchorlens.engine.decoding import Request, StopRule
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Block, Pass
 from anchorlens.engine.readouts import Activations
@@ -86,7 +86,9 @@ def test_generation_and_scoring(model_of, plain_of, kind, family):
     engine = Engine(adapt(model_of(family, kind)), batch_tokens=40)
     source = plain_of(family)
     prompts = sequences(1, count=4)
-    responses = engine.generate(prompts, StopRule(engine.adapter, 5, one_line=False))
+    responses = engine.generate(
+        [Request(tuple(row)) for row in prompts], StopRule(engine.adapter, 5, one_line=False)
+    )
     assert [response.ids for response in responses] == [
         reference.greedy(source, prompt, 5) for prompt in prompts
     ]
@@ -163,7 +165,7 @@ def test_a_second_stop_id_ends_the_answer(tmp_path, plain, kind):
     prompt = [0, 301, 302]
     free = reference.greedy(plain, prompt, 6)
     engine = Engine(adapt(tiny.load(tiny.save(tmp_path, stop_ids=[0, free[3]]), kind)))
-    (response,) = engine.generate([prompt], StopRule(engine.adapter, 6, one_line=False))
+    (response,) = engine.generate([Request(tuple(prompt))], StopRule(engine.adapter, 6, one_line=False))
     assert response.ids == free[: free.index(free[3])]
     assert not response.truncated
 

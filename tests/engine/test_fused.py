@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from anchorlens.core.progress import Meter
-from anchorlens.engine.decoding import StopRule
+from anchorlens.engine.decoding import Request, StopRule
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Block, Fade, Overwrite, Pass
 from anchorlens.engine.readouts import Activations, Attention
@@ -123,7 +123,7 @@ def test_long_decoding_with_rows_that_end_at_all_times_equals_plain_transformers
     prompts += [prompts[0], prompts[5][:4]]
     rule = StopRule(engine.adapter, 20, one_line=False)
     rule.stop_ids = set(range(0, tiny.VOCABULARY, 17))
-    responses = engine.generate(prompts, rule)
+    responses = engine.generate([Request(tuple(row)) for row in prompts], rule)
     lengths = {len(response.ids) for response in responses}
     assert len(lengths) > 3
     assert max(lengths) == 20

@@ -16,7 +16,7 @@ import anchorlens as al
 from anchorlens.core.settings import Settings
 from anchorlens.data import load_sets
 from anchorlens.engine import engine as engines
-from anchorlens.engine.decoding import StopRule
+from anchorlens.engine.decoding import Request, StopRule
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.memory import Sizes, sizes_for
 from anchorlens.engine.packing import costs_of, lay_out, plan
@@ -119,7 +119,9 @@ def test_every_node_is_computed_once_after_its_ancestors_and_sees_only_them(seed
 def test_long_and_short_rows_together_equal_plain_transformers(long_model, kind, family):
     model, source = long_model(kind, family)
     engine, rows = Engine(adapt(model), batch_tokens=200), prompts(5, 300, 12, 700, 130)
-    responses = engine.generate(rows, StopRule(engine.adapter, 3, one_line=False))
+    responses = engine.generate(
+        [Request(tuple(row)) for row in rows], StopRule(engine.adapter, 3, one_line=False)
+    )
     assert [one.ids for one in responses] == [reference.greedy(source, list(row), 3) for row in rows]
     for mode, route in (("mask", "prefix tree"), ("zero", "shared prefix")):
         engine.choices.clear()
@@ -172,7 +174,7 @@ def test_a_long_response_is_not_computed_again(long_model, kind, fed):
     engine, (row,) = Engine(adapt(long_model(kind)[0])), prompts(250)
     rule = StopRule(engine.adapter, 30, one_line=False)
     rule.stop_ids = set()
-    (response,) = engine.generate([row], rule)
+    (response,) = engine.generate([Request(tuple(row))], rule)
     fed.clear()
     engine.run([Pass((*row, *response.ids))], Activations("resid_post"))
     assert fed == [1]

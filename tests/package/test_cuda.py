@@ -44,9 +44,12 @@ def test_experiments_and_detectors_equal_the_cpu_s(folder_of, kind, monkeypatch)
             sweep(limit=6)
         for experiment in (study.token_patch, study.answer_only, study.saliency, study.idk, study.detect):
             experiment()
+        study.generate(al.Knockout("subject", heads=[(1, 2)]), samples=2, limit=6)
+        study.steer(strengths=[4], controls=1, limit=6)
         studies.append(study)
     assert_same(*studies)
-    for name in ("patches", "knockouts", "heads", "causal_scores", "saliency", "idk", "detections"):
+    sweeps = ("patches", "knockouts", "heads", "causal_scores")
+    for name in (*sweeps, "saliency", "idk", "generations", "steered", "detections"):
         pd.testing.assert_frame_equal(*(study.tables[name] for study in studies), atol=2e-3, obj=name)
 
 

@@ -46,9 +46,12 @@ SHARED = {
     "idk": lambda study: study.idk(),
     "function": lambda study: study.intervene(edit_one_head, name="function"),
     "patch": lambda study: study.patch(span=["subject", "answer"], limit=8),
+    "generate": lambda study: study.generate(al.Steer(strength=3), samples=2),
 }
 SPLIT = {
     "one_head": lambda study: study.intervene(edit_one_head, name="one_head", limit=4),
+    "generate": lambda study: study.generate(al.Knockout("subject", heads=[(0, 2), (1, 1)]), limit=4),
+    "generate_by_layer": lambda study: study.generate(al.Knockout("subject", layers=1), samples=2, limit=4),
     "heads": lambda study: study.heads(readout="answer", top=2, limit=2),
     "saliency": lambda study: study.saliency(limit=2),
     "first_ranks": lambda study: study.intervene(add_ranks_number, name="first_ranks", limit=4),
@@ -137,6 +140,8 @@ class Cases:
             self.study.intervene(fail_on_rank_1, name="failure")
         with self.case("other functions"):
             self.study.intervene(add_ranks_number, name="other functions")
+        with self.case("other functions in generation", meet=False):
+            self.study.generate(add_ranks_number, limit=2)
         with self.case("other dtypes", meet=False):
             out = self.folder / "dtypes"
             al.run(

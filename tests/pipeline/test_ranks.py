@@ -124,6 +124,7 @@ def check_ranks_fail_together(outcome):
     ]
     messages = {
         "other functions": "other activations on another rank",
+        "other functions in generation": "other activations on another rank",
         "other dtypes": "differ in their dtype",
         "other folders": "Rank 1 does not see",
         "other prompts": "differ in the tokens or hooks of a pass",

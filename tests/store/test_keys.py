@@ -15,14 +15,27 @@ from anchorlens.analysis.saliency import MeanSaliency
 from anchorlens.core.example import from_table
 from anchorlens.detectors.methods.baselines import YesOverNo
 from anchorlens.detectors.methods.reweighting import ReadReweighted, StrengthGradients
-from anchorlens.engine.passes import Block, Custom, Fade, Noise, Overwrite, Pass, Scale, Target
+from anchorlens.engine.decoding import Request, Sampler
+from anchorlens.engine.passes import (
+    Block,
+    Custom,
+    Fade,
+    Noise,
+    Overwrite,
+    Pass,
+    Push,
+    Scale,
+    Steering,
+    Target,
+)
 from anchorlens.engine.readouts import Gradient, LogProbability, ProbeLogit
 from anchorlens.patching.causal_trace import Corruptions, Draw, Restore
 from anchorlens.patching.head_search import FullKnockout, IntegrateGradients, KnockOutHeads
 from anchorlens.patching.sweep import SweepWindows
 from anchorlens.patching.user_function import _HookBuilder
+from anchorlens.pipeline.new_answers import ReadLayer
 from anchorlens.pipeline.reader_task import FindAnswers, FindAnswersInWindows
-from anchorlens.pipeline.responses import Generate, Score
+from anchorlens.pipeline.responses import Answer, Generate, Score
 from anchorlens.pipeline.tasks import ReadActivations, SumActivations, Task
 from anchorlens.store.keys import digest, model_digest
 from anchorlens.text.passages import Passage
@@ -35,6 +48,7 @@ NOISE = Noise((1,), 3.0, 7)
 READOUT = ProbeLogit("resid_post", layers=[2])
 BLOCKED = Pass(TOKENS, BLOCK, target=Target(2, torch.ones(3), 0.5))
 SCALED = Pass(TOKENS, Scale((3,), (1,), torch.ones(2, 1, 1, 1)))
+PUSH = Push(Steering("resid_post", "add", {1: torch.ones(3)}), 3)
 PASSES = [
     Pass(TOKENS, noise=NOISE),
     Pass(TOKENS, Block((1,), "mask")),
@@ -49,6 +63,8 @@ WORK = [
     (ReadActivations("resid_post"), PASSES),
     (SumActivations("attn_out"), [Pass(TOKENS, read=(1, 2))]),
     (Generate(3, True, (0, 1)), [[5, 6], [5, 7]]),
+    (Answer(Generate(3, True, (0, 1)), "new"), [Request(TOKENS, PUSH, Sampler(0.7, 5))]),
+    (ReadLayer("resid_post", 1), [Pass(TOKENS)]),
     (Score(), [([5, 6], [7])]),
     (FindAnswers("hash", len), [Passage("Who?", "It was Ann.", ((0, 10),), ((7, 10),))]),
     (FindAnswersInWindows("hash", len), [Passage("Who?", "It was Ann.", ((0, 10),), ((7, 10),))]),

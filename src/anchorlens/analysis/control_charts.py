@@ -31,20 +31,21 @@ from anchorlens.visual.limits import with_limits
 from anchorlens.visual.words import ACCURACY, DELTA_P, FLIP_RATE, KNOCKOUT_NAMES, NO_PROBE, what_to_run
 
 _RARE = 0.1
+_AFTER_DETECT = {"transfer": "transfer", "coverage": "detections"}  # each figure's table
 
 
 def check_control(name: str, results: Results) -> None:
     """Raise unless `Study.plot_control` can draw it, and say what to run where that would help."""
-    if name == "transfer" and name not in results.extras:
+    if name in _AFTER_DETECT and _AFTER_DETECT[name] not in results.extras:
         if results.has_given_probes:
             raise AnchorlensError(
                 "That figure needs detect, which a run with given probes lacks. How well its probes transfer "
                 'is in the control "auc".'
             )
-        raise AnchorlensError(f"This study has no results on transfer yet. {what_to_run('detect')}")
+        raise AnchorlensError(f"This study has no results on {name} yet. {what_to_run('detect')}")
     if name in [analysis.name for analysis in registered()]:
         raise AnchorlensError(f"{name!r} is an experiment, and not a control. Run study.{name}(...).plot().")
-    check_choice("name", name, [*CONTROL_NAMES, "transfer"])
+    check_choice("name", name, [*CONTROL_NAMES, *_AFTER_DETECT])
 
 
 def control_chart(name: str, results: Results) -> Chart:

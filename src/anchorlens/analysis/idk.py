@@ -1,6 +1,6 @@
 """The knowledge boundary, from Luo et al. (arXiv:2601.07422): ask again with a prompt that allows "I don't know"."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pandas as pd
@@ -9,10 +9,10 @@ from anchorlens.analysis.control_charts import measures_chart
 from anchorlens.analysis.controls import Controls
 from anchorlens.analysis.findings import SAME_VERDICT, q_less_a
 from anchorlens.core.results import Results, Tables
-from anchorlens.data.question import Question
 from anchorlens.pipeline.analysis import Analysis
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.labelling import Labeller
+from anchorlens.pipeline.new_answers import question_of
 from anchorlens.pipeline.responses import Responder
 from anchorlens.stats.claims import Claim, Effect
 from anchorlens.text.answers import is_refusal
@@ -44,12 +44,7 @@ class Idk(Analysis):
 
     def run(self, examples: ExampleSet) -> Tables:
         responder = Responder(examples.runner, Labeller(examples.settings), allow_idk=True)
-        questions = [
-            Question(
-                id=example.id, question=example.question, context=example.context, choices=example.choices
-            )
-            for example in examples.examples
-        ]
+        questions = [replace(question_of(example), answers=()) for example in examples.examples]
         respond = partial(responder.respond, examples.name)
         rows = []
         for example in examples.runner.map(f"{examples.name}: idk", questions, respond):

@@ -111,7 +111,7 @@ def run(
     results, runner = job.carry_out(sets, None if reuse is None else RunFolder(reuse))
     if job.progress.enabled and not IN_SHELL.get():  # the command prints the whole summary
         job.progress.say(closing_words(results))
-    return Study(RunState(results, folder, runner))
+    return Study(RunState(results, folder, runner, grader))
 
 
 def load(folder: Folder, *, model: Any = None, progress: bool = True, **options: Any) -> Study:

@@ -7,11 +7,14 @@ from itertools import product
 
 from anchorlens.analysis.summary import summarise
 from anchorlens.api.plotting import plot_analysis
-from anchorlens.core.errors import FolderError
+from anchorlens.core.errors import AnchorlensError, FolderError
 from anchorlens.core.progress import Progress
 from anchorlens.core.results import Experiment, Names, Results, Tables
 from anchorlens.pipeline.analysis import Analysis, Draft, stacked
 from anchorlens.pipeline.example_set import ExampleSet
+from anchorlens.pipeline.labelling import Grader, Labeller
+from anchorlens.pipeline.new_answers import warn_if_other_labels
+from anchorlens.pipeline.reader import AnswerReader
 from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.sharing import Team, sharing
 from anchorlens.report.publishing import checkpoint, publish
@@ -20,12 +23,15 @@ from anchorlens.store.folder import RunFolder, RunIdentity
 
 
 class RunState:
-    """A run's results, its folder if it has one, and the way to its model."""
+    """A run's results, its folder if it has one, the way to its model, and the user's grader if it was given."""
 
-    def __init__(self, results: Results, folder: RunFolder | None, runner: Runner) -> None:
+    def __init__(
+        self, results: Results, folder: RunFolder | None, runner: Runner, grader: Grader | None = None
+    ) -> None:
         self.results = results
         self.folder = folder
         self.runner = runner
+        self.grader = grader
 
     def add(self, *analyses: Analysis, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Run one analysis, or the same one with several options, and save its rows. Returns them together."""
@@ -40,6 +46,22 @@ class RunState:
         table = (tables | results.extras)[analysis.result or analysis.first_table()]
         draw = partial(plot_analysis, type(analysis), results, results.datasets(datasets, probed=False))
         return Experiment(table, draw, curves=analysis.curves(results, tables), results=results)
+
+    def labeller(self, grader: Grader | None) -> Labeller:
+        """For grading new answers as the run's were."""
+        record = self.results.record
+        if grader is not None and not callable(grader):
+            raise AnchorlensError(f"grader must be a function, not {grader!r}.")
+        if grader is not None and grader is not self.grader:
+            warn_if_other_labels(grader, self.results.examples)
+        grader = grader or self.grader
+        if grader is None and record["functions"]["grader"]:
+            raise AnchorlensError(
+                f"This run was graded by your function {record['functions']['grader']}, which a folder cannot keep. "
+                "Make this call in Python, and pass that function as grader."
+            )
+        settings = self.runner.settings
+        return Labeller(settings, grader, reader=AnswerReader(settings, self.runner.progress, record))
 
     def check_folder(self) -> None:
         """Raise unless the folder, if there is one, still holds this run."""

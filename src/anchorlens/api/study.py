@@ -20,6 +20,7 @@ from anchorlens.analysis.curves import accuracy_chart, chart_of_runs, delta_p_ch
 from anchorlens.analysis.idk import Idk
 from anchorlens.analysis.saliency import Saliency
 from anchorlens.analysis.sources import Sources
+from anchorlens.analysis.steering_curves import SteeringCurves
 from anchorlens.analysis.summary import all_claims
 from anchorlens.analysis.token_patch import TokenPatch
 from anchorlens.api.plotting import PlotOptions, plot_run, plot_runs
@@ -31,6 +32,7 @@ from anchorlens.core.paths import user_path
 from anchorlens.core.results import TOKENS, By, Experiment, Names, Runs, Size
 from anchorlens.core.settings import Reads, Settings, Site, Source, Span, Verdict, check_integer, several
 from anchorlens.data import Question
+from anchorlens.detectors.abstaining import Promise, coverage_chart
 from anchorlens.detectors.compare import Detect, transfer_chart
 from anchorlens.detectors.fitted import Detector, fit_detector
 from anchorlens.detectors.registry import METHODS, check_method
@@ -38,6 +40,7 @@ from anchorlens.hooks.wiring import Hooks
 from anchorlens.patching.anchored_patching import PatchSweep
 from anchorlens.patching.causal_trace import CausalTrace
 from anchorlens.patching.circuit import Circuit
+from anchorlens.patching.generation import Generation
 from anchorlens.patching.heads import Heads
 from anchorlens.patching.intervene import Intervene, activations
 from anchorlens.patching.knockout_sweep import KnockoutSweep
@@ -211,11 +214,14 @@ class Study:
     ) -> Figure:
         """One control: "flip_rates", "by_verdict", "auc", "agreement", "knowledge" or "self_awareness".
 
-        After `detect` there is also "transfer", which cannot be split. The options are those of `plot_delta_p`.
+        After `detect` there are also "coverage", for the risk against it, and "transfer", which cannot be split. The
+        options are those of `plot_delta_p`.
         """
         results = self._state.results
         options = PlotOptions(by, datasets, ax, figsize)
         check_control(name, results)
+        if name == "coverage":
+            return plot_run(coverage_chart, results, options)
         if name != "transfer":
             return plot_run(partial(control_chart, name), results, options)
         if by is not None:
@@ -368,7 +374,7 @@ class Study:
             )
         with taking_turns(folder):  # the first rank does the work, and the others find it done
             results, runner = relabel(old, corrections, runner, labeller, run_stages(), folder)
-        return Study(RunState(results, folder, runner))
+        return Study(RunState(results, folder, runner, self._state.grader))
 
     def intervene(
         self,
@@ -384,9 +390,9 @@ class Study:
         `effects`. Almost any disturbance flips some verdicts, so compare it with the same edit of "random" tokens.
 
         Args:
-            intervention: A `Knockout`, a `Patch`, a `Swap`, or a function from a batch to a hook list. The batch has
-                `.examples`, `.tokens` and `.positions(span)`. Its rows have no padding, and end at the probed token.
-                A function cannot be recognised again, so after a stop it starts afresh.
+            intervention: A `Knockout`, `Patch`, `Swap` or `Steer`, or a function from a batch to a hook list. The batch
+                has `.examples`, `.tokens` and `.positions(span)`. Its rows have no padding, and end at the probed
+                token. A function cannot be recognised again, so after a stop it starts afresh.
             name: The condition's name in the tables and plots. By default the intervention's `label`.
             datasets: The sets to run it on.
             limit: The most examples per set.
@@ -394,6 +400,77 @@ class Study:
         return self._state.add(
             Intervene.of(intervention, name, self.settings), datasets=datasets, limit=limit
         )
+
+    def generate(
+        self,
+        intervention: Intervention | Callable[[Batch], Hooks] | None = None,
+        *,
+        name: str | None = None,
+        samples: int = 1,
+        temperature: float | None = None,
+        read_layer: int | None = None,
+        grader: Grader | None = None,
+        datasets: Names = None,
+        limit: int | None = None,
+    ) -> Experiment:
+        """Have the model answer again under any intervention, and grade the new answers.
+
+        As in `study.generate(al.Knockout("subject"), name="blind")`. The edit holds through every generated token.
+
+        Args:
+            intervention: As for `intervene`, on spans of the prompt. None leaves the model as it is.
+            name: The condition's name in the table and the plot. By default what it does.
+            samples: How many responses each example gets.
+            temperature: 0 is greedy. By default 0 for one sample, and 1 for several. The run's seed and the example's
+                id decide the draws.
+            read_layer: The layer of the probe that gives `p_right`. By default two thirds of the way up.
+            grader: The run's `grader`, if it had one and the study was opened with `load`.
+            datasets: The sets to answer.
+            limit: The most examples per set.
+
+        Returns:
+            A table with a row per `dataset`, `id`, `condition` and `sample`. It has the `response`, its exact `answer`,
+                `correct`, and whether the answer `changed` from the run's. `p_right` comes from the unedited model,
+                unless `skipped` says why there is none. `outcome` is "right", "wrong", "refused" or "empty", and
+                `confidence` the edited model's probability per token of the answer. `.curves` has the means.
+        """
+        labeller = self._state.labeller(grader)
+        generation = Generation.of(intervention, name, samples, temperature, read_layer, labeller)
+        return self._state.add(generation, datasets=datasets, limit=limit)
+
+    def steer(
+        self,
+        *,
+        layer: int | None = None,
+        strengths: Sequence[float] = (-4, -2, 2, 4),
+        controls: int = 5,
+        grader: Grader | None = None,
+        datasets: Names = None,
+        limit: int | None = None,
+    ) -> Experiment:
+        """Steer along the probe's direction and along random ones, and see what becomes of the answers.
+
+        As in `study.steer(layer=14).plot()`. It adds two claims to `findings`.
+
+        Args:
+            layer: Where to steer. By default two thirds of the way up.
+            strengths: In standard deviations of the clean activations along the probe's direction.
+            controls: How many random directions. Each pushes as far as the probe's does, at both signs.
+            grader: As for `generate`.
+            datasets: The sets to answer.
+            limit: The most examples per set.
+
+        Returns:
+            The table of `generate`, with `layer`, `direction` ("probe", "random_0", ...) and `strength`. `.curves` has
+                the means with 95% intervals, at strength 0 too.
+        """
+        curves = SteeringCurves(
+            layer=self._probed_layer(layer),
+            strengths=strengths,
+            controls=controls,
+            labeller=self._state.labeller(grader),
+        )
+        return self._state.add(curves, datasets=datasets, limit=limit)
 
     def patch(
         self,
@@ -572,7 +649,8 @@ class Study:
         The out-of-fold scores go to `tables["detections"]`, and the AUC on other sets to `tables["transfer"]`.
 
         Args:
-            detectors: One name or several. By default all, of which "p_true" and "reweighting" run the model.
+            detectors: One name or several. By default all but "self_consistency", which samples answers. "p_true" and
+                "reweighting" run the model too.
             datasets: The sets to compare them on.
         """
         self._check_fits_probes()
@@ -580,16 +658,32 @@ class Study:
             Detect.of(detectors, self.settings, self._state.runner.progress), datasets=datasets
         )
 
-    def detector(self, name: str = "combined", *, datasets: Names = None) -> Detector:
-        """Train one detector on all usable examples of the chosen sets, to score new answers."""
+    def detector(
+        self,
+        name: str = "combined",
+        *,
+        risk: float | None = None,
+        confidence: float | None = None,
+        datasets: Names = None,
+    ) -> Detector:
+        """Train one detector on the chosen sets, to score new answers and, with a `risk`, to accept or abstain.
+
+        Args:
+            name: Any detector of `detect`.
+            risk: The largest share of accepted answers that may be wrong, such as 0.2. Half of the groups are then
+                set aside to certify a `threshold`. If none can be, a warning says about how many examples it takes.
+            confidence: The chance that the guarantee holds. By default 0.9.
+            datasets: The sets to learn from.
+        """
         self._check_fits_probes()
+        promise = Promise.of(risk, confidence)
         check_method(name, self.settings)
         state = self._state
         # Its passes are kept in the folder's cache, which has one writer.
         editing = state.editing("detector", name, datasets)
         with editing if METHODS[name].runs_model else nullcontext(state.reading_runner()) as runner:
             examples = state.examples(runner, *state.results.datasets(datasets))
-            return fit_detector(name, examples, state.results.record)
+            return fit_detector(name, examples, state.results.record, promise)
 
     def __copy__(self) -> "Study":
         """What is added to the copy is not added to this study."""

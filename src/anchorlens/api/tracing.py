@@ -18,7 +18,7 @@ from anchorlens.core.progress import Progress
 from anchorlens.core.results import Experiment, Names, Results, Size
 from anchorlens.core.settings import HOOK_SITES, MODES, HookSite, Mode, Settings, Span, check_integer, several
 from anchorlens.data import Question
-from anchorlens.engine.decoding import StopRule
+from anchorlens.engine.decoding import Request, StopRule
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Block, Pass
 from anchorlens.engine.readouts import Attention
@@ -163,7 +163,9 @@ def _respond(engine: Engine, prompt: Tokens, answer: str | None, max_new_tokens:
             f"The prompt has {len(prompt.ids)} tokens, and the model's context is {adapter.n_ctx}."
         )
     if response is None:
-        [generated] = engine.generate([prompt.ids], StopRule(adapter, max_new_tokens, one_line=True))
+        [generated] = engine.generate(
+            [Request(tuple(prompt.ids))], StopRule(adapter, max_new_tokens, one_line=True)
+        )
         response = decode(adapter.tokenizer, generated.ids)
     if not response.ids:
         raise AnchorlensError(

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from typer import Typer
 
-from anchorlens.cli import addons, circuits, commands, comparing, generated
+from anchorlens.cli import addons, circuits, commands, comparing, generated, intervening
 from anchorlens.cli.every_command import NotingRepeats, expanding_paths
 from anchorlens.cli.threads import sleeping_threads
 from anchorlens.core.errors import IN_SHELL, AnchorlensError, RankError, worded
@@ -30,7 +30,8 @@ _WRITTEN: tuple[Callable[..., None], ...] = (
     comparing.compare,
     commands.report,
     addons.sources,
-    addons.intervene,
+    intervening.intervene,
+    intervening.generate,
     circuits.knockout,
     circuits.heads,
     addons.detect,

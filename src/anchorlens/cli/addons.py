@@ -1,17 +1,14 @@
 """The commands that add to a finished run."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-import anchorlens as al
 from anchorlens.cli import options as flags
 from anchorlens.cli import printing
 from anchorlens.cli.on_a_run import on_a_run, save_plot
 from anchorlens.core.errors import AnchorlensError, check_choice
-from anchorlens.stats.layers import later_half
 
 _EXPERIMENTS = ("token-patch", "answer-only", "saliency", "idk")
 
@@ -47,62 +44,6 @@ def sources(
     print(f"The figure is {folder / 'sources.png'}, and the shares by layer are in {folder / 'sources.csv'}.")
     if output:
         save_plot(result, output)
-
-
-@on_a_run
-def intervene(
-    study: Any,
-    folder: Path,
-    knockout: Annotated[list[str] | None, Option(metavar="SPAN", help=f"Hide {flags.SPANS}.")] = None,
-    patch: Annotated[list[str] | None, Option(metavar="SPAN", help="Replace a span's activations.")] = None,
-    swap: Annotated[list[str] | None, Option(metavar="SPAN", help="Replace a span's tokens.")] = None,
-    name: Annotated[str | None, Option(help="The condition's name. By default what it does.")] = None,
-    layers: Annotated[list[str] | None, Option(help="As in 0-5,9. All by default.")] = None,
-    heads: Annotated[list[str] | None, Option(help="As in 0,3, or LAYER.HEAD pairs as in 5.1,7.3.")] = None,
-    queries: Annotated[list[str] | None, Option(metavar="SPAN", help="Hide it from this span only.")] = None,
-    mode: Annotated[str | None, Option(help="mask or zero. By default the run's.")] = None,
-    site: Annotated[str | None, Option(help="resid_post (the default), attn_out or mlp_out.")] = None,
-    source: Annotated[str | None, Option(help="donor; for a patch mean or zero; for a swap nothing.")] = None,
-    examples: Annotated[str | None, Option(help="Swap in all answers, or only in the right ones.")] = None,
-    dataset: flags.Datasets = None,
-    limit: flags.Limit = None,
-    output: flags.Picture = None,
-) -> None:
-    """Add a knockout, a patch or a swap to a run. Repeat its flag for several spans at once."""
-    spans_by_kind: dict[Any, Any] = {al.Knockout: knockout, al.Patch: patch, al.Swap: swap}
-    chosen = [kind for kind, spans in spans_by_kind.items() if spans]
-    if len(chosen) != 1:
-        raise AnchorlensError(f"Give one of --knockout, --patch and --swap, with a span: {flags.SPANS}.")
-    [kind] = chosen
-    options = {
-        "layers": flags.numbers("--layers", layers),
-        "heads": flags.numbers("--heads", heads),
-        "queries": queries,
-        "mode": mode,
-        "site": site,
-        "source": source,
-        "examples": examples,
-    }
-    given = {flag: value for flag, value in options.items() if value is not None}
-    accepted = [field for field in kind.__dataclass_fields__ if field != "span"]
-    refused = sorted(given.keys() - accepted)
-    if refused:
-        raise AnchorlensError(
-            f"--{kind.__name__.lower()} takes --{', --'.join(accepted)}, and not --{refused[0]}."
-        )
-    intervention = kind(spans_by_kind[kind], **given)
-    result = study.intervene(intervention, name=name, datasets=dataset, limit=limit)
-    layers = sorted(result.table["layer"].unique())
-    first_layer = layers[later_half(len(layers)).start]
-    later = result.table[result.table["layer"] >= first_layer]
-    means = later.groupby("dataset", sort=False).agg(
-        n=("id", "nunique"), flips=("flipped", "mean"), delta_p=("delta_p", "mean")
-    )
-    printing.print_table(means.reset_index(), printing.INTERVENTION)
-    print("These are means over the later half of the layers. curves.csv has the intervals.")
-    printing.print_files(folder, "effects.parquet", "curves.csv", "report.html")
-    stem = re.sub(r"\W+", "-", result.table["condition"][0])[:60]
-    save_plot(result, folder / f"intervene-{stem}.png", output)
 
 
 @on_a_run
@@ -143,13 +84,21 @@ def detect(
     dataset: flags.Datasets = None,
     save: Annotated[
         Path | None,
-        Option(help="Also train one on all examples and save it here: the last one named, or combined."),
+        Option(help="Also train one and save it here: the last one named, or combined."),
     ] = None,
+    risk: Annotated[
+        float | None,
+        Option(help="With --save, certify a threshold for this share of wrong answers, such as 0.2."),
+    ] = None,
+    confidence: Annotated[float | None, Option(help="That of the guarantee. By default 0.9.")] = None,
     output: flags.Picture = None,
 ) -> None:
     """Fit and compare hallucination detectors on a run."""
+    from anchorlens.detectors.abstaining import Promise
     from anchorlens.detectors.saving import check_folder
 
+    if Promise.of(risk, confidence) and not save:
+        raise AnchorlensError("--risk certifies a threshold for a saved detector, so it needs --save.")
     if save:
         check_folder(save)
     result = study.detect(detector, datasets=dataset)
@@ -160,6 +109,7 @@ def detect(
     save_plot(result, folder / "detectors.png", output)
     if save:
         name = detector[-1] if detector else "combined"
-        trained = study.detector(name, datasets=dataset)
+        with printing.warnings_as_notes():
+            trained = study.detector(name, risk=risk, confidence=confidence, datasets=dataset)
         if not printing.IS_SILENT.get():
             print(f"Wrote {trained.save(save)}")

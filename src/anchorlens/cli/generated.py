@@ -20,6 +20,7 @@ from anchorlens.cli.on_a_run import check_by, on_a_run, save_plot
 from anchorlens.core import settings
 
 _SHARED = {"datasets": ("dataset", flags.Datasets), "limit": ("limit", flags.Limit)}
+_FUNCTIONS = ("grader", "extractor")  # no flag can give these
 _TYPES = {"bool": bool, "float": float, "int": int}
 
 
@@ -54,7 +55,8 @@ def _command(method: ast.FunctionDef) -> Callable[..., None]:
     docstring = ast.get_docstring(method) or ""
     parameters = [_parameter("study", Any), _parameter("folder", Path)]
     for option, default in zip(method.args.kwonlyargs, method.args.kw_defaults, strict=True):
-        parameters.append(_flag(option, default, docstring))
+        if option.arg not in _FUNCTIONS:
+            parameters.append(_flag(option, default, docstring))
     parameters += [_parameter("output", flags.Picture, None), _parameter("by", flags.By, None)]
     command.__name__ = method.name
     command.__doc__ = docstring.partition("\n")[0].replace("`", "")

@@ -4,6 +4,7 @@ import io
 import shutil
 import sys
 import textwrap
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
@@ -55,6 +56,14 @@ INTERVENTION = {
     "flips": ("Flips", "{:.1%}"),
     "delta_p": ("ΔP", "{:+.1f}"),
 }
+GENERATION = {
+    "dataset": ("Data set", "{}"),
+    "measure": ("Measure", "{}"),
+    "value": ("Value", "{:z.1f}"),
+    "low": ("Low", "{:z.1f}"),
+    "high": ("High", "{:z.1f}"),
+    "n": ("Examples", "{:,}"),
+}
 HEADS = {
     "dataset": ("Data set", "{}"),
     "verdict": ("Verdict", "{}"),
@@ -77,6 +86,7 @@ DETECTORS = {
     "detector": ("Detector", "{}"),
     "auc": ("AUC", "{:.3f}"),
     "ece": ("ECE", "{:.3f}"),
+    "passes": ("Passes", "{:,}"),
     "gain": ("Gain", "{:+.1f}"),
     "gain_low": ("Low", "{:+.1f}"),
     "gain_high": ("High", "{:+.1f}"),
@@ -92,6 +102,16 @@ def silenced() -> Iterator[None]:
             yield
     finally:
         IS_SILENT.reset(token)
+
+
+@contextmanager
+def warnings_as_notes() -> Iterator[None]:
+    """A shell's user has no use for the file and line of a Python warning."""
+    with warnings.catch_warnings(record=True) as caught:
+        yield
+    for warning in caught:
+        if not IS_SILENT.get():
+            print(f"Note: {warning.message}", file=sys.stderr)
 
 
 def print_table(frame: Any, columns: Mapping[str, tuple[str, str]]) -> None:

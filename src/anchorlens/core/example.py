@@ -64,6 +64,9 @@ class Example:
         """The tokens up to the probed one. Later ones cannot change what the probe reads."""
         return self.token_ids[: self.probe_position + 1]
 
+    def prompt_ids(self) -> tuple[int, ...]:
+        return self.token_ids[: self.prompt_length]
+
     def own_start(self) -> int:
         """The position of the example's own first token. Those before it are the prompt that all examples share."""
         return max(min([self.question_start, *self.context_positions[:1]]), 0)

@@ -40,6 +40,7 @@ class Record(TypedDict):
     shard_sizes: NotRequired[dict[str, int]]
     relabelled: NotRequired[str]
     interventions: NotRequired[dict[str, dict[str, Any]]]
+    generations: NotRequired[dict[str, dict[str, Any]]]
     routes: NotRequired[dict[str, list[dict[str, Any]]]]
     seconds: NotRequired[dict[str, float]]
 
@@ -166,7 +167,7 @@ class Experiment:
     Attributes:
         table: Its numbers, as a DataFrame.
         curves: For an intervention or a sweep, the means by layer and pathway, with 95% intervals. Those of a sweep
-            are over the examples that all its spans have.
+            are over the examples that all its spans have. For `generate` and `steer`, the means over the new answers.
     """
 
     def __init__(

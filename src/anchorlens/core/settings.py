@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
@@ -22,6 +23,7 @@ Site = Literal["resid_post", "attn_out", "mlp_out"]
 HeadSite = Literal["z", "q", "k", "v", "pattern"]
 HookSite = Literal["resid_pre", Site, HeadSite]
 Mode = Literal["mask", "zero"]
+SteeringMode = Literal["add", "remove"]
 Position = Literal["answer", "before_answer", "last"]
 Blocked = Literal["question", "context", "both"]
 Span = Literal[
@@ -40,6 +42,7 @@ Verdict = Literal["all", "right", "wrong"]
 Reads = Literal["probe", "answer"]
 SITES = get_args(Site)
 MODES = get_args(Mode)
+STEERING_MODES = get_args(SteeringMode)
 HEAD_SITES = get_args(HeadSite)
 HOOK_SITES = get_args(HookSite)
 RESTATED = "knockout_with_restated"  # the condition that also hides a response's copies of the subject
@@ -54,6 +57,19 @@ def check_integer(name: str, value: Any, low: int, high: int | None = None) -> i
         valid = f"of at least {low}" if high is None else f"from {low} to {high}"
         raise AnchorlensError(f"{name} must be a whole number {valid}, not {value!r}.")
     return int(value)
+
+
+def check_number(name: str, value: Any) -> float:
+    """Return `value` as a float, or raise unless it is a finite number."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, bool) or not (isinstance(value, Real) and _is_finite(value)):
+        raise AnchorlensError(f"{name} must be a finite number, not {value!r}.")
+    return float(value)
+
+
+def _is_finite(value: Any) -> bool:
+    return abs(value) <= sys.float_info.max  # unlike math.isfinite, it takes an int of any size
 
 
 def settle(frozen: object, **plain: Any) -> None:

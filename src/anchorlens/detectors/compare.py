@@ -9,9 +9,10 @@ import pandas as pd
 from anchorlens.core.progress import Progress
 from anchorlens.core.results import Names, Results, Tables, listed_names
 from anchorlens.core.settings import Settings
+from anchorlens.detectors.abstaining import coverage_chart
 from anchorlens.detectors.metrics import REFERENCE, detector_table, table_from_detections
 from anchorlens.detectors.platt import Scores, Weights
-from anchorlens.detectors.registry import METHODS, check_method, obstacle, predict, train
+from anchorlens.detectors.registry import METHODS, check_method, definitions, obstacle, predict, train
 from anchorlens.detectors.training import Training, whole_split
 from anchorlens.pipeline.analysis import Analysis, Draft, Exhibit
 from anchorlens.pipeline.example_set import ExampleSet
@@ -52,7 +53,11 @@ class Detect(Analysis):
     def of(cls, names: Names, settings: Settings, progress: Progress) -> "Detect":
         """With the named detectors and the reference, or by default with all that the run allows."""
         if names is None:
-            reasons = {name: obstacle(name, settings) for name in METHODS}
+            reasons = {
+                name: obstacle(name, settings)
+                for name, method in METHODS.items()
+                if not method.only_when_named
+            }
             for reason in filter(None, reasons.values()):
                 progress.say(f"Skipped: {reason}")
             return cls(detectors=tuple(name for name, reason in reasons.items() if not reason))
@@ -102,6 +107,13 @@ class Detect(Analysis):
         notes = probe_notes(results)
         if "detectors" in results.extras:
             yield Exhibit(cls.title, cls.caption, cls.chart(results).with_notes(notes))
+        if "detections" in results.extras:
+            yield Exhibit(
+                "Risk against coverage",
+                "How many of the accepted answers are wrong, if only those with the highest scores are accepted. "
+                "At the right edge all are, so the risk is the model's own.",
+                coverage_chart(results).with_notes(notes),
+            )
         # With one set, the only cell would repeat the figure above.
         if "transfer" in results.extras and results.extras["transfer"]["tested_on"].nunique() > 1:
             yield Exhibit(
@@ -229,7 +241,10 @@ def detectors_chart(table: pd.DataFrame) -> Chart:
     panel_height = max(1.4, len(rows) * row_height)
     arrangement = Arrangement(panel_size=(3.4, panel_height), share_y=True, side_margin=0.25)
     return Chart(
-        [auc, gain], legend=split_legend(sets), definitions=_definitions(table), arrangement=arrangement
+        [auc, gain],
+        legend=split_legend(sets),
+        definitions=definitions(table["detector"]),
+        arrangement=arrangement,
     )
 
 
@@ -262,12 +277,6 @@ def transfer_chart(transfer: pd.DataFrame) -> Chart:
         cells += " A grey cell was not measured."
     return Chart(
         panels,
-        definitions=[*_definitions(transfer), cells],
+        definitions=[*definitions(transfer["detector"]), cells],
         arrangement=Arrangement(panel_size=(side, side), share_y=True, side_margin=0.5),
     )
-
-
-def _definitions(table: pd.DataFrame) -> list[str]:
-    """A line on each of the table's detectors. A folder may hold one that this installation lacks."""
-    names = [name for name in table["detector"].unique() if name in METHODS]
-    return [f"{name}: {METHODS[name].meaning}." for name in names if METHODS[name].meaning]

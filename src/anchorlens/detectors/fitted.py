@@ -21,6 +21,7 @@ from anchorlens.core.settings import Settings
 from anchorlens.data import Question, load_sets
 from anchorlens.data.table import shown
 from anchorlens.detectors import saving
+from anchorlens.detectors.abstaining import Promise, check_certificate, train_and_certify
 from anchorlens.detectors.platt import Weights
 from anchorlens.detectors.registry import METHODS, check_method, predict, train
 from anchorlens.detectors.training import Training, p_q_anchored, whole_split
@@ -59,6 +60,11 @@ class Detector:
         """The kind of detector, such as "combined"."""
         return self._record["name"]
 
+    @property
+    def threshold(self) -> float | None:
+        """The lowest `p_right` that is accepted. None if no `risk` was asked for, or none could be certified."""
+        return self._record.get("certificate", {}).get("threshold")
+
     def save(self, folder: Folder) -> Path:
         """Write the detector as JSON and safetensors, and return the folder.
 
@@ -95,7 +101,8 @@ class Detector:
             One row per input row, in order. `p_right` is calibrated on the training sets, and `pathway` is "Q"
                 where the predicted `p_q_anchored` is above 0.5. They are null where `skipped` gives a reason.
                 `correct` is filled only for rows with gold answers, and plays no part in the score.
-                `unscored_sentences` counts the response's other sentences, which `p_right` does not judge.
+                `unscored_sentences` counts the response's other sentences, which `p_right` does not judge. With a
+                `risk`, `accept` says whether `p_right` reaches the `threshold`. If there is none, no row is accepted.
         """
         if data is None:
             raise AnchorlensError("score needs questions: a file, a DataFrame or a list of dicts.")
@@ -122,6 +129,10 @@ class Detector:
             tables.append(table)
         scored = pd.concat(tables, ignore_index=True)
         _warn_of_unscored(scored)
+        if "certificate" in self._record:
+            scored["accept"] = scored["p_right"] >= (np.inf if self.threshold is None else self.threshold)
+            if self.threshold is None:
+                reporter.say("Note: This detector has no certified threshold, so it accepts no answer.")
         return scored
 
     def _check_extractor(self, extractor: Extractor | None) -> None:
@@ -175,7 +186,11 @@ class Detector:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name} ({entry['used']:,})" for name, entry in self._record["datasets"].items())
-        return f"<Detector {self.name} for {self._record['model']['name']}, trained on {sizes}>"
+        about = f"Detector {self.name} for {self._record['model']['name']}, trained on {sizes}"
+        if certificate := self._record.get("certificate"):
+            threshold = "no threshold" if self.threshold is None else f"the threshold {self.threshold:.3f}"
+            about += f", with {threshold} for {Promise(certificate['risk'], certificate['confidence'])}"
+        return f"<{about}>"
 
 
 def _warn_of_unscored(scored: pd.DataFrame) -> None:
@@ -193,9 +208,20 @@ def _warn_of_unscored(scored: pd.DataFrame) -> None:
     )
 
 
-def fit_detector(name: str, examples: ExampleSet, run: Record) -> Detector:
-    """Train one detector on all of `examples`."""
-    [(weights, _)] = train(name, Training(examples, [whole_split(examples)]))
+def fit_detector(name: str, examples: ExampleSet, run: Record, promise: Promise | None = None) -> Detector:
+    """Train one detector on all of `examples`, or on those that are not set aside to certify a threshold."""
+    rows = examples.rows
+    certified = {}
+    if promise is None:
+        [(weights, _)] = train(name, Training(examples, [whole_split(examples)]))
+    else:
+        weights, trained_on, certificate, verdict = train_and_certify(name, examples, promise)
+        rows = rows[trained_on]
+        certified["certificate"] = certificate
+        if certificate["threshold"] is None:  # a Python warning, so that it shows without progress too
+            warnings.warn(verdict, stacklevel=3)
+        else:
+            examples.runner.progress.say(verdict)
     record = {
         "name": name,
         **copy.deepcopy({key: run[key] for key in ("settings", "model", "packages")}),
@@ -207,8 +233,9 @@ def fit_detector(name: str, examples: ExampleSet, run: Record) -> Detector:
                 "used": len(labels),
                 "right": int(labels.sum()),
             }
-            for dataset, labels in examples.rows.groupby("dataset", sort=False)["correct"]
+            for dataset, labels in rows.groupby("dataset", sort=False)["correct"]
         },
+        **certified,
     }
     return Detector(record, weights, examples.runner.model)
 
@@ -230,6 +257,8 @@ def load_detector(folder: Folder, *, model: Any = None, **loading: Any) -> Detec
         if missing:
             raise KeyError(min(missing))
         check_method(record["name"], Settings(**record["settings"]))
+        if "certificate" in record:
+            check_certificate(record["certificate"])
     except (KeyError, TypeError, AttributeError, AnchorlensError) as error:
         raise saving.damaged(path, error) from error
     return Detector(record, weights, _recorded_model(record, model, options))

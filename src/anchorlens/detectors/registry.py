@@ -1,6 +1,7 @@
 """The detectors by name, and how any of them is trained and used."""
 
 import pkgutil
+from collections.abc import Iterable
 from importlib import import_module
 
 from scipy.special import expit
@@ -24,6 +25,12 @@ def find_methods() -> dict[str, Method]:
 
 
 METHODS = find_methods()
+
+
+def definitions(names: Iterable[str]) -> list[str]:
+    """A line on each of these detectors. A folder may hold one that this installation lacks."""
+    known = [name for name in dict.fromkeys(names) if name in METHODS]
+    return [f"{name}: {METHODS[name].meaning}." for name in known if METHODS[name].meaning]
 
 
 def obstacle(name: str, settings: Settings) -> str | None:

@@ -38,6 +38,7 @@ class Method:
     fit: Callable[["Training"], list[Fit]] | None = None
     passes: int = 1  # over an example, counting the one that gives the answer
     runs_model: bool = False  # needs a pass that a run does not make
+    only_when_named: bool = False  # so costly that `detect` leaves it out by default
     uses_spans: bool = False
     edits_answer: bool = False  # so it cannot change a probe that reads the token before the answer
     pools_sets: bool = False  # is compared on one set after training on all the chosen ones
@@ -125,15 +126,22 @@ class Training:
         return PlainProbe(split, layer, penalty, probe, logit, q_anchored, gate, expit(gate.held_out(clean)))
 
 
+def whole_groups(examples: ExampleSet) -> list[str]:
+    """Each row's group. With several sets they are joined afresh, as a subject may be in more than one."""
+    rows = examples.rows
+    if rows["dataset"].nunique() == 1:
+        return rows["group"].tolist()
+    return assign_groups(rows["question"], rows["subject"], rows["dataset"] + "/" + rows["group"])
+
+
 def whole_split(examples: ExampleSet) -> Split:
-    """All the examples as one training set. Several sets are split afresh, as a subject may be in more than one."""
+    """All the examples as one training set. Several sets get new folds."""
     rows = examples.rows
     settings = examples.settings
     fold = rows["fold"].to_numpy(dtype=int)
     correct = rows["correct"].to_numpy(dtype=bool)
     if rows["dataset"].nunique() > 1:
-        groups = assign_groups(rows["question"], rows["subject"], rows["dataset"] + "/" + rows["group"])
-        fold = assign_folds(groups, correct, n_folds=settings.folds, seed=settings.probe_seed)
+        fold = assign_folds(whole_groups(examples), correct, n_folds=settings.folds, seed=settings.probe_seed)
     return Split(np.ones_like(correct), fold, correct)
 
 

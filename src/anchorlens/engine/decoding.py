@@ -1,20 +1,46 @@
-"""Greedy decoding: what to keep of each step, and when to stop."""
+"""Decoding: which token comes next, what to keep of each step, and when to stop."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from anchorlens.core.errors import ModelError
+from anchorlens.engine.passes import Edit, Pass
+from anchorlens.hooks.uploading import upload
 from anchorlens.models.adapter import Adapter
 from anchorlens.text.positions import to_text
 
 Step = tuple[int, float, float]  # a token, its log-probability, and the entropy of its distribution
 
 _LOGITS_AT_ONCE = 2**18
+_BLOCK = 256  # tokens; see `sample`
+
+
+class Sampler(NamedTuple):
+    """Draws one response's tokens at a temperature above 0. Only its seed decides the noise."""
+
+    temperature: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt to answer, greedily unless it has a `sampler`. The `edit` holds through every generated token."""
+
+    prompt: tuple[int, ...]
+    edit: Edit | None = None
+    sampler: Sampler | None = None
+
+    @property
+    def first_pass(self) -> Pass:
+        return Pass(self.prompt, self.edit)
 
 
 @dataclass
@@ -50,6 +76,43 @@ def choose(
         entropy = -logprobs.exp().mul_(logprobs).nansum(-1)
         steps.append(torch.stack([chosen.float(), picked, entropy], dim=1))  # exact for ids below 2^24
     return torch.cat(steps)
+
+
+def choose_next(
+    logits: Float[Tensor, "n d_vocab"], samplers: Sequence[Sampler | None], steps: Sequence[int]
+) -> Float[Tensor, "n 3"]:
+    """As `choose`, with a draw for each row that has a sampler. `steps` counts each response's tokens so far."""
+    rows = [row for row, sampler in enumerate(samplers) if sampler]
+    if not rows:
+        return choose(logits)
+    tokens = logits.argmax(-1)
+    drawn = sample(logits[rows], list(filter(None, samplers)), [steps[row] for row in rows])
+    tokens[rows] = drawn
+    return choose(logits, tokens)
+
+
+def sample(
+    logits: Float[Tensor, "n d_vocab"], samplers: Sequence[Sampler], steps: Sequence[int]
+) -> Int[Tensor, " n"]:
+    """A token from each row's whole distribution, by the Gumbel-max trick: first a block of tokens, then one in it.
+
+    Batching rounds the logits differently. That would move a uniform draw across the narrow steps of the cumulative
+    distribution, but it hardly ever changes a maximum. Blocks keep the noise small enough to draw on the host.
+    """
+    n_rows, d_vocab = logits.shape
+    n_blocks = -(-d_vocab // _BLOCK)
+    noises = [
+        np.random.default_rng([sampler.seed, step]).gumbel(size=n_blocks + _BLOCK)
+        for sampler, step in zip(samplers, steps, strict=True)
+    ]
+    noise = upload(torch.from_numpy(np.stack(noises)).float(), logits.device)
+    temperatures = torch.tensor([sampler.temperature for sampler in samplers]).clamp(1e-30, 1e30)
+    below_best = logits.float() - logits.amax(-1, keepdim=True)
+    scaled = below_best / upload(temperatures, logits.device)[:, None]
+    blocks = pad(scaled, (0, -d_vocab % _BLOCK), value=-torch.inf).view(n_rows, n_blocks, _BLOCK)
+    block = (blocks.logsumexp(-1) + noise[:, :n_blocks]).argmax(-1)
+    in_block = blocks[torch.arange(n_rows, device=logits.device), block] + noise[:, n_blocks:]
+    return block * _BLOCK + in_block.argmax(-1)
 
 
 def to_steps(chosen: Sequence[Float[Tensor, "n 3"]]) -> list[Step]:

@@ -14,15 +14,15 @@ from torch import Tensor
 from anchorlens.core.errors import ModelError, option_name
 from anchorlens.core.progress import Meter
 from anchorlens.core.settings import HookSite, Mode
-from anchorlens.engine.decoding import Response, StopRule, usual_length
-from anchorlens.engine.fusion import FUSED, needs_own_attention, sites_used
+from anchorlens.engine.decoding import Request, Response, StopRule, usual_length
+from anchorlens.engine.fusion import FUSED, needs_own_attention, sites_steered, sites_used
 from anchorlens.engine.gradients import allowing_gradients, with_ordinary_tensors
 from anchorlens.engine.memory import SHORT_ROWS, capacity, choose_sizes
-from anchorlens.engine.passes import Block, Noise, Overwrite, Pass, alike
+from anchorlens.engine.passes import Block, Edit, Noise, Overwrite, Pass, Push, Steering, alike
 from anchorlens.engine.readouts import Activations, Gradient, LogProbability, Readout
 from anchorlens.engine.rows import Ids, PrefixRows, WholeRows
 from anchorlens.engine.sweep import LayerSweep
-from anchorlens.engine.tree import Tree
+from anchorlens.engine.tree import Tree, is_masked_in_part
 from anchorlens.hooks.wiring import EMBEDDING
 from anchorlens.models.adapter import Adapter
 from anchorlens.models.checks import BLOCKED, Checker
@@ -48,6 +48,7 @@ class _Trial(NamedTuple):
     kind: type[Route]
     is_fused: bool = False
     site: str = _USUAL_SITE
+    edit: type[Push | Block] | None = None  # one that the tree carries in its nodes
 
 
 class Engine:
@@ -65,7 +66,7 @@ class Engine:
         self._budget = batch_tokens or self.sizes.batch_tokens
         self._halvings = 0  # how often memory has run out
         self._failures: dict[_Trial, str | None] = {}  # how each fails on this model
-        self._expected: dict[tuple[bool, str], Tensor] = {}  # what whole rows give in the trials
+        self._expected: dict[tuple[object, ...], Tensor] = {}  # what whole rows give in the trials
         self.checker = Checker(adapter)
         self.meter = Meter()
         # Unlike `sizes.capacity` it ignores free memory, so shards that it sized are cut the same way again.
@@ -125,11 +126,7 @@ class Engine:
             return self._run([with_ordinary_tensors(pass_) for pass_ in passes], readout, without)
 
     def _run(self, passes: Sequence[Pass], readout: Readout, without: str) -> list[Tensor]:
-        for pass_ in passes:
-            if isinstance(pass_.edit, Block):
-                self.checker.knockout(pass_.edit.mode)
-            elif isinstance(pass_.edit, Overwrite):
-                self.checker.patching(pass_.edit.site)
+        self._check_edits(passes)
         # Donors are read in another batch, whose rounding would show as an effect.
         passes = [replace(pass_, edit=None) if _is_own_donor(pass_) else pass_ for pass_ in passes]
         # The passes over one sequence stay together, on one route.
@@ -153,11 +150,20 @@ class Engine:
         by_pass = dict(zip(chain(*indices), chain(*by_group), strict=True))
         return [by_pass[index] for index in range(len(passes))]
 
-    def generate(self, prompts: Sequence[Ids], rule: StopRule) -> list[Response]:
-        def work(route: Route, chunk: list[int]) -> list[Response]:
-            return route.generate([prompts[index] for index in chunk], rule)
+    def generate(self, requests: Sequence[Request], rule: StopRule) -> list[Response]:
+        passes = [request.first_pass for request in requests]
+        self._check_edits(passes)
 
-        choices = [self._choose(len(prompt) + rule.max_new_tokens) for prompt in prompts]
+        def work(route: Route, chunk: list[int]) -> list[Response]:
+            with self.meter.part(0, 0):
+                ready = self._with_donors([passes[index] for index in chunk])
+            with_values = [
+                replace(requests[index], edit=pass_.edit) for index, pass_ in zip(chunk, ready, strict=True)
+            ]
+            return route.generate(with_values, rule)
+
+        choices = [self._choose(len(pass_.tokens) + rule.max_new_tokens, [pass_]) for pass_ in passes]
+        prompts = [request.prompt for request in requests]
         return self._route(choices, prompts, work, extra=usual_length(rule.max_new_tokens))
 
     def score(self, prompts: Sequence[Ids], responses: Sequence[Ids]) -> list[Response]:
@@ -169,6 +175,15 @@ class Engine:
         rows = [[*prompt, *response[:-1]] for prompt, response in zip(prompts, responses, strict=True)]
         choices = [self._choose(len(row) + 1) for row in rows]
         return self._route(choices, rows, work)
+
+    def _check_edits(self, passes: Sequence[Pass]) -> None:
+        for pass_ in passes:
+            if isinstance(pass_.edit, Block):
+                self.checker.knockout(pass_.edit.mode)
+            elif isinstance(pass_.edit, Overwrite):
+                self.checker.patching(pass_.edit.site)
+        for site in sorted(sites_steered(passes)):
+            self.checker.patching(site)
 
     def _choose(
         self, length: int, passes: Sequence[Pass] = (), readout: Readout | None = None, without: str = ""
@@ -183,7 +198,7 @@ class Engine:
                 why_unfused = self._why_unfused(kind, passes, readout)
                 if why_unfused is None:
                     return kind.name, tuple(declined)
-                reason = self._failure(_Trial(kind))
+                reason = self._first_failure([_Trial(kind), *_edit_trials(kind, False, passes)])
                 if reason is None:
                     return kind.name, (*declined, (FUSED, why_unfused))
             if reason:  # an empty one is not worth recording
@@ -200,6 +215,9 @@ class Engine:
         # Where hooks act is the same on every route, so one route is enough to check a site.
         sites = sorted(sites_used(passes, readout) - {_USUAL_SITE})
         trials = [_Trial(kind, True), *(_Trial(PrefixRows, True, site) for site in sites)]
+        return self._first_failure([*trials, *_edit_trials(kind, True, passes)])
+
+    def _first_failure(self, trials: Sequence[_Trial]) -> str | None:
         return next(filter(None, map(self._failure, trials)), None)
 
     def _route(
@@ -291,22 +309,26 @@ class Engine:
     def _try_out(self, trial: _Trial) -> str | None:
         """How a route's result differs from that of whole rows with the model's own attention, if it does."""
         is_sweep = trial.kind is LayerSweep
-        passes, readout = self._trial_passes(is_sweep, trial.site)
-        if (is_sweep, trial.site) not in self._expected:
+        passes, readout = self._trial_passes(trial)
+        expected = (is_sweep, trial.site, trial.edit)
+        if expected not in self._expected:
             whole_rows = WholeRows(self.adapter, 64, Meter())
-            self._expected[is_sweep, trial.site] = torch.stack(whole_rows.run(passes, readout))
+            self._expected[expected] = torch.stack(whole_rows.run(passes, readout))
         try:
             route = trial.kind(self._adapter_for(trial.is_fused), 64, Meter())
             actual = torch.stack(route.run(passes, readout))
         except Exception as error:  # an architecture may reject a shortcut's inputs in any way
             return _as_reason(error)
-        is_close = self.checker.close(actual, self._expected[is_sweep, trial.site])
+        is_close = self.checker.close(actual, self._expected[expected])
         return None if is_close else "it gives other results"
 
-    def _trial_passes(self, is_sweep: bool, site: Any) -> tuple[list[Pass], Readout]:
+    def _trial_passes(self, trial: _Trial) -> tuple[list[Pass], Readout]:
         """A few short passes of the sort that the route is for."""
         rows = self.checker.rows
-        if is_sweep:
+        site: Any = trial.site
+        if trial.edit:
+            return [Pass(rows[0]), Pass(rows[0], self._trial_edit(trial))], Activations(_USUAL_SITE)
+        if trial.kind is LayerSweep:
             edits = [Block(BLOCKED, "mask", layers=(layer,)) for layer in (0, self.adapter.n_layers - 1)]
             # Each row is doubled, so that a token follows the position that is read.
             passes = [
@@ -320,6 +342,24 @@ class Engine:
         clean = [Pass(row) for row in rows]
         knocked_out = [Pass(row, Block(BLOCKED, "mask")) for row in rows[:2]]
         return clean + knocked_out, Activations(site)
+
+    def _trial_edit(self, trial: _Trial) -> Edit:
+        if trial.edit is Block:
+            return Block(BLOCKED, "mask", layers=(0,))
+        # As large as the stream itself, so that a lost push shows.
+        [stream] = WholeRows(self.adapter, 64, Meter()).run(
+            [Pass(self.checker.rows[0])], Activations(_USUAL_SITE)
+        )
+        site: Any = trial.site
+        return Push(Steering(site, "add", {0: stream[0, 0].float().flip(0)}), BLOCKED[-1])
+
+
+def _edit_trials(kind: type[Route], is_fused: bool, passes: Sequence[Pass]) -> list[_Trial]:
+    """The tree makes these edits in a way of its own."""
+    trials = [_Trial(kind, is_fused, site, Push) for site in sorted(sites_steered(passes))]
+    if kind is Tree and any(map(is_masked_in_part, passes)):
+        trials.append(_Trial(kind, is_fused, edit=Block))
+    return trials
 
 
 def _as_reason(error: Exception) -> str:

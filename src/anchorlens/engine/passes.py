@@ -4,17 +4,21 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, Self
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from anchorlens import hooks
-from anchorlens.core.settings import HookSite, Mode
+from anchorlens.core.example import Example
+from anchorlens.core.settings import HookSite, Mode, Site, SteeringMode
 from anchorlens.hooks.attention import block, fade
+from anchorlens.hooks.steering import Residual, steered
+from anchorlens.hooks.uploading import upload
 from anchorlens.hooks.wiring import EMBEDDING, Hooks, hook_name
 
 Positions = tuple[int, ...]
@@ -38,6 +42,10 @@ class Edit(ABC):
     @abstractmethod
     def hooks(self, rows: Sequence[Self | None], layers: list[int], cached: int) -> Hooks:
         """The hooks for a batch whose `rows` have edits of this kind, or none."""
+
+    def in_step(self, tokens: Sequence[int], cached: int) -> "Edit | None":
+        """Its part in a decoding step that computes the `tokens` so far, after `cached` of them."""
+        raise NotImplementedError(f"{type(self).__name__} cannot hold during generation.")
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,11 @@ class Block(Edit):
 
         keys, queries = self._edges(rows)
         return block(keys, queries, None if self.heads is None else heads_in, self.mode, layers, cached)
+
+    def in_step(self, tokens: Sequence[int], cached: int) -> "Block | None":
+        keys = tuple(key for key in self.keys if key < len(tokens))
+        queries = self.queries and tuple(query for query in self.queries if cached <= query < len(tokens))
+        return replace(self, keys=keys, queries=queries) if keys and queries != () else None
 
     def in_heads(self, heads: Iterable[tuple[int, int]]) -> "Block":
         """The same edges, blocked in these (layer, head) pairs alone."""
@@ -147,6 +160,58 @@ class Overwrite(Edit):
         source = {layer: stacked(layer) for layer in layers}
         return hooks.patch(self.site, positions, source, layers=layers, heads=self.heads, cached=cached)
 
+    def in_step(self, tokens: Sequence[int], cached: int) -> "Overwrite | None":
+        slots = [slot for slot, position in enumerate(self.positions) if cached <= position < len(tokens)]
+        if not slots:
+            return None
+        assert isinstance(self.values, Mapping)
+        values = {layer: span if len(span) == 1 else span[slots] for layer, span in self.values.items()}
+        return replace(self, positions=tuple(self.positions[slot] for slot in slots), values=values)
+
+
+@dataclass(frozen=True, eq=False)
+class Steering:
+    """A vector for each of some layers. Tokens that are steered alike share one such object."""
+
+    site: Site
+    mode: SteeringMode
+    vectors: Mapping[int, Float[Tensor, " d_model"]]
+
+    def hooks(self, is_steered: Bool[Tensor, "batch pos"], layers: Iterable[int]) -> Hooks:
+        """The last column of `is_steered` also holds for any later tokens."""
+
+        def steer(layer: int, activation: Residual, hook: Any) -> Residual:
+            columns = torch.arange(activation.shape[1], device=is_steered.device).clamp(
+                max=is_steered.shape[1] - 1
+            )
+            chosen = upload(is_steered[:, columns, None], activation.device)
+            return torch.where(chosen, steered(activation, self.vectors[layer], self.mode), activation)
+
+        return [(hook_name(layer, self.site), partial(steer, layer)) for layer in layers]
+
+
+@dataclass(frozen=True)
+class Push(Edit):
+    """The token at position `first`, and each one after it, is steered."""
+
+    steering: Steering
+    first: int
+
+    @property
+    def start(self) -> int:
+        return self.first
+
+    def kind(self, layer: int) -> Hashable:
+        return self.steering
+
+    def hooks(self, rows: Sequence[Self | None], layers: list[int], cached: int) -> Hooks:
+        positions = range(cached, max(cached, *(row.first for row in rows if row)) + 1)
+        is_steered = [[row is not None and position >= row.first for position in positions] for row in rows]
+        return self.steering.hooks(torch.tensor(is_steered), sorted(self.steering.vectors.keys() & layers))
+
+    def in_step(self, tokens: Sequence[int], cached: int) -> "Push | None":
+        return self if self.first < len(tokens) else None
+
 
 @dataclass(frozen=True)
 class Scale(Edit):
@@ -187,7 +252,7 @@ class Custom(Edit):
     """Whatever hooks `build` makes for the `subjects` of a batch. They may do anything, so they get whole rows."""
 
     build: Callable[[list[Any]], Hooks] = field(compare=False)
-    subject: Any = field(compare=False)
+    subject: Example = field(compare=False)
 
     @property
     def start(self) -> int:
@@ -198,6 +263,10 @@ class Custom(Edit):
 
     def hooks(self, rows: Sequence[Self | None], layers: list[int], cached: int) -> Hooks:
         return self.build([row.subject for row in rows if row])
+
+    def in_step(self, tokens: Sequence[int], cached: int) -> "Custom":
+        so_far = replace(self.subject, token_ids=tuple(tokens), probe_position=len(tokens) - 1)
+        return replace(self, subject=so_far)
 
 
 class Target(NamedTuple):

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens.core.progress import Meter
-from anchorlens.engine.decoding import Response, StopRule, choose, to_steps
+from anchorlens.engine.decoding import Request, Response, StopRule, choose, choose_next, to_steps
 from anchorlens.engine.packing import costs_of
 from anchorlens.engine.passes import Custom, Noise, Pass, alike, hooks_for, noise_hooks
 from anchorlens.engine.readouts import Gradient, Readout
@@ -150,35 +150,59 @@ class PrefixRows:
                 scored[index].add(step)
         return scored
 
-    def generate(self, prompts: Sequence[Ids], rule: StopRule) -> list[Response]:
-        responses = [Response() for _ in prompts]
-        for live in self._metered(prompts, extra=rule.max_new_tokens // 8):
-            # All rows start at the shortest prompt's end. Longer prompts feed their own tokens until they run out.
-            length = len(prompts[live[0]])
-            _, kv, fed = self.split([prompts[index][:length] for index in live], length - 1)
-            while live:
-                logits, kv = self.logits(fed, kv, list(range(len(live))), [-1] * len(live))
-                kept = []
-                fed = []
-                for row, (index, step) in enumerate(zip(live, to_steps([choose(logits)]), strict=True)):
-                    prompt = prompts[index]
-                    if length < len(prompt):
-                        kept.append(row)
-                        fed.append([prompt[length]])
-                    elif rule.extend(responses[index], step, len(prompt)):
-                        kept.append(row)
-                        fed.append([responses[index].ids[-1]])
-                if len(kept) < len(live):
-                    live = [live[row] for row in kept]
-                    kv = [(keys[kept], values[kept]) for keys, values in kv]
-                length += 1
+    def generate(self, requests: Sequence[Request], rule: StopRule) -> list[Response]:
+        responses = [Response() for _ in requests]
+        prompts = [request.prompt for request in requests]
+        for batch in self._metered(prompts, extra=rule.max_new_tokens // 8):
+            self._decode([requests[index] for index in batch], [responses[index] for index in batch], rule)
         return responses
 
+    def _decode(self, requests: list[Request], responses: list[Response], rule: StopRule) -> None:
+        """All rows start at the shortest prompt's end. Longer prompts feed their own tokens until they run out."""
+        length = len(requests[0].prompt)
+        rows = [list(request.prompt[:length]) for request in requests]
+        cached = self._cut(rows, min(length - 1, *(request.first_pass.start for request in requests)))
+        kv = self.prefix(rows[0][:cached])
+        needs_whole_rows = any(isinstance(request.edit, Custom) for request in requests)
+        while rows:
+            edits = [
+                request.edit and request.edit.in_step(row, cached)
+                for request, row in zip(requests, rows, strict=True)
+            ]
+            hooks = hooks_for(edits, cached, [len(rows)] * self.adapter.n_layers) if any(edits) else []
+            new_tokens = [row[cached:] for row in rows]
+            logits, new_kv = self.logits(new_tokens, kv, list(range(len(rows))), [-1] * len(rows), hooks)
+            samplers = [request.sampler for request in requests]
+            steps = to_steps([choose_next(logits, samplers, [len(response.ids) for response in responses])])
+            kept = []
+            for index, (request, response, step) in enumerate(zip(requests, responses, steps, strict=True)):
+                if length < len(request.prompt):
+                    rows[index].append(request.prompt[length])
+                elif rule.extend(response, step, len(request.prompt)):
+                    rows[index].append(response.ids[-1])
+                else:
+                    continue
+                kept.append(index)
+            if len(kept) < len(rows):
+                rows = [rows[index] for index in kept]
+                requests = [requests[index] for index in kept]
+                responses = [responses[index] for index in kept]
+                new_kv = [(keys[kept], values[kept]) for keys, values in new_kv]
+            if not needs_whole_rows:
+                kv = new_kv
+                cached = length
+            length += 1
+
     def logits(
-        self, tokens: list[list[int]], kv: KVCache | None, row: list[int], column: list[int]
+        self,
+        tokens: list[list[int]],
+        kv: KVCache | None,
+        row: list[int],
+        column: list[int],
+        hooks: Hooks | None = None,
     ) -> tuple[Float[Tensor, "n d_vocab"], KVCache]:
         """The logits at each pair of `row` and `column`, and the KV cache after `tokens`."""
-        output = self.adapter.run(tokens, kv=kv, unembed=lambda final: final[row, column][None])
+        output = self.adapter.run(tokens, kv=kv, hooks=hooks, unembed=lambda final: final[row, column][None])
         assert output.logits is not None
         return output.logits[0], self.adapter.read_cache(output.cache)
 

@@ -10,11 +10,15 @@
    to its own lineage alone.
 4. Keys and values live in one pool. Each layer writes the new ones before it reads, so a node may descend from
    a node in another row of the same pass.
-5. Results stay on the device until all passes of a call, or of a decoding step, have been started.
+5. Steering, or a knockout in only some layers, heads or queries, is carried by the nodes from its first position
+   on. The tokens before that are still shared.
+6. Results stay on the device until all passes of a call, or of a decoding step, have been started.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -23,9 +27,19 @@ from jaxtyping import Int
 from torch import Tensor
 
 from anchorlens.core.progress import Meter
-from anchorlens.engine.decoding import Response, Step, StopRule, choose, to_steps, usual_length
+from anchorlens.engine.decoding import (
+    Request,
+    Response,
+    Step,
+    StopRule,
+    choose,
+    choose_next,
+    to_steps,
+    usual_length,
+)
+from anchorlens.engine.node_edits import NodeEdit, hidden_by_layer, steering_hooks
 from anchorlens.engine.packing import Lineage, costs_of, lay_out, plan
-from anchorlens.engine.passes import Pass
+from anchorlens.engine.passes import Block, Pass, Push
 from anchorlens.engine.pool import KeyPool, Visibility, upload_indices
 from anchorlens.engine.readouts import Activations, Readout
 from anchorlens.engine.rows import Ids
@@ -35,6 +49,9 @@ from anchorlens.models.checks import check_finite
 
 # The rows are laid out again after so many decoding steps, or once half of their responses have ended.
 _STEPS_A_LAYOUT = 16
+_ROWS_AT_ONCE = 128  # whose logits are copied to be sampled
+
+Node = tuple[int, int, int, NodeEdit]  # its parent, token, position and edit
 
 
 class Tree:
@@ -46,8 +63,8 @@ class Tree:
         self.adapter = adapter
         self.budget = budget
         self.meter = meter
-        self._ids: dict[tuple[int, int, int], int] = {}
-        self._nodes: list[tuple[int, int, int]] = []  # the parent, token and position of each
+        self._ids: dict[Node, int] = {}
+        self._nodes: list[Node] = []
         self._computed: set[int] = set()
         self._costs = costs_of(adapter.is_fused, adapter.device.type)
         self._pool = KeyPool()
@@ -64,32 +81,39 @@ class Tree:
         window = adapter.window
         if window and length > window:  # the tree's mask replaces any sliding window
             return f"it takes at most {window} tokens"
-        if any(pass_.hidden is None or getattr(pass_.edit, "mode", "mask") != "mask" for pass_ in passes):
+        if readout is None and any(is_masked_in_part(pass_) for pass_ in passes):
+            has_heads = any(getattr(pass_.edit, "heads", None) for pass_ in passes)
+            return (
+                "each rank has only some of the heads" if has_heads and adapter.is_tensor_parallel else None
+            )
+        if not all(map(_is_path, passes)):
             return "it can only mask tokens from all later ones, in every layer and head, and read the last"
+        if readout is None and any(len(pass_.tokens) - 1 in (pass_.hidden or ()) for pass_ in passes):
+            return "it cannot hide the prompt's last token from the response"
         if readout and (type(readout) is not Activations or readout.layers is not None):
             return "it can only read the activations of all layers"
         return None
 
     def admit(self, rows: Sequence[Ids], extra: int, limit: int) -> int:
         """How many of the rows fit within `limit` nodes, with `extra` more for each. An empty tree takes one."""
-        for count, row in enumerate(rows):
+        for admitted, row in enumerate(rows):
             known = len(self)
             self._path(row)
-            if known and len(self) + (count + 1) * extra > max(limit, known):
+            if known and len(self) + (admitted + 1) * extra > max(limit, known):
                 self._forget(known)
-                return count
+                return admitted
         return len(rows)
 
     def run(self, passes: Sequence[Pass], readout: Any) -> list[Tensor]:
         known = len(self)
-        leaves = [self._path(pass_.tokens, set(pass_.hidden or ())) for pass_ in passes]
+        leaves = list(map(self._edited_path, passes))
         nodes: list[int] = []
         readings = []
         for branches, wanted in self._passes(leaves):
             readings.append(self.adapter.branch_activations(branches, readout.site))
             nodes += wanted
         if any(pass_.edit for pass_ in passes):
-            self._forget(known)  # no later pass descends from a knockout, so its place in the pool is free
+            self._forget(known)  # no later pass descends from an edit, so its place in the pool is free
         on_host = check_finite(torch.cat(readings)).cpu()
         activations = dict(zip(nodes, on_host[:, :, None], strict=True))
         return [activations[leaf] for leaf in leaves]
@@ -119,35 +143,50 @@ class Tree:
                 scored[index].add(steps[node, token])
         return scored
 
-    def generate(self, prompts: Sequence[Ids], rule: StopRule) -> list[Response]:
-        responses = [Response() for _ in prompts]
-        live = {index: self._path(prompt) for index, prompt in enumerate(prompts)}
+    def generate(self, requests: Sequence[Request], rule: StopRule) -> list[Response]:
+        known = len(self)
+        responses = self._decode(requests, rule)
+        if any(request.edit for request in requests):
+            self._forget(known)
+        return responses
+
+    def _decode(self, requests: Sequence[Request], rule: StopRule) -> list[Response]:
+        responses = [Response() for _ in requests]
+        live = {index: self._edited_path(request.first_pass) for index, request in enumerate(requests)}
         # For the meter: the prompts' share of the work, where a generated token costs twice as much as theirs.
         prompt_tokens = len(self) - len(self._computed)
-        prompt_share = prompt_tokens / (prompt_tokens + 2 * usual_length(rule.max_new_tokens) * len(prompts))
+        prompt_share = prompt_tokens / (prompt_tokens + 2 * usual_length(rule.max_new_tokens) * len(requests))
         with self.meter.part(0, prompt_share):
-            steps = self._next_tokens(self._passes(list(live.values())))
+            steps = self._next_tokens(self._passes(list(live.values())), live, requests, 0)
         frontier: list[Visibility] = []
         n_laid_out = 0
-        while True:
+        for length in count(1):
             children = {}
             continuing = {}
             for index, node in live.items():
-                step = steps[node]
-                if rule.extend(responses[index], step, len(prompts[index])):
-                    continuing[index] = self._child(node, step[0], self._nodes[node][2] + 1)
+                step = steps[index]
+                if rule.extend(responses[index], step, len(requests[index].prompt)):
+                    _, _, position, edit = self._nodes[node]
+                    continuing[index] = self._child((node, step[0], position + 1, edit))
                     children[node] = continuing[index]
             live = continuing
             if not live:
-                return responses
-            # All live responses are equally long.
-            response = responses[next(iter(live))]
-            self.meter.advance(1 - (1 - prompt_share) * rule.share_left(response) * len(live) / len(prompts))
-            if (len(response.ids) - 1) % _STEPS_A_LAYOUT == 0 or 2 * len(children) < n_laid_out:
-                frontier = self._frontier(list(children), rule.max_new_tokens - len(response.ids))
-                n_laid_out = len(children)
-            frontier = [grown for visibility in frontier if (grown := visibility.of_children(children))]
-            steps = self._next_tokens(self._with_every_node_wanted(frontier))
+                break
+            share_left = rule.share_left(responses[next(iter(live))]) * len(live) / len(requests)
+            done = 1 - (1 - prompt_share) * share_left
+            self.meter.advance(done)
+            if len(set(live.values())) > len(children):  # samples have parted, so they need more slots
+                frontier = []
+                passes = self._passes(list(live.values()))
+            else:
+                if not frontier or (length - 1) % _STEPS_A_LAYOUT == 0 or 2 * len(children) < n_laid_out:
+                    frontier = self._frontier(list(children), rule.max_new_tokens - length)
+                    n_laid_out = len(children)
+                frontier = [grown for visibility in frontier if (grown := visibility.of_children(children))]
+                passes = self._with_every_node_wanted(frontier)
+            with self.meter.part(done, done):
+                steps = self._next_tokens(passes, live, requests, length)
+        return responses
 
     def _forget(self, first: int) -> None:
         """Remove the node `first` and all newer ones."""
@@ -156,8 +195,7 @@ class Tree:
         while len(self._ids) > first:
             self._ids.popitem()
 
-    def _child(self, parent: int, token: int, position: int) -> int:
-        key = (parent, token, position)
+    def _child(self, key: Node) -> int:
         node = self._ids.setdefault(key, len(self._nodes))
         if node == len(self._nodes):
             self._nodes.append(key)
@@ -170,8 +208,18 @@ class Tree:
         node = -1
         for position, token in enumerate(tokens):
             if not blocked or position not in blocked or position == last:
-                # The root's first child is node 0, which `_child` finds again.
-                node = ids.get((node, token, position)) or self._child(node, token, position)
+                key = (node, token, position, None)
+                node = ids.get(key) or self._child(key)  # which finds node 0 again
+        return node
+
+    def _edited_path(self, pass_: Pass) -> int:
+        if pass_.hidden is not None:
+            return self._path(pass_.tokens, set(pass_.hidden))
+        assert isinstance(pass_.edit, Block | Push)
+        edit = pass_.edit.steering if isinstance(pass_.edit, Push) else pass_.edit
+        node = self._path(pass_.tokens[: pass_.start])
+        for position in range(pass_.start, len(pass_.tokens)):
+            node = self._child((node, pass_.tokens[position], position, edit))
         return node
 
     def _lineage(self, node: int) -> Lineage:
@@ -208,34 +256,78 @@ class Tree:
             yield self._branches(visibility, np.arange(len(nodes))), nodes
             self._computed.update(nodes)
 
-    def _next_tokens(self, passes: Iterator[tuple[Branches, list[int]]]) -> dict[int, Step]:
-        """The step after each wanted node."""
-        nodes: list[int] = []
+    def _next_tokens(
+        self,
+        passes: Iterator[tuple[Branches, list[int]]],
+        live: dict[int, int],
+        requests: Sequence[Request],
+        length: int,
+    ) -> dict[int, Step]:
+        """By request, the step after its `live` node. Each of their responses has `length` tokens."""
+        waiting_at = defaultdict(list)
+        for index, node in live.items():
+            waiting_at[node].append(index)
+        indices: list[int] = []
         chosen = []
         for branches, wanted in passes:
             logits = self.adapter.branch_logits(branches)
-            if logits is not None:
+            if logits is None:
+                continue
+            rows = [row for row, node in enumerate(wanted) for _ in waiting_at[node]]
+            waiting = [index for node in wanted for index in waiting_at[node]]
+            samplers = [requests[index].sampler for index in waiting]
+            if any(samplers):
+                on_device = upload_indices(np.array(rows), logits.device)
+                for first in range(0, len(rows), _ROWS_AT_ONCE):
+                    part = slice(first, first + _ROWS_AT_ONCE)
+                    lengths = [length] * len(samplers[part])
+                    chosen.append(choose_next(logits[on_device[part]], samplers[part], lengths))
+            elif len(rows) > len(wanted):
+                chosen.append(choose(logits)[upload_indices(np.array(rows), logits.device)])
+            else:
                 chosen.append(choose(logits))
-                nodes += wanted
-        return dict(zip(nodes, to_steps(chosen), strict=True))
+            indices += waiting
+        return dict(zip(indices, to_steps(chosen), strict=True))
 
     def _branches(self, visibility: Visibility, wanted: Int[np.ndarray, " wanted"]) -> Branches:
         device = visibility.mask.device
         is_node = visibility.nodes >= 0
         nodes = visibility.nodes[is_node]
-        _, tokens, positions = zip(*map(self._nodes.__getitem__, nodes.tolist()), strict=True)
+        _, tokens, positions, edits = zip(*map(self._nodes.__getitem__, nodes.tolist()), strict=True)
         by_token = upload_indices(np.array([nodes, tokens, positions, np.flatnonzero(is_node)]), device)
         # Padding repeats the token before it. Any will do before the first.
         layout = np.maximum(is_node.cumsum() - 1, 0).reshape(is_node.shape)
+        on_device = upload_indices(layout, device)
+        hidden = {}
+        if any(isinstance(edit, Block) for edit in edits):
+            key_positions = upload_indices(np.array([node[2] for node in self._nodes]), device)[
+                visibility.keys
+            ]
+            shape = (self.adapter.n_layers, self.adapter.n_heads)
+            hidden = hidden_by_layer(edits, positions, on_device, key_positions, shape)
         return Branches(
             tokens=by_token[1],
             positions=by_token[2],
             last_position=max(positions),
             slots=by_token[3],
-            layout=upload_indices(layout, device),
+            layout=on_device,
             wanted=upload_indices(wanted, device),
             mask=visibility.mask,
             exchange=partial(
                 self._pool.exchange, len(self), by_token[0], visibility.keys.flatten(), len(layout)
             ),
+            edits=partial(steering_hooks, edits),
+            hidden=hidden,
         )
+
+
+def is_masked_in_part(pass_: Pass) -> bool:
+    """Whether it masks edges in only some layers, heads or queries. Outside generation, other routes do that."""
+    return isinstance(pass_.edit, Block) and pass_.edit.mode == "mask" and not pass_.edit.is_total
+
+
+def _is_path(pass_: Pass) -> bool:
+    """Whether the tree can express the pass as nodes."""
+    if isinstance(pass_.edit, Push):
+        return pass_ == Pass(pass_.tokens, Push(pass_.edit.steering, pass_.edit.first))
+    return pass_.hidden is not None and getattr(pass_.edit, "mode", "mask") == "mask"

@@ -1,4 +1,4 @@
-"""Knockout, patching, capture and reweighting as plain TransformerLens hook lists.
+"""Knockout, patching, steering, capture and reweighting as plain TransformerLens hook lists.
 
 Each function returns a list for `fwd_hooks=`, and lists combine with `+`. They need no model object and work on
 HookedTransformer and TransformerBridge alike. Positions are absolute and count padding: give one list for all
@@ -9,5 +9,6 @@ Some bridges fire hooks and ignore their edits. Run `anchorlens.check_model` onc
 
 from anchorlens.hooks.activations import capture, patch
 from anchorlens.hooks.attention import knockout, reweight
+from anchorlens.hooks.steering import steer
 
-__all__ = ["capture", "knockout", "patch", "reweight"]
+__all__ = ["capture", "knockout", "patch", "reweight", "steer"]

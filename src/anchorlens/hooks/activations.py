@@ -179,10 +179,8 @@ class _Place:
         self.wiring = Wiring(site, layers, cached, self.positions)
         self._cells: tuple[_Cells, _Cells] | None = None
         self._cells_inputs: object = None
-        cached = self.wiring.cached
-        first = min(self.positions.flat, default=cached) if self.positions else cached
-        if first < cached:
-            raise AnchorlensError(f"Position {first} is in the cache: positions start at {cached}.")
+        if self.positions:
+            self.positions.check_not_cached(self.wiring.cached)
 
     def continues(self, start: int) -> bool:
         """Whether a pass from this position is a later step of cached generation."""

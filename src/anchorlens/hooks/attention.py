@@ -165,9 +165,9 @@ class _Edges:
     def _build(self, shape: torch.Size, start: int) -> Bool[Tensor, "#batch 1 query key"]:
         batch, _, _, length = shape
         edges = torch.arange(start, length)[:, None] > torch.arange(length)
-        edges = edges & rearrange(_marks(self.keys, batch, length), "batch key -> batch 1 1 key")
+        edges = edges & rearrange(self.keys.marks(batch, length), "batch key -> batch 1 1 key")
         if self.queries is not None:
-            marks = _marks(self.queries, batch, length)[:, start:]
+            marks = self.queries.marks(batch, length)[:, start:]
             edges = edges & rearrange(marks, "batch query -> batch 1 query 1")
         return edges
 
@@ -188,11 +188,3 @@ def _head_marks(heads: Sequence[Sequence[int]], count: int) -> Bool[Tensor, "#ba
         raise AnchorlensError(f"There is no head {last}: the heads are 0 to {count - 1}.")
     marks = [[head in row for head in range(count)] for row in heads]
     return torch.tensor(marks)[..., None, None]
-
-
-def _marks(positions: PositionLists, batch: int, length: int) -> Bool[Tensor, "#batch pos"]:
-    positions.check(batch, length)
-    rows = [row for row, row_positions in enumerate(positions.lists) for _ in row_positions]
-    marks = torch.zeros(len(positions.lists), length, dtype=torch.bool)
-    marks[rows, positions.flat] = True
-    return marks

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
+from jaxtyping import Bool
 from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError
@@ -110,6 +112,18 @@ class PositionLists:
                 f"{self.name} holds position {max(self.flat)}, but the input has positions 0 to {length - 1}."
             )
 
+    def check_not_cached(self, cached: int) -> None:
+        first = min(self.flat, default=cached)
+        if first < cached:
+            raise AnchorlensError(f"Position {first} is in the cache: positions start at {cached}.")
+
+    def marks(self, batch: int, length: int) -> Bool[Tensor, "#batch pos"]:
+        self.check(batch, length)
+        rows = [row for row, row_positions in enumerate(self.lists) for _ in row_positions]
+        marks = torch.zeros(len(self.lists), length, dtype=torch.bool)
+        marks[rows, self.flat] = True
+        return marks
+
 
 class Wiring:
     """Attaches an action to one site in some layers, and tells it the position of the first new token.
@@ -132,21 +146,29 @@ class Wiring:
         self._ends: dict[int, int] = {}  # by layer, how many keys the latest pass had
         self._fired: set[int] = set()  # the layers in which the action has run in this pass
 
-    def hooks(self, action: Callable[[Tensor, int, int], Tensor | None]) -> Hooks:
-        """`action(activation, layer, start)` returns the new activation, or None to leave it."""
+    def hooks(
+        self, action: Callable[[Tensor, int, int], Tensor | None], *, needs_start: bool = True
+    ) -> Hooks:
+        """`action(activation, layer, start)` returns the new activation, or None to leave it.
+
+        One that is the same at every position works with any cache. Without `needs_start`, it is told 0.
+        """
 
         def act(activation: Tensor, hook: Any) -> Tensor | None:
             layer = hook.layer()
-            if self.site in _BEFORE_SCORES:
+            if not needs_start:
+                self._starts[layer] = 0
+            elif self.site in _BEFORE_SCORES:
                 self._place(layer, current_call().cached_length(layer))
             if layer not in self._starts:
                 raise AnchorlensError(f"Layer {layer} shows no attention scores, so positions are unknown.")
             self._fired.add(layer)
             return action(activation, layer, self._starts[layer])
 
+        tracking: Hooks = [(self._filter("attn_scores"), self._track)] if needs_start else []
         return [
             (lambda name: name in FIRST_HOOKS, self._check_layers),
-            (self._filter("attn_scores"), self._track),
+            *tracking,
             (self._filter(self.site), act),
             (LAST_HOOK, self._check_fired),
         ]

@@ -39,9 +39,9 @@ class Output:
 
 
 class BranchInputs(NamedTuple):
-    """How a class of model runs `Branches`. `wanted` indexes an activation's first two axes, flattened."""
+    """How a class of model runs `Branches`. `order` indexes their tokens, and `wanted` the flattened `order`."""
 
-    tokens: Int[Tensor, "batch pos"]
+    order: Int[Tensor, "batch pos"]
     wanted: Int[Tensor, " wanted"]
     hooks: Hooks
     cache: Any
@@ -178,21 +178,24 @@ class Adapter(ABC):
 
     def branch_activations(self, branches: Branches, site: Site) -> Float[Tensor, "wanted layer d_model"]:
         """The wanted tokens' activations, which stay on the device."""
-        tokens, wanted, hooks, cache, inputs = self._branch_inputs(branches)
+        order, wanted, hooks, cache, inputs = self._branch_inputs(branches)
         kept = []
 
         def keep(activation: Float[Tensor, "batch pos d_model"], hook: Any) -> None:
             kept.append(_picked(activation, wanted).to(wanted.device))
 
         reading = [(hook_name(layer, site), keep) for layer in range(self.n_layers)]
-        self.run(tokens, hooks=[*hooks, *reading], cache=cache, **inputs)
+        self.run(
+            branches.tokens[order], hooks=[*hooks, *branches.edits(order), *reading], cache=cache, **inputs
+        )
         return torch.stack(kept, dim=1)
 
     def branch_logits(self, branches: Branches) -> Float[Tensor, "wanted d_vocab"] | None:
         """None if no token is wanted. The pass is then only for its keys and values."""
-        tokens, wanted, hooks, cache, inputs = self._branch_inputs(branches)
+        order, wanted, hooks, cache, inputs = self._branch_inputs(branches)
+        hooks = [*hooks, *branches.edits(order)]
         unembed = (lambda final: _picked(final, wanted)[None]) if len(wanted) else None
-        logits = self.run(tokens, hooks=hooks, cache=cache, unembed=unembed, **inputs).logits
+        logits = self.run(branches.tokens[order], hooks=hooks, cache=cache, unembed=unembed, **inputs).logits
         return None if logits is None else logits[0]
 
     def stop_ids(self) -> set[int]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from anchorlens.core.errors import ModelError
+from anchorlens.hooks.wiring import Hooks, hook_name
 from anchorlens.models.adapter import Adapter, BranchInputs, KVCache, rows_of
 from anchorlens.models.branches import Branches, Keys
 from anchorlens.models.config import check_architecture, rope_switch
@@ -100,9 +101,11 @@ class BridgeAdapter(Adapter):
         cache = _Exchange()
         cache.branches = branches
         inputs = {"attention_mask": branches.mask, "position_ids": branches.positions[branches.layout]}
-        return BranchInputs(
-            branches.tokens[branches.layout], branches.slots[branches.wanted], [], cache, inputs
-        )
+        hiding: Hooks = [
+            (hook_name(layer, "attn_scores"), lambda scores, hook: branches.hide(hook.layer(), scores))
+            for layer in branches.hidden
+        ]
+        return BranchInputs(branches.layout, branches.slots[branches.wanted], hiding, cache, inputs)
 
     def read_cache(self, cache: Any) -> KVCache:
         return [(layer.keys, layer.values) for layer in cache.layers]

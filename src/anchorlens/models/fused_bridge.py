@@ -78,7 +78,7 @@ class FusedBridgeAdapter(BridgeAdapter):
     def _branch_inputs(self, branches: Branches) -> BranchInputs:
         # Each token is a sequence of its own, so no padding is computed. transformers leaves a 4D mask alone.
         inputs = {"attention_mask": branches.mask, "position_ids": branches.positions[:, None]}
-        return BranchInputs(branches.tokens[:, None], branches.wanted, [], BranchAttention(branches), inputs)
+        return BranchInputs(branches.one_a_row, branches.wanted, [], BranchAttention(branches), inputs)
 
     def _forward(self, tokens: Int[Tensor, "batch pos"], cache: Any, **inputs: Tensor) -> Tensor:
         if not isinstance(cache, BranchAttention):

@@ -63,6 +63,7 @@ class _BranchAttention:
         keys, values = self.branches.exchange(layer, keys[:, 0], values[:, 0])
         queries = queries[:, 0][self.branches.layout.to(queries.device)]
         scores = self.model.blocks[layer].attn.calculate_attention_scores(queries, keys.transpose(1, 2))
+        scores = self.branches.hide(layer, scores)
         pattern = (scores + self.branches.mask.to(scores.device)).softmax(-1).to(values.dtype)
         # The heads that share values go through them together.
         grouped = rearrange(pattern, "row (kv group) node key -> row kv (group node) key", kv=values.shape[1])
@@ -139,7 +140,7 @@ class HookedAdapter(Adapter):
                     block.attn.apply_rotary(dummy, branches.last_position)
         # The model takes a token's position to be the mask's running sum less one, so this "mask" sets it.
         inputs = {"attention_mask": branches.positions[:, None] + 1}
-        return BranchInputs(branches.tokens[:, None], branches.wanted, hooks, cache, inputs)
+        return BranchInputs(branches.one_a_row, branches.wanted, hooks, cache, inputs)
 
     def read_cache(self, cache: Any) -> KVCache:
         return [

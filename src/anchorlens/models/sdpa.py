@@ -58,6 +58,10 @@ class BranchAttention:
         if sizes not in self._foldings:
             self._foldings[sizes] = self._fold(*sizes)
         to_rows, to_tokens, mask = self._foldings[sizes]
+        if layer in self.branches.hidden:
+            by_head = self.branches.hide(layer, self.branches.mask.to(mask.device))
+            by_head = by_head.expand(-1, n_kv_heads * sizes[1], -1, -1)
+            mask = rearrange(by_head, "row (kv group) slot key -> row kv (slot group) key", kv=n_kv_heads)
         # Plain views, since this runs in every layer of every decoding step.
         row_queries = queries.index_select(0, to_rows).view(n_rows, -1, n_kv_heads, d_head).transpose(1, 2)
         mixed = scaled_dot_product_attention(row_queries, row_keys, row_values, mask, scale=scale)

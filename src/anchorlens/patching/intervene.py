@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -15,10 +15,11 @@ from torch import Tensor
 from anchorlens.core.errors import AnchorlensError, check_choice
 from anchorlens.core.results import Record, Results, Tables
 from anchorlens.core.settings import RESTATED, Settings
-from anchorlens.patching.user_function import TOKEN_PREFIX, Function
+from anchorlens.patching.user_function import TOKEN_PREFIX, Function, in_call
 from anchorlens.pipeline.analysis import Conditions, Draft, Exhibit, applies_to_none
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.interventions import OWN_CONDITIONS, Intervention, Knockout, Patch, Swap, built_in
+from anchorlens.pipeline.steering import Steer
 from anchorlens.stats.curves import select
 from anchorlens.store.cache import Cache
 from anchorlens.visual.building import PATHWAYS, UNGROUPED, line_panel, sets_in, split_legend
@@ -26,7 +27,7 @@ from anchorlens.visual.chart import Axis, Chart
 from anchorlens.visual.words import DELTA_P, FLIP_RATE, KNOCKOUT_NAMES
 
 _ROUNDING = 1e-3  # in points
-_VALUES: tuple[Any, ...] = (Knockout, Patch, Swap)
+_VALUES: tuple[Any, ...] = (Knockout, Patch, Swap, Steer)
 _KINDS = {kind.__name__: kind for kind in (*_VALUES, Function)}
 
 
@@ -44,20 +45,13 @@ class Intervene(Conditions):
     @classmethod
     def of(cls, given: Any, name: Any, settings: Settings) -> "Intervene":
         """From the user's arguments."""
-        intervention = _as_intervention(given)
+        intervention = as_intervention(given)
         label = given.label if isinstance(given, Intervention) else intervention.label
-        name = label if name is None else name
-        taken = built_in(settings)
-        if not isinstance(name, str) or not name.strip() or not name.isprintable() or name in taken:
-            raise AnchorlensError(
-                f"name can be any line of text but {', '.join(map(repr, taken))}, and not {name!r}."
-            )
-        return cls(intervention=intervention, condition=name, label=label)
+        condition = check_name(label if name is None else name, taken=built_in(settings))
+        return cls(intervention=intervention, condition=condition, label=label)
 
     def in_call(self, token: str) -> "Intervene":
-        if not isinstance(self.intervention, Function):
-            return self
-        return replace(self, intervention=replace(self.intervention, token=TOKEN_PREFIX + token))
+        return replace(self, intervention=in_call(self.intervention, token))
 
     def work_ahead(self, results: Results, examples: ExampleSet) -> None:
         examples.activations(self.condition, self.intervention)
@@ -185,7 +179,14 @@ def _say_unmoved(examples: ExampleSet, condition: str, effects: pd.DataFrame) ->
         )
 
 
-def _as_intervention(given: Any) -> Intervention:
+def check_name(name: Any, taken: Collection[str] = ()) -> str:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable() or name in taken:
+        but = f" but {', '.join(map(repr, taken))}" if taken else ""
+        raise AnchorlensError(f"name can be any line of text{but}, and not {name!r}.")
+    return name
+
+
+def as_intervention(given: Any) -> Intervention:
     """A subclass becomes the plain value that it stands for, since only that can be read back from run.json."""
     for kind in _VALUES:
         if not isinstance(given, kind):
@@ -194,13 +195,13 @@ def _as_intervention(given: Any) -> Intervention:
             if getattr(type(given), method, None) is not getattr(kind, method, None):
                 raise AnchorlensError(
                     f"{type(given).__name__} changes what a {kind.__name__} does, which a run cannot record. "
-                    "Give intervene a function from a batch to a hook list instead."
+                    "Give a function from a batch to a hook list instead."
                 )
         return kind(**{field.name: getattr(given, field.name) for field in fields(kind)})
     if isinstance(given, type) or not callable(given):
         raise AnchorlensError(
-            "An intervention is Knockout(...), Patch(...), Swap(...) or a function from a batch to a hook list, "
-            f"not {given!r}."
+            "An intervention is Knockout(...), Patch(...), Swap(...), Steer(...) or a function from a batch to a hook "
+            f"list, not {given!r}."
         )
     return Function(given)
 

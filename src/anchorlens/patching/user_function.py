@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,10 @@ TOKEN_PREFIX = "function-"
 
 @dataclass(frozen=True)
 class Batch:
-    """What a user's function gets: examples of one length, each from position 0 up to its probed token."""
+    """What a user's function gets: examples of one length, each from position 0 up to its probed token.
+
+    In generation they are the tokens so far, and the span "answer" is those that were generated.
+    """
 
     examples: list[Example]
     tokens: Int[Tensor, "batch pos"]
@@ -76,23 +79,30 @@ class Function(Intervention):
     def check_same_on_all_ranks(self, examples: ExampleSet, condition: str) -> None:
         """Each rank has its own function. So an example of every shard from another rank is computed here too."""
         team = examples.runner.team
-        if team is None or not team.from_others:
+        if team is None:
             return
         computed = examples.activations(condition, self).computed
         to_pass = self.bind(examples)
-        engine = examples.runner.engine
         first = 0
         for name, shard in zip(computed.names, computed.shards(), strict=True):
             theirs = shard["activations"]
             if name in team.from_others:
+                engine = examples.runner.engine
                 example = examples.examples[computed.numbers[first]]
                 [ours] = engine.run([to_pass(example)], Activations(examples.settings.site))
                 if not engine.checker.close(ours.float(), theirs[:, :1].float()):
                     raise AnchorlensError(
                         f"Your function gives {examples.name}'s example {example.id!r} other activations on another "
-                        "rank. If it uses random numbers, seed them for each example, or call intervene on one rank."
+                        "rank. If it uses random numbers, seed them for each example, or make the call on one rank."
                     )
             first += theirs.shape[1]
+
+
+def in_call(intervention: Intervention, token: str) -> Intervention:
+    """A function with the token that all ranks of a call share. Any other intervention is itself."""
+    if isinstance(intervention, Function):
+        return replace(intervention, token=TOKEN_PREFIX + token)
+    return intervention
 
 
 @dataclass(frozen=True, eq=False)

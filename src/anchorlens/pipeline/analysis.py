@@ -159,6 +159,13 @@ class Analysis:
         """Sentences for `Study.warnings`."""
         return ()
 
+    @classmethod
+    def left_out(cls, results: Results) -> pd.DataFrame | None:
+        """The `dataset`, `id` and `skipped` of the examples that the report counts as left out."""
+        columns = ["dataset", "id", "skipped"]
+        table = results.extras.get(cls.first_table())
+        return table[columns] if table is not None and set(columns) <= set(table) else None
+
     def narrowed(self, results: Results, tables: Tables) -> Results:
         """The results with one call's `tables` alone, which is what that call's figure shows."""
         extras = {name: table for name, table in tables.items() if name != "effects"}

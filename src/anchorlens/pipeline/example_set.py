@@ -50,7 +50,8 @@ class ConditionActivations(NamedTuple):
 class ExampleSet:
     """`rows` are unskipped rows of the examples table. `probes` and `knockout`, its effects, come once fitted.
 
-    A sample has the set that it was drawn from as its `parent`, and the `limit` that was asked for.
+    A sample has the set that it was drawn from as its `parent`, and the `limit` that was asked for. While it
+    `is_generating`, an intervention is bound to it for the model to answer under, and not for the probe to read.
     """
 
     name: str
@@ -61,6 +62,7 @@ class ExampleSet:
     knockout: pd.DataFrame | None = None
     parent: "ExampleSet | None" = None
     limit: int | None = None
+    is_generating: bool = False
     _computed: dict[str, Computed] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -226,7 +228,7 @@ class ExampleSet:
             passes |= {row: Pass(self.examples[row].probed_tokens()) for row in skipped}
         if condition == "knockout":  # every example takes its pathway from it
             skipped = {}
-        task = ReadActivations(self.settings.site, intervention.shard_prefix)
+        task = ReadActivations(self.settings.site, intervention.shard_prefix or ReadActivations.prefix)
         shards = [[row for row in shard if row in passes] for shard in self.shards]
         label = f"{self.name}: {condition}"
         computed = self.runner.compute(task, passes, shards, step=condition, label=label, delay=delay)

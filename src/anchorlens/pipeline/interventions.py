@@ -66,6 +66,8 @@ class Examples(Protocol):
     def model(self) -> dict[str, Any]: ...
     @property
     def n_layers(self) -> int: ...
+    @property
+    def is_generating(self) -> bool: ...
     def patch_donors(self, span: Spans) -> Donors: ...
     def mean(self, site: Site, span: Spans) -> Float[Tensor, "layer 1 d_model"]: ...
 
@@ -80,9 +82,19 @@ class Intervention:
         return "No intervention"
 
     @property
-    def shard_prefix(self) -> str:
-        """The first part of its shards' names in the cache."""
-        return "activations"
+    def shard_prefix(self) -> str | None:
+        """The first part of its shards' names in the cache, if they need one of their own."""
+        return None
+
+    @property
+    def needs_probe(self) -> bool:
+        return False
+
+    @property
+    def spans_of_response(self) -> list[str]:
+        """Those that it edits, and that exist only once the model has answered."""
+        edited = as_list(getattr(self, "span", ()))
+        return [name for name in ("answer", "restated") if name in edited]
 
     def bind(self, examples: Examples) -> Apply:
         """Check the fields against the run. The result gives an example's pass, or raises `Skip`."""
@@ -119,23 +131,28 @@ class Knockout(Intervention):
         if self.mode is not None:
             check_choice("mode", self.mode, MODES)
         queries = None if self.queries is None else _spans(self.queries, "queries")
-        heads = _numbers("heads", self.heads, pairs=self.layers is None)
+        heads = whole_numbers("heads", self.heads, pairs=self.layers is None)
         span = _spans(self.span)
-        layers = _numbers("layers", self.layers)
+        layers = whole_numbers("layers", self.layers)
         settle(self, span=span, layers=layers, heads=heads, queries=queries)
 
     @property
     def label(self) -> str:
         parts = [f"Knockout of {_words(self.span)}"]
         if self.layers is not None:
-            parts.append(_listed("layer", self.layers))
+            parts.append(listed("layer", self.layers))
         if self.heads is not None:
-            parts.append(_listed("head", self.heads))
+            parts.append(listed("head", self.heads))
         if self.queries:
             parts.append(f"from {_words(self.queries)}")
         if self.mode:
             parts.append(f"{self.mode} mode")
         return ", ".join(parts)
+
+    @property
+    def spans_of_response(self) -> list[str]:
+        """As queries, "answer" can stand for every generated token."""
+        return [*super().spans_of_response, *(name for name in as_list(self.queries) if name == "restated")]
 
     def bind(self, examples: Examples) -> Apply:
         n_heads = examples.model["n_heads"]
@@ -159,7 +176,7 @@ class Knockout(Intervention):
                 raise Skip(f"nothing that is read comes after {_words(self.span)}")
             if self.queries and queries and queries[-1] <= keys[0]:
                 raise Skip(f"no token of {_words(self.queries)} comes after {_words(self.span)}")
-            if is_last_layer and queries and example.probe_position not in queries:
+            if is_last_layer and queries and not _is_read(queries, example, examples):
                 raise Skip(NOT_READ)
             mode = self.mode or examples.settings.mode
             block = Block(keys, mode, queries, layers=blocked_layers, heads=blocked_heads)
@@ -192,13 +209,13 @@ class Patch(Intervention):
     def __post_init__(self) -> None:
         check_choice("site", self.site, SITES)
         check_choice("source", self.source, get_args(Source))
-        settle(self, span=_spans(self.span), layers=_numbers("layers", self.layers))
+        settle(self, span=_spans(self.span), layers=whole_numbers("layers", self.layers))
 
     @property
     def label(self) -> str:
         parts = [f"Patch of {_words(self.span)}", self.site]
         if self.layers is not None:
-            parts.append(_listed("layer", self.layers))
+            parts.append(listed("layer", self.layers))
         parts.append(f"source: {self.source}")
         label = ", ".join(parts)
         if self.site == "resid_post" and "answer" in span_names(self.span):
@@ -228,12 +245,13 @@ class Patch(Intervention):
     def positions(self, examples: Examples) -> Callable[[Example], tuple[int, ...]]:
         """Gives the positions to patch, or raises `Skip` if the probe could read no change. It runs no pass."""
         is_last_layer = _is_last_layer(_layers(self.layers, examples), examples)
-        feeds_probed_site = _SITES_IN_ORDER.index(self.site) <= _SITES_IN_ORDER.index(examples.settings.site)
+        read_site = "resid_post" if examples.is_generating else examples.settings.site
+        feeds_read_site = _SITES_IN_ORDER.index(self.site) <= _SITES_IN_ORDER.index(read_site)
         is_own_mean = self.source == "mean" and _has_one_activation(examples.examples, self.span)
 
         def patched_positions(example: Example) -> tuple[int, ...]:
             positions = _positions(example, self.span)
-            if is_last_layer and not (feeds_probed_site and example.probe_position in positions):
+            if is_last_layer and not (feeds_read_site and _is_read(positions, example, examples)):
                 raise Skip(NOT_READ)
             if is_own_mean:
                 raise Skip(
@@ -359,7 +377,7 @@ def _spans(spans: Spans, what: str = "span") -> Spans:
     return names[0] if len(names) == 1 else names
 
 
-def _numbers(name: str, given: Any, *, pairs: bool = False) -> tuple[Any, ...] | None:
+def whole_numbers(name: str, given: Any, *, pairs: bool = False) -> tuple[Any, ...] | None:
     """Sorted whole numbers, or pairs of them. Their range is checked once the model is known."""
     if given is None:
         return None
@@ -385,6 +403,11 @@ def _layers(layers: Any, examples: Examples) -> tuple[int, ...]:
 def _is_last_layer(layers: Sequence[int], examples: Examples) -> bool:
     """Then no later layer carries an edit from another position to the probed one."""
     return 0 < layers[0] == examples.n_layers - 1
+
+
+def _is_read(positions: Sequence[int], example: Example, examples: Examples) -> bool:
+    """Whether one of them is the probed token, or in generation a token that predicts the response."""
+    return positions[-1] >= (example.prompt_length - 1 if examples.is_generating else example.probe_position)
 
 
 def _has_one_activation(examples: Sequence[Example], span: Spans) -> bool:
@@ -457,7 +480,7 @@ def _words(spans: Spans) -> str:
     return "the " + " and the ".join(wording.get(name, name.replace("_", " ")) for name in span_names(spans))
 
 
-def _listed(noun: str, values: Any) -> str:
+def listed(noun: str, values: Any) -> str:
     """As in "layers 0–5", "heads 0, 3" or, for pairs, "heads 5.1, 7.3"."""
     if len(values) > 1:
         noun += "s"

@@ -66,6 +66,19 @@ class Labeller:
     special: frozenset[int] = frozenset()  # the tokenizer's control tokens
 
     def describe(self, dataset: str, rows: list[Answered], runner: Runner) -> list[Example]:
+        spans = QuestionSpans(self.settings, self.extractor)
+        examples = []
+        for example, row in zip(self.grade(dataset, rows, runner), rows, strict=True):
+            try:
+                examples.append(
+                    example if example.skipped else spans.add(example, row.question, row.prompt, row.tokens)
+                )
+            except Skip as reason:
+                examples.append(replace(example, skipped=str(reason)))
+        return examples
+
+    def grade(self, dataset: str, rows: list[Answered], runner: Runner) -> list[Example]:
+        """The examples with their labels and exact answers, and without the spans of their prompts."""
         judgements = Judge(self.reader, self.grader).judge([row.said() for row in rows], runner)
         return [self._example(dataset, row, judged) for row, judged in zip(rows, judgements, strict=True)]
 
@@ -82,8 +95,7 @@ class Labeller:
             prompt_length=len(prompt.tokens.ids),
         )
         try:
-            example = self._with_answer(example, row, judged)
-            return QuestionSpans(self.settings, self.extractor).add(example, question, prompt, tokens)
+            return self._with_answer(example, row, judged)
         except Skip as reason:
             return replace(example, skipped=str(reason))
 

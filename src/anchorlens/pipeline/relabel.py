@@ -119,6 +119,7 @@ def _new_record(old: Record, corrections: Sequence[Correction], functions: dict[
     """`functions` are those of the user's that the run did not have."""
     record = copy.deepcopy(old)
     record.pop("interventions", None)
+    record.pop("generations", None)
     record.pop("seconds", None)
     for name, entry in record["datasets"].items():
         entry["notes"] = [note for note in entry["notes"] if not note.startswith(_ABOUT_TABLE)]

@@ -10,7 +10,7 @@ from anchorlens.core.errors import Skip
 from anchorlens.core.example import Example
 from anchorlens.data.edits import checksums
 from anchorlens.data.question import Question
-from anchorlens.engine.decoding import Response, StopRule
+from anchorlens.engine.decoding import Request, Response, StopRule
 from anchorlens.engine.engine import Engine
 from anchorlens.pipeline.labelling import Answered, Labeller, unanswered
 from anchorlens.pipeline.runner import Runner
@@ -37,14 +37,32 @@ class Generate(Task[Ids]):
     stop_ids: tuple[int, ...]
 
     def compute(self, engine: Engine, items: list[Ids]) -> Tensors:
+        return self.respond(engine, [Request(tuple(prompt)) for prompt in items])
+
+    def respond(self, engine: Engine, requests: list[Request]) -> Tensors:
         rule = StopRule(engine.adapter, self.max_new_tokens, one_line=self.one_line)
-        return _pack(engine.generate(items, rule))
+        return _pack(engine.generate(requests, rule))
 
     def released_inputs(self, items: list[Ids]) -> object:
         return [items, self.max_new_tokens, self.one_line, self.stop_ids]
 
     def released_rows(self, items: list[Ids]) -> Sequence[object]:
         return [[prompt, [self.max_new_tokens, self.one_line, self.stop_ids]] for prompt in items]
+
+
+@dataclass(frozen=True)
+class Answer(Task[Request]):
+    """The response to each request, under its edit and by its sampler. It ends as one of `like` does."""
+
+    like: Generate
+    prefix: str
+
+    @property
+    def kind(self) -> str:
+        return f"{self.prefix}-answers"
+
+    def compute(self, engine: Engine, items: list[Request]) -> Tensors:
+        return self.like.respond(engine, items)
 
 
 @dataclass(frozen=True)
@@ -109,6 +127,21 @@ class Responder:
         examples.update(zip(prompts, self.labeller.describe(dataset, answered, self.runner), strict=True))
         return [
             replace(example, checksums=checksums(vars(example))) for _, example in sorted(examples.items())
+        ]
+
+    def answer(self, requests: Sequence[Request], prefix: str | None = None) -> list[Response]:
+        """Responses to prompts that are already tokens. `prefix` opens their shard's name."""
+        task = Answer(self.generate, prefix or "new")
+        return list(self._compute(task, dict(enumerate(requests)), "new answers").values())
+
+    def answered(
+        self, question: Question, prompt_ids: Sequence[int], responses: Sequence[Response]
+    ) -> list[Answered]:
+        """Such responses to one prompt, ready to be graded."""
+        prompt = Prompt.of(self.tokenizer, decode(self.tokenizer, prompt_ids), None, None)
+        return [
+            Answered(question, prompt, decode(self.tokenizer, response.ids), response)
+            for response in responses
         ]
 
     def _compute(self, task: Task[Item], items: dict[int, Item], step: str) -> dict[int, Response]:

@@ -110,12 +110,8 @@ def _attention_views(results: Results) -> list[tuple[AttentionSample, Html]]:
 
 def _left_out(results: Results, section: Section) -> pd.DataFrame:
     """The examples that an analysis of this section skipped, once for each reason."""
-    columns = ["dataset", "id", "skipped"]
-    skips = []
-    for analysis in gallery.analyses_in(results, section):
-        table = results.extras.get(analysis.first_table())
-        if table is not None and set(columns) <= set(table):
-            skips.append(table[columns])
+    tables = [analysis.left_out(results) for analysis in gallery.analyses_in(results, section)]
+    skips = [table for table in tables if table is not None]
     return pd.concat(skips).dropna().drop_duplicates() if skips else pd.DataFrame()
 
 

@@ -199,7 +199,8 @@ def signed_limits(values: Float[np.ndarray, "..."]) -> tuple[float, float]:
 def _step_axis(label: str, steps: Float[np.ndarray, " step"]) -> Axis:
     if len(steps) == 0:
         return Axis(label)
-    margin = max(0.02 * (steps[-1] - steps[0]), 0.3)
+    reach = steps[-1] - steps[0]
+    margin = max(0.02 * reach, 0.3 * min(reach or 1, 1))
     return Axis(label, limits=(steps[0] - margin, steps[-1] + margin))
 
 

@@ -88,7 +88,7 @@ class Panel:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LinePanel(Panel):
-    """Each series is a line with a band. Its steps are whole numbers on the x axis, such as layers."""
+    """Each series is a line with a band. Its steps, such as layers, are on the x axis."""
 
     shaded: Sequence[float] = ()  # the steps that have a shaded background
 

@@ -79,7 +79,10 @@ def _choose_numbers(axes: Axes, panel: Panel) -> None:
     """Which numbers get a tick, unless the panel's axes say otherwise."""
     match panel:
         case LinePanel():
-            axes.xaxis.set_major_locator(_whole_numbers())
+            is_counted = not any((series.steps % 1).any() for series in panel.series)
+            axes.xaxis.set_major_locator(
+                _whole_numbers() if is_counted else MaxNLocator(4, steps=_ROUND_STEPS)
+            )
             axes.yaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS, min_n_ticks=3))
         case PointPanel():
             axes.xaxis.set_major_locator(MaxNLocator("auto", steps=_ROUND_STEPS))
