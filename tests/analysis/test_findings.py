@@ -11,10 +11,10 @@ from sklearn.metrics import roc_auc_score
 
 from anchorlens.analysis.summary import all_claims, analyse
 
-CLAIMS = [claim.name for claim in all_claims()]
+# Those of steering rest on new answers, and have their own planted and null tests.
+CLAIMS = [claim.name for claim in all_claims() if not claim.name.startswith("steering")]
 RUNS = int(os.environ.get("NULL_RUNS", "15"))
 ON_REQUEST = {"token_patch", "token_patch_beats_random", "answer_only", "saliency", "saliency_bimodal", "idk"}
-ON_REQUEST |= {"steering_beats_random", "steering_raises_accuracy"}
 
 
 def supported(findings):
