@@ -224,3 +224,37 @@ def save_adapter(folder, base, *, config_class="LoraConfig", **settings):
                 weight.data += 0.05 * torch.randn_like(weight)
         adapted.save_pretrained(folder, save_embedding_layers=False)
     return adapted
+
+
+def long_answers(n_passages=12, n_responses=2, n_sentences=3):
+    """Rows with a passage, and responses in which some capitals are marked wrong. The marks mean nothing."""
+    facts = iter(itertools.cycle(builtin_rows("Countries")))
+    rows = []
+    for passage in range(n_passages):
+        asked = next(facts)
+        for number in range(n_responses):
+            response = ""
+            wrong_spans = []
+            for fact in itertools.islice(facts, n_sentences):
+                response += f"{fact['subject']} has "
+                if coin(fact["question"]):
+                    wrong_spans.append([len(response), len(response) + len(fact["answers"][0])])
+                response += f"{fact['answers'][0]} there. "
+            row = {"id": f"p{passage}r{number}", "question": asked["question"], "writer": "ab"[number % 2]}
+            row["context"] = f"{asked['subject']} has {asked['answers'][0]}."
+            rows.append(row | {"response": response.strip(), "wrong_spans": wrong_spans})
+    return rows
+
+
+def statements(count=40, *, negated=False):
+    """Each country with its own capital and with the next one's."""
+    facts = questions(count // 2 + 1)
+    verb = "does not have" if negated else "has"
+    return [
+        {
+            "statement": f"{fact['subject']} {verb} {other['answers'][0]}.",
+            "label": int((other is fact) != negated),
+        }
+        for fact, following in itertools.pairwise(facts)
+        for other in (fact, following)
+    ]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from anchorlens.core.results import Experiment
     from anchorlens.core.settings import Settings
     from anchorlens.detectors.fitted import Detector, load_detector
+    from anchorlens.detectors.highlights import Highlights
     from anchorlens.models.checks import check_model
     from anchorlens.models.loading import load_model
     from anchorlens.patching.circuit import Circuit
@@ -31,6 +32,7 @@ __all__ = [
     "Comparison",
     "Detector",
     "Experiment",
+    "Highlights",
     "Knockout",
     "Patch",
     "Probe",
@@ -62,6 +64,7 @@ _HOMES = {
     "api.calibration": ("calibrate",),
     "api.comparison": ("Comparison", "compare"),
     "detectors.fitted": ("Detector", "load_detector"),
+    "detectors.highlights": ("Highlights",),
     "api.entry": ("load", "plot_accuracy", "plot_delta_p", "plot_patch", "plot_sources", "run"),
     "core.errors": ("AnchorlensError",),
     "pipeline.interventions": ("Knockout", "Patch", "Swap"),

@@ -9,8 +9,9 @@ import pandas as pd
 
 from anchorlens.analysis.controls import Controls
 from anchorlens.analysis.findings import SAME_VERDICT, q_less_a
+from anchorlens.core.example import STATEMENT
 from anchorlens.core.results import Results, Tables
-from anchorlens.pipeline.analysis import Conditions, check_applies
+from anchorlens.pipeline.analysis import NO_QUESTION, Conditions, check_applies
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.interventions import built_in
 from anchorlens.stats.claims import Claim, Effect
@@ -40,6 +41,9 @@ class AnswerOnly(Conditions):
             _moves,
         ),
     )
+
+    def obstacle(self, examples: ExampleSet) -> str | None:
+        return NO_QUESTION if examples.kind == STATEMENT else None
 
     def check(self, sets: Sequence[ExampleSet]) -> None:
         sets[0].check_reads_answer("answer_only")

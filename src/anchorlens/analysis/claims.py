@@ -29,6 +29,15 @@ def _over_closest_baseline(controls: Controls) -> Effect:
     return min(judged, key=lambda gain: gain.interval.low[0])
 
 
+def _over_random(controls: Controls) -> Effect | None:
+    if not controls.blocks_context:
+        return more_flips(controls, "knockout", "random")
+    if "random" not in controls.effects:
+        return None
+    # A hidden copy of the passage has its size, wherever it fitted the model's context.
+    return more_flips(controls, "knockout", "random", ~np.isnan(controls.effects["random"]["flipped"][:, 0]))
+
+
 CLAIMS: list[Claim[Controls]] = [
     Claim(
         "probe_reads_correctness",
@@ -54,7 +63,7 @@ CLAIMS: list[Claim[Controls]] = [
         "knockout_beats_random",
         "Question knockout flips more verdicts than random knockout.",
         "points",
-        lambda run: None if run.blocks_context else more_flips(run, "knockout", "random"),
+        _over_random,
     ),
     Claim(
         "q_more_accurate",

@@ -64,6 +64,7 @@ def control_exhibits(results: Results) -> Iterator[Exhibit]:
         return
     notes = probe_notes(results)
     flip_rates = control_chart("flip_rates", results)
+    has_control = results.block == "question" or results.has_random_control
     if results.block == "question":
         yield Exhibit(
             "Question knockout against random knockout",
@@ -71,15 +72,18 @@ def control_exhibits(results: Results) -> Iterator[Exhibit]:
             "blocking other tokens of the question. These lines hold all examples, also those with too few others.",
             flip_rates,
         )
+    else:
+        caption = "How many verdicts it flips, and how far it moves ΔP over all examples."
+        if has_control:
+            caption += " Random knockout hides as many tokens: a shuffled copy, put in after the passage."
+        yield Exhibit(KNOCKOUT_NAMES[results.block], caption, flip_rates)
+    if has_control:
         yield Exhibit(
             "ΔP grouped by random flips",
             "The main figure again, with random tokens blocked and the groups made from those flips. Any gap "
             "between these lines shows what grouping by flips does on its own.",
             _grouped_by_random(results).with_notes(notes),
         )
-    else:
-        caption = "How many verdicts it flips, and how far it moves ΔP over all examples."
-        yield Exhibit(KNOCKOUT_NAMES[results.block], caption, flip_rates)
     yield Exhibit(
         "Split by what the probe first said",
         "The examples that the probe called right before knockout, apart from those that it called wrong, whether or "
@@ -173,7 +177,7 @@ _LAYER_PREDICTORS = {
     "probe_within_relation": Style("Probe, within relation", DASHED, filled=False),
     "shuffled": Style("Shuffled labels", DOTTED, marker="x"),
 }
-_BASELINES = {
+PREDICTORS = {
     "probe_best_layer": "Probe, best layer",
     "probe_best_layer_within_relation": "… within relation",
     "relation_only": "Relation only",
@@ -184,6 +188,8 @@ _BASELINES = {
     "mean_token_probability": "Mean token probability",
     "question_overlap": "Overlap with question",
     "context_overlap": "Overlap with context",
+    "position": "Position in the response",
+    "all_together": "Numeric clues together",
     "probe_at_layer_0": "Probe, layer 0",
 }
 
@@ -209,7 +215,7 @@ def auc_chart(auc: pd.DataFrame) -> Chart:
         "auc",
         x=auc_axis,
         by="predictor",
-        rows={name: label for name, label in _BASELINES.items() if name in set(auc["predictor"])},
+        rows={name: label for name, label in PREDICTORS.items() if name in set(auc["predictor"])},
         sets=sets,
         levels=[0.5],
         make_room=False,

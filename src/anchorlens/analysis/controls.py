@@ -63,11 +63,14 @@ class Controls:
             scores["probe_at_layer_0"] = self.p[:, 0]
         return scores
 
+    @property
+    def p_at_best_layer(self) -> np.ndarray:
+        return self.p[np.arange(len(self.p)), self._scores["chosen"].argmax(axis=1)]
+
     @cached_property
     def auc_overall(self) -> dict[str, Estimate]:
         grid = self.grid
-        best_layers = self._scores["chosen"].argmax(axis=1)
-        p_at_best_layer = self.p[np.arange(len(self.p)), best_layers]
+        p_at_best_layer = self.p_at_best_layer
         aucs = {"probe_best_layer": grid.bootstrap.auc(grid.correct, p_at_best_layer)}
         relation = relations(grid.examples)
         if relation is not None:

@@ -188,7 +188,7 @@ def _why_empty(curves: pd.DataFrame, needed_conditions: Sequence[str]) -> str:
 
 def _how_to_add(condition: str) -> str:
     if condition == "random":
-        return "It needs a knockout of the question alone, and other tokens in the question to block."
+        return "It needs other tokens in the question to block, or room for a copy of the passage."
     if condition == RESTATED:
         return "It needs responses that restate the subject."
     if condition not in TITLES:

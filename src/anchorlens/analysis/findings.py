@@ -84,19 +84,25 @@ def q_less_a(
     return Effect(effect.scaled(100 if rate else 1), groups)
 
 
-def more_flips(controls: Controls, condition: str, control: str) -> Effect | None:
+def more_flips(
+    controls: Controls, condition: str, control: str, fair: np.ndarray | None = None
+) -> Effect | None:
     """The paired difference between two conditions' flip rates, where the random tokens are not too few."""
     grid = controls.grid
     if condition not in controls.effects:
         return None
-    fair = same_size(grid.examples)
+    is_fair = same_size(grid.examples) if fair is None else fair
 
     def flip_rates(name: str) -> np.ndarray:
         if name not in controls.effects:
-            return np.full(len(fair), np.nan)
+            return np.full(len(is_fair), np.nan)
         by_example = controls.effects[name]["flipped"][:, grid.later].mean(axis=1)
-        return np.where(fair, by_example, np.nan)
+        return np.where(is_fair, by_example, np.nan)
 
     gain = grid.bootstrap.rate_difference(flip_rates(condition), flip_rates(control))
-    remark = "" if fair.all() else f"the spans have the same size in {fair.sum():,} of {len(fair):,} examples"
+    remark = (
+        ""
+        if is_fair.all()
+        else f"the spans have the same size in {is_fair.sum():,} of {len(is_fair):,} examples"
+    )
     return Effect(gain.interval().scaled(100), float(gain.groups[0]), remark)

@@ -9,7 +9,7 @@ from anchorlens.analysis.control_charts import measures_chart
 from anchorlens.analysis.controls import Controls
 from anchorlens.analysis.findings import SAME_VERDICT, q_less_a
 from anchorlens.core.results import Results, Tables
-from anchorlens.pipeline.analysis import Analysis
+from anchorlens.pipeline.analysis import Analysis, needs_short_answers
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.new_answers import question_of
@@ -41,6 +41,9 @@ class Idk(Analysis):
             "idk", f'Q-anchored questions get "I don\'t know" less often, {SAME_VERDICT}.', "points", _answers
         ),
     )
+
+    def obstacle(self, examples: ExampleSet) -> str | None:
+        return needs_short_answers(examples)
 
     def run(self, examples: ExampleSet) -> Tables:
         responder = Responder(examples.runner, Labeller(examples.settings), allow_idk=True)

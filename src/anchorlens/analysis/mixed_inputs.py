@@ -7,13 +7,15 @@ The lead-in often restates the question, so it stays with the prompt.
 """
 
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from anchorlens.core.example import Example
+from anchorlens.core.settings import Position
 from anchorlens.engine.passes import Pass
 from anchorlens.stats.baselines import WORD
 from anchorlens.text.phrases import copies
-from anchorlens.text.positions import decode, encode
+from anchorlens.text.positions import decode, encode, to_text
 
 
 class Halves(NamedTuple):
@@ -29,23 +31,34 @@ class Halves(NamedTuple):
 class Mixer:
     """`tokenizer` is a function, so that bare answers need no model."""
 
-    def __init__(self, tokenizer: Callable[[], Any]) -> None:
+    def __init__(self, tokenizer: Callable[[], Any], position: Position = "answer") -> None:
+        self._position = position
         self._tokenizer = tokenizer
         self._halves: dict[str, Halves] = {}
 
     def mixed_pass(self, asks: Example, answers: Example) -> Pass:
         if _is_bare(asks) and _is_bare(answers):
-            return Pass(
-                asks.token_ids[: asks.prompt_length] + answers.probed_tokens()[answers.prompt_length :]
-            )
+            return self._joined(asks.prompt_ids(), answers.probed_tokens()[answers.prompt_length :], answers)
         first = self._halves_of(asks)
         second = self._halves_of(answers)
         blank = _leading_blank(first.answer_text)
         fits = blank == _leading_blank(second.answer_text)
         if fits or not (first.has_lead_in or second.has_lead_in):
-            return Pass(first.asking + second.answering)
+            return self._joined(first.asking, second.answering, answers)
         # Otherwise "Peru is" and a bare "Lima" would join as "Peru isLima".
-        return Pass(first.asking + _encode_in_text(self._tokenizer(), blank + second.answer_text.lstrip()))
+        tokenizer = self._tokenizer()
+        answering = _encode_in_text(tokenizer, blank + second.answer_text.lstrip())
+        tokens = first.asking + answering
+        if self._position != "mean":
+            return Pass(tokens)
+        blanks = takewhile(lambda token: to_text(tokenizer, [token]).isspace(), answering[:-1])
+        return Pass(tokens, read=tuple(range(len(first.asking) + len(list(blanks)), len(tokens))))
+
+    def _joined(self, asking: tuple[int, ...], answering: tuple[int, ...], answers: Example) -> Pass:
+        """The `answering` tokens end with the probed one of `answers`."""
+        shift = len(asking) + len(answering) - 1 - answers.probe_position
+        read = tuple(position + shift for position in answers.read_positions(self._position))
+        return Pass(asking + answering, read=read)
 
     def crosses_cut(self, example: Example) -> bool:
         return not _is_bare(example) and self._halves_of(example).crosses_cut

@@ -17,13 +17,13 @@ from anchorlens.analysis.findings import SAME_VERDICT, q_less_a
 from anchorlens.core.errors import check_choice
 from anchorlens.core.example import Example
 from anchorlens.core.results import Results, Tables
-from anchorlens.core.settings import Site
+from anchorlens.core.settings import Position, Site
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Pass, Scale, Target
 from anchorlens.engine.readouts import Gradient, ProbeLoss
 from anchorlens.pipeline.analysis import Analysis
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.pipeline.tasks import Task
+from anchorlens.pipeline.tasks import Task, probed_pass
 from anchorlens.stats.claims import Claim, Effect
 from anchorlens.stats.estimates import Estimate, ratio
 from anchorlens.store.cache import Tensors
@@ -41,6 +41,7 @@ class MeanSaliency(Task[Example]):
     layer: int
     weight: Float[Tensor, "fold d_model"]
     bias: Float[Tensor, " fold"]
+    position: Position = "answer"
 
     def compute(self, engine: Engine, items: list[Example]) -> Tensors:
         readout = Gradient(ProbeLoss(self.site, layers=[self.layer]), lambda gradient: gradient.abs().mean())
@@ -48,7 +49,7 @@ class MeanSaliency(Task[Example]):
         return {"saliency": torch.stack(engine.run(passes, readout))}
 
     def released_inputs(self, items: list[Example]) -> object:
-        return [self.site, self.layer, self.weight, self.bias, items]
+        return None if self.position == "mean" else [self.site, self.layer, self.weight, self.bias, items]
 
     def _scaled_by_ones(self, example: Example, n_heads: int) -> Pass:
         """With A scaled by ones, the gradient on the ones is A·∂L/∂A."""
@@ -58,7 +59,7 @@ class MeanSaliency(Task[Example]):
         target = Target(
             self.layer, self.weight[example.fold], float(self.bias[example.fold]), bool(example.correct)
         )
-        return Pass(example.probed_tokens(), Scale(queries, keys, ones), target=target)
+        return probed_pass(example, self.position, Scale(queries, keys, ones), target)
 
 
 def _logarithm(controls: Controls) -> Float[np.ndarray, "example layer"] | None:
@@ -124,8 +125,13 @@ class Saliency(Analysis):
         examples.check_reads_answer("Saliency")
         probes = examples.probes
         assert probes is not None
+        settings = examples.settings
         task = MeanSaliency(
-            examples.settings.site, self.layer, probes.weight[:, self.layer], probes.bias[:, self.layer]
+            settings.site,
+            self.layer,
+            probes.weight[:, self.layer],
+            probes.bias[:, self.layer],
+            settings.position,
         )
         by_row = examples.compute(task, examples.examples).by_item()
         table = examples.rows[["dataset", "id"]].assign(

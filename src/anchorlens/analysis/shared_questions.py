@@ -13,6 +13,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from anchorlens.core.example import SENTENCE, kind_of
 from anchorlens.core.results import Results
 
 _CHANCE_OVERLAP = 0.1  # of the smaller set; unrelated sets have a few questions in common too
@@ -82,10 +83,15 @@ def share_sets(first: Results, other: Results) -> dict[tuple[str, str], SharedQu
 
 
 def share_questions(first: pd.DataFrame, other: pd.DataFrame) -> SharedQuestions:
-    """Pairs the rows of two sets one to one, by their question, and by context and choices if both sets have them."""
+    """Pairs the rows of two sets one to one, by their question, and by context and choices if both sets have them.
+
+    A sentence must also be the same one, of the same response.
+    """
     shown = [column for column in ("context", "choices") if shows(first, column) and shows(other, column)]
-    first_left = _identities(first, ["question", *shown])
-    other_left = _identities(other, ["question", *shown])
+    has_sentences = SENTENCE in (kind_of(first), kind_of(other))
+    columns = ["answer", "response", "question", *shown] if has_sentences else ["question", *shown]
+    first_left = _identities(first, columns)
+    other_left = _identities(other, columns)
     pairs = []
     # Among the repeats of a question, those with the same gold answers and id pair first, then by gold alone.
     for n_parts in (3, 2, 1):

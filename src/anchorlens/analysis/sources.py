@@ -12,9 +12,9 @@ clean logit is a control variate: each gap loses the part that a regression on i
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,10 +22,10 @@ from jaxtyping import Bool, Float
 
 from anchorlens.analysis.mixed_inputs import Mixer
 from anchorlens.core.errors import Skip
-from anchorlens.core.example import Example
+from anchorlens.core.example import STATEMENT, Example
 from anchorlens.core.results import Results, Runs, Tables, titled_notes
 from anchorlens.engine.passes import Pass
-from anchorlens.pipeline.analysis import Analysis, Exhibit
+from anchorlens.pipeline.analysis import NO_QUESTION, Analysis, Exhibit
 from anchorlens.pipeline.donors import source_donors
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.probe_warnings import probe_notes
@@ -53,17 +53,27 @@ _ABOUT_EXAMPLES = {"n": "int64", "cut": str, "n_crossing": "int64"}
 _BY_LAYER_COLUMNS = {"dataset": str, "layer": "int64", "source": str} | _ESTIMATE_COLUMNS | _ABOUT_EXAMPLES
 _LATER_COLUMNS = {"dataset": str, "source": str} | _ESTIMATE_COLUMNS | _ABOUT_EXAMPLES
 
-_SOURCE_TITLES = {
-    "answer": "The answer alone",
-    "question": "The question alone",
-    "match": "Their match",
-    "knockout": "Removed by knockout",
-}
 _NO_SIGNAL = "No layer has a signal that is clear enough to divide."
+
+
+class Mix(NamedTuple):
+    """An example's two mixed inputs: one with its own answer, and one with its own part of the prompt."""
+
+    donor: Example
+    own_answer: Pass
+    own_part: Pass
+    crosses_cut: bool = False  # whether one half says what the other should say alone
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sources(Analysis):
+    part: ClassVar[str] = "question"  # what is exchanged
+    source_titles: ClassVar[dict[str, str]] = {
+        "answer": "The answer alone",
+        "question": "The question alone",
+        "match": "Their match",
+        "knockout": "Removed by knockout",
+    }
     name = "sources"
     order = 10
     section = "main"
@@ -80,23 +90,39 @@ class Sources(Analysis):
         "should remove about the question's share plus the match's, unless the responses restate the subject."
     )
 
+    def obstacle(self, examples: ExampleSet) -> str | None:
+        return NO_QUESTION if examples.kind == STATEMENT else None
+
+    def mixer(self, examples: ExampleSet) -> Callable[[Example], Mix]:
+        """Donors come from the whole set, so that an example's result does not depend on the sample."""
+        donor_for = source_donors(examples.whole.examples, examples.settings.seed)
+        mixer = Mixer(lambda: examples.runner.engine.adapter.tokenizer, examples.settings.position)
+
+        def mix(example: Example) -> Mix:
+            donor = donor_for(example)
+            passes = mixer.mixed_pass(donor, example), mixer.mixed_pass(example, donor)
+            return Mix(donor, *passes, mixer.crosses_cut(example))
+
+        return mix
+
     def stored(self, results: Results, examples: ExampleSet) -> Tables | None:
-        if SCORES not in results.extras:
+        name = self.first_table()
+        if name not in results.extras:
             return None
-        scores = results.extras[SCORES]
+        scores = results.extras[name]
         rows = scores[(scores["dataset"] == examples.name) & scores["id"].isin(examples.rows["id"])]
-        return {SCORES: rows} if len(rows) == len(examples.rows) * len(examples.layers) else None
+        return {name: rows} if len(rows) == len(examples.rows) * len(examples.layers) else None
 
     def precompute(self, examples: ExampleSet, share: slice) -> None:
         with examples.runner.progress.timed(self.name):
-            mixes = mix_with_donors(examples)
-            _read_activations(examples, mixes.passes, mixes.shards[share])
+            mixes = mix_with_donors(examples, self.mixer(examples))
+            self._read_activations(examples, mixes.passes, mixes.shards[share])
 
     def run(self, examples: ExampleSet) -> Tables:
         """One row per example and layer, with the probe's logits. A skipped example has none."""
         with examples.runner.progress.timed(self.name):
-            mixes = mix_with_donors(examples)
-            mixed = _read_activations(examples, mixes.passes, mixes.shards)
+            mixes = mix_with_donors(examples, self.mixer(examples))
+            mixed = self._read_activations(examples, mixes.passes, mixes.shards)
             examples.say_skipped(self.name, mixes.skipped)
             logits = _logits(examples, mixes.donors, mixed)
         by_example = examples.rows[["dataset", "id"]].assign(
@@ -105,22 +131,36 @@ class Sources(Analysis):
         table = by_example.loc[by_example.index.repeat(len(examples.layers))].reset_index(drop=True)
         table["layer"] = np.tile(examples.layers, len(by_example))
         for name, values in zip(LOGITS, logits, strict=True):
-            table[name] = values[:, examples.layers].ravel()
-        table["cut"] = "answer"
+            table[name.replace("question", self.part)] = values[:, examples.layers].ravel()
+        table["cut"] = "answer" if self.part == "question" else self.part
         table["crosses_cut"] = np.repeat(by_example.index.isin(mixes.crossing), len(examples.layers))
-        return {SCORES: table}
+        return {self.first_table(): table}
+
+    def _read_activations(self, examples: ExampleSet, passes: dict[int, Pass], shards: Shards) -> Computed:
+        task = ReadActivations(examples.settings.site)
+        label = f"{examples.name}: sources"
+        return examples.runner.compute(task, passes, shards, step=self.name, label=label, delay=1)
 
     @classmethod
     def summarise(cls, results: Results) -> Tables:
         return source_tables(results.examples, results.extras[SCORES])
 
     @classmethod
+    def later_shares(cls, results: Results) -> pd.DataFrame:
+        """The table of shares over the later layers, which has no rows if they are not measured."""
+        return results.extras.get(cls.summaries[1], empty(_LATER_COLUMNS))
+
+    @classmethod
+    def confounded(cls, results: Results) -> dict[str, str]:
+        return about_answer_shares(results)
+
+    @classmethod
     def warnings(cls, results: Results) -> Iterator[str]:
-        yield from about_answer_shares(results).values()
-        if SCORES not in results.extras:
+        yield from cls.confounded(results).values()
+        if cls.first_table() not in results.extras:
             return
         n_used = results.overview.set_index("dataset")["used"]
-        scores = results.extras[SCORES]
+        scores = results.extras[cls.first_table()]
         for name, rows in scores[scores["layer"] == results.layers[0]].groupby("dataset", sort=False):
             n_measured = len(usable(rows))
             if 100 * (n_used[name] - n_measured) > _MANY * n_used[name]:
@@ -131,7 +171,7 @@ class Sources(Analysis):
 
     @classmethod
     def can_chart(cls, results: Results) -> bool:
-        return BY_LAYER in results.extras
+        return cls.summaries[0] in results.extras
 
     @classmethod
     def chart(cls, results: Results) -> Chart:
@@ -150,13 +190,13 @@ class Sources(Analysis):
         models = []
         notes = []
         for title, results in runs:
-            table = results.extras.get(BY_LAYER, empty(_BY_LAYER_COLUMNS))
+            table = results.extras.get(cls.summaries[0], empty(_BY_LAYER_COLUMNS))
             shown = sets_in(table)
-            restating = [text for name, text in about_answer_shares(results).items() if name in shown]
+            restating = [text for name, text in cls.confounded(results).items() if name in shown]
             notes += titled_notes(runs, title, [*probe_notes(results, shown), *restating])
             models.append((title, table))
         sets = [name for _, results in runs for name in results.probed()]
-        return sources_chart(models, sets).with_notes(notes)
+        return sources_chart(models, sets, cls).with_notes(notes)
 
 
 # The passes
@@ -172,28 +212,23 @@ class Mixes(NamedTuple):
     crossing: list[int]  # the rows in which one half says what the other should say alone
 
 
-def mix_with_donors(examples: ExampleSet) -> Mixes:
-    """Donors come from the whole set, so that an example's result does not depend on the sample."""
+def mix_with_donors(examples: ExampleSet, mixer: Callable[[Example], Mix]) -> Mixes:
     whole = examples.whole
-    donor_for = source_donors(whole.examples, examples.settings.seed)
     n_ctx = examples.model.get("n_ctx") or examples.runner.engine.adapter.n_ctx
-    mixer = Mixer(lambda: examples.runner.engine.adapter.tokenizer)
 
-    def mix(example: Example) -> tuple[Example, Pass, Pass]:
-        donor = donor_for(example)
-        own_answer = mixer.mixed_pass(donor, example)
-        own_question = mixer.mixed_pass(example, donor)
-        if max(len(own_answer.tokens), len(own_question.tokens)) > n_ctx:
+    def fitting_mix(example: Example) -> Mix:
+        mix = mixer(example)
+        if max(len(mix.own_answer.tokens), len(mix.own_part.tokens)) > n_ctx:
             raise Skip("with the donor's tokens it would not fit the model's context")
-        return donor, own_answer, own_question
+        return mix
 
-    mixed, skipped = examples.prepare(mix)
+    mixed, skipped = examples.prepare(fitting_mix)
     passes = {}
     numbers_by_prompt = defaultdict(list)
-    for row, (donor, own_answer, own_question) in mixed.items():
-        passes[2 * row] = own_answer
-        passes[2 * row + 1] = own_question
-        numbers_by_prompt[donor.id].append(2 * row)
+    for row, mix in mixed.items():
+        passes[2 * row] = mix.own_answer
+        passes[2 * row + 1] = mix.own_part
+        numbers_by_prompt[mix.donor.id].append(2 * row)
         numbers_by_prompt[examples.examples[row].id].append(2 * row + 1)
     # Passes go with the shard of their prompt, which is then computed once. The last shard's may still be there.
     shards = []
@@ -204,16 +239,9 @@ def mix_with_donors(examples: ExampleSet) -> Mixes:
                 numbers_by_prompt[whole.examples[row].id], key=lambda number: passes[number].tokens
             )
         shards.append(shard)
-    donors = {row: donor.id for row, (donor, _, _) in mixed.items()}
-    crossing = [row for row in mixed if mixer.crosses_cut(examples.examples[row])]
+    donors = {row: mix.donor.id for row, mix in mixed.items()}
+    crossing = [row for row, mix in mixed.items() if mix.crosses_cut]
     return Mixes(donors, skipped, passes, shards, crossing)
-
-
-def _read_activations(examples: ExampleSet, passes: dict[int, Pass], shards: Shards) -> Computed:
-    task = ReadActivations(examples.settings.site)
-    return examples.runner.compute(
-        task, passes, shards, step="sources", label=f"{examples.name}: sources", delay=1
-    )
 
 
 def _logits(
@@ -357,7 +385,9 @@ def about_answer_shares(results: Results) -> dict[str, str]:
 # The chart
 
 
-def sources_chart(models: Sequence[tuple[str, pd.DataFrame]], sets: Sequence[str]) -> Chart:
+def sources_chart(
+    models: Sequence[tuple[str, pd.DataFrame]], sets: Sequence[str], kind: type[Sources] = Sources
+) -> Chart:
     """`models` holds a title and a table of sources for each model. `sets` fixes the colours, as in other charts."""
     is_one_model = len(models) == 1
     tables = [(model, _with_knockout(table)) for model, table in models]
@@ -366,7 +396,7 @@ def sources_chart(models: Sequence[tuple[str, pd.DataFrame]], sets: Sequence[str
     not_measured = f"This run has no sources. {what_to_run('sources')}" if sets else NO_PROBE
     panels = []
     for model, table in tables:
-        for source, source_title in _SOURCE_TITLES.items():
+        for source, source_title in kind.source_titles.items():
             panel = line_panel(
                 source_title if is_one_model else f"{model}\n{source_title}",
                 table,

@@ -13,7 +13,7 @@ from anchorlens.analysis.controls import Controls
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.results import Results, Tables
 from anchorlens.core.settings import check_integer, check_number, settle, several
-from anchorlens.pipeline.analysis import Analysis, Exhibit, check_applies
+from anchorlens.pipeline.analysis import Analysis, Exhibit, check_applies, needs_short_answers
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.interventions import Intervention
 from anchorlens.pipeline.labelling import Labeller
@@ -156,6 +156,9 @@ class SteeringCurves(Analysis):
         if not any(strengths):
             raise AnchorlensError("strengths must hold a number other than 0.")
         settle(self, strengths=tuple(strengths), controls=check_integer("controls", self.controls, 0))
+
+    def obstacle(self, examples: ExampleSet) -> str | None:
+        return needs_short_answers(examples)
 
     def check(self, sets: Sequence[ExampleSet]) -> None:
         strongest = Steer(layers=self.layer, strength=max(self.strengths, key=abs))

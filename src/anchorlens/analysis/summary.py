@@ -12,6 +12,7 @@ from anchorlens.analysis.claims import CLAIMS
 from anchorlens.analysis.controls import Controls, auc_rows
 from anchorlens.analysis.findings import judge, with_controls_weighed
 from anchorlens.analysis.older_sources import with_older_sources_corrected
+from anchorlens.core.example import kind_of
 from anchorlens.core.results import Results
 from anchorlens.core.settings import RESTATED
 from anchorlens.pipeline.analysis import registered
@@ -19,6 +20,7 @@ from anchorlens.stats import tables
 from anchorlens.stats.claims import Claim
 from anchorlens.stats.curves import effect_curves
 from anchorlens.stats.grid import Grid, numbers
+from anchorlens.visual.terms import terms_of
 
 _BEATS_BASELINES = "probe_beats_baselines"
 _FLIP_RATES = {"flip_rate": "knockout", "random_flip_rate": "random", "restated_flip_rate": RESTATED}
@@ -50,7 +52,10 @@ def summarise(results: Results) -> Results:
         claims=all_claims(),
         self_grouped=results.interventions,
     )
-    return replace(results, **summaries._asdict())
+    statements = summaries.findings["statement"].map(terms_of(results)).astype(str)
+    return replace(
+        results, **summaries._replace(findings=summaries.findings.assign(statement=statements))._asdict()
+    )
 
 
 def _with_newer_columns(results: Results) -> Results:
@@ -70,7 +75,11 @@ def _with_newer_baselines(results: Results) -> Results:
     """Earlier releases had fewer baselines. Their AUCs are added, and the probe is judged against them too."""
     auc = results.controls["auc"]
     up_to_date = set(auc.loc[auc["predictor"] == "question_overlap", "dataset"])
-    older = [name for name in auc["dataset"].unique() if name not in up_to_date]
+    older = [
+        name
+        for name in auc["dataset"].unique()
+        if name not in up_to_date and not kind_of(results.examples[results.examples["dataset"] == name])
+    ]
     if not older:
         return results
     claims = [claim for claim in CLAIMS if claim.name in ("probe_reads_correctness", _BEATS_BASELINES)]
@@ -147,6 +156,10 @@ def analyse(
         for condition in by_condition:
             groupings = ["knockout", condition] if condition in ("random", *self_grouped) else ["knockout"]
             curves.extend(effect_curves(grid, by_condition, condition, groupings))
+        if "random" in by_condition and not used["random_positions"].map(len).any():  # a passage's control
+            overview["random_short"] = _percent(
+                np.isnan(by_condition["random"]["flipped"][:, 0]).astype(float)
+            )
         for column, condition in _FLIP_RATES.items():
             if condition in by_condition:
                 overview[column] = _percent(by_condition[condition]["flipped"][:, grid.later])

@@ -58,7 +58,7 @@ def calibrate(
     old = folder.started_record() if folder else None
     if folder and old:  # before the model spends minutes on the facts
         records.check_same_settings(folder, old, records.new_record(labeller), {})
-    job = Run(model, labeller, run_stages(), folder, progress, model_options)
+    job = Run(model, labeller, run_stages("question"), folder, progress, model_options)
     with job.ranks.together():
         sets = plant(job.runner.fresh(), job.ranks, n_blocks)
     results, _ = job.carry_out(sets)

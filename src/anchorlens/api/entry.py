@@ -7,6 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from anchorlens.analysis.context_sources import ContextSources
 from anchorlens.analysis.curves import accuracy_chart, chart_of_runs, delta_p_chart
 from anchorlens.analysis.sources import Sources
 from anchorlens.analysis.summary import summarise
@@ -28,6 +29,7 @@ from anchorlens.pipeline.labelling import Extractor, Grader, Labeller
 from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.pipeline.run import Run
 from anchorlens.pipeline.runner import Runner
+from anchorlens.pipeline.sentences import with_sentence_defaults, with_sentences
 from anchorlens.pipeline.shards import recorded_shard_sizes
 from anchorlens.pipeline.unused_options import with_unused_options
 from anchorlens.report.caveats import about_settings
@@ -75,7 +77,7 @@ def run(
         probe_dataset: With `probe=study`, the one set of that study whose probes are used. By default a set gets
             those of the set with its name, or else the mean of all sets' probes.
         sources: Also measure [where the probe's signal comes from][anchorlens.Study.sources]. That changes no other
-            number, so it can be added to the folder later.
+            number, so it can be added to the folder later. Sentences get it only from that method.
         batch_tokens: The most new tokens in one pass: 1,024 on a CPU, and by free memory on CUDA. It halves by itself
             when memory runs out.
         progress: Show progress and warnings.
@@ -100,9 +102,12 @@ def run(
         encoding=encoding,
         need_answers=grader is None,
     )
+    sets = with_sentences(sets)
+    if given_probes is None or given_probes.study is None:  # or the probes' own position holds
+        settings = with_sentence_defaults(settings, sets, chosen=options)
     labeller = Labeller(settings, grader, extractor)
     sets = with_unused_options(sets, settings, grader, extractor)
-    stages = run_stages(sources=sources)
+    stages = run_stages(settings.block, sources=sources)
     job = Run(model, labeller, stages, folder, progress, model_options, given_probes)
     early_notes = list(about_settings(settings))
     early_notes += [f"{name}: {note}" for name, question_set in sets.items() for note in question_set.notes]
@@ -173,7 +178,12 @@ def plot_sources(
     studies: Studies, *, by: By | None = None, datasets: Names = None, ax: Any = None, figsize: Size = None
 ) -> Figure:
     """The sources of the probe's signal against layer, one row of panels per study. See `Study.sources`."""
-    return plot_runs(Sources.side_by_side, runs_of(studies), PlotOptions(by, datasets, ax, figsize))
+    runs = runs_of(studies)
+    has_only_passages = all(
+        ContextSources.has_run(results) and not Sources.has_run(results) for _, results in runs
+    )
+    kind = ContextSources if has_only_passages else Sources
+    return plot_runs(kind.side_by_side, runs, PlotOptions(by, datasets, ax, figsize))
 
 
 def plot_patch(

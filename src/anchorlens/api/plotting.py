@@ -18,6 +18,7 @@ from anchorlens.visual.absences import with_missing_sets
 from anchorlens.visual.canvas import users_canvas
 from anchorlens.visual.chart import Chart
 from anchorlens.visual.drawing import draw
+from anchorlens.visual.terms import terms_of
 
 
 class PlotOptions(NamedTuple):
@@ -56,7 +57,7 @@ def plot_runs(chart_of: Callable[[Runs], Chart], runs: Runs, options: PlotOption
         if options.by is not None:
             results = summarise(results)
         shown.append((title, results))
-    chart = with_missing_sets(chart_of(shown), shown)
+    chart = terms_of(*(results for _, results in runs)).chart(with_missing_sets(chart_of(shown), shown))
     return draw(chart, replace(canvas, sets=tuple(dict.fromkeys(sets))))
 
 

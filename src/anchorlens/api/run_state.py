@@ -10,7 +10,7 @@ from anchorlens.api.plotting import plot_analysis
 from anchorlens.core.errors import AnchorlensError, FolderError
 from anchorlens.core.progress import Progress
 from anchorlens.core.results import Experiment, Names, Results, Tables
-from anchorlens.pipeline.analysis import Analysis, Draft, stacked
+from anchorlens.pipeline.analysis import Analysis, Draft, stacked, without_obstacles
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.labelling import Grader, Labeller
 from anchorlens.pipeline.new_answers import warn_if_other_labels
@@ -128,7 +128,7 @@ class RunState:
             if team:
                 analyses = [analysis.in_call(team.token) for analysis in analyses]
             folder = self.folder if team is None or team.leads else None
-            sets = self._samples(analyses[0], runner, datasets, limit)
+            sets = without_obstacles(analyses[0], self._samples(analyses[0], runner, datasets, limit))
             for analysis in analyses:
                 analysis.check(sets)
             draft = Draft(self.results, runner, partial(self._checkpoint, runner, folder))

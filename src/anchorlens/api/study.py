@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import pandas as pd
 from jaxtyping import Float
@@ -15,6 +15,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from anchorlens.analysis.answer_only import AnswerOnly
+from anchorlens.analysis.auc_within import AucWithin
+from anchorlens.analysis.context_sources import ContextSources
 from anchorlens.analysis.control_charts import check_control, control_chart
 from anchorlens.analysis.curves import accuracy_chart, chart_of_runs, delta_p_chart
 from anchorlens.analysis.idk import Idk
@@ -27,10 +29,21 @@ from anchorlens.api.plotting import PlotOptions, plot_run, plot_runs
 from anchorlens.api.run_state import RunState
 from anchorlens.api.stages import run_stages
 from anchorlens.api.tracing import Trace, trace_example, trace_text
-from anchorlens.core.errors import AnchorlensError, option_name
+from anchorlens.core.errors import AnchorlensError, check_choice, option_name
+from anchorlens.core.example import SENTENCE, kind_of
 from anchorlens.core.paths import user_path
 from anchorlens.core.results import TOKENS, By, Experiment, Names, Runs, Size
-from anchorlens.core.settings import Reads, Settings, Site, Source, Span, Verdict, check_integer, several
+from anchorlens.core.settings import (
+    Part,
+    Reads,
+    Settings,
+    Site,
+    Source,
+    Span,
+    Verdict,
+    check_integer,
+    several,
+)
 from anchorlens.data import Question
 from anchorlens.detectors.abstaining import Promise, coverage_chart
 from anchorlens.detectors.compare import Detect, transfer_chart
@@ -149,13 +162,17 @@ class Study:
         """The main numbers of each data set, as a LaTeX table that needs no package."""
         return paper.latex_table(self._state.results)
 
-    def sources(self, *, datasets: Names = None, limit: int | None = None) -> Experiment:
+    def sources(
+        self, *, part: Part | None = None, datasets: Names = None, limit: int | None = None
+    ) -> Experiment:
         """How much of the probe's signal comes from the answer alone, the question alone, and their match.
 
         The measure is ours, not the paper's. As in `study.sources().plot()`. The model runs only for examples that the
         study has not measured yet. In a sentence, all that comes before the exact answer counts as the question.
 
         Args:
+            part: "context" exchanges the passage alone, and divides the signal among the answer, the context and their
+                match. By default "question", or "context" for sentences in a run with `block="context"`.
             datasets: The sets to measure.
             limit: The most examples per set.
 
@@ -164,7 +181,30 @@ class Study:
                 `low` and `high`. It can lie outside 0 to 1, and is NaN where the probe has no clear signal.
                 Beside it are `knockout_share` (what knockout removes), `gap` (the signal, in logits) and `n`.
         """
-        return self._state.add(Sources(), datasets=datasets, limit=limit)
+        results = self._state.results
+        if part is None:
+            is_about_passages = results.block == "context" and kind_of(results.examples) == SENTENCE
+            part = "context" if is_about_passages else "question"
+        check_choice("part", part, get_args(Part))
+        return self._state.add(
+            ContextSources() if part == "context" else Sources(), datasets=datasets, limit=limit
+        )
+
+    def auc(self, *, within: str, datasets: Names = None, limit: int | None = None) -> Experiment:
+        """The AUC of the probe and of each baseline, among examples that agree in a column. It runs no model.
+
+        As in `study.auc(within="model")`, which rules out that the probe only tells who wrote a response.
+
+        Args:
+            within: A column of the examples.
+            datasets: The sets to measure.
+            limit: The most examples per set.
+
+        Returns:
+            A table with a row per `dataset`, `predictor` and `value` of the column, with `auc`, its 95% interval and
+                `n`. The rows with no `value` pool all pairs that share one. They stand alone if there are over 20.
+        """
+        return self._state.add(AucWithin(within=within), datasets=datasets, limit=limit)
 
     def plot_delta_p(
         self,
@@ -373,7 +413,7 @@ class Study:
                 f"the run in one process, with {option_name('device_map', 'auto')} if the model needs it."
             )
         with taking_turns(folder):  # the first rank does the work, and the others find it done
-            results, runner = relabel(old, corrections, runner, labeller, run_stages(), folder)
+            results, runner = relabel(old, corrections, runner, labeller, run_stages(old.block), folder)
         return Study(RunState(results, folder, runner, self._state.grader))
 
     def intervene(
@@ -650,13 +690,14 @@ class Study:
 
         Args:
             detectors: One name or several. By default all but "self_consistency", which samples answers. "p_true" and
-                "reweighting" run the model too.
+                "reweighting" run the model too, once for each example, so sentences get them only by name.
             datasets: The sets to compare them on.
         """
         self._check_fits_probes()
-        return self._state.add(
-            Detect.of(detectors, self.settings, self._state.runner.progress), datasets=datasets
+        detect = Detect.of(
+            detectors, self.settings, kind_of(self._state.results.examples), self._state.runner.progress
         )
+        return self._state.add(detect, datasets=datasets)
 
     def detector(
         self,
@@ -683,6 +724,7 @@ class Study:
         editing = state.editing("detector", name, datasets)
         with editing if METHODS[name].runs_model else nullcontext(state.reading_runner()) as runner:
             examples = state.examples(runner, *state.results.datasets(datasets))
+            check_method(name, self.settings, examples.kind)
             return fit_detector(name, examples, state.results.record, promise)
 
     def __copy__(self) -> "Study":

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from anchorlens.api.plotting import PlotOptions, of_prompt, plot_prompt
 from anchorlens.core.errors import AnchorlensError, check_choice
-from anchorlens.core.example import Example, from_table
+from anchorlens.core.example import Example, from_table, to_table
 from anchorlens.core.progress import Progress
 from anchorlens.core.results import Experiment, Names, Results, Size
 from anchorlens.core.settings import HOOK_SITES, MODES, HookSite, Mode, Settings, Span, check_integer, several
@@ -41,6 +41,7 @@ from anchorlens.text.positions import Tokens, decode, find_phrase, to_text, toke
 from anchorlens.text.prompts import Prompter, choose_prompt_format, continue_prompt
 from anchorlens.text.words import Chars
 from anchorlens.visual.html import Html
+from anchorlens.visual.terms import terms_for
 from anchorlens.visual.tokens import token_view
 from anchorlens.visual.words import SITE_NAMES
 
@@ -183,7 +184,8 @@ def trace_example(results: Results, runner: Runner, id: str, dataset: str | None
 
     def probe(layer: int) -> Measure:
         choose_probed_layer("read_layer", layer, results.record["model"]["n_layers"], results.layers)
-        return Measure(range(layer + 1), Probes.stored(results.probes, example.dataset), runner.settings.site)
+        probes = Probes.stored(results.probes, example.dataset)
+        return Measure(range(layer + 1), probes, runner.settings.site, runner.settings.position)
 
     return Trace(
         runner.model,
@@ -228,7 +230,7 @@ def trace_text(results: Results, runner: Runner, question: Question, dataset: st
 
     def probe(layer: int) -> Measure:
         choose_probed_layer("read_layer", layer, typed.probes.n_layers, typed.probes.layers)
-        return Measure(range(layer + 1), typed.probes, typed.site)
+        return Measure(range(layer + 1), typed.probes, typed.site, typed.position)
 
     return Trace(
         runner.model,
@@ -469,5 +471,7 @@ class Trace:
         note = f"<p>Answer: <b>{escape(self.answer)}</b></p>"
         if self.scores is not None:
             layers = ", ".join(map(str, self.scores.loc[self.scores["pathway"] == "Q", "layer"]))
-            note += f"<p>Q-anchored at layers: {layers or 'none'}. {escape(self._about)}</p>"
+            hides_passage = self._example.blocked_positions == self._example.context_positions
+            terms = terms_for("context" if hides_passage else "question", to_table([self._example]))
+            note += f"<p>{terms('Q-anchored')} at layers: {layers or 'none'}. {escape(self._about)}</p>"
         return self.show_tokens()._repr_html_() + note

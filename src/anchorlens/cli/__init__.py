@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from typer import Typer
 
-from anchorlens.cli import addons, circuits, commands, comparing, generated, intervening
+from anchorlens.cli import addons, circuits, commands, comparing, generated, highlighting, intervening
 from anchorlens.cli.every_command import NotingRepeats, expanding_paths
 from anchorlens.cli.threads import sleeping_threads
 from anchorlens.core.errors import IN_SHELL, AnchorlensError, RankError, worded
@@ -35,6 +35,7 @@ _WRITTEN: tuple[Callable[..., None], ...] = (
     circuits.knockout,
     circuits.heads,
     addons.detect,
+    highlighting.highlight,
     addons.experiment,
 )
 _GENERATED = generated.analysis_commands(but=[command.__name__ for command in _WRITTEN])

@@ -32,16 +32,21 @@ def relabel(
 def sources(
     study: Any,
     folder: Path,
+    part: Annotated[
+        str | None, Option(help="What is exchanged: question, or context for the passage alone.")
+    ] = None,
     dataset: flags.Datasets = None,
     limit: flags.Limit = None,
     output: flags.Picture = None,
 ) -> None:
     """Show where the probe's signal comes from, and add that to a run that lacks it."""
-    result = study.sources(datasets=dataset, limit=limit)
+    result = study.sources(part=part, datasets=dataset, limit=limit)
+    prefix = "context_" if (result.table["source"] == "context").any() else ""
     printing.print_summary(study)
-    printing.print_table(study.tables["source_means"], printing.SOURCES)
+    printing.print_table(study.tables[f"{prefix}source_means"], printing.SOURCES)
     print("These are the folder's shares over the later half of the layers, with 95% intervals.")
-    print(f"The figure is {folder / 'sources.png'}, and the shares by layer are in {folder / 'sources.csv'}.")
+    picture, table = (folder / f"{prefix}sources.{suffix}" for suffix in ("png", "csv"))
+    print(f"The figure is {picture}, and the shares by layer are in {table}.")
     if output:
         save_plot(result, output)
 

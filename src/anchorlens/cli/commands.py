@@ -49,8 +49,12 @@ def run(
     block: Annotated[str, Option(help="What to knock out: question, context or both.")] = Settings.block,
     mode: Annotated[str, Option(help="mask (before the softmax) or zero (after it).")] = Settings.mode,
     site: Annotated[str, Option(help="What is probed: resid_post, attn_out or mlp_out.")] = Settings.site,
-    position: Annotated[str, Option(help="Where: answer, before_answer or last.")] = Settings.position,
-    penalty: Annotated[float, Option(help="The probes' C. Smaller is stronger.")] = Settings.penalty,
+    position: Annotated[
+        str, Option(help="Where: answer, before_answer, last or mean. Sentences take mean.")
+    ] = Settings.position,
+    penalty: Annotated[
+        float, Option(help="The probes' C. Smaller is stronger. Sentences take 0.001.")
+    ] = Settings.penalty,
     folds: Annotated[int, Option(help="Cross-fitting folds.")] = Settings.folds,
     probe_seed: Annotated[int, Option(help="Seeds the folds, and keeps the sample.")] = Settings.probe_seed,
     probe: flags.Probe = Settings.probe,
@@ -78,8 +82,9 @@ def run(
     if dry_run:
         from anchorlens.data import load_sets
         from anchorlens.pipeline.estimate import estimate
+        from anchorlens.pipeline.sentences import with_sentences
 
-        sets = load_sets(files, limit=limit, seed=seed, columns=columns, encoding=encoding)
+        sets = with_sentences(load_sets(files, limit=limit, seed=seed, columns=columns, encoding=encoding))
         for name, question_set in sets.items():
             for note in question_set.notes:
                 print(worded(f"Note: {name}: {note}"), file=sys.stderr)

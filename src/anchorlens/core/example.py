@@ -7,9 +7,23 @@ from typing import Any, get_args
 import pandas as pd
 
 from anchorlens.core.errors import check_choice
-from anchorlens.core.settings import Span
+from anchorlens.core.settings import Position, Span
 
 UNSET = -1  # null in the table
+
+# Two values of `answer_by`, for examples whose answer is a sentence of a long response, or a whole statement.
+SENTENCE = "sentence"
+STATEMENT = "statement"
+# A sentence has these beside the fields: its response's id, its characters there, and those that are marked wrong.
+SENTENCE_COLUMNS = ("parent_id", "start", "end", "wrong_starts", "wrong_ends")
+
+
+def sentence_id(parent_id: str, number: int) -> str:
+    return f"{parent_id}:{number}"
+
+
+def parent_id(sentence_id: str) -> str:
+    return sentence_id.rpartition(":")[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +77,12 @@ class Example:
     def probed_tokens(self) -> tuple[int, ...]:
         """The tokens up to the probed one. Later ones cannot change what the probe reads."""
         return self.token_ids[: self.probe_position + 1]
+
+    def read_positions(self, position: Position) -> tuple[int, ...]:
+        """Those whose mean the probe reads, under the run's `position`."""
+        if position == "mean":
+            return tuple(self.span("answer"))
+        return (self.probe_position,)
 
     def prompt_ids(self) -> tuple[int, ...]:
         return self.token_ids[: self.prompt_length]
@@ -121,6 +141,12 @@ def to_table(examples: Sequence[Example]) -> pd.DataFrame:
         else:
             columns[field.name] = pd.Series([list(cell) for cell in cells], dtype=object)
     return pd.DataFrame(columns)
+
+
+def kind_of(table: pd.DataFrame) -> str | None:
+    """SENTENCE or STATEMENT if any of the examples is one, and None for short answers."""
+    kinds = set(table["answer_by"].dropna()) if "answer_by" in table else set()
+    return next((kind for kind in (SENTENCE, STATEMENT) if kind in kinds), None)
 
 
 def from_table(table: pd.DataFrame) -> list[Example]:

@@ -110,6 +110,11 @@ class Results:
         """What the run's knockout blocks."""
         return self.record["settings"].get("block", "question")
 
+    @property
+    def has_random_control(self) -> bool:
+        """Up to a07340d, a run that blocked the context had none."""
+        return "condition" in self.curves and bool((self.curves["condition"] == "random").any())
+
     def datasets(self, chosen: Names = None, *, probed: bool = True) -> list[str]:
         """The chosen sets' names, once each. By default all of them, or with `probed` all that have a probe."""
         records = self.record["datasets"]

@@ -24,7 +24,7 @@ HeadSite = Literal["z", "q", "k", "v", "pattern"]
 HookSite = Literal["resid_pre", Site, HeadSite]
 Mode = Literal["mask", "zero"]
 SteeringMode = Literal["add", "remove"]
-Position = Literal["answer", "before_answer", "last"]
+Position = Literal["answer", "before_answer", "last", "mean"]
 Blocked = Literal["question", "context", "both"]
 Span = Literal[
     "question",
@@ -38,6 +38,7 @@ Span = Literal[
     "restated",
 ]
 Source = Literal["donor", "mean", "zero"]
+Part = Literal["question", "context"]
 Verdict = Literal["all", "right", "wrong"]
 Reads = Literal["probe", "answer"]
 SITES = get_args(Site)
@@ -127,9 +128,11 @@ class Settings:
         block: What knockout blocks: the exact "question" tokens, the "context", or "both".
         mode: "mask" blocks edges before the softmax. "zero" clears them after it, without renormalising.
         site: What the probe reads: "resid_post", "attn_out" or "mlp_out".
-        position: Where it reads: the last exact "answer" token, the token "before_answer", or the
-            response's "last" token.
-        penalty: scikit-learn's C for "logistic" probes. Smaller is stronger.
+        position: Where it reads: the last exact "answer" token, the token "before_answer", the response's "last"
+            token, or the "mean" over the exact answer's tokens. For a sentence, all of it is the answer, and `run`
+            takes the mean by default.
+        penalty: scikit-learn's C for "logistic" probes. Smaller is stronger. For sentences, `run` takes 0.001
+            by default.
         folds: Number of cross-fitting folds.
         probe_seed: Seeds the folds, and leaves the sample as it is.
         probe: "logistic", "mass_mean", or a linear scikit-learn classifier, which is recorded as its repr. `run`

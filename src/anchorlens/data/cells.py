@@ -188,7 +188,7 @@ def is_written_list(value: Any) -> bool:
 def unpacked(value: Any) -> Any:
     """A list or an object, if the cell holds one written as text."""
     with suppress(DataError):
-        return _parse_list(value.strip()) if is_written_list(value) else native(value)
+        return parse_list(value.strip()) if is_written_list(value) else native(value)
     return value
 
 
@@ -199,7 +199,7 @@ def unquote(text: str) -> str:
 
 def answer_list(value: Any) -> list[str]:
     """Gold answers from text, a list, a list written out as text, or TriviaQA's and SQuAD's objects."""
-    return _answers_in(_parse_list(value.strip()) if is_written_list(value) else value)
+    return _answers_in(parse_list(value.strip()) if is_written_list(value) else value)
 
 
 def _answers_in(value: Any) -> list[str]:
@@ -217,7 +217,7 @@ def _answers_in(value: Any) -> list[str]:
     return [answer] if answer else []
 
 
-def _parse_list(written: str) -> Any:
+def parse_list(written: str) -> Any:
     try:
         try:
             value = json.loads(written, parse_int=str, parse_float=str, strict=False)

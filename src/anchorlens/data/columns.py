@@ -19,6 +19,7 @@ ROWS = "rows"  # in `columns`, the path to a nested list of rows
 NAMES = {
     "id": "id question_id qid uid example_id known_id",
     "question": "question questions question_text query prompt input q problem question_stem qtext user_input",
+    "statement": "statement",  # only where there is no question
     "answers": "answers possible_answers gold_answers golden_answers correct_answers accepted_answers "
     "reference_answers ground_truths gold_answer correct_answer reference_answer expected_answer "
     "ground_truth gold answer references reference expected targets target obj object attribute "
@@ -35,6 +36,8 @@ NAMES = {
     "predicted_answer prediction completion output",
     "correct": "correct is_correct correctness",
     "answer_span": "answer_span exact_answer",
+    "wrong_spans": "wrong_spans",
+    "sentence_spans": "sentence_spans",
     "response_ids": "response_ids",
     "token_ids": "token_ids",
     "prompt_length": "prompt_length",
@@ -73,7 +76,9 @@ def header_score(cells: Iterable[object], columns: Columns) -> int:
         first_step = re.split(r"[.\[]", question_path)[0]
         question_names = [plain(question_path), plain(first_step)]
     else:
-        question_names = _PLAIN_NAMES["question"]
+        question_names = list(_PLAIN_NAMES["question"])
+        for field in ("statement", "wrong_spans"):  # their rows need no question
+            question_names.append(plain(columns.get(field) or field))
     if names.isdisjoint(question_names):
         return 0
     mapped_names = [plain(column) for column in columns.values() if column]
@@ -95,7 +100,7 @@ def how_to_map(field: str, table: Table) -> str:
     if any("[]" in path for path in field_paths(table)):
         rows = {ROWS: f"{table.inside}PATH[]"}
         advice += f" If each item of a list is a row, add columns={rows} with that list's path."
-    return f"{advice} Every row needs a question, so statements or replies alone cannot be read."
+    return f"{advice} If one holds statements that are true or false, add columns={ {'statement': 'NAME'} }."
 
 
 def find_columns(table: Table, columns: Columns, paths: Columns, otherwise: Columns) -> FieldColumns:
@@ -119,7 +124,7 @@ def find_columns(table: Table, columns: Columns, paths: Columns, otherwise: Colu
     taken = {column for spellings in field_columns.values() for column in spellings}
     free = [column for column in table.columns if column not in taken]
     for field, names in NAMES.items():
-        if field in mapped:
+        if field in mapped or (field == "statement" and field_columns.get("question")):
             continue
         for name in names.split():
             spellings = _spellings(table, name, taken)

@@ -42,12 +42,18 @@ class QuestionSet:
 
 
 def read_questions(
-    source: Any, *, columns: Columns | None = None, need_answers: bool = True, encoding: str | None = None
+    source: Any,
+    *,
+    columns: Columns | None = None,
+    need_answers: bool = True,
+    encoding: str | None = None,
+    long_answers: bool = False,
 ) -> QuestionSet:
     """Read a file, a published or built-in set by name, a DataFrame, a Dataset or a list of dicts.
 
     `columns` maps a field of ours to the source's column or a path into it, or to None to leave the field unread.
     Pass `need_answers=False` when the user's own function grades, so that rows need no gold answer.
+    With `long_answers`, a row that has a context needs no question.
     """
     columns = checked_columns(columns)
     key = source.casefold() if isinstance(source, str) else ""
@@ -81,7 +87,9 @@ def read_questions(
                 if not theirs or plain(re.split(r"[.\[]", theirs)[0]) in table.spellings
             }
         table, layouts = recognise(table, columns)
-        questions, user_columns, notes = to_questions(table, layouts, columns, need_answers=need_answers)
+        questions, user_columns, notes = to_questions(
+            table, layouts, columns, need_answers=need_answers, long_answers=long_answers
+        )
         _check_usable(questions, table)
     except DataError as error:
         raise DataError(f"{name or description}: {error}") from error.__cause__

@@ -28,10 +28,15 @@ class Question:
     prompt_length: int | None = None
     question_positions: tuple[int, ...] | None = None
     answer_positions: tuple[int, ...] | None = None
+    # For a long answer, in the characters of its response. A run makes a row of each sentence, at `answer_chars`.
+    wrong_spans: tuple[tuple[int, int], ...] | None = None
+    sentence_spans: tuple[tuple[int, int], ...] | None = None
+    answer_chars: tuple[int, int] | None = None
     # These three are set when a run's own examples are read back.
     # The spans, "question" or "answer", whose positions were computed from their words and not set by the user.
     words_win: tuple[str, ...] = ()
     # Who gave the label and the exact answer in that run. None if the user has changed them since.
+    # `answer_by` also marks a sentence or a statement.
     label_by: str | None = None
     answer_by: str | None = None
 

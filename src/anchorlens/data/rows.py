@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from anchorlens.core.errors import DataError
-from anchorlens.data import cells, checks
+from anchorlens.core.example import SENTENCE
+from anchorlens.data import cells, checks, statements
 from anchorlens.data.choices import (
     are_choices,
     labelled,
@@ -23,6 +24,7 @@ from anchorlens.data.layouts import Layout
 from anchorlens.data.limits import Allowance, check_field
 from anchorlens.data.own_columns import own_columns, unread_columns
 from anchorlens.data.question import Question
+from anchorlens.data.spans import UNMARKED, in_response, marked_spans
 from anchorlens.data.table import Row, Table, plain, shown
 
 Parsers = dict[str, Callable[[Any], Any]]
@@ -30,6 +32,7 @@ Parsers = dict[str, Callable[[Any], Any]]
 _PARSERS: Parsers = {
     "id": cells.label,
     "question": cells.text,
+    "statement": cells.text,
     "answers": cells.answer_list,
     "aliases": cells.answer_list,
     "choices": labelled,
@@ -41,6 +44,8 @@ _PARSERS: Parsers = {
     "response": cells.exact_text,
     "correct": cells.verdict,
     "answer_span": cells.text,
+    "wrong_spans": marked_spans,
+    "sentence_spans": marked_spans,
     "response_ids": cells.whole_numbers,
     "token_ids": cells.whole_numbers,
     "prompt_length": cells.whole_number,
@@ -50,9 +55,12 @@ _PARSERS: Parsers = {
 
 
 def to_questions(
-    table: Table, layouts: list[Layout], columns: Columns, *, need_answers: bool
+    table: Table, layouts: list[Layout], columns: Columns, *, need_answers: bool, long_answers: bool = False
 ) -> tuple[list[Question], dict[str, Row], list[str]]:
-    """The questions, the user's own columns by id, and notes on how they were read."""
+    """The questions, the user's own columns by id, and notes on how they were read.
+
+    With `long_answers`, the responses will be split into sentences even if they have no `wrong_spans`.
+    """
     # The first layout to give a field wins.
     paths = ChainMap(*(dict(layout.columns) for layout in layouts))
     otherwise = ChainMap(*(dict(layout.otherwise) for layout in layouts))
@@ -64,19 +72,30 @@ def to_questions(
             paths[field] = ""
     source_columns = table.columns  # before paths add theirs
     field_columns = find_columns(table, columns, paths, otherwise)
-    if "question" not in field_columns:
-        raise missing_column("question", table, columns)
     notes: list[str] = []
+    are_statements = "statement" in field_columns
+    is_marked = "wrong_spans" in field_columns
+    if are_statements:
+        field_columns = statements.statement_columns(
+            table, field_columns, columns, notes, need_labels=need_answers
+        )
+    long_answers |= is_examples and any(row.get("answer_by") == SENTENCE for row in table.rows)
+    # A summary has a passage and no question.
+    may_lack_question = "context" in field_columns and (is_marked or long_answers)
+    if "question" not in field_columns and not (are_statements or may_lack_question):
+        raise missing_column("question", table, columns)
     is_harness = any(layout.is_harness for layout in layouts)
     if is_harness:
         read_samples(table, field_columns, columns, notes)
     if need_answers and not any(
-        field.startswith(("answers", "aliases", "correct")) for field in field_columns
+        field.startswith(("answers", "aliases", "correct", "wrong_spans")) for field in field_columns
     ):
         raise missing_column("answers", table, columns)
 
     parsers = _choose_parsers(table, layouts, field_columns, notes)
     rows = _parse_rows(table, field_columns, columns, parsers, repairs)
+    if are_statements:
+        rows = list(map(statements.as_row, rows))
     if "subject" in field_columns and "subject" not in columns and not is_examples and _is_topic(rows):
         topic_column = field_columns.pop("subject")[0]
         notes.append(f"{shown(topic_column)} is not in the questions, so it is not read as their subject.")
@@ -95,7 +114,9 @@ def to_questions(
         if is_guess and not are_choices(questions, choices, bare=plain(choices_column).startswith("ab")):
             without_choices = {**columns, "choices": None}
             is_named = choices_column in source_columns
-            questions, by_id, notes = to_questions(table, layouts, without_choices, need_answers=need_answers)
+            questions, by_id, notes = to_questions(
+                table, layouts, without_choices, need_answers=need_answers, long_answers=long_answers
+            )
             where = shown(choices_column) if is_named else "the options"
             notes.append(f"The gold answers are not among {where}, so no choices are read.")
             return questions, by_id, notes
@@ -106,7 +127,13 @@ def to_questions(
         )
     else:
         field_columns.pop("choices", None)
-    questions = [replace(row, skipped=row.skipped or _defect(row, need_answers)) for row in questions]
+    if are_statements:
+        questions = [statements.with_defect(row, need_label=need_answers) for row in questions]
+    else:
+        questions = [
+            replace(row, skipped=row.skipped or _defect(row, need_answers, is_marked, may_lack_question))
+            for row in questions
+        ]
 
     unread = unread_columns(source_columns, field_columns, [layout.lift for layout in layouts])
     user_columns = own_columns(table, unread, notes)
@@ -116,8 +143,9 @@ def to_questions(
     else:
         is_users_file = not layouts or (layouts[0].names_set and "response" in field_columns)
         if is_users_file:
+            has_response = are_statements or "response" in field_columns
             notes += checks.about_renamed(field_columns)
-            notes += checks.about_unread(unread, user_columns, has_response="response" in field_columns)
+            notes += checks.about_unread(unread, user_columns, has_response=has_response)
         elif is_harness:
             in_documents = document_columns(table, unread)
             notes += checks.about_unread(
@@ -125,7 +153,8 @@ def to_questions(
             )
         if need_answers:
             notes += checks.doubts(questions, user_columns, columns)
-        if need_answers and not is_harness:  # its other metrics do not judge the response that we read
+        # A harness's other metrics do not judge the response that we read.
+        if need_answers and not (is_harness or is_marked):
             notes += checks.about_labels(questions, user_columns, source_columns)
     # Users split their results by these two fields, so keep them under the file's own names as well.
     groupings = []
@@ -208,8 +237,8 @@ def _parse_rows(
     rows: list[Row] = []
     for row, place in zip(table.rows, table.places, strict=True):
         fields: Row = {}
-        # The choices come first, since they decide how the answers are read.
-        for field in sorted(field_columns, key=lambda field: field != "choices"):
+        # The choices come first, since they decide how the answers are read. An error in spans names the id.
+        for field in sorted(field_columns, key=lambda field: (field != "choices", field.endswith("_spans"))):
             column = next((name for name in field_columns[field] if name in row), None)
             if column is None:
                 continue
@@ -232,10 +261,29 @@ def _parse_rows(
                 where = f"column {shown(column)}" if is_users else f"the {field}"
                 is_optional = field in NAMES and field not in {"question", "answers"}
                 hint = f" To leave it unread, pass columns={{{field!r}: None}}." if is_optional else ""
-                raise DataError(f"{place}, {where}: {error}{hint}") from None
+                named = _with_id(place, fields) if field.endswith("_spans") else place
+                raise DataError(f"{named}, {where}: {error}{hint}") from None
             allowance.spend(size=size, cells=n_cells)
+        _settle_spans(fields, place)
         rows.append(fields)
     return rows
+
+
+def _settle_spans(fields: Row, place: str) -> None:
+    for field in ("wrong_spans", "sentence_spans"):
+        spans = fields.pop(field, None)
+        if spans is None or "skipped" in fields:
+            continue
+        try:
+            fields[field] = in_response(spans, fields.get("response"))
+        except cells.UnusableCell as reason:
+            fields["skipped"] = str(reason)
+        except DataError as error:
+            raise DataError(f"{_with_id(place, fields)}, {field}: {error}") from None
+
+
+def _with_id(place: str, fields: Row) -> str:
+    return f"{place} (id {shown(fields['id'])})" if fields.get("id") else place
 
 
 def _question(fields: Row, index: int) -> Question:
@@ -250,10 +298,12 @@ def _question(fields: Row, index: int) -> Question:
     return Question(answers=tuple(dict.fromkeys(answers)), **fields)
 
 
-def _defect(question: Question, need_answers: bool) -> str | None:
-    if not question.question:
+def _defect(question: Question, need_answers: bool, is_marked: bool, may_lack_question: bool) -> str | None:
+    if not question.question and not (may_lack_question and question.context):
         return "no question"
-    if need_answers and not question.answers and question.correct is None:
+    if need_answers and is_marked and question.wrong_spans is None:
+        return UNMARKED
+    if need_answers and not is_marked and not question.answers and question.correct is None:
         return "no gold answer"
     if question.token_ids:
         if not question.prompt_length or question.prompt_length > len(question.token_ids):

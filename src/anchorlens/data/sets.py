@@ -25,6 +25,7 @@ def load_sets(
     columns: Columns | None = None,
     need_answers: bool = True,
     encoding: str | None = None,
+    long_answers: bool = False,
 ) -> dict[str, QuestionSet]:
     """Read every source in `data`, and keep a seeded random sample of at most `limit` rows of each.
 
@@ -37,7 +38,9 @@ def load_sets(
     for given_name, source in _named_sources(data):
         if given_name is not None and not str(given_name).strip():
             raise DataError("A data set's name cannot be empty.")
-        full_set = read_questions(source, columns=columns, need_answers=need_answers, encoding=encoding)
+        full_set = read_questions(
+            source, columns=columns, need_answers=need_answers, encoding=encoding, long_answers=long_answers
+        )
         name = full_set.name if given_name is None else str(given_name)
         if name in sets:
             raise DataError(

@@ -1,11 +1,14 @@
 """Comparing detectors on held-out folds, and across a run's data sets."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
+from anchorlens.core.example import SENTENCE, STATEMENT
 from anchorlens.core.progress import Progress
 from anchorlens.core.results import Names, Results, Tables, listed_names
 from anchorlens.core.settings import Settings
@@ -17,8 +20,7 @@ from anchorlens.detectors.training import Training, whole_split
 from anchorlens.pipeline.analysis import Analysis, Draft, Exhibit
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.probe_warnings import probe_notes
-from anchorlens.probes import assign_groups
-from anchorlens.probes.crossfit import Mask
+from anchorlens.probes.ties import groups_of
 from anchorlens.stats.intervals import auc_within
 from anchorlens.stats.tables import build
 from anchorlens.visual.building import empty_chart, floats, point_panel, sets_in, split_legend
@@ -26,6 +28,7 @@ from anchorlens.visual.chart import Arrangement, Axis, Chart, HeatMap, Ticks
 from anchorlens.visual.lettering import shorten
 from anchorlens.visual.words import what_to_run
 
+_NO_SCORER = -1
 _TRANSFER_COLUMNS = {"detector": str, "trained_on": str, "tested_on": str, "auc": float}
 
 
@@ -50,7 +53,7 @@ class Detect(Analysis):
     detectors: tuple[str, ...]
 
     @classmethod
-    def of(cls, names: Names, settings: Settings, progress: Progress) -> "Detect":
+    def of(cls, names: Names, settings: Settings, kind: str | None, progress: Progress) -> "Detect":
         """With the named detectors and the reference, or by default with all that the run allows."""
         if names is None:
             reasons = {
@@ -58,12 +61,15 @@ class Detect(Analysis):
                 for name, method in METHODS.items()
                 if not method.only_when_named
             }
+            for name in reasons:
+                if kind == SENTENCE and METHODS[name].runs_model:
+                    reasons[name] = f"{name} takes a pass for each sentence, so it runs only if you name it."
             for reason in filter(None, reasons.values()):
                 progress.say(f"Skipped: {reason}")
             return cls(detectors=tuple(name for name, reason in reasons.items() if not reason))
         asked = listed_names(names)
         for name in asked:
-            check_method(name, settings)
+            check_method(name, settings, kind)
         return cls(detectors=tuple(name for name in METHODS if name in asked or name == REFERENCE))
 
     def add_to(self, draft: Draft, sets: Sequence[ExampleSet]) -> Tables:
@@ -153,7 +159,7 @@ class Comparison:
         self.fold = everything.fold
         self.training = Training(examples, [*everything.nested(), everything])
         self._scores: dict[str, Scores] = {}
-        self._on_all_folds: dict[str, Weights] = {}
+        self._weights: dict[str, list[Weights]] = {}  # without each fold in turn, and then on all of them
 
     def scores(self, name: str) -> Scores:
         """Each row's P(right), from the detector that never saw its fold."""
@@ -168,7 +174,7 @@ class Comparison:
             scores[~split.train] = p[~split.train]
         self._scores[name] = scores
         if not runs_model:
-            self._on_all_folds[name], _ = trained[-1]
+            self._weights[name] = [weights for weights, _ in trained]
         return scores
 
     def best_scores(self, name: str) -> Scores:
@@ -194,29 +200,42 @@ class Comparison:
             for name in names
         }
         for other in others:
-            unseen = _unseen(self.examples.rows, other.rows)
+            scorer = self._scorers(other)
             correct = other.rows["correct"].to_numpy(bool)
-            shared = (~unseen).sum()
-            if shared:
+            if shared := (scorer == _NO_SCORER).sum():
                 self.examples.say(
                     f"transfer to {other.name} leaves out {shared} examples whose subject or question is in both."
                 )
             for name in names:
-                p = predict(name, self._on_all_folds[name], other)
-                aucs[name, other.name] = auc_within(correct[unseen], p[unseen], None)
+                p = np.full(len(scorer), np.nan)
+                for split in set(scorer.tolist()) - {_NO_SCORER}:
+                    p[scorer == split] = predict(name, self._weights[name][split], other)[scorer == split]
+                aucs[name, other.name] = auc_within(correct, p, None)
         blocks = [
             {"detector": name, "trained_on": self.examples.name, "tested_on": tested_on, "auc": auc}
             for (name, tested_on), auc in aucs.items()
         ]
         return build(blocks, _TRANSFER_COLUMNS)
 
+    def _scorers(self, other: ExampleSet) -> Int[np.ndarray, " row"]:
+        """For each of another set's rows, the split whose detector has seen nothing that it is tied to.
 
-def _unseen(train: pd.DataFrame, test: pd.DataFrame) -> Mask:
-    """Which test rows are tied to no training row by a subject or a question."""
-    both = pd.concat([train, test])
-    groups = assign_groups(both["question"], both["subject"])
-    seen = set(groups[: len(train)])
-    return np.array([group not in seen for group in groups[len(train) :]])
+        A set of negations is tied to its originals throughout. So a statement may go to the detector of their fold.
+        """
+        groups = groups_of([self.examples.rows, other.rows])
+        folds, split_of_row = np.unique(self.fold, return_inverse=True)
+        seen_in = defaultdict(set)
+        for group, split in zip(groups, split_of_row.tolist(), strict=False):
+            seen_in[group].add(split)
+        scorers = []
+        for group in groups[len(self.fold) :]:
+            if group not in seen_in:
+                scorers.append(len(folds))
+            elif other.kind == STATEMENT and len(seen_in[group]) == 1:
+                scorers.append(min(seen_in[group]))
+            else:
+                scorers.append(_NO_SCORER)
+        return np.array(scorers)
 
 
 def detectors_chart(table: pd.DataFrame) -> Chart:

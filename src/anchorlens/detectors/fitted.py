@@ -4,6 +4,7 @@ import copy
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from anchorlens.core.errors import AnchorlensError, check_choice
-from anchorlens.core.example import Example, to_table
+from anchorlens.core.example import SENTENCE, Example, to_table
 from anchorlens.core.model_options import DEFAULT_OPTIONS, ModelOptions
 from anchorlens.core.paths import user_path
 from anchorlens.core.progress import Progress
@@ -22,6 +23,7 @@ from anchorlens.data import Question, load_sets
 from anchorlens.data.table import shown
 from anchorlens.detectors import saving
 from anchorlens.detectors.abstaining import Promise, check_certificate, train_and_certify
+from anchorlens.detectors.highlights import Highlights
 from anchorlens.detectors.platt import Weights
 from anchorlens.detectors.registry import METHODS, check_method, predict, train
 from anchorlens.detectors.training import Training, p_q_anchored, whole_split
@@ -29,12 +31,16 @@ from anchorlens.models.adapter import TOO_LONG
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.labelling import Extractor, Labeller
 from anchorlens.pipeline.reader import AnswerReader, about_reader, recorded_reader
+from anchorlens.pipeline.record import Sets
 from anchorlens.pipeline.recorded_model import RecordedModel
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
+from anchorlens.pipeline.sentences import by_sentence, with_responses
 from anchorlens.pipeline.unscored import unscored_sentences
+from anchorlens.stats.tables import from_rows
 
 Folder = str | os.PathLike[str]
+_LONG_RESPONSE = 256  # tokens
 _MODEL_FIELDS = {"name", "source", "revision", "dtype", "n_layers", "d_model", "weights", "signature"}
 _COLUMNS = [
     *("dataset", "id", "question", "response", "answer"),
@@ -87,7 +93,8 @@ class Detector:
     ) -> pd.DataFrame:
         """Say how likely each answer is to be right. The model answers the rows that have no `response`.
 
-        One span of each response is scored, its exact `answer`. If responses have further sentences, it warns.
+        One span of each response is scored, its exact `answer`. If responses have further sentences, it warns. A
+        detector that was fitted on sentences gives a row for each instead, with `parent_id`, `start` and `end`.
 
         Args:
             data: Questions in any form that `run` takes. Gold answers are not needed.
@@ -104,20 +111,105 @@ class Detector:
                 `unscored_sentences` counts the response's other sentences, which `p_right` does not judge. With a
                 `risk`, `accept` says whether `p_right` reaches the `threshold`. If there is none, no row is accepted.
         """
-        if data is None:
-            raise AnchorlensError("score needs questions: a file, a DataFrame or a list of dicts.")
+        is_by_sentence = self._record.get("fitted_on") == SENTENCE
         check_choice("progress", progress, (False, True))
-        self._check_extractor(extractor)
-        sets = load_sets(data, columns=columns, encoding=encoding, need_answers=False)
         reporter = Progress(progress)
-        recorded_model = self._model if model is None else _recorded_model(self._record, model)
-        runner = Runner(self._settings, recorded_model, reporter)
+        sets = self._read("score", data, columns, encoding, extractor, is_by_sentence)
+        runner = self._runner(model, reporter)
+        if is_by_sentence:
+            scored = self._score_sentences(self._answered(sets, runner, None), runner, extractor)
+        else:
+            scored = self._score_sets(sets, runner, extractor)
+            _warn_of_unscored(scored)
+        if "certificate" in self._record:
+            scored["accept"] = scored["p_right"] >= (np.inf if self.threshold is None else self.threshold)
+            if self.threshold is None:
+                reporter.say("Note: This detector has no certified threshold, so it accepts no answer.")
+        return scored
+
+    def highlight(
+        self,
+        data: Any,
+        *,
+        model: Any = None,
+        columns: Mapping[str, str | None] | None = None,
+        encoding: str | None = None,
+        extractor: Extractor | None = None,
+        max_new_tokens: int | None = None,
+        progress: bool = True,
+    ) -> Highlights:
+        """Show each response with its sentences shaded by their P(right). It needs no labels.
+
+        A detector that was not fitted on sentences warns that they are out of its range. The options that are not
+        listed here are those of `score`.
+
+        Args:
+            data: Rows with a `question`, a `context` or both. The model answers those that have no `response`.
+                `sentence_spans` replace our splitting, and any `wrong_spans` are shown beside the scores.
+            max_new_tokens: The longest response that the model writes. By default 256, or the run's if that is more.
+        """
+        check_choice("progress", progress, (False, True))
+        sets = self._read("highlight", data, columns, encoding, extractor, long_answers=True)
+        notes = []
+        if (fitted_on := self._record.get("fitted_on")) != SENTENCE:
+            notes.append(
+                f"This detector was fitted on {'statements' if fitted_on else 'short answers'}, so the sentences of a "
+                "long response are out of its range, and their scores may mean little. Fit one on rows that have "
+                "wrong_spans."
+            )
+            warnings.warn(notes[0], stacklevel=2)
+        runner = self._runner(model, Progress(progress))
+        sets = self._answered(sets, runner, max_new_tokens)
+        responses = {(name, row.id): row for name, rows in sets.items() for row in rows.questions}
+        return Highlights(self._score_sentences(sets, runner, extractor), responses, notes)
+
+    def _read(
+        self,
+        call: str,
+        data: Any,
+        columns: Mapping[str, str | None] | None,
+        encoding: str | None,
+        extractor: Extractor | None,
+        long_answers: bool,
+    ) -> Sets:
+        if data is None:
+            raise AnchorlensError(f"{call} needs questions: a file, a DataFrame or a list of dicts.")
+        self._check_extractor(extractor)
+        return load_sets(
+            data, columns=columns, encoding=encoding, need_answers=False, long_answers=long_answers
+        )
+
+    def _runner(self, model: Any, progress: Progress) -> Runner:
+        return Runner(
+            self._settings, self._model if model is None else _recorded_model(self._record, model), progress
+        )
+
+    def _answered(self, sets: Sets, runner: Runner, max_new_tokens: int | None) -> Sets:
+        if max_new_tokens is None:
+            max_new_tokens = max(self._settings.max_new_tokens or 1, _LONG_RESPONSE)
+        writing = Runner(
+            replace(self._settings, max_new_tokens=max_new_tokens), runner.model, runner.progress
+        )
+        return {name: with_responses(question_set, writing) for name, question_set in sets.items()}
+
+    def _score_sentences(self, sets: Sets, runner: Runner, extractor: Extractor | None) -> pd.DataFrame:
+        sets = {name: by_sentence(question_set) for name, question_set in sets.items()}
+        scored = self._score_sets(sets, runner, extractor, needs_blocked=METHODS[self.name].uses_spans)
+        places = [sets[name].own[id_] for name, id_ in zip(scored["dataset"], scored["id"], strict=True)]
+        types = {"parent_id": "string", "start": "Int64", "end": "Int64"}
+        return scored.drop(columns="unscored_sentences").join(from_rows(places, types))
+
+    def _score_sets(
+        self, sets: Sets, runner: Runner, extractor: Extractor | None, *, needs_blocked: bool = True
+    ) -> pd.DataFrame:
+        reporter = runner.progress
         reader = AnswerReader(self._settings, reporter, self._record)
         reader.settle(question for question_set in sets.values() for question in question_set.questions)
         notes = [f"{name}: {note}" for name, question_set in sets.items() for note in question_set.notes]
         for note in [*notes, *about_reader(reader.choice)]:
             reporter.say(f"Note: {note}")
-        responder = Responder(runner, Labeller(self._settings, extractor=extractor, reader=reader))
+        labeller = Labeller(self._settings, extractor=extractor, reader=reader, needs_blocked=needs_blocked)
+        responder = Responder(runner, labeller)
         tables = []
         for name, question_set in sets.items():
             questions = question_set.questions
@@ -127,13 +219,7 @@ class Detector:
             for reason, count in table["skipped"].value_counts().items():
                 reporter.say(f"{name}: skipped {count} of {len(rows)} rows: {reason}.")
             tables.append(table)
-        scored = pd.concat(tables, ignore_index=True)
-        _warn_of_unscored(scored)
-        if "certificate" in self._record:
-            scored["accept"] = scored["p_right"] >= (np.inf if self.threshold is None else self.threshold)
-            if self.threshold is None:
-                reporter.say("Note: This detector has no certified threshold, so it accepts no answer.")
-        return scored
+        return pd.concat(tables, ignore_index=True)
 
     def _check_extractor(self, extractor: Extractor | None) -> None:
         trained_with = self._record["extractor"]
@@ -203,7 +289,7 @@ def _warn_of_unscored(scored: pd.DataFrame) -> None:
         f"{len(partly_scored):,} of {len(scored):,} responses have several sentences, and p_right is for one span of "
         f"each, such as {shown(first['answer'])} in id {shown(first['id'])}. The rest was not scored, and may be "
         f"false. The column unscored_sentences counts it: {partly_scored['unscored_sentences'].sum():,} in all. "
-        "To score another claim, give it a row with its own question.",
+        "To score another claim, give it a row with its own question, or use highlight.",
         stacklevel=3,
     )
 
@@ -236,6 +322,7 @@ def fit_detector(name: str, examples: ExampleSet, run: Record, promise: Promise 
             for dataset, labels in rows.groupby("dataset", sort=False)["correct"]
         },
         **certified,
+        **({"fitted_on": examples.kind} if examples.kind else {}),
     }
     return Detector(record, weights, examples.runner.model)
 

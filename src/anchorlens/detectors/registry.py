@@ -33,16 +33,18 @@ def definitions(names: Iterable[str]) -> list[str]:
     return [f"{name}: {METHODS[name].meaning}." for name in known if METHODS[name].meaning]
 
 
-def obstacle(name: str, settings: Settings) -> str | None:
-    """Why a run with these settings cannot have the detector, or None."""
+def obstacle(name: str, settings: Settings, kind: str | None = None) -> str | None:
+    """Why a run with these settings, and with this kind of example, cannot have the detector, or None."""
+    if METHODS[name].answers_again and kind:
+        return f"{name} compares short answers to a question, and this run has {kind}s."
     if METHODS[name].edits_answer and settings.position == "before_answer":
         return f"{name} changes only the answer's tokens, and this run's probe reads the token before them."
     return None
 
 
-def check_method(name: str, settings: Settings) -> None:
+def check_method(name: str, settings: Settings, kind: str | None = None) -> None:
     check_choice("detector", name, METHODS)
-    if reason := obstacle(name, settings):
+    if reason := obstacle(name, settings, kind):
         raise AnchorlensError(reason)
 
 

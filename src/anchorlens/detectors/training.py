@@ -14,7 +14,8 @@ from anchorlens.detectors.platt import Features, Scores, Weights, calibrated, sm
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.probes.crossfit import CrossProbe, Mask, Split, cross_fit, project
 from anchorlens.probes.fitters import Fitter, fitter
-from anchorlens.probes.folds import assign_folds, assign_groups
+from anchorlens.probes.folds import assign_folds
+from anchorlens.probes.ties import groups_of
 from anchorlens.stats.intervals import auc_within
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1)
@@ -39,6 +40,7 @@ class Method:
     passes: int = 1  # over an example, counting the one that gives the answer
     runs_model: bool = False  # needs a pass that a run does not make
     only_when_named: bool = False  # so costly that `detect` leaves it out by default
+    answers_again: bool = False  # so it cannot judge a sentence or a statement
     uses_spans: bool = False
     edits_answer: bool = False  # so it cannot change a probe that reads the token before the answer
     pools_sets: bool = False  # is compared on one set after training on all the chosen ones
@@ -131,7 +133,8 @@ def whole_groups(examples: ExampleSet) -> list[str]:
     rows = examples.rows
     if rows["dataset"].nunique() == 1:
         return rows["group"].tolist()
-    return assign_groups(rows["question"], rows["subject"], rows["dataset"] + "/" + rows["group"])
+    sets = [set_rows for _, set_rows in rows.groupby("dataset", sort=False)]
+    return groups_of(sets, rows["dataset"] + "/" + rows["group"])
 
 
 def whole_split(examples: ExampleSet) -> Split:

@@ -9,11 +9,12 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens.core.errors import ModelError, option_name
 from anchorlens.core.progress import Meter
-from anchorlens.core.settings import HookSite, Mode
+from anchorlens.core.settings import HookSite, Mode, Site
 from anchorlens.engine.decoding import Request, Response, StopRule, usual_length
 from anchorlens.engine.fusion import FUSED, needs_own_attention, sites_steered, sites_used
 from anchorlens.engine.gradients import allowing_gradients, with_ordinary_tensors
@@ -21,6 +22,7 @@ from anchorlens.engine.memory import SHORT_ROWS, capacity, choose_sizes
 from anchorlens.engine.passes import Block, Edit, Noise, Overwrite, Pass, Push, Steering, alike
 from anchorlens.engine.readouts import Activations, Gradient, LogProbability, Readout
 from anchorlens.engine.rows import Ids, PrefixRows, WholeRows
+from anchorlens.engine.spans import Merged, ReadAhead, in_portions, merge_prefixes
 from anchorlens.engine.sweep import LayerSweep
 from anchorlens.engine.tree import Tree, is_masked_in_part
 from anchorlens.hooks.wiring import EMBEDDING
@@ -56,6 +58,7 @@ class Engine:
 
     A model on which knockout in `mode` does not work is refused. A batch has at most `batch_tokens` new tokens.
     `choices` counts the sequences that took each route, and `meter` says how far the current call has come.
+    If `ahead` is set, `score` reads its passes on the way, and `means` does not compute them again.
     """
 
     def __init__(self, adapter: Adapter, *, mode: Mode = "mask", batch_tokens: int | None = None) -> None:
@@ -86,6 +89,7 @@ class Engine:
         self.user_hooks = UserHooks(self.adapter).try_out(self.checker.rows[0])
         vars(self).pop("_fused", None)
         self._expected.clear()
+        self.ahead: ReadAhead | None = None
         self.release()
 
     def release(self) -> None:
@@ -150,6 +154,31 @@ class Engine:
         by_pass = dict(zip(chain(*indices), chain(*by_group), strict=True))
         return [by_pass[index] for index in range(len(passes))]
 
+    def means(
+        self, passes: Sequence[Pass], site: Site, *, without: str = ""
+    ) -> Float[Tensor, "layer pass d_model"]:
+        """The mean activation over the positions that each pass reads. One that opens another is read with it."""
+        known = {}
+        if self.ahead and self.ahead.site == site and not without:
+            clean = {index: pass_ for index, pass_ in enumerate(passes) if pass_.edit is None}
+            known = {index: self.ahead.means.get(pass_) for index, pass_ in clean.items()}
+        means = {index: mean for index, mean in known.items() if mean is not None}
+        waiting = [index for index in range(len(passes)) if index not in means]
+        left = [passes[index] for index in waiting]
+        if self.user_hooks.active:  # they may count from a sequence's end
+            merged = [Merged(pass_, [index]) for index, pass_ in enumerate(left)]
+        else:
+            merged = merge_prefixes(left)
+        n_done = 0
+        for portion in in_portions(merged):
+            with self.meter.part(n_done / len(merged), (n_done + len(portion)) / len(merged)):
+                readings = self.run([item.pass_ for item in portion], Activations(site), without=without)
+            n_done += len(portion)
+            for item, reading in zip(portion, readings, strict=True):
+                indices = [waiting[member] for member in item.members]
+                means.update(zip(indices, item.means(left, reading), strict=True))
+        return torch.cat([means[index] for index in range(len(passes))], dim=1)
+
     def generate(self, requests: Sequence[Request], rule: StopRule) -> list[Response]:
         passes = [request.first_pass for request in requests]
         self._check_edits(passes)
@@ -170,11 +199,18 @@ class Engine:
         """The log-probability and entropy at each token of given responses, none of which is empty."""
 
         def work(route: Route, chunk: list[int]) -> list[Response]:
-            return route.score([prompts[index] for index in chunk], [responses[index] for index in chunk])
+            chosen = [prompts[index] for index in chunk], [responses[index] for index in chunk]
+            if isinstance(route, Tree) and self.ahead and not self._why_not_ahead(route, self.ahead):
+                return route.score(*chosen, self.ahead)
+            return route.score(*chosen)
 
         rows = [[*prompt, *response[:-1]] for prompt, response in zip(prompts, responses, strict=True)]
         choices = [self._choose(len(row) + 1) for row in rows]
         return self._route(choices, rows, work)
+
+    def _why_not_ahead(self, tree: Tree, ahead: ReadAhead) -> str | None:
+        """The tree was chosen for its logits, and may not have the site's hook."""
+        return self._why_unfused(Tree, (), Activations(ahead.site)) if tree.adapter.is_fused else None
 
     def _check_edits(self, passes: Sequence[Pass]) -> None:
         for pass_ in passes:

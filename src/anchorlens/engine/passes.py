@@ -319,7 +319,7 @@ class Pass:
     def hidden(self) -> Positions | None:
         """The positions that no later token sees. None if the pass does anything more than hide some."""
         edit = self.edit if isinstance(self.edit, Block) and self.edit.is_total else None
-        if self != Pass(self.tokens, edit):
+        if self != Pass(self.tokens, edit, self.read):
             return None
         return edit.keys if edit else ()
 

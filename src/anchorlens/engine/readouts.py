@@ -62,17 +62,18 @@ class Activations(Readout):
 
 @dataclass(frozen=True)
 class ProbeLogit(Activations):
-    """The logit of each pass's `Target`."""
+    """The logit of each pass's `Target`, on the mean over the positions that are read."""
 
     def read(self, passes: Sequence[Any], cached: int, forward: Forward) -> list[Tensor]:
         store = self._capture(passes, cached, forward)
-        by_layer = check_finite(stack_layers({layer: kept[:, 0] for layer, kept in store.items()}))
+        by_row = stack_layers(store)
         layers = sorted(store)
-        targets = [pass_.target for pass_ in passes]
-        return [
-            by_layer[row, layers.index(target.layer)].double() @ target.weight.double() + target.bias
-            for row, target in enumerate(targets)
-        ]
+        logits = []
+        for kept, pass_ in zip(by_row, passes, strict=True):
+            target = pass_.target
+            span = check_finite(kept[layers.index(target.layer), : len(pass_.read)])
+            logits.append(span.double().mean(0) @ target.weight.double() + target.bias)
+        return logits
 
 
 @dataclass(frozen=True)

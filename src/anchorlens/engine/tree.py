@@ -18,7 +18,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,7 @@ from anchorlens.engine.passes import Block, Pass, Push
 from anchorlens.engine.pool import KeyPool, Visibility, upload_indices
 from anchorlens.engine.readouts import Activations, Readout
 from anchorlens.engine.rows import Ids
+from anchorlens.engine.spans import ReadAhead, SpanSums
 from anchorlens.models.adapter import Adapter
 from anchorlens.models.branches import Branches
 from anchorlens.models.checks import check_finite
@@ -106,19 +107,21 @@ class Tree:
 
     def run(self, passes: Sequence[Pass], readout: Any) -> list[Tensor]:
         known = len(self)
-        leaves = list(map(self._edited_path, passes))
+        read_nodes = list(map(self._read_nodes, passes))
         nodes: list[int] = []
         readings = []
-        for branches, wanted in self._passes(leaves):
+        for branches, wanted in self._passes(list(chain(*read_nodes))):
             readings.append(self.adapter.branch_activations(branches, readout.site))
             nodes += wanted
         if any(pass_.edit for pass_ in passes):
             self._forget(known)  # no later pass descends from an edit, so its place in the pool is free
         on_host = check_finite(torch.cat(readings)).cpu()
-        activations = dict(zip(nodes, on_host[:, :, None], strict=True))
-        return [activations[leaf] for leaf in leaves]
+        row_of = {node: row for row, node in enumerate(nodes)}
+        return [on_host[[row_of[node] for node in read]].transpose(0, 1) for read in read_nodes]
 
-    def score(self, prompts: Sequence[Ids], responses: Sequence[Ids]) -> list[Response]:
+    def score(
+        self, prompts: Sequence[Ids], responses: Sequence[Ids], ahead: ReadAhead | None = None
+    ) -> list[Response]:
         asked: dict[int, list[int]] = {}  # the tokens whose probability is wanted after each node
         paths = []  # for each response, each token after the node that predicts it
         for prompt, response in zip(prompts, responses, strict=True):
@@ -127,21 +130,42 @@ class Tree:
             paths.append(path)
             for node, token in path:
                 asked.setdefault(node, []).append(token)
+        sums = SpanSums(self._spans_ahead(prompts, responses, ahead) if ahead else {})
         cells: list[tuple[int, int]] = []
         chosen = []
-        for branches, wanted in self._passes(list(asked)):
-            logits = self.adapter.branch_logits(branches)
-            if logits is not None:
-                new_cells = [(row, token) for row, node in enumerate(wanted) for token in set(asked[node])]
+        for branches, wanted in self._passes([*asked, *sums.spans_at]):
+            if ahead and wanted:
+                logits, activations = self.adapter.branch_logits_and_activations(branches, ahead.site)
+                sums.add(wanted, activations)
+            else:
+                logits = self.adapter.branch_logits(branches)
+            new_cells = [
+                (row, token) for row, node in enumerate(wanted) for token in set(asked.get(node, ()))
+            ]
+            if logits is not None and new_cells:
                 rows, tokens = upload_indices(np.array(new_cells).T, logits.device)
                 chosen.append(choose(logits[rows], tokens))
                 cells += [(wanted[row], token) for row, token in new_cells]
+        if ahead:
+            ahead.means |= sums.means()
         steps = dict(zip(cells, to_steps(chosen), strict=True))
         scored = [Response() for _ in prompts]
         for index, path in enumerate(paths):
             for node, token in path:
                 scored[index].add(steps[node, token])
         return scored
+
+    def _spans_ahead(
+        self, prompts: Sequence[Ids], responses: Sequence[Ids], ahead: ReadAhead
+    ) -> dict[Pass, list[int]]:
+        nodes = {}
+        for prompt, response in zip(prompts, responses, strict=True):
+            tokens = (*prompt, *response)
+            if tokens in ahead.passes:
+                lineage = self._lineage(self._path(tokens))
+                for pass_ in ahead.passes[tokens]:
+                    nodes[pass_] = [lineage[position] for position in pass_.read]
+        return nodes
 
     def generate(self, requests: Sequence[Request], rule: StopRule) -> list[Response]:
         known = len(self)
@@ -217,10 +241,18 @@ class Tree:
             return self._path(pass_.tokens, set(pass_.hidden))
         assert isinstance(pass_.edit, Block | Push)
         edit = pass_.edit.steering if isinstance(pass_.edit, Push) else pass_.edit
-        node = self._path(pass_.tokens[: pass_.start])
-        for position in range(pass_.start, len(pass_.tokens)):
+        start = min(pass_.edit.start, len(pass_.tokens) - 1)
+        node = self._path(pass_.tokens[:start])
+        for position in range(start, len(pass_.tokens)):
             node = self._child((node, pass_.tokens[position], position, edit))
         return node
+
+    def _read_nodes(self, pass_: Pass) -> list[int]:
+        leaf = self._edited_path(pass_)
+        if len(pass_.read) == 1:
+            return [leaf]
+        node_at = {self._nodes[node][2]: node for node in self._lineage(leaf)}
+        return [node_at[position] for position in pass_.read]
 
     def _lineage(self, node: int) -> Lineage:
         ancestors = []
@@ -328,6 +360,12 @@ def is_masked_in_part(pass_: Pass) -> bool:
 
 def _is_path(pass_: Pass) -> bool:
     """Whether the tree can express the pass as nodes."""
+    *earlier, last = pass_.read
+    if last != len(pass_.tokens) - 1:
+        return False
     if isinstance(pass_.edit, Push):
-        return pass_ == Pass(pass_.tokens, Push(pass_.edit.steering, pass_.edit.first))
-    return pass_.hidden is not None and getattr(pass_.edit, "mode", "mask") == "mask"
+        return pass_ == Pass(pass_.tokens, Push(pass_.edit.steering, pass_.edit.first), pass_.read)
+    hidden = pass_.hidden
+    # A hidden token has no node that could be read.
+    is_readable = hidden is not None and set(hidden).isdisjoint(earlier)
+    return is_readable and getattr(pass_.edit, "mode", "mask") == "mask"

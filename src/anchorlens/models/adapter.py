@@ -178,25 +178,35 @@ class Adapter(ABC):
 
     def branch_activations(self, branches: Branches, site: Site) -> Float[Tensor, "wanted layer d_model"]:
         """The wanted tokens' activations, which stay on the device."""
+        _, kept = self._run_branches(branches, site, with_logits=False)
+        return torch.stack(kept, dim=1)
+
+    def branch_logits(self, branches: Branches) -> Float[Tensor, "wanted d_vocab"] | None:
+        """None if no token is wanted. The pass is then only for its keys and values."""
+        logits, _ = self._run_branches(branches, None, with_logits=True)
+        return logits
+
+    def branch_logits_and_activations(
+        self, branches: Branches, site: Site
+    ) -> tuple[Float[Tensor, "wanted d_vocab"] | None, Float[Tensor, "wanted layer d_model"]]:
+        logits, kept = self._run_branches(branches, site, with_logits=True)
+        return logits, torch.stack(kept, dim=1)
+
+    def _run_branches(
+        self, branches: Branches, site: Site | None, *, with_logits: bool
+    ) -> tuple[Float[Tensor, "wanted d_vocab"] | None, list[Float[Tensor, "wanted d_model"]]]:
         order, wanted, hooks, cache, inputs = self._branch_inputs(branches)
         kept = []
 
         def keep(activation: Float[Tensor, "batch pos d_model"], hook: Any) -> None:
             kept.append(_picked(activation, wanted).to(wanted.device))
 
-        reading = [(hook_name(layer, site), keep) for layer in range(self.n_layers)]
-        self.run(
-            branches.tokens[order], hooks=[*hooks, *branches.edits(order), *reading], cache=cache, **inputs
-        )
-        return torch.stack(kept, dim=1)
-
-    def branch_logits(self, branches: Branches) -> Float[Tensor, "wanted d_vocab"] | None:
-        """None if no token is wanted. The pass is then only for its keys and values."""
-        order, wanted, hooks, cache, inputs = self._branch_inputs(branches)
         hooks = [*hooks, *branches.edits(order)]
-        unembed = (lambda final: _picked(final, wanted)[None]) if len(wanted) else None
+        if site:
+            hooks += [(hook_name(layer, site), keep) for layer in range(self.n_layers)]
+        unembed = (lambda final: _picked(final, wanted)[None]) if with_logits and len(wanted) else None
         logits = self.run(branches.tokens[order], hooks=hooks, cache=cache, unembed=unembed, **inputs).logits
-        return None if logits is None else logits[0]
+        return None if logits is None else logits[0], kept
 
     def stop_ids(self) -> set[int]:
         configured = self.configured_stop_ids()

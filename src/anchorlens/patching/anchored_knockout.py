@@ -10,19 +10,17 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import torch
 
 from anchorlens.core.example import Example
 from anchorlens.core.results import AttentionSample
 from anchorlens.core.settings import RESTATED
 from anchorlens.engine.engine import Engine
-from anchorlens.engine.passes import Pass
 from anchorlens.engine.patterns import attention_patterns
-from anchorlens.engine.readouts import Activations
 from anchorlens.engine.tree import Tree
 from anchorlens.models.rounding import recorded_precision
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.stages import Anchoring
+from anchorlens.pipeline.tasks import probed_pass
 from anchorlens.probes import FittedSet
 from anchorlens.stats.pathways import delta_p, effects_table, flipped
 from anchorlens.text.positions import token_labels
@@ -48,9 +46,9 @@ def knock_out(
     )
     examples = replace(examples, knockout=knockout)
     control, skipped = examples.effects("random", delay=1)
-    # The overview counts the examples that have no such token.
-    unread = {row: reason for row, reason in skipped.items() if examples.examples[row].random_positions}
-    examples.say_skipped("random knockout", unread)
+    if examples.settings.block == "question":  # the overview counts the examples that have no such token
+        skipped = {row: reason for row, reason in skipped.items() if examples.examples[row].random_positions}
+    examples.say_skipped("random knockout", skipped)
     restated = _with_restated_hidden(examples, knockout)
     with examples.runner.progress.timed("attention views and noise floor"):
         views = _attention_views(examples, n_views, kept_views)
@@ -74,9 +72,9 @@ def _noise_floor(examples: ExampleSet, fitted: FittedSet) -> dict[str, float] | 
     if recorded_precision(examples.model).itemsize >= 4:
         return None
     rows = np.unique(np.linspace(0, len(examples.rows) - 1, _NOISE_SAMPLE).astype(int))
-    passes = [Pass(examples.examples[row].probed_tokens()) for row in rows]
-    readout = Activations(examples.settings.site)
-    by_layer = torch.cat(examples.runner.engine.run(passes, readout, without=Tree.name), dim=1)
+    settings = examples.settings
+    passes = [probed_pass(examples.examples[row], settings.position) for row in rows]
+    by_layer = examples.runner.engine.means(passes, settings.site, without=Tree.name)
     before = fitted.clean[rows]
     after = np.column_stack(
         [fitted.probes.p_right(layer, fitted.fold[rows], by_layer[layer]) for layer in examples.layers]

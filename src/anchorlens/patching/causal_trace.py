@@ -152,14 +152,15 @@ class CausalTrace(Measured):
 
         def corrupt(example: Example) -> Corruptions:
             clean = measure.ask(example)
-            subject = noised_positions(replace(example, probe_position=clean.read[0]))
+            last = example.probe_position if measure.probes else clean.read[0]
+            subject = noised_positions(replace(example, probe_position=last))
             if example.subject_visible:
                 raise Skip(
                     "part of the subject is at position 0 (see add_bos), or shares a token with the template"
                 )
             if not subject:
                 raise Skip("no token of the subject up to the one that is read")
-            roles = token_roles(subject, clean.read[0])
+            roles = token_roles(subject, last)
             draws = []
             for index in range(self.draws):
                 random = generator(examples.settings.seed, "noise", example.id, index)

@@ -14,7 +14,7 @@ from anchorlens.core.results import Record, Results, Tables
 from anchorlens.core.settings import check_integer, check_number
 from anchorlens.patching.intervene import as_intervention, check_name
 from anchorlens.patching.user_function import Function, in_call
-from anchorlens.pipeline.analysis import Analysis, Draft, Exhibit, applies_to_none
+from anchorlens.pipeline.analysis import Analysis, Draft, Exhibit, applies_to_none, needs_short_answers
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.interventions import Intervention, Knockout, Patch, Swap
 from anchorlens.pipeline.labelling import Labeller
@@ -89,6 +89,9 @@ class Generation(Analysis):
 
     def in_call(self, token: str) -> "Generation":
         return replace(self, trial=self.trial._replace(intervention=in_call(self.trial.intervention, token)))
+
+    def obstacle(self, examples: ExampleSet) -> str | None:
+        return needs_short_answers(examples)
 
     def run(self, examples: ExampleSet) -> Tables:
         [table] = NewAnswers(examples, self.labeller, self.read_layer).tables("generating", [self.trial])

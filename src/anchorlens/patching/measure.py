@@ -12,10 +12,11 @@ from scipy.special import expit
 from torch import Tensor
 
 from anchorlens.core.example import Example
-from anchorlens.core.settings import Site
+from anchorlens.core.settings import Position, Site
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Edit, Pass, Target
 from anchorlens.engine.readouts import LogProbability, ProbeLogit, Readout
+from anchorlens.pipeline.tasks import probed_pass
 from anchorlens.probes import Probes
 from anchorlens.stats.pathways import says_right
 
@@ -29,6 +30,7 @@ class Measure:
     layers: range  # those in which an edit can change the score
     probes: Probes | None = None
     site: Site = "resid_post"
+    position: Position = "answer"
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -52,7 +54,7 @@ class Measure:
         layer = self.layers[-1]
         weight = self.probes.weight[example.fold, layer]
         bias = float(self.probes.bias[example.fold, layer])
-        return Pass(example.probed_tokens(), edit, target=Target(layer, weight, bias))
+        return probed_pass(example, self.position, edit, Target(layer, weight, bias))
 
     def probability(self, scores: Numbers) -> Numbers:
         """The probe's P(right), or the answer's probability."""

@@ -46,7 +46,8 @@ class Measured(Analysis):
     def measure(self, examples: ExampleSet) -> Measure:
         if self.readout == "answer":
             return Measure(range(examples.n_layers))
-        return Measure(range(self.verdict_layer(examples) + 1), examples.probes, examples.settings.site)
+        layers = range(self.verdict_layer(examples) + 1)
+        return Measure(layers, examples.probes, examples.settings.site, examples.settings.position)
 
     def prepare(self, examples: ExampleSet) -> Callable[[Example], Any]:
         """Gives what the analysis needs of an example, or raises `Skip`. It runs no pass."""
@@ -90,7 +91,8 @@ class Blocking(Measured):
         def blocked(example: Example) -> Pass:
             edit: Any = knock_out(measure.as_read(example)).edit
             is_one_layer = measure.probes and len(measure.layers) == 1
-            if is_one_layer and edit.queries and example.probe_position not in edit.queries:
+            read = set(example.read_positions(measure.position))
+            if is_one_layer and edit.queries and read.isdisjoint(edit.queries):
                 raise Skip(NOT_READ)
             return measure.ask(example, edit)
 

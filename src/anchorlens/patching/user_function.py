@@ -14,12 +14,13 @@ from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.example import OUR_COLUMNS, Example
-from anchorlens.engine.passes import Custom, Pass
+from anchorlens.engine.passes import Custom
 from anchorlens.engine.readouts import Activations
 from anchorlens.hooks.wiring import Hooks, hook_name, is_ours
 from anchorlens.models.split_hooks import with_first_ranks_edits
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.interventions import Apply, Intervention, Spans
+from anchorlens.pipeline.tasks import probed_pass
 from anchorlens.store.keys import OUTSIDE_KEY
 
 TOKEN_PREFIX = "function-"
@@ -74,7 +75,7 @@ class Function(Intervention):
         builder = _HookBuilder(self.token, build)
         # The function may read any column of its example, so the whole example is in the pass, and so in the key.
         # Its set and id stand for the user's own columns, which cannot change during one use.
-        return lambda example: Pass(example.probed_tokens(), Custom(builder, example))
+        return lambda example: probed_pass(example, examples.settings.position, Custom(builder, example))
 
     def check_same_on_all_ranks(self, examples: ExampleSet, condition: str) -> None:
         """Each rank has its own function. So an example of every shard from another rank is computed here too."""

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import pandas as pd
 
 from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.example import SENTENCE, STATEMENT
 from anchorlens.core.results import Record, Results, Tables
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.runner import Runner
@@ -21,6 +22,8 @@ from anchorlens.store.contents import RUN_TABLES
 from anchorlens.visual.chart import Chart
 
 Section = Literal["main", "circuits", "further"]
+
+NO_QUESTION = "it needs a question, and a statement has none"
 
 _FOLDERS = ("patching", "analysis", "detectors")
 _REGISTRY: dict[str, type["Analysis"]] = {}
@@ -94,6 +97,10 @@ class Analysis:
     @property
     def needs_probe(self) -> bool:
         return True
+
+    def obstacle(self, examples: ExampleSet) -> str | None:
+        """Why it leaves out this whole set, if it does."""
+        return None
 
     def check(self, sets: Sequence[ExampleSet]) -> None:
         """Raise, before any pass, if it cannot run on these sets."""
@@ -261,6 +268,26 @@ def stacked(parts: Sequence[Tables]) -> Tables:
     return {
         name: pd.concat([part[name] for part in parts if name in part], ignore_index=True) for name in names
     }
+
+
+def without_obstacles(analysis: Analysis, sets: Sequence[ExampleSet]) -> list[ExampleSet]:
+    """The sets that it can run on. The others are named, and it is an error if none is left."""
+    reasons = [analysis.obstacle(examples) for examples in sets]
+    if all(reasons):
+        raise AnchorlensError(f"{analysis.name} cannot run on {sets[0].name}: {reasons[0]}.")
+    for examples, reason in zip(sets, reasons, strict=True):
+        if reason:
+            examples.say(f"{analysis.name} is skipped: {reason}.")
+    return [examples for examples, reason in zip(sets, reasons, strict=True) if not reason]
+
+
+def needs_short_answers(examples: ExampleSet) -> str | None:
+    """The obstacle of an analysis that has the model answer again."""
+    if examples.kind == STATEMENT:
+        return NO_QUESTION
+    if examples.kind == SENTENCE:
+        return "it has the model answer again, and the sentences of a new response have no labels"
+    return None
 
 
 def check_applies(sets: Sequence[ExampleSet], prepare: Callable[[ExampleSet], Callable[..., Any]]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import attrgetter
 
 from anchorlens.core.errors import Skip
-from anchorlens.core.example import Example
+from anchorlens.core.example import SENTENCE, Example, parent_id
 from anchorlens.core.seeding import generator
 from anchorlens.core.settings import Span
 
@@ -78,6 +78,36 @@ def source_donors(examples: Sequence[Example], seed: int) -> Donors:
             if member.group != example.group:
                 return member
         return rng.choice(candidates)
+
+    return donor_of
+
+
+def context_donors(examples: Sequence[Example], seed: int) -> Donors:
+    """The same fold and relation, another group and another passage. No label plays a part.
+
+    The donors of one response's sentences come from one response, so that it takes one pass with the new passage.
+    """
+
+    def response_of(example: Example) -> str:
+        return parent_id(example.id) if example.answer_by == SENTENCE else example.id
+
+    sentences_of = defaultdict(list)
+    for example in sorted(examples, key=lambda example: example.id):
+        if example.context_positions:
+            sentences_of[response_of(example)].append(example)
+    by_kind = defaultdict(list)
+    for first, *_ in sentences_of.values():
+        by_kind[first.fold, first.relation].append(first)
+    pools = {kind: _Pool(members, attrgetter("context")) for kind, members in by_kind.items()}
+
+    def donor_of(example: Example) -> Example:
+        candidates = pools.get((example.fold, example.relation), _Pool([])).unlike(example)
+        if not candidates:
+            raise Skip("no donor of the same fold and relation with another passage")
+        first = generator(seed, "context donor", response_of(example)).choice(candidates)
+        return generator(seed, "context donor's sentence", example.id).choice(
+            sentences_of[response_of(first)]
+        )
 
     return donor_of
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from anchorlens.core.errors import DataError
-from anchorlens.core.example import Example
+from anchorlens.core.example import SENTENCE, SENTENCE_COLUMNS, STATEMENT, Example
 from anchorlens.data import Question, cells
 from anchorlens.data.edits import (
     COMPUTED,
@@ -143,6 +143,7 @@ class _Comparison:
         user_cells = self._new_cells(row, row.user_cells, row.users_were)
         if not (changed or groupings or user_cells):
             return None
+        _check_may_change(row.was, {*changed, *user_cells})
         # New text would undo the table's earlier edits. A replaced response stays by itself.
         if changed & TEXTS:
             changed |= {name for name in repeated if name != "response" or not cells.text(row.cells[name])}
@@ -204,6 +205,20 @@ class _Comparison:
                 if same_cell(cell, self.history.value_after(round_, row.key, name, stored.get(name))):
                     raise _undoing(name)
         return new
+
+
+def _check_may_change(example: Example, columns: set[str]) -> None:
+    """The sentences of a response share its text, and a statement is its question and its response at once."""
+    fixed = {*TEXTS, "answer", "answers", "answer_positions"}
+    if example.answer_by == SENTENCE and (edited := columns & {*fixed, *SENTENCE_COLUMNS}):
+        raise DataError(
+            f"{min(edited)} cannot be edited for one sentence. Change the row that has the wrong_spans, and run into a "
+            "new folder with reuse."
+        )
+    if example.answer_by == STATEMENT and (edited := columns & fixed):
+        raise DataError(
+            f"{min(edited)} cannot be edited for a statement. Change your file, and run into a new folder with reuse."
+        )
 
 
 def _undoing(name: str) -> DataError:

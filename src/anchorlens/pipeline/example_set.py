@@ -13,7 +13,7 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError, Skip
-from anchorlens.core.example import Example, from_table, span_names
+from anchorlens.core.example import Example, from_table, kind_of, span_names
 from anchorlens.core.results import Results
 from anchorlens.core.seeding import generator
 from anchorlens.core.settings import Settings, Site, check_integer
@@ -22,7 +22,7 @@ from anchorlens.pipeline.donors import Donors, patch_donors
 from anchorlens.pipeline.interventions import OWN_CONDITIONS, Intervention, Spans, built_in
 from anchorlens.pipeline.runner import Computed, Runner
 from anchorlens.pipeline.shards import SMALL_SHARD, Shards, split_into_shards
-from anchorlens.pipeline.tasks import Item, ReadActivations, SumActivations, Task
+from anchorlens.pipeline.tasks import Item, ReadActivations, SumActivations, Task, probed_pass
 from anchorlens.probes import Probes
 from anchorlens.stats.layers import choose_probed_layer
 from anchorlens.stats.pathways import effects_table, says_right
@@ -115,6 +115,11 @@ class ExampleSet:
         """Those that have a probe: all of the model's, unless probes were given for only some."""
         given = self.runner.given_probes
         return given.layers if given else list(range(self.n_layers))
+
+    @property
+    def kind(self) -> str | None:
+        """SENTENCE or STATEMENT if any example is one, and None for short answers."""
+        return kind_of(self.rows)
 
     def probed_layer(self, option: str, layer: int | None) -> int:
         """The layer, checked, or by default the one with a probe that is nearest to two thirds of the way up."""
@@ -225,7 +230,7 @@ class ExampleSet:
         intervention = intervention or built_in(self.settings)[condition]
         passes, skipped = self.prepare(intervention.bind(self))
         if condition in OWN_CONDITIONS:  # these keep a place for every example
-            passes |= {row: Pass(self.examples[row].probed_tokens()) for row in skipped}
+            passes |= {row: probed_pass(self.examples[row], self.settings.position) for row in skipped}
         if condition == "knockout":  # every example takes its pathway from it
             skipped = {}
         task = ReadActivations(self.settings.site, intervention.shard_prefix or ReadActivations.prefix)

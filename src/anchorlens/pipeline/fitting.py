@@ -12,6 +12,7 @@ from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.stages import Stages
 from anchorlens.probes import scoring
+from anchorlens.probes.ties import groups_of
 from anchorlens.stats.tables import EFFECT_COLUMNS, SCORE_COLUMNS, empty, usable
 
 
@@ -131,5 +132,5 @@ def _with_groups(table: pd.DataFrame) -> pd.DataFrame:
     """A copy. Stored groups stay, since the stored folds rest on them."""
     if table["group"].notna().all():
         return table.copy()
-    groups = probes.assign_groups(table["question"], table["subject"], table.get("fold_group", ()))
+    groups = groups_of([table], table.get("fold_group", ()))
     return table.assign(group=pd.array(groups, dtype="string"))

@@ -3,9 +3,11 @@
 Knockout, token patching and answer-only are from Luo et al., "Two Pathways to Truthfulness" (arXiv:2601.07422).
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
-from itertools import chain, product
+from functools import cache
+from itertools import accumulate, chain, product
 from typing import Any, Literal, Protocol, get_args
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError, Skip, check_choice
 from anchorlens.core.example import Example, span_names
+from anchorlens.core.seeding import generator
 from anchorlens.core.settings import (
     MODES,
     RESTATED,
@@ -29,6 +32,7 @@ from anchorlens.core.settings import (
 from anchorlens.engine.passes import Block, Overwrite, Pass
 from anchorlens.hooks.wiring import as_list
 from anchorlens.pipeline.donors import Donors, stretch, swap_donors
+from anchorlens.pipeline.tasks import probed_pass
 
 Spans = Span | Sequence[Span]
 Layers = int | Iterable[int] | None
@@ -98,7 +102,7 @@ class Intervention:
 
     def bind(self, examples: Examples) -> Apply:
         """Check the fields against the run. The result gives an example's pass, or raises `Skip`."""
-        return lambda example: Pass(example.probed_tokens())
+        return lambda example: probed_pass(example, examples.settings.position)
 
     def describe(self) -> dict[str, Any]:
         return {"kind": type(self).__name__, "label": self.label, "fields": asdict(self)}
@@ -180,7 +184,7 @@ class Knockout(Intervention):
                 raise Skip(NOT_READ)
             mode = self.mode or examples.settings.mode
             block = Block(keys, mode, queries, layers=blocked_layers, heads=blocked_heads)
-            return Pass(example.probed_tokens(), block)
+            return probed_pass(example, examples.settings.position, block)
 
         return apply
 
@@ -238,7 +242,8 @@ class Patch(Intervention):
             if self.source == "donor":
                 donor = donors(example)
                 source = Pass(donor.probed_tokens(), read=stretch(donor.span(self.span), len(positions)))
-            return Pass(example.probed_tokens(), Overwrite(self.site, positions, source, layers=layers))
+            edit = Overwrite(self.site, positions, source, layers=layers)
+            return probed_pass(example, examples.settings.position, edit)
 
         return apply
 
@@ -300,18 +305,27 @@ class Swap(Intervention):
             if self.examples == "right" and not example.correct:
                 raise Skip(WRONG_ANSWER)
             donor = donors(example) if self.source == "donor" else None
-            tokens = self.swapped(example, donor)
+            pieces = self._pieces(example, donor)
+            tokens = tuple(chain(*pieces))
             if tokens == example.probed_tokens():
                 raise Skip("the swap would change nothing")
             if len(tokens) > examples.model.get("n_ctx", len(tokens)):
                 raise Skip("the new tokens would not fit the model's context")
-            return Pass(tokens)
+            if examples.settings.position != "mean":
+                return Pass(tokens)
+            starts = [0, *accumulate(map(len, pieces))]
+            read = [range(starts[position], starts[position + 1]) for position in example.span("answer")]
+            return Pass(tokens, read=tuple(chain(*read)))
 
         return apply
 
     def swapped(self, example: Example, donor: Example | None) -> tuple[int, ...]:
         """The probed tokens with the donor's spans in place of the example's. With no donor the spans are dropped."""
-        pieces = [[token] for token in example.probed_tokens()]  # what will stand at each position
+        return tuple(chain(*self._pieces(example, donor)))
+
+    def _pieces(self, example: Example, donor: Example | None) -> list[list[int]]:
+        """What will stand at each position."""
+        pieces = [[token] for token in example.probed_tokens()]
         names = set(span_names(self.span))
         if "question" in names:
             names |= {"subject", "property"}
@@ -337,7 +351,7 @@ class Swap(Intervention):
                     pieces[position] = list(template_ids)
         if not pieces[-1]:
             raise Skip("the probed token would be gone")
-        return tuple(token for piece in pieces for token in piece)
+        return pieces
 
 
 @dataclass(frozen=True)
@@ -356,13 +370,42 @@ class _WhereRestated(Knockout):
         return apply
 
 
+@dataclass(frozen=True)
+class _HiddenCopy(Intervention):
+    """The control of a passage's knockout. A prompt has too few other tokens to hide as many, so they are added.
+
+    The blocked tokens, shuffled, go in after the passage and are hidden. The knockout is as large, and loses nothing.
+    """
+
+    def bind(self, examples: Examples) -> Apply:
+        settings = examples.settings
+
+        @cache
+        def shuffled(blocked: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(generator(settings.seed, "copy").sample(blocked, len(blocked)))
+
+        def apply(example: Example) -> Pass:
+            tokens = example.probed_tokens()
+            copy = shuffled(tuple(example.token_ids[position] for position in example.blocked_positions))
+            start = max(example.context_positions or example.blocked_positions) + 1
+            if start > example.probe_position:
+                raise Skip("nothing that is read comes after the passage")
+            if len(example.token_ids) + len(copy) > examples.model.get("n_ctx", math.inf):
+                raise Skip("with a copy of the passage it would not fit the model's context")
+            block = Block(tuple(range(start, start + len(copy))), settings.mode)
+            read = tuple(position + len(copy) for position in example.read_positions(settings.position))
+            return Pass(tokens[:start] + copy + tokens[start:], block, read)
+
+        return apply
+
+
 def built_in(settings: Settings) -> dict[str, Intervention]:
     """The conditions of a run and of the paper's experiments."""
     blocked: tuple[Span, ...] = ("question", "context") if settings.block == "both" else (settings.block,)
     return {
         "clean": Intervention(),
         "knockout": Knockout(blocked),
-        "random": Knockout("random"),
+        "random": Knockout("random") if settings.block == "question" else _HiddenCopy(),
         RESTATED: _WhereRestated((*blocked, "restated")),
         "token_patch": Swap("question", examples="right"),
         "token_patch_subject": Swap("subject", examples="right"),
@@ -406,8 +449,10 @@ def _is_last_layer(layers: Sequence[int], examples: Examples) -> bool:
 
 
 def _is_read(positions: Sequence[int], example: Example, examples: Examples) -> bool:
-    """Whether one of them is the probed token, or in generation a token that predicts the response."""
-    return positions[-1] >= (example.prompt_length - 1 if examples.is_generating else example.probe_position)
+    """Whether one of them is a probed token, or in generation a token that predicts the response."""
+    if examples.is_generating:
+        return positions[-1] >= example.prompt_length - 1
+    return not set(positions).isdisjoint(example.read_positions(examples.settings.position))
 
 
 def _has_one_activation(examples: Sequence[Example], span: Spans) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.example import SENTENCE, STATEMENT
 from anchorlens.data.edits import NO_ANSWER
 from anchorlens.data.question import Question
 from anchorlens.pipeline.reader import AnswerReader
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 Grader = Callable[[str, str, list[str]], Any]
 
 NOT_IN_RESPONSE = "answer_span is not in the response"
+NOT_IN_TOKENS = "the sentence is not in the response's tokens"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,28 @@ class Judge:
     grader: Grader | None = None
 
     def judge(self, said: Sequence[Said], runner: "Runner | None" = None) -> list[Judgement]:
+        """A sentence or a statement is its own answer, and comes with its label."""
+        is_whole = [response.question.answer_by in (SENTENCE, STATEMENT) for response in said]
+        searched = iter(
+            self._search([row for row, whole in zip(said, is_whole, strict=True) if not whole], runner)
+        )
+        return [
+            self._whole(row) if whole else next(searched) for row, whole in zip(said, is_whole, strict=True)
+        ]
+
+    def _whole(self, said: Said) -> Judgement:
+        question = said.question
+        label_by = None if question.correct is None else question.label_by or "given"
+        columns = {"correct": question.correct, "label_by": label_by, "answer_by": question.answer_by}
+        if question.answer_chars:
+            span = _same_characters(said.text, question.response or "", question.answer_chars)
+        elif question.answer_span:  # the row is from a run's own examples
+            span = _given_span(said)
+        else:
+            span = (0, len(said.text))
+        return Judgement(span, NOT_IN_TOKENS, columns)
+
+    def _search(self, said: Sequence[Said], runner: "Runner | None") -> list[Judgement]:
         replies = []
         for response in said:
             text = "" if response.unfinished else response.text
@@ -127,6 +151,15 @@ class Judge:
             "span_disagrees": (by_rule.at_span != correct) if by_rule else None,
         }
         return Judgement(span, NOT_IN_RESPONSE if question.answer_span else NO_ANSWER, columns)
+
+
+def _same_characters(text: str, response: str, span: Chars) -> Chars | None:
+    """`text` is what the tokens of the `response` spell. It may open with other blanks, or end early."""
+    shift = (len(text) - len(text.lstrip())) - (len(response) - len(response.lstrip()))
+    start = max(span[0] + shift, 0)
+    end = min(span[1] + shift, len(text))
+    words = text[start:end].strip()
+    return (start, end) if words and response[slice(*span)].strip().startswith(words) else None
 
 
 def _given_span(said: Said) -> Chars | None:

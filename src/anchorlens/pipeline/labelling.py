@@ -1,11 +1,10 @@
 """From a response to an example, with its label and its token positions."""
 
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import NamedTuple
 
 from anchorlens.core.errors import Skip
-from anchorlens.core.example import Example
+from anchorlens.core.example import SENTENCE, STATEMENT, Example
 from anchorlens.core.settings import Settings
 from anchorlens.data.edits import NO_ANSWER
 from anchorlens.data.question import Question
@@ -36,7 +35,10 @@ _AS_READ = (
 
 def unanswered(dataset: str, question: Question, skipped: str | None = None) -> Example:
     as_read = {name: getattr(question, name) for name in _AS_READ}
-    return Example(dataset=dataset, skipped=skipped, choices=question.choices or (), **as_read)
+    kind = question.answer_by if question.answer_by in (SENTENCE, STATEMENT) else None
+    return Example(
+        dataset=dataset, skipped=skipped, choices=question.choices or (), answer_by=kind, **as_read
+    )
 
 
 class Answered(NamedTuple):
@@ -64,9 +66,10 @@ class Labeller:
     extractor: Extractor | None = None
     reader: AnswerReader | None = None
     special: frozenset[int] = frozenset()  # the tokenizer's control tokens
+    needs_blocked: bool = True  # whether a row with nothing to knock out is skipped
 
     def describe(self, dataset: str, rows: list[Answered], runner: Runner) -> list[Example]:
-        spans = QuestionSpans(self.settings, self.extractor)
+        spans = QuestionSpans(self.settings, self.extractor, self.needs_blocked)
         examples = []
         for example, row in zip(self.grade(dataset, rows, runner), rows, strict=True):
             try:
@@ -115,7 +118,7 @@ class Labeller:
         return Judge(grader=self.grader).verdict(question, example.response or "") == example.correct
 
     def _with_answer(self, example: Example, row: Answered, judged: Judgement) -> Example:
-        question, _, tokens, response = row
+        question, _, tokens, _ = row
         prompt_length = example.prompt_length
         pieces = [tokens.text[start:end] for start, end in tokens.offsets]
         # The probe reads no control token or blank, nor a token such as ".\n\n" that closes a line.
@@ -131,7 +134,8 @@ class Labeller:
             start = tokens.offsets[steps[0]][0]
             end = tokens.offsets[steps[-1]][1]
             text = tokens.text[start:end].strip()
-            example = replace(example, answer_by="given")
+            if example.answer_by not in (SENTENCE, STATEMENT):
+                example = replace(example, answer_by="given")
         elif judged.span is None:
             raise Skip(judged.missing)
         else:
@@ -145,15 +149,12 @@ class Labeller:
         probed_steps = {
             "answer": steps[-1],
             "before_answer": steps[0] - 1,
-            "last": max([steps[-1], *readable]),
+            "last": steps[-1] if example.answer_by == SENTENCE else max([steps[-1], *readable]),
+            "mean": steps[-1],
         }
-        logprobs = [response.logprobs[step] for step in steps]
         return replace(
             example,
             answer=text,
             answer_positions=tuple(prompt_length + step for step in steps),
             probe_position=prompt_length + probed_steps[self.settings.position],
-            mean_logprob=fmean(logprobs),
-            min_logprob=min(logprobs),
-            entropy=fmean(response.entropies[step] for step in steps),
         )

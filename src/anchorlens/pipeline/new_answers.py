@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 
 from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.example import Example, from_table
@@ -20,13 +19,12 @@ from anchorlens.data.question import Question
 from anchorlens.engine.decoding import Request, Response, Sampler
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Pass
-from anchorlens.engine.readouts import Activations
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.interventions import Intervention
 from anchorlens.pipeline.judging import Grader, Judge
 from anchorlens.pipeline.labelling import Answered, Labeller
 from anchorlens.pipeline.responses import Responder
-from anchorlens.pipeline.tasks import Task
+from anchorlens.pipeline.tasks import Task, probed_pass
 from anchorlens.stats.tables import from_rows, of_type, usable
 from anchorlens.store.cache import Tensors
 from anchorlens.text.answers import is_refusal
@@ -61,7 +59,7 @@ class _Plan(NamedTuple):
 
 @dataclass(frozen=True)
 class ReadLayer(Task[Pass]):
-    """Each pass's activation at its last token, in one layer."""
+    """What the probe reads of each pass, in one layer."""
 
     kind = "layer"
     site: Site
@@ -69,8 +67,7 @@ class ReadLayer(Task[Pass]):
 
     def compute(self, engine: Engine, items: list[Pass]) -> Tensors:
         # The prefix tree, which still holds the prompts, reads all layers or none.
-        by_pass = engine.run(items, Activations(self.site))
-        return {"activations": torch.stack([layers[self.layer, 0] for layers in by_pass])}
+        return {"activations": engine.means(items, self.site)[self.layer].clone()}
 
 
 def plan(examples: ExampleSet, intervention: Intervention) -> _Plan:
@@ -202,10 +199,11 @@ class NewAnswers:
             row, _ = reply
             if example.skipped:
                 continue
-            if example.probed_tokens() == examples.examples[row].probed_tokens():
+            position = examples.settings.position
+            if probed_pass(example, position) == probed_pass(examples.examples[row], position):
                 p_right[reply] = float(p_clean[row])
             else:
-                passes[reply] = Pass(example.probed_tokens())
+                passes[reply] = probed_pass(example, position)
         if passes:
             task = ReadLayer(examples.settings.site, self.read_layer)
             [shard] = examples.runner.compute(

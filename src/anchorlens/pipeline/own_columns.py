@@ -14,7 +14,9 @@ from anchorlens.data.table import plain
 
 # What `label` adds, and what `by=` means for a sweep.
 _ADDED_NAMES = ("answer_start", "answer_end", "subject_spans", "property_spans", "pathway")
-_RESERVED = {plain(name) for name in (*OUR_COLUMNS, *NAMES, *_ADDED_NAMES)}
+# No table of ours has a column for these fields.
+_INPUT_ONLY = {"statement", "wrong_spans", "sentence_spans"}
+_RESERVED = {plain(name) for name in (*OUR_COLUMNS, *(NAMES.keys() - _INPUT_ONLY), *_ADDED_NAMES)}
 
 
 def with_own_columns(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from anchorlens.core.errors import AnchorlensError, Skip
-from anchorlens.core.example import Example
+from anchorlens.core.example import STATEMENT, Example
 from anchorlens.core.seeding import generator
 from anchorlens.core.settings import Settings
 from anchorlens.data.question import Question
@@ -14,6 +14,7 @@ from anchorlens.text.last_question import last_question
 from anchorlens.text.phrases import copies, locate, overlap_mask
 from anchorlens.text.positions import Chars, Tokens
 from anchorlens.text.prompts import Prompt
+from anchorlens.text.statements import statement_subject
 
 Extractor = Callable[[str], tuple[Any, Any]]
 
@@ -26,8 +27,11 @@ class QuestionSpans:
 
     settings: Settings
     extractor: Extractor | None = None
+    needs_blocked: bool = True
 
     def add(self, example: Example, question: Question, prompt: Prompt, response: Tokens) -> Example:
+        if question.answer_by == STATEMENT:
+            return self._add_to_statement(example, question, response)
         whole = prompt.own_tokens(prompt.question)
         context = prompt.own_tokens(prompt.context)
         if question.question_positions and "question" not in question.words_win:
@@ -36,10 +40,10 @@ class QuestionSpans:
                 raise Skip("question_positions are outside the prompt, or hold position 0")
             example = replace(example, question_positions=exact)
             whole = whole or exact
-        elif prompt.question is None:
-            raise Skip("the question is not in the token_ids")
-        else:
+        elif prompt.question is not None:
             example = self._with_keywords(example, question, prompt, response, set(whole))
+        elif question.question:
+            raise Skip("the question is not in the token_ids")
         exact = example.question_positions
         block = self.settings.block
         if block == "question":
@@ -48,21 +52,48 @@ class QuestionSpans:
             blocked = context
         else:
             blocked = tuple(sorted({*exact, *context}))
-        if not blocked or not whole:
+        if self.needs_blocked and (not blocked or (question.question and not whole)):
             raise Skip(f"no {'context' if block == 'context' else 'question'} token to block")
-        # Nothing in a prompt is comparable to a whole passage, so blocking one has no control.
+        # Nothing in a prompt is comparable to a whole passage, so its control adds tokens of its own.
         others = _other_tokens(prompt, whole, exact) if block == "question" else []
         rng = generator(self.settings.seed, "random", question.id)
         control = rng.sample(others, min(len(blocked), len(others)))
         return replace(
             example,
-            question_start=whole[0],
+            question_start=whole[0] if whole else example.prompt_length,
             question_length=len(whole),
             opening_ids=prompt.opening_ids,
             closing_ids=prompt.closing_ids,
             context_positions=context,
             blocked_positions=blocked,
             random_positions=tuple(sorted(control)),
+        )
+
+    def _add_to_statement(self, example: Example, question: Question, statement: Tokens) -> Example:
+        """Its subject stands in for a question's key words."""
+        offset = example.prompt_length
+        whole = range(offset, len(example.token_ids))
+        if question.question_positions and "question" not in question.words_win:
+            subject = tuple(sorted(set(question.question_positions).intersection(whole)))
+        else:
+            keywords = self.keywords(replace(question, question=statement.text))
+            example = replace(example, **keywords.words(statement.text))
+            subject = tuple(
+                offset + step for step in statement.overlapping([*keywords.subject, *keywords.property])
+            )
+        if not subject:
+            raise Skip("no token of the subject to block")
+        others = [position for position in range(offset, example.probe_position) if position not in subject]
+        rng = generator(self.settings.seed, "random", question.id)
+        return replace(
+            example,
+            question_start=offset,
+            question_length=len(whole),
+            question_positions=subject,
+            subject_positions=subject,
+            blocked_positions=subject,
+            random_positions=tuple(sorted(rng.sample(others, min(len(subject), len(others))))),
+            subject_visible=subject[-1] >= example.probe_position,
         )
 
     def keywords(self, question: Question, earlier: Sequence[Chars] = ()) -> Keywords:
@@ -73,6 +104,9 @@ class QuestionSpans:
                 _locate_joined(text, question.subject, earlier),
                 _locate_joined(text, question.property, earlier),
             )
+        if self.extractor is None and question.answer_by == STATEMENT:
+            given = _locate_all(text, question.subject)
+            return Keywords(given or (statement_subject(text),), ())
         if self.extractor is None:
             try:
                 return find_keywords(text, subject=question.subject, property=question.property)

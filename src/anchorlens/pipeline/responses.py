@@ -1,20 +1,24 @@
 """Each question's prompt and response, as token ids."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from statistics import fmean
 
 import torch
 
 from anchorlens.core.errors import Skip
-from anchorlens.core.example import Example
+from anchorlens.core.example import SENTENCE, STATEMENT, Example
 from anchorlens.data.edits import checksums
 from anchorlens.data.question import Question
 from anchorlens.engine.decoding import Request, Response, StopRule
 from anchorlens.engine.engine import Engine
+from anchorlens.engine.spans import ReadAhead
 from anchorlens.pipeline.labelling import Answered, Labeller, unanswered
 from anchorlens.pipeline.runner import Runner
-from anchorlens.pipeline.tasks import Item, Task
+from anchorlens.pipeline.tasks import Item, Task, probed_pass
 from anchorlens.store.cache import Tensors
 from anchorlens.text.positions import Chars, Tokens, as_decoded, decode, to_text
 from anchorlens.text.prompts import Prompt, continue_prompt
@@ -105,29 +109,48 @@ class Responder:
         prompts = {}
         supplied = {}
         examples = {}
+        prepare = cache(self._prepare)
         for index, question in enumerate(questions):
             try:
-                prompts[index], supplied[index] = self._prepare(question)
+                prompts[index], supplied[index] = prepare(_text_alone(question))
             except Skip as reason:
                 examples[index] = unanswered(dataset, question, str(reason))
-        to_generate = {}
-        to_score = {}
-        for index, tokens in supplied.items():
-            if tokens is None:
-                to_generate[index] = prompts[index].tokens.ids
-            elif tokens.ids:
-                to_score[index] = (prompts[index].tokens.ids, tokens.ids)
+        to_generate = {index: prompts[index].tokens.ids for index in prompts if supplied[index] is None}
         responses = self._compute(self.generate, to_generate, self.step)
-        responses |= self._compute(Score(), to_score, "scores")
         answered = []
         for index, prompt in prompts.items():
             response = responses.get(index, Response())
             tokens = supplied[index] or decode(self.tokenizer, response.ids)
             answered.append(Answered(questions[index], prompt, tokens, response))
         examples.update(zip(prompts, self.labeller.describe(dataset, answered, self.runner), strict=True))
+        responses |= self._score(
+            {index: examples[index] for index, tokens in supplied.items() if tokens and tokens.ids}
+        )
+        for index, response in responses.items():
+            examples[index] = _with_probabilities(examples[index], response)
         return [
             replace(example, checksums=checksums(vars(example))) for _, example in sorted(examples.items())
         ]
+
+    def _score(self, examples: dict[int, Example]) -> dict[int, Response]:
+        """A response is scored once for all its sentences, and their clean means are read in that pass."""
+        settings = self.runner.settings
+        first_of: dict[object, int] = {}
+        scored_as = {}
+        ahead = defaultdict(list)
+        for index, example in examples.items():
+            is_sentence = example.answer_by == SENTENCE
+            response = (example.token_ids, example.prompt_length) if is_sentence else index
+            scored_as[index] = first_of.setdefault(response, index)
+            if settings.position == "mean" and not example.skipped:
+                ahead[example.token_ids].append(probed_pass(example, settings.position))
+        items = {}
+        for index in first_of.values():
+            example = examples[index]
+            items[index] = (list(example.prompt_ids()), list(example.token_ids[example.prompt_length :]))
+        self.runner.engine.ahead = ReadAhead(settings.site, dict(ahead)) if ahead else None
+        scores = self._compute(Score(), items, "scores")
+        return {index: scores[first] for index, first in scored_as.items()}
 
     def answer(self, requests: Sequence[Request], prefix: str | None = None) -> list[Response]:
         """Responses to prompts that are already tokens. `prefix` opens their shard's name."""
@@ -164,6 +187,8 @@ class Responder:
         return prompt, response
 
     def _prompt(self, question: Question) -> Prompt:
+        if not question.token_ids and question.answer_by == STATEMENT:
+            return self.prompter.empty()
         if not question.token_ids:
             return self.prompter.build(question.question, question.context, question.choices)
         if not 0 < (question.prompt_length or 0) <= len(question.token_ids):
@@ -201,6 +226,20 @@ class Responder:
             return None
         start = decoded.rfind(part)
         return start, start + len(part)
+
+
+def _text_alone(question: Question) -> Question:
+    """The same for all sentences of a response, so that it is tokenised once."""
+    return replace(question, id="", correct=None, answer_chars=None)
+
+
+def _with_probabilities(example: Example, response: Response) -> Example:
+    steps = [position - example.prompt_length for position in example.answer_positions]
+    if not steps:
+        return example
+    logprobs = [response.logprobs[step] for step in steps]
+    entropy = fmean(response.entropies[step] for step in steps)
+    return replace(example, mean_logprob=fmean(logprobs), min_logprob=min(logprobs), entropy=entropy)
 
 
 def _pack(responses: list[Response]) -> Tensors:

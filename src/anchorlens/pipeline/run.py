@@ -5,7 +5,7 @@
 3. Read the probed activation clean, with the question knocked out, and with random tokens knocked out.
 4. Fit a probe per layer on the clean activations, unless the probes are given.
 5. Apply it to the knockouts, which sorts the examples into Q-anchored and A-anchored.
-6. Add the analyses that belong to every run, which by default are the sources.
+6. Add the analyses that belong to every run of short answers, which by default are the sources.
 7. Summarise, save and draw.
 
 The passes go shard by shard through the cache, so a run that was stopped carries on where it was.
@@ -20,6 +20,7 @@ from typing import Any
 import pandas as pd
 
 from anchorlens.core.errors import AnchorlensError, DataError
+from anchorlens.core.example import kind_of
 from anchorlens.core.model_options import ModelOptions
 from anchorlens.core.progress import Progress
 from anchorlens.core.ranks import ModelCopy
@@ -142,16 +143,21 @@ class Run:
         ranks.wait()
 
     def _precompute(self, name: str, table: pd.DataFrame, share: slice = slice(None)) -> None:
-        if examples := with_planned_folds(self.runner, name, table):
+        if not kind_of(table) and (examples := with_planned_folds(self.runner, name, table)):
             for analysis in self.stages.analyses:
-                analysis.precompute(examples, share)
+                if not analysis.obstacle(examples):
+                    analysis.precompute(examples, share)
 
     def _finish(self, sets: Sets, record: Record) -> Results:
         results = self._gather(sets, record)
         results = replace(results, examples=with_own_columns(results.examples, sets))
         draft = Draft(with_token_texts(results, self.runner), self.runner)
+        probed = [draft.examples(name) for name in results.probed()]
+        short_answers = [examples for examples in probed if not examples.kind]
         for analysis in self.stages.analyses:
-            analysis.add_to(draft, [draft.examples(name) for name in results.probed()])
+            analysis.add_to(
+                draft, [examples for examples in short_answers if not analysis.obstacle(examples)]
+            )
         return self.runner.with_routes(draft.results)
 
     def _gather(self, sets: Sets, record: Record) -> Results:
@@ -205,5 +211,8 @@ def _check_contexts(sets: Sets, settings: Settings) -> None:
         has_context = any(question.context for question in question_set.questions)
         if settings.block != "question" and not has_context:
             raise DataError(f'block="{settings.block}" needs a context field, and {name} has none.')
+        usable = [question for question in question_set.questions if not question.skipped]
+        if settings.block == "question" and usable and not any(question.question for question in usable):
+            raise DataError(f'{name} has no question to knock out. Set block="context" to hide its passages.')
         if has_context and "{question}" in settings.prompt and "{context}" not in settings.prompt:
             raise DataError(f"{name} has a context field, but the prompt template has no {{context}} for it.")

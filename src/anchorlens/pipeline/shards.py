@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anchorlens.core.example import SENTENCE, parent_id
 from anchorlens.core.results import Record
 from anchorlens.core.settings import Settings
 from anchorlens.data.question import Question
@@ -29,6 +30,9 @@ class TokenCounts(NamedTuple):
 
 def split_into_shards(rows: Iterable[Any], size: int | None = None) -> Shards:
     """The indices of questions or examples, in equal shards. Sorting brings shared prefixes together."""
+    rows = list(rows)
+    if are_sentences(rows):
+        return _by_passage(rows, size or SHARD_SIZE)
     keys = [(row.question, row.id) for row in rows]
     if not keys:
         return []
@@ -37,8 +41,39 @@ def split_into_shards(rows: Iterable[Any], size: int | None = None) -> Shards:
     return [shard.tolist() for shard in np.array_split(order, n_shards)]
 
 
+def are_sentences(rows: Sequence[Any]) -> bool:
+    """Older tables lack the column."""
+    return any(str(getattr(row, "answer_by", None)) == SENTENCE for row in rows)
+
+
+def _by_passage(rows: Sequence[Any], size: int) -> Shards:
+    """A shard ends where the passage changes. One that grows far too long ends where the response does."""
+    keys = [
+        (row.context if isinstance(row.context, str) else row.question, parent_id(row.id)) for row in rows
+    ]
+    shards: Shards = [[]]
+    previous = None
+    for index in sorted(range(len(rows)), key=lambda index: (keys[index], rows[index].id)):
+        if previous and keys[index] != previous:
+            most = size if keys[index][0] != previous[0] else max(4 * size, SHARD_SIZE)
+            if len(shards[-1]) >= most:
+                shards.append([])
+        shards[-1].append(index)
+        previous = keys[index]
+    return shards
+
+
+def _sentences_that_fit(questions: Sequence[Question], settings: Settings, capacity: int) -> int:
+    """The control of a passage's knockout holds a response's row again, with the passage twice."""
+    responses = {parent_id(question.id): question for question in questions}
+    n_responses = capacity / (3 * sum(guess_tokens(list(responses.values()), settings)))
+    return math.ceil(n_responses * len(questions) / len(responses))
+
+
 def shard_size(questions: Sequence[Question], settings: Settings, capacity: int) -> int:
     """Long rows get smaller shards, so that what answering computes is still in the KV cache for the knockouts."""
+    if are_sentences(questions):
+        return min(_sentences_that_fit(questions, settings, capacity), SHARD_SIZE)
     return min(math.ceil(capacity / sum(guess_tokens(questions, settings))), SHARD_SIZE)
 
 
@@ -48,6 +83,8 @@ def largest_shard_size(questions: Sequence[Question], settings: Settings, sizes:
     # A knockout computes the question and the response again, and every response may run to its limit.
     row_tokens = context + 2 * (question + max(response, settings.max_new_tokens or 1))
     share = max(math.ceil(len(questions) / n_copies), SHARD_SIZE)
+    if are_sentences(questions):
+        return min(_sentences_that_fit(questions, settings, sizes.capacity), sizes.rows, share)
     return min(math.ceil(sizes.capacity / row_tokens), sizes.rows, share)
 
 

@@ -16,6 +16,7 @@ from anchorlens.engine.passes import Pass, Push, Steering
 from anchorlens.hooks.steering import as_vectors, check_fits, unit
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.interventions import Apply, Intervention, Layers, listed, whole_numbers
+from anchorlens.pipeline.tasks import probed_pass
 from anchorlens.store.keys import digest
 
 Vector = Float[Tensor, " d_model"]
@@ -82,7 +83,8 @@ class Steer(Intervention):
         def apply(example: Example) -> Pass:
             if example.fold not in by_fold:
                 raise Skip("the other folds give no direction")
-            return Pass(example.probed_tokens(), Push(by_fold[example.fold], example.prompt_length - 1))
+            push = Push(by_fold[example.fold], example.prompt_length - 1)
+            return probed_pass(example, whole.settings.position, push)
 
         return apply
 

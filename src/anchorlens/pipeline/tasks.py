@@ -7,14 +7,22 @@ from typing import ClassVar, Generic, TypeVar
 
 import torch
 
-from anchorlens.core.settings import Site
+from anchorlens.core.example import Example
+from anchorlens.core.settings import Position, Site
 from anchorlens.engine.engine import Engine
-from anchorlens.engine.passes import Block, Pass
+from anchorlens.engine.passes import Block, Edit, Pass, Target
 from anchorlens.engine.readouts import Activations
 from anchorlens.store.cache import Tensors
 from anchorlens.store.keys import Key
 
 Item = TypeVar("Item")
+
+
+def probed_pass(
+    example: Example, position: Position, edit: Edit | None = None, target: Target | None = None
+) -> Pass:
+    """The pass that reads what the probe reads, under the run's `position`."""
+    return Pass(example.probed_tokens(), edit, example.read_positions(position), target)
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class Task(ABC, Generic[Item]):
 
 @dataclass(frozen=True)
 class ReadActivations(Task[Pass]):
-    """Each pass's activation at its probed token, as [layer, pass, d_model]."""
+    """Each pass's mean activation over the positions that it reads, as [layer, pass, d_model]."""
 
     by_row = True
     site: Site
@@ -62,11 +70,11 @@ class ReadActivations(Task[Pass]):
         return self.prefix
 
     def compute(self, engine: Engine, items: list[Pass]) -> Tensors:
-        return {"activations": torch.cat(engine.run(items, Activations(self.site)), dim=1)}
+        return {"activations": engine.means(items, self.site)}
 
     def released_inputs(self, items: list[Pass]) -> object:
         modes = {item.edit.mode for item in items if isinstance(item.edit, Block)}
-        only_hides = all(item.hidden is not None for item in items)
+        only_hides = all(item.hidden is not None and len(item.read) == 1 for item in items)
         if not only_hides or len(modes) > 1:
             return [self.site, items]
         return [self.site, modes.pop() if modes else False, [(item.tokens, item.hidden) for item in items]]

@@ -7,21 +7,22 @@ import pandas as pd
 from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError
-from anchorlens.core.example import Example, from_table
+from anchorlens.core.example import SENTENCE, STATEMENT, Example, from_table, kind_of, to_table
 from anchorlens.core.results import Results
-from anchorlens.core.settings import Site
+from anchorlens.core.settings import Position, Site
 from anchorlens.data import Question
 from anchorlens.data.edits import NO_ANSWER
 from anchorlens.engine.engine import Engine
-from anchorlens.engine.passes import Block, Pass
-from anchorlens.engine.readouts import Activations
+from anchorlens.engine.passes import Block
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.reader import AnswerReader
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner
+from anchorlens.pipeline.tasks import probed_pass
 from anchorlens.probes import Probes
-from anchorlens.probes.given import GivenProbes, Ties
+from anchorlens.probes.given import GivenProbes
 from anchorlens.probes.scoring import SEEN_BY_ALL
+from anchorlens.probes.ties import Ties
 from anchorlens.stats.pathways import effects_table
 from anchorlens.stats.tables import usable
 from anchorlens.store.cache import Cache
@@ -37,19 +38,20 @@ class Typed:
     example: Example
     probes: Probes
     site: Site
+    position: Position
     about: str
     has_known_subject: bool  # from the user or the study, and not from our rule
 
     def scores(self, engine: Engine, block: Block | None) -> pd.DataFrame:
         """The probe's verdict by layer, clean and under `block`."""
-        tokens = self.example.probed_tokens()
         fold = np.array([self.example.fold])
         layers = self.probes.layers
 
         def p_right(by_layer: Tensor) -> np.ndarray:
             return np.column_stack([self.probes.p_right(layer, fold, by_layer[layer]) for layer in layers])
 
-        clean, blocked = engine.run([Pass(tokens), Pass(tokens, block)], Activations(self.site))
+        passes = [probed_pass(self.example, self.position, edit) for edit in (None, block)]
+        clean, blocked = engine.means(passes, self.site).split(1, dim=1)
         p_clean = p_right(clean)
         p_after = p_right(blocked)
         table = effects_table(self.example.dataset, [""], "knockout", p_clean, p_after, p_after, layers)
@@ -77,15 +79,14 @@ class Typist:
         if response is not None and (not isinstance(response, str) or not response.strip()):
             raise AnchorlensError("The answer must be some text. Leave it out to have the model answer.")
         question = self._as_in_study(replace(question, question=question.question.strip()))
-        example = self._example(question)
+        example = self._example(self._of_the_studys_kind(question))
         nearest, is_seen = self._nearest(example)
         name = nearest["dataset"]
         probes = Probes.stored(self.results.probes, name)
         if given := self.runner.given_probes:
             fold_group = nearest.get("fold_group") if is_seen else None
-            ties = Ties(
-                example.question, example.subject, fold_group if isinstance(fold_group, str) else None
-            )
+            [ties] = Ties.of(to_table([example]))
+            ties = ties._replace(fold_group=fold_group if isinstance(fold_group, str) else None)
             probes, fold, description = _given_probes_for(given, name, ties, probes.n_layers)
             if nearest["words"] == normalize(example.question):  # as the run scored it
                 probes = Probes.stored(self.results.probes, name)
@@ -101,6 +102,7 @@ class Typist:
             replace(example, dataset=name, fold=fold),
             probes,
             self.runner.settings.site,
+            self.runner.settings.position,
             description,
             bool(question.subject),
         )
@@ -119,6 +121,19 @@ class Typist:
             question = replace(
                 question, subject=known.subject, property=known.property, words_win=("question",)
             )
+        return question
+
+    def _of_the_studys_kind(self, question: Question) -> Question:
+        """Among statements the question is one, and among sentences all of the answer is read."""
+        kinds = {kind_of(rows) for _, rows in self.known.groupby("dataset")}
+        if kinds == {STATEMENT}:
+            if question.response not in (None, question.question):
+                raise AnchorlensError(
+                    "This study reads statements. Give one as the question, with no answer."
+                )
+            return replace(question, response=question.question, answer_by=STATEMENT)
+        if kinds == {SENTENCE} and question.response:
+            return replace(question, answer_by=SENTENCE)
         return question
 
     def _example(self, question: Question) -> Example:

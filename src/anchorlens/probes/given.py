@@ -17,30 +17,8 @@ from anchorlens.core.errors import AnchorlensError
 from anchorlens.core.results import Results
 from anchorlens.core.settings import GIVEN_PROBES, check_integer
 from anchorlens.probes.layers import Probes
+from anchorlens.probes.ties import Ties
 from anchorlens.stats.tables import usable
-from anchorlens.text.normalize import normalize
-
-
-class Ties(NamedTuple):
-    """What puts a row in one group with others."""
-
-    question: str
-    subject: str | None = None
-    fold_group: str | None = None
-
-    @classmethod
-    def of(cls, rows: pd.DataFrame) -> list["Ties"]:
-        cells = rows.reindex(columns=cls._fields).astype(object)
-        return [cls(*row) for row in cells.where(cells.notna(), None).itertuples(index=False)]
-
-    def names(self) -> list[str]:
-        """In the form in which they are compared, with the question first."""
-        names = [f"question: {normalize(self.question)}"]
-        if topic := normalize(self.subject or ""):
-            names.append(f"about: {topic}")
-        if self.fold_group is not None:
-            names.append(f"tie: {self.fold_group}")
-        return names
 
 
 @dataclass(frozen=True, eq=False)

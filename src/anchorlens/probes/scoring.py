@@ -19,9 +19,10 @@ from torch import Tensor
 from anchorlens.core.settings import Settings
 from anchorlens.probes.crossfit import MIN_PER_CLASS
 from anchorlens.probes.folds import assign_folds
-from anchorlens.probes.given import GivenProbes, HeldOut, Ties
+from anchorlens.probes.given import GivenProbes, HeldOut
 from anchorlens.probes.layers import FittedSet, Probes, Read, score_table
 from anchorlens.probes.solver import LogisticSolver, logits
+from anchorlens.probes.ties import Ties
 from anchorlens.stats.intervals import auc_within
 from anchorlens.stats.layers import choose_probed_layer
 from anchorlens.stats.pathways import flipped

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from anchorlens.core.example import kind_of
 from anchorlens.core.settings import Settings
 from anchorlens.pipeline.unscored import unscored_sentences
 from anchorlens.report.notes import about_rows
@@ -35,11 +36,8 @@ def about_settings(settings: Settings) -> Iterator[str]:
             "The prompt template ends in a space. Tokenizers join a space to the word after it, so the model "
             "may answer far worse. Remove the space."
         )
-    if settings.block != "question":
-        yield (
-            "Knockout blocks the context, and no other part of a prompt is comparable to it in size and kind, so "
-            "there is no fair random control. Here Q-anchored means that this knockout flips the verdict."
-        )
+    if settings.block == "both":
+        yield "Knockout blocks the question's key words and the passage. Q-anchored means that this flips the verdict."
 
 
 def about_examples(examples: pd.DataFrame, overview: pd.DataFrame, settings: Settings) -> Iterator[str]:
@@ -48,11 +46,14 @@ def about_examples(examples: pd.DataFrame, overview: pd.DataFrame, settings: Set
         yield from _about_earlier_releases(name, rows, used)
         yield from about_disagreements(name, used)
         yield from about_grades(name, used)
-        yield from _about_paragraphs(name, used)
+        if not kind_of(rows):
+            yield from _about_paragraphs(name, used)
         if settings.block != "context":
             yield from _about_visible_subjects(name, used, overview[overview["dataset"] == name].iloc[0])
         if settings.block == "question":
             yield from _about_random_control(name, used)
+        elif len(used) and overview.loc[overview["dataset"] == name, "flip_rate"].notna().any():
+            yield from _about_passage_control(name, overview[overview["dataset"] == name].iloc[0])
         if not settings.thinking:
             yield from _about_reasoning(name, rows)
 
@@ -108,11 +109,25 @@ def _about_visible_subjects(name: object, used: pd.DataFrame, flip_rates: pd.Ser
 
 def _about_random_control(name: object, used: pd.DataFrame) -> Iterator[str]:
     n_fair = same_size(used).sum()
+    noun = kind_of(used) or "question"
     if 100 * (len(used) - n_fair) > RANDOM_OFTEN_SHORT * len(used):
         yield (
-            f"{name}: only {n_fair:,} of {len(used):,} questions have as many other words to hide as key words, "
-            "so the findings compare the two on those. The curves hold all questions, which favours hiding the "
+            f"{name}: only {n_fair:,} of {len(used):,} {noun}s have as many other words to hide as key words, "
+            f"so the findings compare the two on those. The curves hold all {noun}s, which favours hiding the "
             "key words over hiding random ones."
+        )
+
+
+def _about_passage_control(name: object, overview: pd.Series) -> Iterator[str]:
+    if pd.isna(overview["random_flip_rate"]):
+        yield (
+            f"{name}: hiding the passage has no random control. Either a copy of it does not fit the model's context, "
+            "or the folder is from an earlier release: then run into a new one, and name this one with reuse."
+        )
+    elif overview["random_short"] > RANDOM_OFTEN_SHORT:
+        yield (
+            f"{name}: {overview['random_short']:.0f}% of the examples have no random control, since a copy of the "
+            "passage does not fit the model's context. The findings compare the two on the others."
         )
 
 
@@ -128,7 +143,7 @@ def _about_reasoning(name: object, rows: pd.DataFrame) -> Iterator[str]:
 
 def about_grades(name: object, rows: pd.DataFrame) -> Iterator[str]:
     """Gold answers that were misread look like a model that knows nothing."""
-    graded = rows[rows["correct"].notna()]
+    graded = rows[rows["correct"].notna()] if not kind_of(rows) else rows[:0]
     n_right = graded["correct"].sum()
     if len(graded) >= _ENOUGH_GRADES and 100 * n_right < FEW_RIGHT * len(graded):
         wrong = graded[~graded["correct"].astype(bool)]
@@ -160,7 +175,7 @@ def about_disagreements(name: object, rows: pd.DataFrame) -> Iterator[str]:
         )
 
 
-def about_overview(overview: pd.DataFrame) -> list[str]:
+def about_overview(overview: pd.DataFrame, examples: pd.DataFrame) -> list[str]:
     warnings = []
     for row in overview.to_dict("records"):
         name = row["dataset"]
@@ -182,7 +197,8 @@ def about_overview(overview: pd.DataFrame) -> list[str]:
                 f"{name}: {row['skipped']} of {n_rows} rows were skipped, so the results may not hold for the "
                 "whole set. The examples' `skipped` column gives the reasons."
             )
-        if row["retokenized"]:
+        # Sentences and statements are not the model's own, so they had no tokens before.
+        if row["retokenized"] and not kind_of(examples[examples["dataset"] == name]):
             text = (
                 f"{name}: {row['retokenized']} of {n_rows} responses were tokenised again from text, so their "
                 "tokens may differ from those first generated."

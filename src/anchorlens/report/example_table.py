@@ -10,6 +10,7 @@ from jaxtyping import Int, UInt8
 
 from anchorlens.core.example import Example, from_table
 from anchorlens.core.results import TOKENS, Results
+from anchorlens.core.settings import Position
 from anchorlens.visual.building import floats
 from anchorlens.visual.html import pack, pack_json
 from anchorlens.visual.lettering import shorten, show_whitespace
@@ -57,12 +58,13 @@ def pack_examples(results: Results, *, budget: int) -> ExampleTable:
     examples = from_table(results.examples)
     layers, numbers = _knockout_by_layer(results.examples, results.effects)
     token_texts = _token_texts(results)
+    position = results.record["settings"]["position"]
 
     def packed(indices: Int[np.ndarray, " shown"], detail: _Detail) -> ExampleTable:
         shown = [examples[index] for index in indices]
         token_codes = None
         if token_texts:
-            token_codes = [_token_codes(example, detail.longest_run) for example in shown]
+            token_codes = [_token_codes(example, position, detail.longest_run) for example in shown]
         return ExampleTable(
             rows=pack_json([_row(example, detail.text_length) for example in shown]),
             numbers=pack(numbers[..., indices].tobytes()),
@@ -119,16 +121,16 @@ def _row(example: Example, text_length: int) -> dict[str, Any]:
     }
 
 
-def _token_codes(example: Example, longest_run: int) -> list[int]:
+def _token_codes(example: Example, position: Position, longest_run: int) -> list[int]:
     """A number for each token: its id, with its marks in the lowest bits.
 
     The shared prompt and the middle of a long run are folded. A fold is one number: minus its count of tokens.
     """
     n_shared = example.own_start()
     codes = [-n_shared] if n_shared else []
-    marks = _marks(example)
-    for run_marks, positions in groupby(range(n_shared, len(marks)), key=marks.__getitem__):
-        run = [example.token_ids[position] << _MARK_BITS | run_marks for position in positions]
+    marks = _marks(example, example.read_positions(position) if example.probe_position >= 0 else ())
+    for run_marks, places in groupby(range(n_shared, len(marks)), key=marks.__getitem__):
+        run = [example.token_ids[place] << _MARK_BITS | run_marks for place in places]
         if len(run) <= longest_run + 1:  # a fold of one token would save nothing
             codes += run
         else:
@@ -138,12 +140,12 @@ def _token_codes(example: Example, longest_run: int) -> list[int]:
     return codes
 
 
-def _marks(example: Example) -> list[int]:
+def _marks(example: Example, probed: tuple[int, ...]) -> list[int]:
     marks = [0] * len(example.token_ids)
     for position in example.blocked_positions:
         marks[position] |= _BLOCKED_MARK
     for position in example.answer_positions:
         marks[position] |= _ANSWER_MARK
-    if example.probe_position >= 0:
-        marks[example.probe_position] |= _PROBED_MARK
+    for position in probed:
+        marks[position] |= _PROBED_MARK
     return marks

@@ -13,6 +13,7 @@ from anchorlens.pipeline.analysis import Analysis, Exhibit, Section, registered
 from anchorlens.pipeline.probe_warnings import probe_notes
 from anchorlens.visual.absences import with_missing_sets
 from anchorlens.visual.chart import Chart
+from anchorlens.visual.terms import terms_of
 
 
 def exhibits(results: Results) -> dict[str, list[Exhibit]]:
@@ -23,10 +24,13 @@ def exhibits(results: Results) -> dict[str, list[Exhibit]]:
         "further": _section(results, "further"),
     }
     runs = [(results.model_name, results)]
-    return {
-        name: [exhibit._replace(chart=with_missing_sets(exhibit.chart, runs)) for exhibit in section]
-        for name, section in sections.items()
-    }
+    terms = terms_of(results)
+
+    def finished(exhibit: Exhibit) -> Exhibit:
+        chart = terms.chart(with_missing_sets(exhibit.chart, runs))
+        return Exhibit(terms(exhibit.title), terms(exhibit.caption), chart)
+
+    return {name: list(map(finished, section)) for name, section in sections.items()}
 
 
 def pictures(results: Results) -> dict[str, Chart]:
@@ -39,7 +43,7 @@ def pictures(results: Results) -> dict[str, Chart]:
     for analysis in analyses_in(results, "main"):
         if analysis.can_chart(results):
             charts[f"{analysis.name}.png"] = _warned(analysis, analysis.chart(results), results)
-    return {name: with_missing_sets(chart, runs) for name, chart in charts.items()}
+    return {name: terms_of(results).chart(with_missing_sets(chart, runs)) for name, chart in charts.items()}
 
 
 def analyses_in(results: Results, section: Section) -> list[type[Analysis]]:

@@ -8,6 +8,7 @@ from anchorlens.report.notes import notes_by_kind
 from anchorlens.report.summary import summary_of
 from anchorlens.stats.claims import Claim
 from anchorlens.visual.html import Html, render
+from anchorlens.visual.terms import terms_of
 
 # A row of the table of findings: the finding of each set.
 FindingBySet = dict[str, dict[str, Any]]
@@ -22,8 +23,12 @@ def study_summary(results: Results, *, warnings: Iterable[str] = (), claims: Ite
 def summary_values(results: Results, warnings: Iterable[str], claims: Iterable[Claim]) -> dict[str, Any]:
     """What the templates' overview and findings show."""
     warnings = list(warnings)
-    findings = results.findings.to_dict("records")
+    terms = terms_of(results)
+    # An older folder has its statements in the question's terms.
+    findings = [row | {"statement": terms(row["statement"])} for row in results.findings.to_dict("records")]
+    claims = [claim._replace(statement=terms(claim.statement)) for claim in claims]
     return {
+        "terms": terms,
         "model": results.record["model"]["name"],
         "summary": summary_of(results),
         "notes": notes_by_kind(warnings, results.record["datasets"]),

@@ -13,6 +13,7 @@ from anchorlens.patching.heads import circuit_words, head_checks
 from anchorlens.pipeline.analysis import Exhibit, Section
 from anchorlens.report import gallery
 from anchorlens.report.example_table import pack_examples
+from anchorlens.report.long_example import long_examples
 from anchorlens.report.notebook import summary_values
 from anchorlens.stats.claims import Claim
 from anchorlens.visual.attention import attention_view
@@ -47,7 +48,8 @@ def render_report(
         "report.html",
         **values,
         figures=figures,
-        blocked=BLOCKED_WORDS[results.block],
+        blocked=values["terms"](BLOCKED_WORDS[results.block]),
+        hides_passage=results.block != "question",
         detectors=results.extras.get("detectors", pd.DataFrame()).to_dict("records"),
         skipped=_skip_counts(results.examples),
         left_out_of_circuits=_skip_counts(_left_out(results, "circuits")),
@@ -55,6 +57,7 @@ def render_report(
         head_checks=_head_checks(results),
         noise_floors=_noise_floors(results.record),
         findings=results.findings.to_dict("records"),
+        long_examples=long_examples(results),
         has_tokens=TOKENS in results.extras,
         table=table,
         total=len(results.examples),

@@ -3,11 +3,13 @@
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 
 import pandas as pd
 
-from anchorlens.analysis.sources import LATER, SOURCES, about_answer_shares
+from anchorlens.analysis.context_sources import CONTEXT_LATER, sources_of
+from anchorlens.analysis.sources import LATER, SOURCES
+from anchorlens.core.example import SENTENCE, STATEMENT, kind_of
 from anchorlens.core.results import Results
 from anchorlens.core.settings import Settings
 from anchorlens.data.cells import text as cell_text
@@ -19,6 +21,7 @@ from anchorlens.pipeline.probe_warnings import below_chance, weak_probes
 from anchorlens.report.verdict import later_aucs
 from anchorlens.stats.intervals import N_DRAWS
 from anchorlens.stats.tables import usable
+from anchorlens.visual.terms import terms_of
 
 _OURS = "(our choice)"
 _ESCAPES = {
@@ -51,8 +54,8 @@ _TABLE = r"""\begin{table*}
 """
 _BLOCKED = {
     "question": "the exact question tokens",
-    "context": "the context's tokens",
-    "both": "the exact question tokens and the context",
+    "context": "the passage's tokens",
+    "both": "the exact question tokens and the passage",
 }
 _MODES = {
     "mask": "masked before the softmax",
@@ -67,6 +70,7 @@ _POSITIONS = {
     "answer": "the last exact answer token",
     "before_answer": "the token before the exact answer",
     "last": "the response's last token",
+    "mean": "the exact answer tokens, as their mean",
 }
 _LABELLERS = {
     "rules": "assigned by rule-based matching against the gold answers",
@@ -93,12 +97,14 @@ _CORRECTED = {
 
 
 def latex_table(results: Results) -> str:
-    means = results.extras.get(LATER, pd.DataFrame(columns=["dataset", "source", "share", "low", "high"]))
+    sources = sources_of(results)
+    source_names = [source.replace("question", sources.part) for source in SOURCES]
+    means = sources.later_shares(results)
     shares = means.set_index(["dataset", "source"])
     header = ["Data set", "$n$", "Right", "AUC", "Flips", "Random"]
     has_shares = len(means) > 0
     if has_shares:
-        header += [source.capitalize() for source in SOURCES]
+        header += [source.capitalize() for source in source_names]
     caveats = marked_caveats(results)
     lines = [header]
     for row in results.overview.itertuples():
@@ -112,13 +118,13 @@ def latex_table(results: Results) -> str:
         if not has_shares:
             lines.append(cells)
             continue
-        set_shares = shares.reindex([(row.dataset, source) for source in SOURCES])
+        set_shares = shares.reindex([(row.dataset, source) for source in source_names])
         lines.append(cells + [latex_number(share, 2) for share in set_shares["share"]])
         if set_shares["share"].notna().any():
             intervals = map(latex_interval, set_shares["low"], set_shares["high"])
             lines.append([""] * len(cells) + list(intervals))
     name = escaped(results.record["model"]["name"])
-    flip = f"of verdicts that flip in the later half of the layers when {_BLOCKED[results.block]}"
+    flip = f"of verdicts that flip in the later half of the layers when {terms_of(results)(_BLOCKED[results.block])}"
     caption = [
         f"{name}. Right is the percentage of right answers among the $n$ usable examples.",
         auc_meaning([results]),
@@ -131,6 +137,10 @@ def latex_table(results: Results) -> str:
         caption.insert(1, escaped(f"Among all rows asked it is {', '.join(of_all)}."))
     if results.block == "question":
         caption.append(f"Flips and Random are the percentages {flip}, or random tokens, are knocked out.")
+    elif results.has_random_control:
+        caption.append(
+            f"Flips and Random are the percentages {flip}, or a shuffled copy of them, are knocked out."
+        )
     else:
         caption.append(f"Flips is the percentage {flip} are knocked out. That has no random control.")
     if has_shares:
@@ -177,7 +187,7 @@ def marked_caveats(results: Results) -> dict[str, tuple[Collection[str], str]]:
         ),
         r"$^\S$": (below_chance(results), "At some layer the probe is below chance."),
         r"$^\ddagger$": (
-            about_answer_shares(results),
+            sources_of(results).confounded(results),
             "The answer's share does not separate it from the match.",
         ),
         r"$^\ast$": (_partly_measured(results), "The shares rest on fewer than nine in ten of the examples."),
@@ -197,9 +207,7 @@ def with_supplied_responses(results: Results) -> list[str]:
 
 
 def _partly_measured(results: Results) -> list[str]:
-    means = results.extras.get(LATER)
-    if means is None:
-        return []
+    means = sources_of(results).later_shares(results)
     used = means["dataset"].map(results.overview.set_index("dataset")["used"])
     return means.loc[means["share"].notna() & (means["n"] < 0.9 * used), "dataset"].unique().tolist()
 
@@ -251,16 +259,27 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
         yield f"The questions of {', '.join(built_in)} are model-written and ship with anchorlens."
     if any(hook["edits"] for hook in model.get("hooks", [])):
         yield "The model ran with additional hooks of ours attached."
-    yield from _prompts(results, settings, used)
+    kinds = {name: kind_of(rows) for name, rows in results.examples.groupby("dataset", sort=False)}
     history = History(results)
-    yield from _responses(results, settings, history)
+    if set(kinds.values()) != {STATEMENT}:
+        yield from _prompts(results, settings, used)
+    if None in kinds.values():
+        yield from _responses(results, settings, history)
     yield from _corrections(results, settings, history)
-    yield _labels(results, used, history)
+    if None in kinds.values():
+        yield _labels(results, used[used["dataset"].map(kinds).isna()], history)
+    yield from _sentences_and_statements(kinds, settings)
     if not results.probed():
         yield "No probe could be fitted, so no knockout was scored."
         return
     yield from _probes(results, settings, used)
-    yield from _knockout(settings)
+    yield from map(terms_of(results), _knockout(settings, results.has_random_control))
+    if CONTEXT_LATER in results.extras:
+        yield (
+            "By a measure that is ours, we divided the gap in the probe's logit between right and wrong answers among "
+            "the answer, the passage and their match, by exchanging passages between examples of the same fold, on "
+            f"{', '.join(results.extras[CONTEXT_LATER]['dataset'].unique())}."
+        )
     if LATER in results.extras:
         yield (
             "By a measure that is ours, we divided the probe's signal, the gap in its logit between right and wrong "
@@ -281,13 +300,31 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
         )
         part = f" on {count:,} of the {len(used):,} examples" if count < len(used) else ""
         yield f"We added the intervention “{name}” (ours){part}: {entry['label']}."
-    yield f"Our 95% intervals rest on {N_DRAWS:,} bootstrap resamples of groups that share a subject or a question."
+    tie = "a passage" if set(kinds.values()) == {SENTENCE} else "a subject"
+    yield f"Our 95% intervals rest on {N_DRAWS:,} bootstrap resamples of groups that share {tie} or a question."
+
+
+def _sentences_and_statements(kinds: Mapping[Hashable, str | None], settings: Settings) -> Iterator[str]:
+    if names := [str(name) for name, kind in kinds.items() if kind == SENTENCE]:
+        yield (
+            f"In {', '.join(names)}, the data supplied the responses, and each sentence is an example. Sentences were "
+            "split by sentencex and at line ends, unless the data gave them. All of one is the exact answer, and it is "
+            f"wrong if it overlaps a span that the data marks. Those of one passage or question share a fold {_OURS}."
+        )
+        if settings.block != "context":
+            yield "Their exact question tokens came from the data where given, and otherwise from a function or a rule."
+    if names := [str(name) for name, kind in kinds.items() if kind == STATEMENT]:
+        yield (
+            f"In {', '.join(names)}, each example is a statement with a supplied label, read after one opening token "
+            "and no prompt. All of it is the exact answer. Its subject came from the data where given, and otherwise "
+            f"from a function or a rule. A statement shares a fold with its negation and its subject {_OURS}."
+        )
 
 
 def _prompt(settings: Settings) -> str:
     prompts = {
         "short": "a two-shot prompt for a short answer",
-        "raw": "the question alone",
+        "raw": "the question alone" if settings.block == "question" else "the passage and the question, bare",
         "chat": "the question",
     }
     prompt = prompts.get(settings.prompt, f"the template {settings.prompt!r}")
@@ -471,7 +508,7 @@ def _probes(results: Results, settings: Settings, used: pd.DataFrame) -> Iterato
         yield f"No probe could be fitted for {', '.join(lacking)}."
 
 
-def _knockout(settings: Settings) -> Iterator[str]:
+def _knockout(settings: Settings, has_control: bool) -> Iterator[str]:
     blocked = _BLOCKED[settings.block]
     if settings.block != "question":
         blocked += f" {_OURS}"
@@ -484,6 +521,8 @@ def _knockout(settings: Settings) -> Iterator[str]:
     )
     if settings.block == "question":
         yield f"As a control we blocked other tokens of the question: as many, or all if there were fewer {_OURS}."
+    elif has_control:
+        yield f"As a control we put a shuffled copy of those tokens in after the passage, and blocked that {_OURS}."
 
 
 def _counted(used: pd.DataFrame, column: str, words: dict[str, str], usual: str) -> str:

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
-from anchorlens.analysis.sources import about_answer_shares
+from anchorlens.analysis.context_sources import sources_of
+from anchorlens.core.example import kind_of
 from anchorlens.core.results import Results
 from anchorlens.pipeline.given_probes import later_layers, layers_in_words
 from anchorlens.pipeline.probe_warnings import CLEAR_AUC, below_chance
 from anchorlens.report import verdict
 from anchorlens.report.quoting import BySet, Measured, Quoter, Scale
 from anchorlens.report.verdict import CHANCE, CLEAR_SHARE, PathwaysVerdict, ProbeVerdict
+from anchorlens.visual.terms import SUBJECT, terms_of
 from anchorlens.visual.words import BLOCKED_WORDS
 
 Key = TypeVar("Key")
@@ -114,6 +116,12 @@ class _Writer:
         self.probes = verdict.judge_probes(results)
         self.verdicts = verdict.judge_pathways(results)
         self.above_chance = _sets_with(self.probes, ProbeVerdict.WORKS, ProbeVerdict.WEAK)
+        self.terms = terms_of(results)
+        self.has_passage_shares = sources_of(results).part == "context"
+
+    def _of_part(self, words: str) -> str:
+        """Our own words on the sources, for the part of the prompt that was exchanged."""
+        return words.replace("question", "passage") if self.has_passage_shares else words
 
     def probe(self) -> Part:
         aucs = verdict.later_aucs(self.results)
@@ -206,13 +214,18 @@ class _Writer:
             return Part(question, "Cannot tell without a probe.", [])
         measured = verdict.sets_with_sources(self.results)
         how_to_measure = "study.sources() or “anchorlens sources” adds it."
+        if self.has_passage_shares:
+            how_to_measure = 'study.sources(part="context") or “anchorlens sources --part context” adds it.'
+        if self.terms is SUBJECT:
+            return Part(question, "That is not measured: a statement has no question to exchange.", [])
         if not measured:
             return Part(question, f"That is not measured yet: {how_to_measure}", [])
         lines = []
         clear_sources: dict[tuple[str, ...], list[str]] = {}
-        confounded = about_answer_shares(self.results)
+        confounded = sources_of(self.results).confounded(self.results)
         needing_question = verdict.shares_needing_question(self.results)
         for source, words in _SOURCE_WORDS.items():
+            words = self._of_part(words)
             shares = verdict.shares(self.results, source)
             if not shares:
                 continue
@@ -226,7 +239,9 @@ class _Writer:
         if jointly := [name for name in self._clear_only_together() if name not in confounded]:
             numbers = self.quoter.numbers(needing_question, jointly, _SHARE)
             lines.append(f"Share of its skill from the last two together: {numbers}.")
-            clear_sources.setdefault(tuple(jointly), []).append("something that needs the question")
+            clear_sources.setdefault(tuple(jointly), []).append(
+                self._of_part("something that needs the question")
+            )
         divided = verdict.shares(self.results, "answer")
         if mixed_up := [name for name in divided if name in confounded]:
             before_answer = self.results.record["settings"]["position"] == "before_answer"
@@ -258,15 +273,19 @@ class _Writer:
         claim = (
             "It claims that a model checks some answers against the question, and judges others on their own."
         )
-        return Part("Does “two pathways” hold?", self._short_answer(self.verdicts, _PATHWAYS_WORDS), [claim])
+        return Part(
+            "Does “two pathways” hold?",
+            self._short_answer(self.verdicts, _PATHWAYS_WORDS),
+            [self.terms(claim)],
+        )
 
     def reasons(self) -> Part:
-        hidden = BLOCKED_WORDS[self.results.block]
+        hidden = self.terms(BLOCKED_WORDS[self.results.block])
         reasons = []
         lines = []
         for judged, (_, template) in _PATHWAYS_WORDS.items():
             if names := _sets_with(self.verdicts, judged):
-                reason = template.format(hidden=hidden, clear=f"{CLEAR_SHARE:.0%}")
+                reason = self._of_part(template).format(hidden=hidden, clear=f"{CLEAR_SHARE:.0%}")
                 if judged == PathwaysVerdict.BELOW_CHANCE and self.results.has_given_probes:
                     reason = "at some layer the given probe points the wrong way"
                 reasons.append(f"{_capitalised(reason)}.")
@@ -277,9 +296,9 @@ class _Writer:
             lines = []
         if names := _sets_with(self.verdicts, PathwaysVerdict.ANSWER_ALONE):
             numbers = self.quoter.numbers(verdict.shares_needing_question(self.results), names, _SHARE)
-            lines.append(f"Share of its skill that needs the question at all: {numbers}.")
+            lines.append(f"Share of its skill that needs the {self._of_part('question')} at all: {numbers}.")
         for claim, expectation in _TESTS.items():
-            lines += self._test(claim, expectation)
+            lines += self._test(claim, self.terms(expectation))
         return Part("Why?", answer, lines)
 
     def _test(self, claim: str, expectation: str) -> Iterator[str]:
@@ -305,7 +324,11 @@ class _Writer:
         elif used < asked:
             used_right = round((overview["accuracy"] * overview["used"]).sum() / 100)
             answer += f", and {used_right:,} of the {used:,} that could be used ({used_right / used:.0%})"
-        return Part("How many answers are right?", f"{answer}.", [])
+        kinds = {kind_of(rows) for _, rows in self.results.examples.groupby("dataset")}
+        noun = kinds.pop() if len(kinds) == 1 else None
+        if noun:
+            answer = answer.replace(" asked", "")
+        return Part(f"How many {noun or 'answer'}s are right?", f"{answer}.", [])
 
     def footnote(self) -> str:
         if not verdict.later_aucs(self.results):

@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 import pandas as pd
 
-from anchorlens.analysis.sources import LATER, about_answer_shares
+from anchorlens.analysis.context_sources import sources_of
 from anchorlens.core.results import Results
 from anchorlens.pipeline.probe_warnings import CLEAR_AUC, below_chance
 from anchorlens.report.quoting import BySet, Measured
@@ -65,10 +65,10 @@ def statuses(results: Results, claim: str) -> dict[str, str]:
 
 
 def shares(results: Results, source: str) -> BySet:
-    if LATER not in results.extras:
-        return {}
-    means = results.extras[LATER]
-    return by_set(means[means["source"] == source], "share", "low", "high")
+    """In a run that hides the passage, that stands in for the source "question"."""
+    sources = sources_of(results)
+    means = sources.later_shares(results)
+    return by_set(means[means["source"] == source.replace("question", sources.part)], "share", "low", "high")
 
 
 def shares_needing_question(results: Results) -> BySet:
@@ -78,7 +78,7 @@ def shares_needing_question(results: Results) -> BySet:
 
 
 def sets_with_sources(results: Results) -> set[str]:
-    return set(results.extras[LATER]["dataset"]) if LATER in results.extras else set()
+    return set(sources_of(results).later_shares(results)["dataset"])
 
 
 def judge_probes(results: Results) -> dict[str, ProbeVerdict]:
@@ -104,7 +104,7 @@ def judge_pathways(results: Results) -> dict[str, PathwaysVerdict]:
     probes = judge_probes(results)
     dipping = below_chance(results)
     measured = sets_with_sources(results)
-    confounded = about_answer_shares(results)
+    confounded = sources_of(results).confounded(results)
     answers = shares(results, "answer")
     needing_question = shares_needing_question(results)
     controls = [statuses(results, claim) for claim in (BEATS_RANDOM, MORE_ACCURATE)]
@@ -130,7 +130,7 @@ def judge_pathways(results: Results) -> dict[str, PathwaysVerdict]:
             return PathwaysVerdict.NEEDS_QUESTION
         if not question_is_clear:
             return PathwaysVerdict.ANSWER_ALONE
-        # A run that blocks the context has no random control.
+        # An older run that blocks the context has no random control.
         passes = all(status_of[name] == "supported" for status_of in controls if name in status_of)
         return PathwaysVerdict.HOLDS if passes else PathwaysVerdict.IN_PART
 

@@ -33,7 +33,7 @@ def all_warnings(results: Results) -> list[str]:
     for analysis in registered():
         if analysis.has_run(results):
             warnings += analysis.warnings(results)
-    warnings += caveats.about_overview(results.overview)
+    warnings += caveats.about_overview(results.overview, results.examples)
     warnings += caveats.about_examples(results.examples, results.overview, settings)
     return warnings
 

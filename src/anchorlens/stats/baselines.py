@@ -9,7 +9,9 @@ from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_matrix
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
 
+from anchorlens.core.example import SENTENCE, STATEMENT, kind_of
 from anchorlens.stats.grid import numbers
 from anchorlens.stats.pathways import says_right
 
@@ -30,27 +32,47 @@ def free_baselines(examples: pd.DataFrame) -> dict[str, Float[np.ndarray, " exam
     relation = relations(examples)
     if relation is not None:
         features["relation_only"] = _indicators([str(name)] for name in relation)
-    features["question_only"] = _indicators(_words(question) for question in examples["question"])
+    kind = kind_of(examples)
+    if kind != STATEMENT and examples["question"].str.len().any():
+        features["question_only"] = _indicators(_words(question) for question in examples["question"])
     features["answer_only"] = _indicators(_answer_features(*answer) for answer in answers)
     features["length"] = csr_matrix(log_lengths(examples))
     scores = {name: _cross_fit(matrix, correct, fold) for name, matrix in features.items()}
-    for kind in ("min", "mean"):
-        logprob = numbers(examples, f"{kind}_logprob")
-        if not np.isnan(logprob).all():
-            scores[f"{kind}_token_probability"] = logprob
-    return scores | _overlap_baselines(examples)
+    probabilities = _token_probabilities(examples)
+    overlaps = {} if kind == STATEMENT else _overlaps(examples)
+    scores |= probabilities
+    scores |= {name: _signed_by_training_folds(values, correct, fold) for name, values in overlaps.items()}
+    if kind == SENTENCE:
+        place = _place_in_response(examples)
+        clues = np.column_stack([place, log_lengths(examples), *probabilities.values(), *overlaps.values()])
+        scores["position"] = _cross_fit(_standardised(place), correct, fold)
+        scores["all_together"] = _cross_fit(_standardised(clues), correct, fold)
+    return scores
 
 
-def _overlap_baselines(examples: pd.DataFrame) -> dict[str, Float[np.ndarray, " example"]]:
+def _token_probabilities(examples: pd.DataFrame) -> dict[str, Float[np.ndarray, " example"]]:
+    logprobs = {f"{kind}_token_probability": numbers(examples, f"{kind}_logprob") for kind in ("min", "mean")}
+    return {name: values for name, values in logprobs.items() if not np.isnan(values).all()}
+
+
+def _overlaps(examples: pd.DataFrame) -> dict[str, Float[np.ndarray, " example"]]:
     """The share of the exact answer's words that the question has too, and the same for any context."""
-    correct = examples["correct"].to_numpy(dtype=bool)
-    fold = examples["fold"].to_numpy(dtype=int)
-    scores = {}
+    overlaps = {}
     for column in ("question", "context"):
         if column in examples and examples[column].fillna("").str.len().any():
-            overlap = np.array(list(map(_overlap, examples["answer"], examples[column])))
-            scores[f"{column}_overlap"] = _signed_by_training_folds(overlap, correct, fold)
-    return scores
+            overlaps[f"{column}_overlap"] = np.array(
+                list(map(_overlap, examples["answer"], examples[column]))
+            )
+    return overlaps
+
+
+def _place_in_response(examples: pd.DataFrame) -> Float[np.ndarray, "example 2"]:
+    """How many of the response's tokens come before the sentence: as a logarithm, and as a share of them all."""
+    prompt_length = numbers(examples, "prompt_length")
+    before = examples["answer_positions"].map(min).to_numpy(float) - prompt_length
+    return np.column_stack(
+        [np.log1p(before), before / (examples["token_ids"].map(len).to_numpy() - prompt_length)]
+    )
 
 
 def log_lengths(examples: pd.DataFrame) -> Float[np.ndarray, "example 3"]:
@@ -122,6 +144,10 @@ def _indicators(rows: Iterable[list[str]]) -> csr_matrix:
     matrix.indices = matrix.indices.astype(np.int32)
     matrix.indptr = matrix.indptr.astype(np.int32)
     return matrix
+
+
+def _standardised(features: Float[np.ndarray, "example feature"]) -> csr_matrix:
+    return csr_matrix(StandardScaler().fit_transform(features))
 
 
 def _cross_fit(features: csr_matrix, labels: np.ndarray, fold: np.ndarray) -> np.ndarray:

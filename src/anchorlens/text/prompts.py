@@ -214,6 +214,14 @@ class Prompter:
         tokens = encode(self.tokenizer, text, bos=bos)
         return Prompt.of(self.tokenizer, tokens, moved.get("question"), moved.get("context"))
 
+    def empty(self) -> Prompt:
+        """For a statement: one token that opens a text. A first word could be neither scored nor blocked."""
+        candidates = (self.prompt_format.bos, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
+        opening = next((token for token in candidates if token is not None), None)
+        if opening is None:
+            raise ModelError("Statements need a tokenizer that has a BOS or an EOS token.")
+        return Prompt(Tokens("", [opening], [(0, 0)]), None)
+
     def digest(self) -> str:
         """Changes with the chat template or the tokenizer."""
         ids = self.build("What is the capital of Peru?").tokens.ids

@@ -14,8 +14,8 @@ KNOCKOUT_NAMES = {  # by what a run blocks, like the next
 }
 BLOCKED_WORDS = {
     "question": "the question's key words",
-    "context": "the context",
-    "both": "the question's key words and the context",
+    "context": "the passage",
+    "both": "the question's key words and the passage",
 }
 
 NO_PROBE = "No data set has a probe. A probe needs enough right answers and enough wrong ones."

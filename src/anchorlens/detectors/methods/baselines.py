@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from anchorlens.core.errors import Skip
-from anchorlens.core.example import Example
+from anchorlens.core.example import STATEMENT, Example
 from anchorlens.detectors.platt import Features, Weights
 from anchorlens.detectors.training import Method
 from anchorlens.engine.engine import Engine
@@ -22,6 +22,7 @@ from anchorlens.text.options import as_shown
 from anchorlens.text.prompts import continue_prompt
 
 SELF_CHECK = "{question}\nProposed answer: {answer}\nIs it correct, yes or no?"
+STATEMENT_CHECK = "{statement}\nIs that true, yes or no?"
 
 
 Check = tuple[list[int], list[list[int]]]  # the ids of a prompt, and those of "Yes" and of "No" after it
@@ -57,6 +58,8 @@ def p_true(_: Weights, examples: ExampleSet) -> Features:
 
     def ask(example: Example) -> Check:
         text = SELF_CHECK.format(question=as_shown(example.question, example.choices), answer=example.answer)
+        if example.answer_by == STATEMENT:
+            text = STATEMENT_CHECK.format(statement=example.question)
         prompt = prompter.build(text, example.context).tokens
         verdicts = [continue_prompt(adapter.tokenizer, prompt, word).ids for word in ("Yes", "No")]
         if len(prompt.ids) + max(map(len, verdicts)) > adapter.n_ctx:

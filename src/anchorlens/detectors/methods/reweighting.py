@@ -18,14 +18,14 @@ from torch import Tensor
 
 from anchorlens.core.example import Example
 from anchorlens.core.seeding import generator
-from anchorlens.core.settings import Site
+from anchorlens.core.settings import Position, Site
 from anchorlens.detectors.platt import Features, Scores, Weights, calibrated
 from anchorlens.detectors.training import Fit, Method, Training, p_q_anchored
 from anchorlens.engine.engine import Engine
 from anchorlens.engine.passes import Pass, Scale, Target, alike
 from anchorlens.engine.readouts import Activations, Gradient, ProbeLoss
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.pipeline.tasks import Task
+from anchorlens.pipeline.tasks import Task, probed_pass
 from anchorlens.probes.crossfit import cross_fit, project
 from anchorlens.store.cache import Tensors
 
@@ -51,7 +51,9 @@ class ReadReweighted(Task[list[Pass]]):
 
     def compute(self, engine: Engine, items: list[list[Pass]]) -> Tensors:
         readout = self._readout
-        by_pass = torch.stack(engine.run(list(chain(*items)), readout))
+        by_pass = torch.stack(
+            [span.mean(1, keepdim=True) for span in engine.run(list(chain(*items)), readout)]
+        )
         by_example = by_pass.unflatten(0, (len(items), -1))
         layer_indices = [sorted(set(self.layers)).index(layer) for layer in self.layers]
         return {"activations": by_example[:, range(len(self.layers)), layer_indices, 0].contiguous()}
@@ -72,6 +74,7 @@ class StrengthGradients(Task[tuple[int, Example]]):
     strengths: list[Strengths]
     probes: list[Float[Tensor, "probe feature_and_bias"]]
     row_roles: list[Float[Tensor, "3 row"]]
+    position: Position = "answer"
 
     def compute(self, engine: Engine, items: list[tuple[int, Example]]) -> Tensors:
         layers = [strengths.shape[1] - 1 for strengths in self.strengths]
@@ -82,7 +85,7 @@ class StrengthGradients(Task[tuple[int, Example]]):
             if trains:
                 probe = self.probes[split][int(scorer)]
                 target = Target(layers[split], probe[:-1], float(probe[-1]), bool(example.correct))
-                passes.append(_pass(example, self.strengths[split], gate, target))
+                passes.append(_pass(example, self.position, self.strengths[split], gate, target))
                 gates.append((split, gate))
         readout = Gradient(ProbeLoss(self.site, layers=sorted(set(layers))), torch.flatten)
         totals = [torch.zeros_like(strengths) for strengths in self.strengths]
@@ -92,6 +95,8 @@ class StrengthGradients(Task[tuple[int, Example]]):
         return {str(split): total for split, total in enumerate(totals)}
 
     def released_inputs(self, items: list[tuple[int, Example]]) -> object:
+        if self.position == "mean":
+            return None
         rows, examples = zip(*items, strict=True)
         return [self.site, rows, examples, self.strengths, self.probes, self.row_roles]
 
@@ -121,7 +126,7 @@ def reweighted(
     """Every example's probed activation, under each variant's strengths and gates, at that variant's layer."""
     task = ReadReweighted(examples.settings.site, [strengths.shape[1] - 1 for strengths, _ in variants])
     passes = [
-        [_pass(example, strengths, gates[row]) for strengths, gates in variants]
+        [_pass(example, examples.settings.position, strengths, gates[row]) for strengths, gates in variants]
         for row, example in enumerate(examples.examples)
     ]
     computed = examples.runner.compute(
@@ -159,7 +164,10 @@ class Learner:
 
     def gradients(self, rows: Sequence[int]) -> list[Strengths]:
         """They go through the cache, so a stop loses one step at most."""
-        task = StrengthGradients(self.examples.settings.site, self.strengths, self.weights, self._row_roles)
+        settings = self.examples.settings
+        task = StrengthGradients(
+            settings.site, self.strengths, self.weights, self._row_roles, settings.position
+        )
         items = [(row, self.examples.examples[row]) for row in rows]
         [shard] = self.examples.runner.compute(task, items).shards()
         return [shard[str(split)] for split in range(len(self.plains))]
@@ -187,10 +195,12 @@ class Learner:
             yield step
 
 
-def _pass(example: Example, strengths: Strengths, gate: float, target: Target | None = None) -> Pass:
+def _pass(
+    example: Example, position: Position, strengths: Strengths, gate: float, target: Target | None = None
+) -> Pass:
     factor = 1 + float(gate) * strengths[0] - (1 - float(gate)) * strengths[1]
     edit = Scale(example.answer_positions, example.blocked_positions, factor[:, None, None, None])
-    return Pass(example.probed_tokens(), edit, target=target)
+    return probed_pass(example, position, edit, target)
 
 
 METHODS = {

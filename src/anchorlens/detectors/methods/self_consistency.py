@@ -62,6 +62,7 @@ METHODS = {
         passes=1 + SAMPLES,
         runs_model=True,
         only_when_named=True,
+        answers_again=True,
         meaning=f"the share of {SAMPLES} sampled answers that agree with the given one",
     )
 }
