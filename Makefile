@@ -9,7 +9,7 @@ SITE_PACKAGES = import sysconfig; print(sysconfig.get_path('purelib'))
 # We install without compiling. Unless Python may keep its bytecode, every new process compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-slow test-hooked lint docs notebooks bench bench-gpu results sources generation circuits published prompts agreement
+.PHONY: demo test test-full test-slow test-hooked lint docs notebooks bench bench-gpu results sources generation long-answers circuits published prompts agreement
 
 demo: .venv/package
 	$(BIN)/anchorlens run
@@ -63,6 +63,11 @@ sources: .venv/installed
 
 generation: .venv/installed
 	$(BIN)/python scripts/generation.py
+
+# LONG is a folder that holds ragtruth/ and statements/.
+long-answers: .venv/installed
+	$(BIN)/python scripts/long_answers.py $(LONG)
+	$(BIN)/python benchmarks/long_answers.py $(LONG)/ragtruth/qa.jsonl
 
 # FACTS is Meng et al.'s known_1000.json. Empty: no causal trace.
 circuits: .venv/installed

@@ -22,6 +22,7 @@ nav:
       - Compare models and settings: comparing.md
       - Run your own intervention: interventions.md
       - Answer again, steer and sample: generation.md
+      - Check long answers and statements: long-answers.md
       - Patch, trace and run other experiments: experiments.md
       - Find layers, heads and causes: circuits.md
       - Use the hooks in your own code: hooks.md

@@ -297,3 +297,35 @@ def test_generate_steer_and_a_certified_detector_have_commands(cli, model_of, tm
     ]:
         status, _, errors = cli(*mistake)
         assert status == 2 and message in errors
+
+
+def test_long_answers_from_a_file_to_highlights(cli, folder_of, quick_pictures, tmp_path):
+    rows = pd.DataFrame(tiny.long_answers())
+    rows.to_csv("long.csv", index=False)
+    rows[:2].drop(columns="wrong_spans").to_csv("new.csv", index=False)
+    options = "--model", folder_of(), "--prompt", "raw", "--block", "context", "--out", "run"
+    status, output, _ = cli("run", "--data", "long.csv", *options)
+    assert status == 0 and "How many sentences are right?" in output and "--part context" in output
+    assert al.load("run").settings.position == "mean"
+    status, output, _ = cli("sources", "run", "--part", "context")
+    assert status == 0 and "context_sources.csv" in output and (tmp_path / "run/context_sources.csv").exists()
+    assert cli("auc", "run", "--within", "writer")[0] == 0 and "auc_within" in al.load("run").tables
+
+    assert cli("detect", "run", "--detector", "probe", "--save", "detector")[0] == 0
+    for folder in ("run", "detector"):
+        status, output, _ = cli("highlight", folder, "new.csv", "-o", f"{folder}.html")
+        assert status == 0 and "Of 6 scored sentences" in output
+    assert (tmp_path / "run.html").read_text() == (tmp_path / "detector.html").read_text()
+    for mistake, message in (
+        (("-o", "new.csv"), "must end in .html"),
+        (("--detector", "probe"), "for a run folder"),
+    ):
+        status, _, errors = cli("highlight", "detector", "new.csv", *mistake)
+        assert status == 2 and message in errors
+
+
+def test_statements_run_with_no_flags(cli, folder_of, quick_pictures):
+    pd.DataFrame(tiny.statements()).to_csv("stated.csv", index=False)
+    status, output, errors = cli("run", "--model", folder_of(), "--data", "stated.csv", "--out", "run")
+    assert status == 0 and "1 is read as true" in errors and "How many statements are right? 20 of" in output
+    assert "subject knockout flips" in " ".join(al.load("run").findings["statement"]).lower()
