@@ -213,9 +213,9 @@ def test_an_unknown_layout_lists_its_fields_and_guesses_none(content, rows, ques
     assert (row.question, row.answers) == ("When did it close?", ("1931",))
 
 
-@pytest.mark.parametrize("name", ["batch_replies.jsonl", "marked_spans.jsonl", "true_false_statements.csv"])
+@pytest.mark.parametrize("name", ["batch_replies.jsonl", "marked_spans.jsonl"])
 def test_a_file_with_no_question_is_refused_with_no_guess(name):
-    with pytest.raises(DataError, match="Every row needs a question") as error:
+    with pytest.raises(DataError, match="no question column was found") as error:
         read_questions(FILES / name)
     assert {column for mapping in advice(error.value) for column in mapping.values()} <= {"NAME", "PATH[]"}
 

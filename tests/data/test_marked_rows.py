@@ -1,6 +1,7 @@
 """Rows with wrong_spans, and statements, in the forms in which users save them."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -121,6 +122,17 @@ def test_statements_need_no_flags(tmp_path):
     ]
     assert read.own["0"] == {"answer": "x"} and "1 is read as true" in read.notes[0]
     assert read_questions(path, columns={"correct": "opposite(Label)"}).questions[0].correct is False
+
+
+def test_the_sample_files_are_read():
+    files = Path(__file__).parent / "files"
+    assert [row.correct for row in read_questions(files / "true_false_statements.csv").questions] == [
+        True,
+        False,
+    ]
+    columns = {"question": "model_input", "response": "model_output_text", "wrong_spans": "hard_labels"}
+    marked = read_questions(files / "marked_spans.jsonl", columns=columns).questions
+    assert [row.wrong_spans for row in marked] == [((20, 24),), ()]
 
 
 def test_a_statement_beside_a_question_stays_the_users_column():

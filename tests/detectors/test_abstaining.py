@@ -101,7 +101,7 @@ def test_self_consistency_is_the_share_of_samples_that_agree(study_of, monkeypat
 
     study = study_of("qwen3")  # the made-up samples stay in its cache
     state = study._state
-    assert "self_consistency" not in Detect.of(None, study.settings, state.runner.progress).detectors
+    assert "self_consistency" not in Detect.of(None, study.settings, None, state.runner.progress).detectors
     examples = state.examples(state.runner.fresh(), "Tiny")
     by_prompt = {example.prompt_ids(): example for example in examples.examples}
 

@@ -43,7 +43,7 @@ def check_control(name: str, results: Results) -> None:
                 'is in the control "auc".'
             )
         raise AnchorlensError(f"This study has no results on {name} yet. {what_to_run('detect')}")
-    if name in [analysis.name for analysis in registered()]:
+    if name not in CONTROL_NAMES and name in [analysis.name for analysis in registered()]:
         raise AnchorlensError(f"{name!r} is an experiment, and not a control. Run study.{name}(...).plot().")
     check_choice("name", name, [*CONTROL_NAMES, *_AFTER_DETECT])
 

@@ -149,6 +149,11 @@ def kind_of(table: pd.DataFrame) -> str | None:
     return next((kind for kind in (SENTENCE, STATEMENT) if kind in kinds), None)
 
 
+def kinds_of(table: pd.DataFrame) -> dict[str, str | None]:
+    """The same for each data set."""
+    return {str(name): kind_of(rows) for name, rows in table.groupby("dataset", sort=False)}
+
+
 def from_table(table: pd.DataFrame) -> list[Example]:
     rows: list[dict[Any, Any]] = [{} for _ in range(len(table))]
     for name, column in table.filter(OUR_COLUMNS).items():

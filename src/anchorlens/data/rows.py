@@ -79,7 +79,7 @@ def to_questions(
         field_columns = statements.statement_columns(
             table, field_columns, columns, notes, need_labels=need_answers
         )
-    long_answers |= is_examples and any(row.get("answer_by") == SENTENCE for row in table.rows)
+    long_answers |= is_examples and any(str(row.get("answer_by")) == SENTENCE for row in table.rows)
     # A summary has a passage and no question.
     may_lack_question = "context" in field_columns and (is_marked or long_answers)
     if "question" not in field_columns and not (are_statements or may_lack_question):

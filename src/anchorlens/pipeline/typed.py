@@ -7,7 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError
-from anchorlens.core.example import SENTENCE, STATEMENT, Example, from_table, kind_of, to_table
+from anchorlens.core.example import SENTENCE, STATEMENT, Example, from_table, kinds_of, to_table
 from anchorlens.core.results import Results
 from anchorlens.core.settings import Position, Site
 from anchorlens.data import Question
@@ -125,7 +125,7 @@ class Typist:
 
     def _of_the_studys_kind(self, question: Question) -> Question:
         """Among statements the question is one, and among sentences all of the answer is read."""
-        kinds = {kind_of(rows) for _, rows in self.known.groupby("dataset")}
+        kinds = set(kinds_of(self.known).values())
         if kinds == {STATEMENT}:
             if question.response not in (None, question.question):
                 raise AnchorlensError(

@@ -1,6 +1,6 @@
 """Sentences on what could mislead a reader of a run's results. They hold users' text, unescaped."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import pandas as pd
 
@@ -175,7 +175,8 @@ def about_disagreements(name: object, rows: pd.DataFrame) -> Iterator[str]:
         )
 
 
-def about_overview(overview: pd.DataFrame, examples: pd.DataFrame) -> list[str]:
+def about_overview(overview: pd.DataFrame, written_elsewhere: Collection[str] = ()) -> list[str]:
+    """The sets that are `written_elsewhere` hold sentences or statements, which never had tokens of this model."""
     warnings = []
     for row in overview.to_dict("records"):
         name = row["dataset"]
@@ -197,8 +198,7 @@ def about_overview(overview: pd.DataFrame, examples: pd.DataFrame) -> list[str]:
                 f"{name}: {row['skipped']} of {n_rows} rows were skipped, so the results may not hold for the "
                 "whole set. The examples' `skipped` column gives the reasons."
             )
-        # Sentences and statements are not the model's own, so they had no tokens before.
-        if row["retokenized"] and not kind_of(examples[examples["dataset"] == name]):
+        if row["retokenized"] and name not in written_elsewhere:
             text = (
                 f"{name}: {row['retokenized']} of {n_rows} responses were tokenised again from text, so their "
                 "tokens may differ from those first generated."

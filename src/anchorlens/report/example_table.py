@@ -10,7 +10,7 @@ from jaxtyping import Int, UInt8
 
 from anchorlens.core.example import Example, from_table
 from anchorlens.core.results import TOKENS, Results
-from anchorlens.core.settings import Position
+from anchorlens.core.settings import Position, Settings
 from anchorlens.visual.building import floats
 from anchorlens.visual.html import pack, pack_json
 from anchorlens.visual.lettering import shorten, show_whitespace
@@ -58,7 +58,7 @@ def pack_examples(results: Results, *, budget: int) -> ExampleTable:
     examples = from_table(results.examples)
     layers, numbers = _knockout_by_layer(results.examples, results.effects)
     token_texts = _token_texts(results)
-    position = results.record["settings"]["position"]
+    position = results.record["settings"].get("position", Settings.position)
 
     def packed(indices: Int[np.ndarray, " shown"], detail: _Detail) -> ExampleTable:
         shown = [examples[index] for index in indices]

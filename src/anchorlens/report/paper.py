@@ -3,13 +3,13 @@
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import pandas as pd
 
 from anchorlens.analysis.context_sources import CONTEXT_LATER, sources_of
 from anchorlens.analysis.sources import LATER, SOURCES
-from anchorlens.core.example import SENTENCE, STATEMENT, kind_of
+from anchorlens.core.example import SENTENCE, STATEMENT, kinds_of
 from anchorlens.core.results import Results
 from anchorlens.core.settings import Settings
 from anchorlens.data.cells import text as cell_text
@@ -208,6 +208,8 @@ def with_supplied_responses(results: Results) -> list[str]:
 
 def _partly_measured(results: Results) -> list[str]:
     means = sources_of(results).later_shares(results)
+    if means.empty:
+        return []
     used = means["dataset"].map(results.overview.set_index("dataset")["used"])
     return means.loc[means["share"].notna() & (means["n"] < 0.9 * used), "dataset"].unique().tolist()
 
@@ -259,7 +261,7 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
         yield f"The questions of {', '.join(built_in)} are model-written and ship with anchorlens."
     if any(hook["edits"] for hook in model.get("hooks", [])):
         yield "The model ran with additional hooks of ours attached."
-    kinds = {name: kind_of(rows) for name, rows in results.examples.groupby("dataset", sort=False)}
+    kinds = kinds_of(results.examples)
     history = History(results)
     if set(kinds.values()) != {STATEMENT}:
         yield from _prompts(results, settings, used)
@@ -304,8 +306,8 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
     yield f"Our 95% intervals rest on {N_DRAWS:,} bootstrap resamples of groups that share {tie} or a question."
 
 
-def _sentences_and_statements(kinds: Mapping[Hashable, str | None], settings: Settings) -> Iterator[str]:
-    if names := [str(name) for name, kind in kinds.items() if kind == SENTENCE]:
+def _sentences_and_statements(kinds: Mapping[str, str | None], settings: Settings) -> Iterator[str]:
+    if names := [name for name, kind in kinds.items() if kind == SENTENCE]:
         yield (
             f"In {', '.join(names)}, the data supplied the responses, and each sentence is an example. Sentences were "
             "split by sentencex and at line ends, unless the data gave them. All of one is the exact answer, and it is "
@@ -313,7 +315,7 @@ def _sentences_and_statements(kinds: Mapping[Hashable, str | None], settings: Se
         )
         if settings.block != "context":
             yield "Their exact question tokens came from the data where given, and otherwise from a function or a rule."
-    if names := [str(name) for name, kind in kinds.items() if kind == STATEMENT]:
+    if names := [name for name, kind in kinds.items() if kind == STATEMENT]:
         yield (
             f"In {', '.join(names)}, each example is a statement with a supplied label, read after one opening token "
             "and no prompt. All of it is the exact answer. Its subject came from the data where given, and otherwise "

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 from anchorlens.analysis.context_sources import sources_of
-from anchorlens.core.example import kind_of
+from anchorlens.core.example import kinds_of
 from anchorlens.core.results import Results
 from anchorlens.pipeline.given_probes import later_layers, layers_in_words
 from anchorlens.pipeline.probe_warnings import CLEAR_AUC, below_chance
@@ -324,7 +324,7 @@ class _Writer:
         elif used < asked:
             used_right = round((overview["accuracy"] * overview["used"]).sum() / 100)
             answer += f", and {used_right:,} of the {used:,} that could be used ({used_right / used:.0%})"
-        kinds = {kind_of(rows) for _, rows in self.results.examples.groupby("dataset")}
+        kinds = set(kinds_of(self.results.examples).values())
         noun = kinds.pop() if len(kinds) == 1 else None
         if noun:
             answer = answer.replace(" asked", "")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from anchorlens.core.example import kinds_of
 from anchorlens.core.results import Results
 from anchorlens.core.settings import Settings
 from anchorlens.models.rounding import recorded_precision
@@ -33,7 +34,9 @@ def all_warnings(results: Results) -> list[str]:
     for analysis in registered():
         if analysis.has_run(results):
             warnings += analysis.warnings(results)
-    warnings += caveats.about_overview(results.overview, results.examples)
+    warnings += caveats.about_overview(
+        results.overview, [name for name, kind in kinds_of(results.examples).items() if kind]
+    )
     warnings += caveats.about_examples(results.examples, results.overview, settings)
     return warnings
 

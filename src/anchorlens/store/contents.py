@@ -24,7 +24,7 @@ ATTENTION = "attention.json"
 _CORE = {name: f"{name}.parquet" for name in ("examples", "effects", "scores")}
 _SUMMARIES = {name: f"tables/{name}.parquet" for name in ("curves", "overview", "findings")}
 _CONTROLS = {name: f"tables/{name}.parquet" for name in ("auc", "agreement", "knowledge", "self_awareness")}
-_ALSO_AS_CSV = ("curves", "findings", "sources")
+_ALSO_AS_CSV = ("curves", "findings", "sources", "context_sources")
 _RESULT_FILE = re.compile(r"(tables/)?\w+\.parquet|\w+\.csv")
 # The first release's run.json lists no files, and its folders may hold any of these.
 _UNLISTED = (

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from anchorlens.core.example import STATEMENT, kind_of
+from anchorlens.core.example import STATEMENT, kinds_of
 from anchorlens.core.results import Results
 from anchorlens.visual.chart import Chart
 
@@ -87,7 +87,7 @@ SUBJECT = Terms(
 def terms_for(block: str, examples: pd.DataFrame) -> Terms:
     if block == "context":
         return PASSAGE
-    kinds = {kind_of(rows) for _, rows in examples.groupby("dataset")}
+    kinds = set(kinds_of(examples).values())
     return SUBJECT if kinds == {STATEMENT} else QUESTION
 
 
