@@ -314,7 +314,7 @@ def test_long_answers_from_a_file_to_highlights(cli, folder_of, quick_pictures, 
     assert cli("detect", "run", "--detector", "probe", "--save", "detector")[0] == 0
     for folder in ("run", "detector"):
         status, output, _ = cli("highlight", folder, "new.csv", "-o", f"{folder}.html")
-        assert status == 0 and "Of 6 scored sentences" in output
+        assert status == 0 and "Sentences scored: 6." in output
     assert (tmp_path / "run.html").read_text() == (tmp_path / "detector.html").read_text()
     for mistake, message in (
         (("-o", "new.csv"), "must end in .html"),

@@ -102,6 +102,12 @@ def test_a_span_between_the_users_sentences_is_reported():
     assert [row.correct for row in split.questions] == [True] and "touches no sentence" in split.notes[-1]
 
 
+def test_accents_that_may_have_moved_the_spans_are_reported():
+    row = ROW | {"response": "Zu\u0308rich is in Peru.", "wrong_spans": [[13, 17]]}
+    [split] = with_sentences(load_sets([row])).values()
+    assert "accents are characters of their own" in split.notes[-1]
+
+
 def test_nested_responses_are_read_by_paths(tmp_path):
     response = {"response": "One. Two.", "model": "m", "labels": [{"start": 5, "end": 8, "text": "Two"}]}
     (tmp_path / "nested.jsonl").write_text(json.dumps({"source": "An article.", "responses": [response]}))

@@ -12,8 +12,8 @@ from anchorlens.analysis.findings import SAME_VERDICT, q_less_a
 from anchorlens.core.example import STATEMENT
 from anchorlens.core.results import Results, Tables
 from anchorlens.pipeline.analysis import NO_QUESTION, Conditions, check_applies
+from anchorlens.pipeline.conditions import built_in
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.pipeline.interventions import built_in
 from anchorlens.stats.claims import Claim, Effect
 from anchorlens.stats.curves import select
 from anchorlens.visual.building import PATHWAYS, empty_chart, line_panel, paired_legend, percent_axis, sets_in

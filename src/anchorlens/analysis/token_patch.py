@@ -12,8 +12,9 @@ from anchorlens.analysis.curves import TITLES
 from anchorlens.analysis.findings import SAME_VERDICT, more_flips, q_less_a
 from anchorlens.core.results import Results, Tables
 from anchorlens.pipeline.analysis import Conditions, check_applies
+from anchorlens.pipeline.conditions import built_in
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.pipeline.interventions import WRONG_ANSWER, built_in
+from anchorlens.pipeline.interventions import WRONG_ANSWER
 from anchorlens.stats.claims import Claim
 from anchorlens.stats.curves import select
 from anchorlens.visual.building import PATHWAYS, empty_chart, line_panel, paired_legend, percent_axis, sets_in

@@ -48,5 +48,5 @@ def highlight(
             max_new_tokens=max_new_tokens,
         )
     p_right = highlights.table["p_right"]
-    print(f"Of {p_right.count():,} scored sentences, {(p_right < 0.5).sum():,} have a P(right) under 0.5.")
+    print(f"Sentences scored: {p_right.count():,}. With a P(right) under 0.5: {(p_right < 0.5).sum():,}.")
     print(f"Wrote {highlights.save(output)}")

@@ -171,7 +171,7 @@ def coverage_chart(results: Results) -> Chart:
             key["detector"],
             rows,
             "value",
-            y=Axis("Risk: wrong among accepted (%)", limits=(0, None)),
+            y=Axis("Risk: wrong (%)", limits=(0, None)),
             band=("low", "high"),
             step="coverage",
             x_label="Coverage: accepted (%)",

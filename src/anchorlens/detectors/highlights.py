@@ -35,7 +35,7 @@ class Highlights:
             texts[placed.index] = [response[start:end] for start, end in spans]
             shown.append(
                 Shown(
-                    f"{dataset}, {id_}" if has_several_sets else id_,
+                    f"{dataset}, id {id_}:" if has_several_sets else f"Id {id_}:",
                     None if row.question == response else row.question,
                     row.context,
                     pieces(response, spans, placed["p_right"].tolist()),

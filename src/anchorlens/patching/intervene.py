@@ -17,8 +17,9 @@ from anchorlens.core.results import Record, Results, Tables
 from anchorlens.core.settings import RESTATED, Settings
 from anchorlens.patching.user_function import TOKEN_PREFIX, Function, in_call
 from anchorlens.pipeline.analysis import Conditions, Draft, Exhibit, applies_to_none
+from anchorlens.pipeline.conditions import OWN_CONDITIONS, built_in
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.pipeline.interventions import OWN_CONDITIONS, Intervention, Knockout, Patch, Swap, built_in
+from anchorlens.pipeline.interventions import Intervention, Knockout, Patch, Swap
 from anchorlens.pipeline.steering import Steer
 from anchorlens.stats.curves import select
 from anchorlens.store.cache import Cache

@@ -9,8 +9,8 @@ import pandas as pd
 from anchorlens.core.example import Example, to_table
 from anchorlens.core.settings import RESTATED, Settings
 from anchorlens.data import Question, QuestionSet
+from anchorlens.pipeline.conditions import OWN_CONDITIONS
 from anchorlens.pipeline.example_set import ExampleSet
-from anchorlens.pipeline.interventions import OWN_CONDITIONS
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.responses import Responder
 from anchorlens.pipeline.runner import Runner

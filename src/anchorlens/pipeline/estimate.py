@@ -9,7 +9,7 @@ from anchorlens.engine.memory import capacity, most_rows
 from anchorlens.models.config import count_parameters, load_config
 from anchorlens.models.loading import choose_device, choose_dtype, find_model
 from anchorlens.models.tensor_parallel import check_splits
-from anchorlens.pipeline.interventions import OWN_CONDITIONS
+from anchorlens.pipeline.conditions import OWN_CONDITIONS
 from anchorlens.pipeline.shards import SHARD_SIZE, guess_tokens
 
 

@@ -18,8 +18,9 @@ from anchorlens.core.results import Results
 from anchorlens.core.seeding import generator
 from anchorlens.core.settings import Settings, Site, check_integer
 from anchorlens.engine.passes import Pass
+from anchorlens.pipeline.conditions import OWN_CONDITIONS, built_in
 from anchorlens.pipeline.donors import Donors, patch_donors
-from anchorlens.pipeline.interventions import OWN_CONDITIONS, Intervention, Spans, built_in
+from anchorlens.pipeline.interventions import Intervention, Spans
 from anchorlens.pipeline.runner import Computed, Runner
 from anchorlens.pipeline.shards import SMALL_SHARD, Shards, split_into_shards
 from anchorlens.pipeline.tasks import Item, ReadActivations, SumActivations, Task, probed_pass

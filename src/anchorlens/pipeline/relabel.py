@@ -16,6 +16,7 @@ from anchorlens.core.example import OUR_COLUMNS, UNSET, Example, from_table, to_
 from anchorlens.core.results import CORRECTIONS, TOKENS, Record, Results, Tables
 from anchorlens.core.settings import RESTATED
 from anchorlens.data import QuestionSet, fingerprint
+from anchorlens.pipeline.conditions import OWN_CONDITIONS
 from anchorlens.pipeline.corrected_examples import (
     Corrected,
     corrected_examples,
@@ -29,7 +30,6 @@ from anchorlens.pipeline.edited_cells import Correction, counted, find_correctio
 from anchorlens.pipeline.example_set import ExampleSet
 from anchorlens.pipeline.fitting import SetResult, fit_set, joined, views_per_pathway
 from anchorlens.pipeline.given_probes import files_of
-from anchorlens.pipeline.interventions import OWN_CONDITIONS
 from anchorlens.pipeline.labelling import Labeller
 from anchorlens.pipeline.own_columns import with_own_columns
 from anchorlens.pipeline.reader import AnswerReader

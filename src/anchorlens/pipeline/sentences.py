@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from unicodedata import is_normalized
 
 from anchorlens.core.errors import DataError
 from anchorlens.core.example import SENTENCE, SENTENCE_COLUMNS, STATEMENT, sentence_id
@@ -54,6 +55,13 @@ def _marked_set(question_set: QuestionSet) -> QuestionSet:
         notes.append(
             f"Responses with a wrong span that touches no sentence, and so labels none: {len(missed):,} "
             f"(first id {shown(missed[0])})."
+        )
+    if decomposed := [
+        row.id for row in rows if row.wrong_spans and not is_normalized("NFC", row.response or "")
+    ]:
+        notes.append(
+            f"Responses whose accents are characters of their own: {len(decomposed):,} (first id "
+            f"{shown(decomposed[0])}). The spans count each, so check that they were made on this very text."
         )
     return replace(split, notes=[*split.notes, *notes])
 

@@ -32,7 +32,7 @@ def _shown(results: Results, sentences: pd.DataFrame) -> Shown:
         if isinstance(starts, list):  # a table that has been through a CSV file holds text
             marked += zip(starts, ends, strict=True)
     return Shown(
-        f"{first['dataset']}, {first['parent_id']}",
+        f"{first['dataset']}, id {first['parent_id']}:",
         first["question"],
         None if pd.isna(first["context"]) else first["context"],
         pieces(first["response"], spans, p_right.reindex(sentences["id"]).tolist()),

@@ -52,6 +52,8 @@ class Terms:
         return part
 
 
+# The paper hid questions, so it found nothing about passages or statements.
+_NOT_THE_PAPERS = {"The paper finds": "The paper's idea predicts"}
 QUESTION = Terms("question", {})
 PASSAGE = Terms(
     "passage",
@@ -64,7 +66,10 @@ PASSAGE = Terms(
         "from the answer to the question": "from the answer to the passage",
         "hiding the key words": "hiding the passage",
         "hiding other words": "hiding a shuffled copy of it",
-        "checks some answers against the question": "checks some answers against the passage",
+        "It claims that a model checks some answers against the question": (
+            "It would mean that a model checks some answers against the passage"
+        ),
+        **_NOT_THE_PAPERS,
     },
 )
 SUBJECT = Terms(
@@ -80,6 +85,7 @@ SUBJECT = Terms(
         "other tokens of the question": "other tokens of the statement",
         "the key words of another question": "the subject of another statement",
         "from the answer to the question": "from the statement to its subject",
+        **_NOT_THE_PAPERS,
     },
 )
 
