@@ -153,6 +153,8 @@ def test_the_auc_within_a_column_pools_the_pairs_of_each_value(long_study):
     assert {"position", "all_together", "length", "context_overlap"} <= set(result.table["predictor"])
     assert {"a", "b", "Within “writer”", "Position in the response"} <= set(texts_of(result.plot()))
     assert long_study.auc(within="writer", limit=100).table["n"].max() == 100
+    with pytest.raises(al.AnchorlensError, match="takes no by"):
+        result.plot(by="writer")
     for column in ("nothing", "token_ids"):
         with pytest.raises(al.AnchorlensError, match="within must be"):
             long_study.auc(within=column)

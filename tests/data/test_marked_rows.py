@@ -135,6 +135,7 @@ def test_the_sample_files_are_read():
     assert [row.correct for row in read_questions(files / "true_false_statements.csv").questions] == [
         True,
         False,
+        True,
     ]
     columns = {"question": "model_input", "response": "model_output_text", "wrong_spans": "hard_labels"}
     marked = read_questions(files / "marked_spans.jsonl", columns=columns).questions

@@ -210,7 +210,7 @@ def test_rows_that_cannot_be_split_are_counted(model_of):
     rows = [*ROWS, *(ROWS[0] | {"id": f"odd{number}"} | cells for number, cells in enumerate(odd))]
     examples = run(model_of(), rows).examples.set_index("id")
     assert examples.at["odd0:0", "skipped"].startswith("no wrong_spans")
-    assert examples.at["odd1:0", "skipped"] == "the response is empty"
+    assert examples.at["odd1:0", "skipped"] == "the response has no sentence"
     assert (examples.at["odd2:0", "start"], examples.at["odd2:0", "user_start"]) == (0, 5)
 
 

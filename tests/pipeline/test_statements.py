@@ -37,6 +37,12 @@ def test_a_statement_is_read_alone_at_its_last_token_and_its_subject_is_hidden(m
             assert study.activations(2, condition=condition)[row] == pytest.approx(expected[2, -1], abs=2e-4)
 
 
+def test_a_grader_labels_the_statements_that_have_no_label(model_of):
+    rows = [{"statement": row["statement"]} for row in tiny.statements()]
+    examples = al.run(model_of(), rows, grader=tiny.coin, progress=False).examples
+    assert examples["correct"].tolist() == [tiny.coin(row["statement"]) for row in rows]
+
+
 def test_twins_and_negations_share_a_fold(model_of):
     pairs = [
         ("Bees make honey.", "Bees do not make honey."),

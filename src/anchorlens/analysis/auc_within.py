@@ -83,10 +83,9 @@ class AucWithin(Analysis):
 
     @classmethod
     def chart(cls, results: Results) -> Chart:
-        table = results.extras[_TABLE]
-        if not set(table["dataset"]) <= set(results.record["datasets"]):
+        if _TABLE not in results.extras:  # a split keeps only the tables of examples
             raise AnchorlensError("This figure is split by its column already, so it takes no by.")
-        return _chart(table)
+        return _chart(results.extras[_TABLE])
 
     @classmethod
     def exhibits(cls, results: Results) -> Iterator[Exhibit]:

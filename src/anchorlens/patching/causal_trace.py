@@ -19,7 +19,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError, Skip, check_choice
-from anchorlens.core.example import Example
+from anchorlens.core.example import STATEMENT, Example
 from anchorlens.core.results import Results, Tables
 from anchorlens.core.seeding import generator
 from anchorlens.core.settings import SITES, Site, check_integer, settle
@@ -141,6 +141,11 @@ class CausalTrace(Measured):
         if not is_number or not 0 < self.noise < math.inf:
             raise AnchorlensError(f"noise must be a number above 0, not {self.noise!r}.")
         settle(self, noise=float(self.noise))
+
+    def obstacle(self, examples: ExampleSet) -> str | None:
+        if examples.kind == STATEMENT and self.readout == "answer":
+            return 'a statement has no answer that follows its subject. Set readout="probe"'
+        return None
 
     def check(self, sets: Sequence[ExampleSet]) -> None:
         if self.window is not None:

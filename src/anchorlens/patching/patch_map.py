@@ -164,6 +164,8 @@ class PatchMap:
     def _with_noise(self, clean: Pass) -> _Exchange:
         subject = noised_positions(replace(self.example, probe_position=len(self.prompt) - 1))
         subject = subject or self.example.question_positions
+        if not subject:
+            raise AnchorlensError("This prompt has no subject to add noise to.")
         runs = [replace(clean, noise=Noise(subject, _NOISE, seed)) for seed in range(_DRAWS)]
         places = {position: _Place(position, position) for position in range(subject[0], len(self.prompt))}
         return _Exchange(runs, self.prompt, places, same_until=subject[0], shown_from=self.question_start)

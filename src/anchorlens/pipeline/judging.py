@@ -66,8 +66,12 @@ class Judge:
 
     def _whole(self, said: Said) -> Judgement:
         question = said.question
-        label_by = None if question.correct is None else question.label_by or "given"
-        columns = {"correct": question.correct, "label_by": label_by, "answer_by": question.answer_by}
+        correct = question.correct
+        label_by = None if correct is None else question.label_by or "given"
+        if correct is None and self.grader:
+            correct = self.verdict(question, said.text)
+            label_by = "grader"
+        columns = {"correct": correct, "label_by": label_by, "answer_by": question.answer_by}
         if question.answer_chars:
             span = _same_characters(said.text, question.response or "", question.answer_chars)
         elif question.answer_span:  # the row is from a run's own examples

@@ -20,7 +20,7 @@ from anchorlens.text.sentences import split_sentences
 from anchorlens.text.words import Chars
 
 SENTENCE_PENALTY = 0.001  # few sentences are wrong, and those of one passage are alike
-NO_SENTENCE = "the response is empty"
+NO_SENTENCE = "the response has no sentence"
 
 
 def with_sentences(sets: dict[str, QuestionSet]) -> dict[str, QuestionSet]:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from anchorlens.analysis.context_sources import CONTEXT_LATER, sources_of
 from anchorlens.analysis.sources import LATER, SOURCES
+from anchorlens.analysis.subsets import only
 from anchorlens.core.example import SENTENCE, STATEMENT, kinds_of
 from anchorlens.core.results import Results
 from anchorlens.core.settings import Settings
@@ -265,11 +266,12 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
     history = History(results)
     if set(kinds.values()) != {STATEMENT}:
         yield from _prompts(results, settings, used)
-    if None in kinds.values():
-        yield from _responses(results, settings, history)
+    short_sets = [name for name, kind in kinds.items() if kind is None]
+    if short_sets:
+        yield from _responses(only(results, short_sets), settings, history)
     yield from _corrections(results, settings, history)
-    if None in kinds.values():
-        yield _labels(results, used[used["dataset"].map(kinds).isna()], history)
+    if short_sets:
+        yield _labels(results, used[used["dataset"].isin(short_sets)], history)
     yield from _sentences_and_statements(kinds, settings)
     if not results.probed():
         yield "No probe could be fitted, so no knockout was scored."

@@ -81,6 +81,7 @@ SUBJECT = Terms(
         "Q less A": "Subject less A",
         "Question knockout": "Subject knockout",
         "the question's key words": "the statement's subject",
+        "carry the question": "carry the subject",
         "the exact question tokens": "the subject's tokens",
         "other tokens of the question": "other tokens of the statement",
         "the key words of another question": "the subject of another statement",
