@@ -166,7 +166,8 @@ class Benchmark:
     def by_script(self, name: str, call: Call) -> float:
         """The script's seconds for the same call. NaN if SDPA cannot do it."""
         if call.method == "generate":
-            prompts, rule = call.inputs
+            requests, rule = call.inputs
+            prompts = [list(request.prompt) for request in requests]
             responses, seconds = timed(partial(self.script.generate, prompts, rule.max_new_tokens))
             same = [ids[0] == response.ids[0] for ids, response in zip(responses, call.result, strict=True)]
             # Random weights have many near ties, which rounding decides.

@@ -21,7 +21,7 @@ from anchorlens.pipeline.unscored import unscored_sentences
 
 ROWS = tiny.answered(100)
 SETS = {"First": ROWS[:50], "Second": ROWS[50:]}
-DETECTORS = tuple(METHODS)
+DETECTORS = tuple(name for name, method in METHODS.items() if not method.only_when_named)
 
 
 def detect(study, names, datasets):

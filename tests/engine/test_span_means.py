@@ -56,3 +56,11 @@ def test_scoring_reads_the_clean_means_on_its_way(model, site):
     engine.choices.clear()
     assert engine.means(passes, site) == pytest.approx(alone(engine, passes, site), abs=1e-4)
     assert not engine.choices
+
+
+def test_tokens_that_are_added_only_to_be_hidden_take_no_room(model):
+    engine = Engine(adapt(model))
+    row = tuple(range(5, 25))
+    engine.means([Pass(row)], "resid_post")
+    engine.means([Pass(row[:10] + (7,) * 30 + row[10:], Block(tuple(range(10, 40)), "mask"))], "resid_post")
+    assert [len(route) for route in engine._routes.values()] == [len(row)]

@@ -164,18 +164,18 @@ def test_knockout_is_compared_with_random_on_spans_of_one_size(model):
 @pytest.mark.parametrize(
     ("block", "label"), [("context", "Context knockout"), ("both", "Question and context knockout")]
 )
-def test_blocking_the_context_has_no_control_and_true_labels(
+def test_blocking_the_context_has_its_own_control_and_true_labels(
     model, tmp_path, quick_pictures, monkeypatch, block, label
 ):
     study = al.run(
         model, [row | {"context": "Lima is in Peru."} for row in tiny.answered()], block=block, progress=False
     )
-    assert set(study.effects["condition"]) == {"knockout"}
-    assert "knockout_beats_random" not in set(study.findings["claim"])
-    assert any("no fair random control" in warning for warning in study.warnings)
+    assert set(study.effects["condition"]) == {"knockout", "random"}
+    assert "knockout_beats_random" in set(study.findings["claim"])
+    assert "shuffled copy" in study.methods()
     for figure in (study.plot_delta_p(), study.plot_accuracy(), study.plot_control("flip_rates")):
         assert label in texts(figure)
-        assert not re.search("Question knockout|Random", texts(figure))
+        assert "Question knockout" not in texts(figure)
     if block == "context":
         monkeypatch.undo()
         page = study.report(tmp_path / "report.html").read_text()

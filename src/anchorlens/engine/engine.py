@@ -148,11 +148,19 @@ class Engine:
                 readings = iter(route.run(chunk_passes, readout))
             return [list(islice(readings, len(groups[index]))) for index in chunk]
 
-        rows = [group[0].needed for group in groups]
+        rows = [self._row_in_tree(group[0]) for group in groups]
         choices = [self._choose(len(group[0].needed), group, readout, without) for group in groups]
         by_group = self._route(choices, rows, work)
         by_pass = dict(zip(chain(*indices), chain(*by_group), strict=True))
         return [by_pass[index] for index in range(len(passes))]
+
+    def _row_in_tree(self, pass_: Pass) -> Ids:
+        """What the tree must hold for a pass. Tokens that were added to a row only to be hidden take no room."""
+        if hidden := set(pass_.hidden or ()):
+            visible = [token for position, token in enumerate(pass_.needed) if position not in hidden]
+            if any(isinstance(route, Tree) and route.holds(visible) for route in self._routes.values()):
+                return visible
+        return pass_.needed
 
     def means(
         self, passes: Sequence[Pass], site: Site, *, without: str = ""

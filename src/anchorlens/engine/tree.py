@@ -95,6 +95,14 @@ class Tree:
             return "it can only read the activations of all layers"
         return None
 
+    def holds(self, tokens: Ids) -> bool:
+        node: int | None = -1
+        for position, token in enumerate(tokens):
+            if node is None:
+                break
+            node = self._ids.get((node, token, position, None))
+        return node is not None
+
     def admit(self, rows: Sequence[Ids], extra: int, limit: int) -> int:
         """How many of the rows fit within `limit` nodes, with `extra` more for each. An empty tree takes one."""
         for admitted, row in enumerate(rows):

@@ -64,7 +64,7 @@ def _by_passage(rows: Sequence[Any], size: int) -> Shards:
 
 
 def _sentences_that_fit(questions: Sequence[Question], settings: Settings, capacity: int) -> int:
-    """The control of a passage's knockout holds a response's row again, with the passage twice."""
+    """With room for both knockouts of each response, and for a passage that is far longer than the mean."""
     responses = {parent_id(question.id): question for question in questions}
     n_responses = capacity / (3 * sum(guess_tokens(list(responses.values()), settings)))
     return math.ceil(n_responses * len(questions) / len(responses))
