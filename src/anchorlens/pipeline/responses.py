@@ -230,7 +230,7 @@ class Responder:
 
 def _text_alone(question: Question) -> Question:
     """The same for all sentences of a response, so that it is tokenised once."""
-    return replace(question, id="", correct=None, answer_chars=None)
+    return replace(question, id="", subject=None, property=None, correct=None, answer_chars=None)
 
 
 def _with_probabilities(example: Example, response: Response) -> Example:
