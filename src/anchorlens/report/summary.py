@@ -298,7 +298,7 @@ class _Writer:
             numbers = self.quoter.numbers(verdict.shares_needing_question(self.results), names, _SHARE)
             lines.append(f"Share of its skill that needs the {self._of_part('question')} at all: {numbers}.")
         for claim, expectation in _TESTS.items():
-            lines += self._test(claim, self.terms(expectation))
+            lines += self._test(claim, expectation)
         return Part("Why?", answer, lines)
 
     def _test(self, claim: str, expectation: str) -> Iterator[str]:
@@ -307,7 +307,7 @@ class _Writer:
         statuses = {name: status_of[name] for name in names if name in status_of}
         effects = verdict.effects(self.results, claim)
         if statuses:
-            yield f"Test: {expectation}"
+            yield self.terms(f"Test: {expectation}")
         if passed := _sets_with(statuses, "supported"):
             yield f"  Passed, by {self.quoter.numbers(effects, passed, _POINTS)}."
         if failed := _sets_with(statuses, "not supported"):

@@ -27,7 +27,7 @@ class Terms:
 
         def translated(match: re.Match[str]) -> str:
             words = self.phrases[match[0]]
-            opens_sentence = re.search(r"(^|[.?:]\s|\n|“)$", text[: match.start()])
+            opens_sentence = re.search(r"(^|[.?]\s|\n|“)$", text[: match.start()])
             return words[0].upper() + words[1:] if opens_sentence else words
 
         longest_first = sorted(self.phrases, key=len, reverse=True)
