@@ -154,6 +154,12 @@ def kinds_of(table: pd.DataFrame) -> dict[str, str | None]:
     return {str(name): kind_of(rows) for name, rows in table.groupby("dataset", sort=False)}
 
 
+def shared_kind(table: pd.DataFrame) -> str | None:
+    """The kind that all data sets have, if they have the same."""
+    kinds = set(kinds_of(table).values())
+    return kinds.pop() if len(kinds) == 1 else None
+
+
 def from_table(table: pd.DataFrame) -> list[Example]:
     rows: list[dict[Any, Any]] = [{} for _ in range(len(table))]
     for name, column in table.filter(OUR_COLUMNS).items():

@@ -3,6 +3,8 @@
 import builtins
 from dataclasses import dataclass
 
+from anchorlens.core.example import SENTENCE, STATEMENT
+
 
 @dataclass(frozen=True, kw_only=True)
 class Question:
@@ -45,6 +47,11 @@ class Question:
     @builtins.property
     def has_response(self) -> bool:
         return self.response is not None or bool(self.response_ids or self.token_ids)
+
+    @builtins.property
+    def kind(self) -> str | None:
+        """SENTENCE or STATEMENT, and None for a question with a short answer."""
+        return self.answer_by if self.answer_by in (SENTENCE, STATEMENT) else None
 
     def given(self) -> dict[str, object]:
         """The fields that the row has. Leaving out the others keeps saved runs' hashes when a field is added."""

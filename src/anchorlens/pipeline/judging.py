@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from anchorlens.core.errors import AnchorlensError
-from anchorlens.core.example import SENTENCE, STATEMENT
 from anchorlens.data.edits import NO_ANSWER
 from anchorlens.data.question import Question
 from anchorlens.pipeline.reader import AnswerReader
@@ -56,7 +55,7 @@ class Judge:
 
     def judge(self, said: Sequence[Said], runner: "Runner | None" = None) -> list[Judgement]:
         """A sentence or a statement is its own answer, and comes with its label."""
-        is_whole = [response.question.answer_by in (SENTENCE, STATEMENT) for response in said]
+        is_whole = [response.question.kind is not None for response in said]
         searched = iter(
             self._search([row for row, whole in zip(said, is_whole, strict=True) if not whole], runner)
         )

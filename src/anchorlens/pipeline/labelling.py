@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anchorlens.core.errors import Skip
-from anchorlens.core.example import SENTENCE, STATEMENT, Example
+from anchorlens.core.example import SENTENCE, Example
 from anchorlens.core.settings import Settings
 from anchorlens.data.edits import NO_ANSWER
 from anchorlens.data.question import Question
@@ -35,9 +35,8 @@ _AS_READ = (
 
 def unanswered(dataset: str, question: Question, skipped: str | None = None) -> Example:
     as_read = {name: getattr(question, name) for name in _AS_READ}
-    kind = question.answer_by if question.answer_by in (SENTENCE, STATEMENT) else None
     return Example(
-        dataset=dataset, skipped=skipped, choices=question.choices or (), answer_by=kind, **as_read
+        dataset=dataset, skipped=skipped, choices=question.choices or (), answer_by=question.kind, **as_read
     )
 
 
@@ -134,8 +133,7 @@ class Labeller:
             start = tokens.offsets[steps[0]][0]
             end = tokens.offsets[steps[-1]][1]
             text = tokens.text[start:end].strip()
-            if example.answer_by not in (SENTENCE, STATEMENT):
-                example = replace(example, answer_by="given")
+            example = replace(example, answer_by=question.kind or "given")
         elif judged.span is None:
             raise Skip(judged.missing)
         else:

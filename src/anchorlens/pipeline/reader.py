@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from anchorlens.core.errors import ModelError
-from anchorlens.core.example import SENTENCE, STATEMENT
 from anchorlens.core.progress import Progress
 from anchorlens.core.settings import DEFAULT_READER, Settings
 from anchorlens.data.question import Question
@@ -72,8 +71,7 @@ class AnswerReader:
         return self.settings.chat or question.has_response
 
     def _may_need(self, question: Question) -> bool:
-        is_whole = question.answer_by in (SENTENCE, STATEMENT)
-        if question.skipped or question.answer_span or is_whole or not self._is_free_form(question):
+        if question.skipped or question.answer_span or question.kind or not self._is_free_form(question):
             return False
         if question.response is None:
             return not question.answer_positions

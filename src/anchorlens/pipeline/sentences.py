@@ -127,7 +127,7 @@ def _sentence(row: Question, number: int, span: Chars | None) -> Question:
         row,
         id=sentence_id(row.id, number),
         answer_chars=span,
-        answer_by=STATEMENT if row.answer_by == STATEMENT else SENTENCE,
+        answer_by=row.kind or SENTENCE,
         correct=not _wrong_within(row, span) if span and is_labelled else None,
         label_by=None,
         answers=(),

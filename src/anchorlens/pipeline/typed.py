@@ -7,7 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from anchorlens.core.errors import AnchorlensError
-from anchorlens.core.example import SENTENCE, STATEMENT, Example, from_table, kinds_of, to_table
+from anchorlens.core.example import SENTENCE, STATEMENT, Example, from_table, shared_kind, to_table
 from anchorlens.core.results import Results
 from anchorlens.core.settings import Position, Site
 from anchorlens.data import Question
@@ -125,14 +125,14 @@ class Typist:
 
     def _of_the_studys_kind(self, question: Question) -> Question:
         """Among statements the question is one, and among sentences all of the answer is read."""
-        kinds = set(kinds_of(self.known).values())
-        if kinds == {STATEMENT}:
+        kind = shared_kind(self.known)
+        if kind == STATEMENT:
             if question.response not in (None, question.question):
                 raise AnchorlensError(
                     "This study reads statements. Give one as the question, with no answer."
                 )
             return replace(question, response=question.question, answer_by=STATEMENT)
-        if kinds == {SENTENCE} and question.response:
+        if kind == SENTENCE and question.response:
             return replace(question, answer_by=SENTENCE)
         return question
 

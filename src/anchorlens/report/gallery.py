@@ -43,7 +43,8 @@ def pictures(results: Results) -> dict[str, Chart]:
     for analysis in analyses_in(results, "main"):
         if analysis.can_chart(results):
             charts[f"{analysis.name}.png"] = _warned(analysis, analysis.chart(results), results)
-    return {name: terms_of(results).chart(with_missing_sets(chart, runs)) for name, chart in charts.items()}
+    terms = terms_of(results)
+    return {name: terms.chart(with_missing_sets(chart, runs)) for name, chart in charts.items()}
 
 
 def analyses_in(results: Results, section: Section) -> list[type[Analysis]]:

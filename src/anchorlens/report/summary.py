@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 from anchorlens.analysis.context_sources import sources_of
-from anchorlens.core.example import kinds_of
+from anchorlens.core.example import shared_kind
 from anchorlens.core.results import Results
 from anchorlens.pipeline.given_probes import later_layers, layers_in_words
 from anchorlens.pipeline.probe_warnings import CLEAR_AUC, below_chance
@@ -324,8 +324,7 @@ class _Writer:
         elif used < asked:
             used_right = round((overview["accuracy"] * overview["used"]).sum() / 100)
             answer += f", and {used_right:,} of the {used:,} that could be used ({used_right / used:.0%})"
-        kinds = set(kinds_of(self.results.examples).values())
-        noun = kinds.pop() if len(kinds) == 1 else None
+        noun = shared_kind(self.results.examples)
         if noun:
             answer = answer.replace(" asked", "")
         return Part(f"How many {noun or 'answer'}s are right?", f"{answer}.", [])

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from anchorlens.core.example import STATEMENT, kinds_of
+from anchorlens.core.example import STATEMENT, shared_kind
 from anchorlens.core.results import Results
 from anchorlens.visual.chart import Chart
 
@@ -94,8 +94,7 @@ SUBJECT = Terms(
 def terms_for(block: str, examples: pd.DataFrame) -> Terms:
     if block == "context":
         return PASSAGE
-    kinds = set(kinds_of(examples).values())
-    return SUBJECT if kinds == {STATEMENT} else QUESTION
+    return SUBJECT if shared_kind(examples) == STATEMENT else QUESTION
 
 
 def terms_of(*runs: Results) -> Terms:
