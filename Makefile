@@ -9,10 +9,14 @@ SITE_PACKAGES = import sysconfig; print(sysconfig.get_path('purelib'))
 # We install without compiling. Unless Python may keep its bytecode, every new process compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-slow test-hooked lint docs notebooks bench bench-gpu results sources generation long-answers circuits published prompts agreement
+.PHONY: demo example test test-full test-slow test-hooked lint docs notebooks bench bench-gpu results sources generation long-answers circuits published prompts agreement
 
 demo: .venv/package
 	$(BIN)/anchorlens run
+
+# The study that al.load_example opens.
+example: .venv/package
+	$(BIN)/python scripts/example.py
 
 # Each file stays on one worker, so that its fixtures are built once.
 test: .venv/test-tools

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from anchorlens.api.calibration import calibrate
     from anchorlens.api.comparison import Comparison, compare
     from anchorlens.api.entry import load, plot_accuracy, plot_delta_p, plot_patch, plot_sources, run
+    from anchorlens.api.example import load_example
     from anchorlens.api.labels import label
     from anchorlens.api.study import Probe, Study
     from anchorlens.api.tracing import Trace, trace
@@ -50,6 +51,7 @@ __all__ = [
     "label",
     "load",
     "load_detector",
+    "load_example",
     "load_model",
     "plot_accuracy",
     "plot_delta_p",
@@ -66,6 +68,7 @@ _HOMES = {
     "detectors.fitted": ("Detector", "load_detector"),
     "detectors.highlights": ("Highlights",),
     "api.entry": ("load", "plot_accuracy", "plot_delta_p", "plot_patch", "plot_sources", "run"),
+    "api.example": ("load_example",),
     "core.errors": ("AnchorlensError",),
     "pipeline.interventions": ("Knockout", "Patch", "Swap"),
     "pipeline.steering": ("Steer",),

@@ -130,17 +130,23 @@ def load(folder: Folder, *, model: Any = None, progress: bool = True, **options:
     """
     model_options = ModelOptions.from_keywords("load", options)
     run_folder = RunFolder(folder)
-    reporter = Progress(progress)
-    results = summarise(run_folder.read())
+    return Study(open_state(run_folder.read(), run_folder, model, model_options, Progress(progress)))
+
+
+def open_state(
+    stored: Results, folder: RunFolder | None, model: Any, options: ModelOptions, progress: Progress
+) -> RunState:
+    """Stored results, ready for experiments. With no folder, what those add is kept in memory."""
+    results = summarise(stored)
     for note in damage_notes(results):
-        reporter.say(f"Note: {note}")
+        progress.say(f"Note: {note}")
     record = results.record
     settings = Settings(**record["settings"])
-    cache = open_cache(None if editing_hooks(record["model"]) else run_folder, record, reporter)
-    recorded_model = RecordedModel(model, settings.mode, reporter, record["model"], model_options)
-    given_probes = read_given(run_folder, record)
-    runner = Runner(settings, recorded_model, reporter, cache, recorded_shard_sizes(record), given_probes)
-    return Study(RunState(results, run_folder, runner))
+    cache = open_cache(None if editing_hooks(record["model"]) else folder, record, progress)
+    recorded_model = RecordedModel(model, settings.mode, progress, record["model"], options)
+    given_probes = read_given(folder, record) if folder else None
+    runner = Runner(settings, recorded_model, progress, cache, recorded_shard_sizes(record), given_probes)
+    return RunState(results, folder, runner)
 
 
 def plot_delta_p(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
+from pathlib import Path
 
 from anchorlens.analysis.summary import summarise
 from anchorlens.api.plotting import plot_analysis
@@ -17,7 +18,7 @@ from anchorlens.pipeline.new_answers import warn_if_other_labels
 from anchorlens.pipeline.reader import AnswerReader
 from anchorlens.pipeline.runner import Runner
 from anchorlens.pipeline.sharing import Team, sharing
-from anchorlens.report.publishing import checkpoint, publish
+from anchorlens.report.publishing import REPORT, checkpoint, publish
 from anchorlens.store.cache import FolderCache, open_cache
 from anchorlens.store.folder import RunFolder, RunIdentity
 
@@ -32,6 +33,7 @@ class RunState:
         self.folder = folder
         self.runner = runner
         self.grader = grader
+        self.default_report: Path | None = folder.path / REPORT if folder else None
 
     def add(self, *analyses: Analysis, datasets: Names = None, limit: int | None = None) -> Experiment:
         """Run one analysis, or the same one with several options, and save its rows. Returns them together."""

@@ -66,7 +66,7 @@ from anchorlens.pipeline.sharing import taking_turns
 from anchorlens.probes import Probes
 from anchorlens.report import paper
 from anchorlens.report.notebook import study_summary
-from anchorlens.report.publishing import REPORT, report_file
+from anchorlens.report.publishing import report_file
 from anchorlens.report.summary import in_words
 from anchorlens.report.warnings import all_warnings
 from anchorlens.stats.layers import choose_layer, choose_probed_layer
@@ -85,7 +85,7 @@ class Probe(NamedTuple):
 
 
 class Study:
-    """The results of `run` or `load`.
+    """The results of `run`, `load` or `load_example`.
 
     The experiments add their rows to the study, and to its folder and report if it has one. Each takes `datasets`
     (one name or several; by default all that have a probe) and `limit` (a seeded sample of each set). Running one
@@ -271,10 +271,10 @@ class Study:
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the report as one HTML file, by default into the run folder, and return its path."""
         if path is None:
-            if self.folder is None:
+            path = self._state.default_report
+            if path is None:
                 raise AnchorlensError("This study has no folder: give the report a path.")
             self._state.check_folder()
-            path = self.folder / REPORT
         file = user_path(path)
         write_file(file, report_file(self._state.results))
         return file

@@ -21,6 +21,7 @@ app = Typer(
     rich_markup_mode=None,
 )
 _WRITTEN: tuple[Callable[..., None], ...] = (
+    commands.example,
     commands.run,
     commands.calibrate,
     commands.inspect,

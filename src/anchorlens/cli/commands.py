@@ -17,6 +17,17 @@ from anchorlens.core.ranks import rank
 from anchorlens.core.settings import DEFAULT_MODEL, PLANTED_ROWS, Settings
 
 
+def example(
+    out: Annotated[Path, Option(help="The folder to copy it to.")] = Path("runs/example"),
+) -> None:
+    """Copy the finished example to a run folder, with its figures and report. Downloads nothing."""
+    study = al.load_example(out=out)
+    if rank():  # another rank does the talking
+        return
+    printing.print_summary(study)
+    printing.print_pictures(out)
+
+
 def run(
     context: Context,
     model: flags.Model = DEFAULT_MODEL,

@@ -52,6 +52,10 @@ class RunIdentity(NamedTuple):
             setup, frozenset((name, entry["hash"], entry.get("examples_hash")) for name, entry in datasets)
         )
 
+    def is_part_of(self, other: "RunIdentity") -> bool:
+        """Whether the other is this run, perhaps with more data sets."""
+        return self.setup == other.setup and self.datasets <= other.datasets
+
 
 class _Manifest(NamedTuple):
     """run.json: the record, and what it says of the other files."""
@@ -113,8 +117,7 @@ class RunFolder:
 
     def check_holds(self, run: RunIdentity) -> None:
         """Raise unless this run is still here. Folders get renamed, and other runs take their names."""
-        present = self._identity()
-        if present.setup != run.setup or not present.datasets >= run.datasets:
+        if not run.is_part_of(self._identity()):
             raise FolderError(f"{self.path} now holds another run. {_IF_MOVED}")
 
     def started_record(self) -> Record | None:
@@ -131,7 +134,7 @@ class RunFolder:
 
     def version(self) -> str:
         """Changes with every save."""
-        return _checksum(self.read_file(RECORD) or b"")
+        return checksum_of(self.read_file(RECORD) or b"")
 
     def read_record(self) -> Record:
         return self._parse(self._manifest_texts()).record
@@ -179,20 +182,19 @@ class RunFolder:
             checksum, known_part = self._known.get(name, ("", None))
             if part is not known_part or checksum != self._checksum_on_disk(name):
                 files[name] = contents.encode(name, part)
-                checksum = _checksum(files[name])
+                checksum = checksum_of(files[name])
                 self._known[name] = (checksum, part)
             checksums[name] = checksum
         for name, (content, shows) in drawn.items():
             files[name] = content
             if shows is not None:
-                manifest.pictures[name] = [shows, _checksum(content)]
+                manifest.pictures[name] = [shows, checksum_of(content)]
         self._check_grows_into(RunIdentity.of(results.record))  # last, since drawing can take minutes
         self._save(manifest._replace(record=results.record, checksums=checksums), files)
 
     def _check_grows_into(self, run: RunIdentity) -> None:
         """Raise unless what is here is this run, or this run before its newest sets."""
-        present = self._identity()
-        if present.setup != run.setup or not present.datasets <= run.datasets:
+        if not self._identity().is_part_of(run):
             raise FolderError(f"{self.path} now holds another run. {_IF_MOVED}")
 
     def _identity(self) -> RunIdentity:
@@ -209,7 +211,7 @@ class RunFolder:
 
     def _checksum_on_disk(self, name: str) -> str | None:
         content = self.read_file(name)
-        return None if content is None else _checksum(content)
+        return None if content is None else checksum_of(content)
 
     def _manifest_texts(self) -> list[bytes | None]:
         return [self.read_file(name) for name in (RECORD, BACKUP)]
@@ -250,7 +252,7 @@ class RunFolder:
         parts = {}
         for name in contents.result_files(checksums):
             content = self.read_file(name)
-            checksum = _checksum(content or b"")
+            checksum = checksum_of(content or b"")
             if content is not None and checksums.get(name) in (None, checksum):
                 with suppress(*_UNREADABLE):
                     parts[name] = self._decode(name, content, checksum, record, is_listed=name in checksums)
@@ -268,7 +270,7 @@ class RunFolder:
         return part
 
 
-def _checksum(content: bytes) -> str:
+def checksum_of(content: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(content)
 
 

@@ -1,0 +1,66 @@
+"""Run the study that `al.load_example` opens, and pack it into the package."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pandas as pd
+
+import anchorlens as al
+from anchorlens.analysis.summary import summarise
+from anchorlens.api.example import SETS, SHIPPED
+from anchorlens.core.results import Results
+from anchorlens.store import contents
+from anchorlens.store.folder import RunFolder, checksum_of
+
+
+def in_single_precision(table: pd.DataFrame) -> pd.DataFrame:
+    """The model computed in float32, so further digits say nothing, and they would double the size."""
+    columns = table.select_dtypes("float64")
+    return table.assign(**columns.astype("float32").astype("float64"))
+
+
+def rounded(results: Results) -> Results:
+    source_scores = in_single_precision(results.extras["source_scores"])
+    results = replace(
+        results,
+        effects=in_single_precision(results.effects),
+        scores=in_single_precision(results.scores),
+        extras=results.extras | {"source_scores": source_scores},
+    )
+    return summarise(results.without_summaries())
+
+
+def packed(name: str, part: object) -> bytes:
+    if not isinstance(part, pd.DataFrame):
+        return contents.encode(name, part)
+    floats = list(part.select_dtypes("float64"))
+    return part.to_parquet(
+        index=False,
+        compression="zstd",
+        compression_level=19,
+        use_dictionary=[column for column in part if column not in floats],
+        use_byte_stream_split=floats,
+    )
+
+
+def main() -> None:
+    with TemporaryDirectory() as scratch:
+        al.run(data=list(SETS), device="cpu", out=scratch)
+        results = rounded(RunFolder(scratch).read())
+    parts = contents.parts_of(results)
+    files = {name: packed(name, part) for name, part in parts.items() if not name.endswith(".csv")}
+    checksums = {name: checksum_of(content) for name, content in files.items()}
+    files[contents.RECORD] = json.dumps({**results.record, "files": checksums}, indent=2).encode()
+    shutil.rmtree(SHIPPED, ignore_errors=True)
+    for name, content in files.items():
+        path = Path(SHIPPED, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    print(f"Wrote {SHIPPED}: {sum(map(len, files.values())):,} bytes")
+
+
+if __name__ == "__main__":
+    main()
