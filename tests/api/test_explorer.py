@@ -1,5 +1,6 @@
 """Your own question and answer: as a trace, as a widget, and in JupyterLab."""
 
+import asyncio
 import os
 import re
 import socket
@@ -95,6 +96,48 @@ def test_the_widget_blocks_the_chosen_tokens_layers_and_heads(study, model_of):
     assert ("some text" in verdict.value, attention.outputs, figure.layout.display) == (True, (), "none")
 
 
+def test_chosen_tokens_outlast_a_new_answer_and_a_new_question_says_that_they_are_gone(study):
+    _, question, answer, _, tokens, _, _, _, verdict, _, _ = study.explore(**NEW).children
+
+    def blocked():
+        return [button.description for button in tokens.children[:-1] if button.value]
+
+    for button in tokens.children[:-1]:
+        if button.description in ("␣What", "␣capital"):
+            button.value = not button.value
+    chosen = blocked()
+    assert "␣What" in chosen and "␣capital" not in chosen
+    answer.value = "Rome"
+    assert blocked() == chosen and "Your choice" not in verdict.value
+    question.value = "What is the capital of Oz?"
+    assert "␣capital" in blocked() and "Your choice of tokens does not fit" in verdict.value
+
+
+def test_the_view_moves_to_the_blocked_layers_and_head(study):
+    _, _, _, _, _, layers, heads, layer, _, _, attention = study.explore(**NEW).children
+    layers.value = (0, 1)
+    heads.children[-1].click()
+    heads.children[3].value = True
+    view = attention.outputs[0]["data"]["text/html"]
+    assert layer.value == 1 and "Layer 1, head" in view
+    assert '<option value="2" selected>' in view
+
+
+def test_in_a_kernel_many_clicks_show_as_work_and_run_once(study):
+    _, _, _, _, tokens, _, _, _, verdict, figure, _ = study.explore(**NEW).children
+    pictures = []
+    figure.observe(pictures.append, "value")
+
+    async def click():
+        for button in tokens.children[:3]:
+            button.value = True
+        assert "Working" in verdict.value
+        await asyncio.sleep(0.3)
+
+    asyncio.run(click())
+    assert len(pictures) == 1 and "the probe calls" in verdict.value
+
+
 @pytest.fixture
 def lab(tmp_path):
     """The address of a JupyterLab of our own, on this machine, with none of the user's settings."""
@@ -147,7 +190,13 @@ def test_the_widget_in_jupyterlab(study, folder_of, lab, browser, tmp_path, wait
     verdict = page.get_by_text("At layer 2 the probe calls")
     expect(verdict).to_contain_text(re.compile(rf"Cair Paravel.*{clean:.2f}.*{after:.2f}"), timeout=60_000)
     page.get_by_role("button", name="␣What").click()
-    expect(page.locator(".al-caption")).to_contain_text("“What … capital", timeout=60_000)
+    expect(page.get_by_text("Working…")).to_be_visible()
+    page.get_by_role("button", name="None").click()
+    page.get_by_role("button", name="2", exact=True).click()
+    expect(page.locator(".al-caption")).to_contain_text(
+        re.compile("“What … capital.*in head 2"), timeout=60_000
+    )
+    expect(page.locator(".al-head")).to_have_value("2")
     wait_until_drawn(page, 1)
     page.close()
 

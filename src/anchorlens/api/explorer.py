@@ -1,7 +1,8 @@
 """The notebook widget of `Study.explore`."""
 
+import asyncio
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from html import escape
@@ -12,6 +13,7 @@ import ipywidgets as widgets
 
 from anchorlens.api.tracing import about_unscored
 from anchorlens.core.errors import AnchorlensError
+from anchorlens.core.example import Example
 from anchorlens.core.results import Results
 from anchorlens.data import Question
 from anchorlens.engine.passes import Block
@@ -29,7 +31,12 @@ from anchorlens.visual.lettering import show_whitespace
 
 _WRAPPED = {"flex_flow": "row wrap", "align_items": "center"}
 _LABEL = {"description_width": "7.5em"}
-_STYLE = "<style>.al-pick.mod-active { background: #e69f00 !important; color: black !important; }</style>"
+_STYLE = (
+    "<style>.al-pick.mod-active { background: #e69f00 !important; color: black !important; } "
+    ".al-outdated { opacity: 0.3; }</style>"
+)
+_WORKING = '<b role="status">Working…</b>'
+_QUIET_SECONDS = 0.2
 
 
 def explore(
@@ -49,15 +56,37 @@ def explore(
     return Explorer(typist, question, answer or "", next(iter(contexts), "")).box
 
 
+class AfterLastChange:
+    """Does its work once the changes stop. Clicks that come during a run then cost one more run, not one each."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work = work
+        self._waiting: asyncio.TimerHandle | None = None
+
+    def ask(self) -> None:
+        if self._waiting:
+            self._waiting.cancel()
+        try:
+            kernel_loop = asyncio.get_running_loop()
+        except RuntimeError:  # outside a notebook no clicks can pile up
+            self._work()
+        else:
+            self._waiting = kernel_loop.call_later(_QUIET_SECONDS, self._work)
+
+
 class Explorer:
-    """The controls, and what they show. Every change runs the model again."""
+    """The controls, and what they show. The model runs again for their latest state."""
 
     def __init__(self, typist: Typist, question: str, answer: str, context: str) -> None:
         self.typist = typist
         self.engine = typist.runner.engine
         self.warnings = about_probes(typist.results)
         self.typed: Typed | None = None
-        self.busy = False  # while many buttons are set at once, so that the model runs only after the last
+        self.text_is_new = True
+        self.shown: Example | None = None  # the one that the token buttons belong to
+        self.note = ""
+        self.update_soon = AfterLastChange(self.update)
+        self.is_setting_controls = False
         n_layers = self.engine.adapter.n_layers
         last_layer = n_layers - 1
 
@@ -72,7 +101,7 @@ class Explorer:
         )
         self.context = widgets.Text(context, description="Context", placeholder="None", **options)
         for field in (self.question, self.answer, self.context):
-            field.observe(self.read_text, "value")
+            field.observe(self.text_changed, "value")
 
         self.layers = widgets.IntRangeSlider(
             value=(0, last_layer), max=last_layer, description="Block in layers", **options
@@ -80,8 +109,8 @@ class Explorer:
         self.layer = widgets.IntSlider(
             choose_layer("layer", None, n_layers), max=last_layer, description="Look at layer", **options
         )
-        for slider in (self.layers, self.layer):
-            slider.observe(self.show, "value")
+        self.layers.observe(self.layers_changed, "value")
+        self.layer.observe(self.changed, "value")
 
         self.heads = [
             self._toggle(str(head), True, f"Block in head {head}")
@@ -93,7 +122,7 @@ class Explorer:
         self.figure = widgets.Image(layout={"width": "min(36em, 100%)"})
         self.attention = widgets.Output()
         self.box = self._lay_out()
-        self.read_text()
+        self.update()
 
     def _lay_out(self) -> Any:
         all_or_none = [widgets.Button(description=word, layout={"width": "auto"}) for word in ("All", "None")]
@@ -116,8 +145,39 @@ class Explorer:
             ]
         )
 
-    def read_text(self, _: object = None) -> None:
-        """A new text starts with the tokens that the run would block."""
+    def changed(self, _: object = None) -> None:
+        if self.is_setting_controls:
+            return
+        self.verdict.value = _WORKING
+        for picture in (self.figure, self.attention):
+            picture.add_class("al-outdated")
+        self.update_soon.ask()
+
+    def text_changed(self, _: object) -> None:
+        self.text_is_new = True
+        self.changed()
+
+    def layers_changed(self, _: object) -> None:
+        """The view moves into the blocked layers, since no other shows the edit."""
+        first, last = self.layers.value
+        with self._setting_controls():
+            self.layer.value = min(max(self.layer.value, first), last)
+
+    def set_heads(self, blocked: bool) -> None:
+        with self._setting_controls():
+            for head in self.heads:
+                head.value = blocked
+
+    def update(self) -> None:
+        self.note = ""
+        if self.text_is_new:
+            self.read_text()
+        self.show()
+        for picture in (self.figure, self.attention):
+            picture.remove_class("al-outdated")
+
+    def read_text(self) -> None:
+        self.text_is_new = False
         self.typed = None
         self.tokens.children = ()
         with self._reporting():
@@ -128,7 +188,8 @@ class Explorer:
             self.typed = self.typist.read(Question(id="", question=self.question.value, **given))
             example = self.typed.example
             labels = token_labels(self.engine.adapter.tokenizer, example.probed_tokens())
-            blocked = set(example.blocked_positions)
+            blocked = self._blocked_in(example)
+            self.shown = example
             self.token_buttons = {}
             for position in range(max(example.own_start(), 1), example.probe_position):
                 label = show_whitespace(labels[position])
@@ -136,17 +197,28 @@ class Explorer:
                 self.token_buttons[position] = self._toggle(label, is_blocked, f"Position {position}")
             probed = widgets.Label(f"{show_whitespace(labels[-1])} ← the probe reads this token")
             self.tokens.children = [*self.token_buttons.values(), probed]
-        self.show()
 
-    def set_heads(self, blocked: bool) -> None:
-        self.busy = True
-        for head in self.heads:
-            head.value = blocked
-        self.busy = False
-        self.show()
+    def _blocked_in(self, example: Example) -> set[int]:
+        """What the run would block, with the user's own choices if only the answer has changed, and not under them."""
+        blocked = set(example.blocked_positions)
+        if self.shown is None:
+            return blocked
+        chosen = self._chosen_positions()
+        by_hand = chosen ^ set(self.shown.blocked_positions)
+        kept = set()
+        if (example.question, example.context) == (self.shown.question, self.shown.context):
+            for position in by_hand & set(range(example.probe_position)):
+                if example.token_ids[: position + 1] == self.shown.token_ids[: position + 1]:
+                    kept.add(position)
+        if kept != by_hand:
+            self.note = "Your choice of tokens does not fit the new text, so check which are blocked."
+        return (blocked - kept) | (chosen & kept)
 
-    def show(self, _: object = None) -> None:
-        if self.busy or self.typed is None:
+    def _chosen_positions(self) -> set[int]:
+        return {position for position, button in self.token_buttons.items() if button.value}
+
+    def show(self) -> None:
+        if self.typed is None:
             return
         with self._reporting():
             self.typist.runner.model.engine()  # refuses a model that the user has edited meanwhile
@@ -163,7 +235,9 @@ class Explorer:
             nearest = (scores["layer"] - layer).abs().idxmin()  # given probes may leave layers out
             clean = _verdict(scores.loc[nearest, "p_clean"])
             after = _verdict(scores.loc[nearest, "p_after"])
-            warning = f"{about_unscored(example)} {self.warnings.get(example.dataset, '')}".strip()
+            warning = (
+                f"{about_unscored(example)} {self.warnings.get(example.dataset, '')} {self.note}".strip()
+            )
             self.verdict.value = (
                 f"At layer {scores.loc[nearest, 'layer']} the probe calls “{escape(example.answer or '')}” {clean} "
                 f"on the clean pass, and {after} after knockout. {escape(warning)}"
@@ -175,7 +249,7 @@ class Explorer:
             )
 
     def _block(self) -> Block | None:
-        positions = tuple(position for position, button in self.token_buttons.items() if button.value)
+        positions = tuple(sorted(self._chosen_positions()))
         heads = [head for head, button in enumerate(self.heads) if button.value]
         if not positions or not heads:
             return None
@@ -190,8 +264,18 @@ class Explorer:
 
     def _toggle(self, text: str, value: bool, tooltip: str) -> Any:
         button = widgets.ToggleButton(value, description=text, tooltip=tooltip, layout={"width": "auto"})
-        button.observe(self.show, "value")
+        button.observe(self.changed, "value")
         return button.add_class("al-pick")
+
+    @contextmanager
+    def _setting_controls(self) -> Iterator[None]:
+        """Several controls count as one change."""
+        self.is_setting_controls = True
+        try:
+            yield
+        finally:
+            self.is_setting_controls = False
+        self.changed()
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
