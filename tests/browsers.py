@@ -24,12 +24,12 @@ def browser():
 
 @pytest.fixture
 def open_page(browser):
-    """`open_page(path)` gives a Playwright page. A console error or a request fails the test."""
+    """`open_page(path, view)` gives a Playwright page, at `#view`. A console error or a request fails the test."""
     problems = []
 
     with ExitStack() as pages:
 
-        def open_file(path, **options):
+        def open_file(path, view="", **options):
             address = path.resolve().as_uri()
             page = browser.new_page(
                 **{"offline": True, "viewport": {"width": 1280, "height": 900}, **options}
@@ -38,7 +38,7 @@ def open_page(browser):
             page.on("console", lambda message: message.type == "error" and problems.append(message.text))
             page.on("pageerror", lambda error: problems.append(str(error)))
             page.on("request", lambda request: request.url != address and problems.append(request.url[:200]))
-            page.goto(address)
+            page.goto(f"{address}#{view}" if view else address)
             return page
 
         yield open_file

@@ -42,13 +42,14 @@ def test_the_report_has_every_chart_and_makes_no_matplotlib_figure(monkeypatch):
 @pytest.mark.full
 def test_the_report_opens_offline_with_every_part_drawn(report, open_page, wait_until_drawn):
     page = open_page(report)
-    assert page.locator("h2").all_inner_texts() == page.locator("nav a").all_inner_texts()
-    assert page.locator("h2").first.inner_text() == "Findings"
+    assert page.locator("h2").all_text_contents() == page.locator("nav a").all_inner_texts()
     table_rows(page)
     assert page.locator("canvas, #further .al-panel").count() == 0  # until they are opened, or near
     assert page.evaluate("window.anchorlensLibrary") is None
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
     assert page.locator("figure:has(.al-panel svg)").count() == page.locator("figure").count() == 16
+    page.evaluate("dispatchEvent(new Event('afterprint'))")
+    assert page.locator("details[open]").count() == 0
     for fold in page.locator("summary").all():
         fold.click()
     wait_until_drawn(page, 3)
@@ -65,6 +66,7 @@ def test_the_report_opens_offline_with_every_part_drawn(report, open_page, wait_
 @pytest.mark.full
 def test_the_table_filters_by_set_pathway_and_layer_and_searches(report, open_page):
     page = open_page(report)
+    page.click("nav a[href='#examples']")
     assert table_rows(page)[0][-1] == "Skipped: no answer <i>"
     assert page.input_value("#examples-layer") == "4"
     page.click("#examples-next")
@@ -107,6 +109,7 @@ def test_a_run_with_no_probe_says_why_and_keeps_its_examples(tmp_path, open_page
     page = open_page(save(results, tmp_path))
     assert len(table_rows(page)) == 5
     assert "too few right or wrong answers for a probe" in page.inner_text("header")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
     assert "nan" not in page.inner_text("body").lower()
 
 

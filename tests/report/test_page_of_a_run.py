@@ -1,8 +1,8 @@
 """Each job that a reader has in the report of a real run, on a desktop and on a phone."""
 
 import re
-from xml.etree import ElementTree
 
+import numpy as np
 import pandas as pd
 import pytest
 import tiny
@@ -46,8 +46,9 @@ def test_find_the_conclusion_and_read_the_curves(study, page):
     conclusion = page.locator("header .al-verdict")
     assert conclusion.locator("b").first.inner_text() in study.summary()
     assert conclusion.bounding_box()["y"] < 700
-    assert "first verdict right" not in page.inner_text("body").lower()
+    assert "first verdict right" not in page.text_content(".al-view").lower()
 
+    page.click("nav a[href='#controls']")
     figure = page.locator("figure", has_text="Question knockout against random")
     figure.scroll_into_view_if_needed()
     figure.get_by_role("button", name="Plain").click()
@@ -72,6 +73,7 @@ def test_find_the_conclusion_and_read_the_curves(study, page):
 
 
 def test_sort_filter_and_open_examples(study, page, model_of):
+    page.click("nav a[href='#examples']")
     page.select_option("#shown-set", HOSTILE)
     page.select_option("#examples-grade", "wrong")
     page.select_option("#examples-layer", "2")
@@ -96,7 +98,7 @@ def test_sort_filter_and_open_examples(study, page, model_of):
         text = model_of().tokenizer.decode([example["token_ids"][at] for at in positions])
         assert "".join(tokens.locator("bdi").all_inner_texts()).replace("␣", " ") == text
     scores = pd.read_csv(saved(page, page.locator(".al-detail .al-save-csv"))).query("line == 'Knocked out'")
-    assert scores["value"].tolist() == pytest.approx(
+    assert scores["P(right)"].tolist() == pytest.approx(
         effects.query("id == @example.name")["p_after"].tolist(), abs=0.0051
     )
 
@@ -114,6 +116,7 @@ def test_the_address_keeps_the_view_through_back_and_reload(study, page, tmp_pat
         expect(page.locator("#examples-table td[data-name=p_knockout]")).to_have_text(expected[2])
         assert view() == expected
 
+    page.click("nav a[href='#examples']")
     page.select_option("#examples-pathway", "A")
     page.select_option("#examples-layer", "0")
     first = view()
@@ -121,7 +124,7 @@ def test_the_address_keeps_the_view_through_back_and_reload(study, page, tmp_pat
     second = view()
     assert first[2] != second[2]
     page.click("nav a[href='#attention']")
-    page.locator("#attention summary").first.click()
+    page.click("#attention-1 summary")
     for leave in (page.reload, lambda: (page.goto("about:blank"), page.go_back())):
         leave()
         comes_back(second)
@@ -133,14 +136,94 @@ def test_the_address_keeps_the_view_through_back_and_reload(study, page, tmp_pat
     comes_back(first)
 
 
-def test_every_figure_and_table_saves(study, page):
-    tables = page.locator("table:not(.al-settings table)").count() + 1
-    assert page.locator("button[data-records], #examples-save").count() == tables
-    findings = pd.read_csv(saved(page, page.locator("[data-title=findings]")))
-    pd.testing.assert_frame_equal(findings, study.findings, check_dtype=False)
-    is_desktop = page.viewport_size["width"] > 400
-    for figure in page.locator("figure").all()[: None if is_desktop else 1]:
-        page.wait_for_timeout(100)  # Chromium drops downloads beyond ten a second
-        picture = ElementTree.parse(saved(page, figure.locator(".al-save-svg"))).getroot()
-        assert figure.locator("h4").first.inner_text().split()[0] in "".join(picture.itertext())
-        assert len(picture.findall("{*}svg")) == figure.locator(".al-panel > svg").count()
+def test_it_opens_with_the_result_and_the_two_figures(page):
+    width = page.viewport_size["width"]
+    figures = page.locator("figure:visible")
+    assert figures.locator("h3").all_inner_texts()[:2] == [
+        "ΔP against layer",
+        "Answer accuracy against layer",
+    ]
+    for figure in figures.all()[:2]:
+        assert figure.bounding_box()["y"] < (800 if width > 400 else 1800)
+    assert page.locator("table:visible, dfn:visible").count() == 0
+    for link in page.locator("nav a").all():
+        box = link.bounding_box()
+        assert box["x"] >= 0 and box["x"] + box["width"] <= width
+
+
+def test_a_claim_and_its_results_are_on_the_screen_together(page):
+    page.click("nav a[href='#findings']")
+    claim = page.locator(".al-findings tbody tr").first
+    claim.scroll_into_view_if_needed()
+    for cell in claim.locator("td").all():
+        expect(cell).to_be_in_viewport(ratio=0.99)
+
+
+def assert_opened_in_view(page, key):
+    """Its row is on the screen and clear of the menu, and so is the start of what it holds."""
+    row = page.locator("#examples-table tr:has([aria-expanded=true])")
+    expect(row.locator("button")).to_have_attribute("data-key", key)
+    expect(page.locator(".al-detail .al-panel")).to_be_visible()
+    page.wait_for_timeout(200)  # in case the page jumps afterwards
+    expect(row.locator("button")).to_be_in_viewport(ratio=0.99)
+    expect(page.locator(".al-detail .al-tokens")).to_be_in_viewport()
+    assert row.bounding_box()["y"] >= page.locator("nav").bounding_box()["height"] - 1
+
+
+def test_an_opened_example_is_in_view_and_so_is_a_shared_one(study, page, open_page):
+    for fold in ("controls", "circuits", "attention", "examples"):
+        page.click(f"#{fold} h2")
+    page.click("#examples-next")
+    rows = page.locator("#examples-table td > button")
+    for index in (3, 4, 24):
+        key = rows.nth(index).get_attribute("data-key")
+        rows.nth(index).click()
+        assert_opened_in_view(page, key)
+        page.evaluate("scrollBy(0, 450)")
+
+    view = page.url.partition("#")[2]
+    new_tab = open_page(study.folder / "report.html", view=view, viewport=page.viewport_size)
+    assert_opened_in_view(new_tab, key)
+    open_tab = open_page(study.folder / "report.html", viewport=page.viewport_size)
+    open_tab.goto(page.url)
+    assert_opened_in_view(open_tab, key)
+
+
+def test_a_shared_attention_view_keeps_its_head_and_scale(study, page, open_page, wait_until_drawn):
+    def weights(page):
+        wait_until_drawn(page, 1)
+        page.locator("#attention-2 .al-chart").first.press("ArrowRight")
+        return page.inner_text("#attention-2 .al-readout")
+
+    page.click("nav a[href='#attention']")
+    page.click("#attention-2 summary")
+    of_all_heads = weights(page)
+    page.select_option("#attention-2 .al-head", "1")
+    page.select_option("#attention-2 .al-scale", "0.1")
+    page.locator("#attention-2 .al-chart").first.press("ArrowLeft")
+
+    view = page.url.partition("#")[2]
+    shared = open_page(study.folder / "report.html", view=view, viewport=page.viewport_size)
+    expect(shared.locator("#attention-2 .al-head")).to_be_in_viewport()
+    assert shared.input_value("#attention-2 .al-scale") == "0.1"
+    assert weights(shared) == weights(page) != of_all_heads
+
+
+def test_the_keyboard_follows_the_menu_and_reads_attention(study, page, wait_until_drawn):
+    page.locator("nav a[href='#examples']").press("Enter")
+    page.keyboard.press("Tab")
+    expect(page.locator("#examples-search")).to_be_focused()
+
+    page.locator("nav a[href='#attention']").press("Enter")
+    for key in ("Tab", "Enter"):
+        page.keyboard.press(key)
+    wait_until_drawn(page, 1)
+    for key in ("Tab", "Tab", "Tab", "Tab", "ArrowRight", "ArrowRight", "ArrowUp"):
+        page.keyboard.press(key)
+    readout = page.inner_text("#attention-1 .al-readout")
+    query, key, clean = re.search(r"\((\d+)\) to .*\((\d+)\): clean ([\d.e-]+),", readout).groups()
+    sample = study._state.results.attention[0]
+    (positions,) = study.examples.query("dataset == @sample.dataset and id == @sample.id")["answer_positions"]
+    assert int(query) == positions[-1] - 1
+    from_end = [int(position) - positions[-1] - 1 for position in (query, key)]
+    assert float(clean) == pytest.approx(np.mean(sample.clean, axis=0)[*from_end], rel=0.01)

@@ -111,6 +111,8 @@ def test_the_shared_prompt_is_one_cell_and_blocked_cells_are_hatched(tmp_path, o
     assert page.inner_text(".al-caption").startswith(
         "m<b>, layer 2. Knocked out: “&amp;$x^$”, in every layer"
     )
+    assert page.locator(".al-head option:checked").inner_text() == "0"  # the first that is blocked
+    page.select_option(".al-head", "mean")
     assert (
         page.locator(".al-chart .al-hatched").count() == 0
     )  # head 5 is part of the mean, and is not blocked

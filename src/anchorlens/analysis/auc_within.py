@@ -106,7 +106,13 @@ def _chart(table: pd.DataFrame) -> Chart:
         values = {value: shorten(value, 24) for value in apart["value"].unique()}
         panels.append(
             point_panel(
-                "The probe, for each value", apart, "auc", x=axis, by="value", rows=values, levels=[0.5]
+                "The probe, for each value",
+                apart.rename(columns={"value": f"value of {within}"}),
+                "auc",
+                x=axis,
+                by=f"value of {within}",
+                rows=values,
+                levels=[0.5],
             )
         )
     height = max(2.4, 0.26 * max(len(panel.rows) for panel in panels))

@@ -18,7 +18,8 @@ from anchorlens.visual.terms import terms_of
 
 def exhibits(results: Results) -> dict[str, list[Exhibit]]:
     sections = {
-        "main": [delta_p_exhibit(results), *_section(results, "main"), accuracy_exhibit(results)],
+        "opening": [delta_p_exhibit(results), accuracy_exhibit(results)],
+        "main": _section(results, "main"),
         "controls": list(control_exhibits(results)),
         "circuits": _section(results, "circuits"),
         "further": _section(results, "further"),

@@ -37,4 +37,5 @@ def _shown(results: Results, sentences: pd.DataFrame) -> Shown:
         None if pd.isna(first["context"]) else first["context"],
         pieces(first["response"], spans, p_right.reindex(sentences["id"]).tolist()),
         pieces(first["response"], marked) if marked else None,
+        dataset=first["dataset"],
     )

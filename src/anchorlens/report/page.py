@@ -25,7 +25,7 @@ _MOST_BYTES = 9_500_000
 _MOST_ATTENTION_BYTES = 1_500_000
 _FEWEST_TABLE_BYTES = 1_000_000
 _MOST_SKIP_REASONS = 30
-_SCRIPTS = ("unpack.js", "address.js", "saving.js", "panels.js", "charts.js", "examples.js")
+_SCRIPTS = ("unpack.js", "address.js", "saving.js", "panels.js", "charts.js", "examples.js", "navigation.js")
 
 
 def render_report(

@@ -247,7 +247,8 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
     model = record["model"]
     used = usable(results.examples)
     yield (
-        f"We follow Luo et al. (arXiv:2601.07422), as implemented in anchorlens {record['packages']['anchorlens']} "
+        f"We follow Luo et al. (ACL 2026, arXiv:2601.07422), as implemented in anchorlens "
+        f"{record['packages']['anchorlens']} "
         f"on TransformerLens {record['packages']['transformer-lens']}; what is marked as ours is not from their paper."
     )
     sets = ", ".join(

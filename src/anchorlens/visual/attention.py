@@ -66,11 +66,18 @@ def attention_view(
         weights=pack(_three_digits(weights).tobytes()),
         layer=layer,
         heads=list(heads),
+        first_head=_head_to_show(heads, blocked_heads),
         shared=shared,
         first=first,
     )
     scripts = (script("unpack.js"), _circuitsvis(), script("attention.js"))
     return Html(body, f"Attention at layer {layer}", scripts)
+
+
+def _head_to_show(heads: Sequence[int], blocked_heads: Collection[int] | None) -> int | None:
+    """The mean of all heads would hide an edit of a few. None is that mean."""
+    edited = [head for head in heads if head in (blocked_heads or ())]
+    return edited[0] if 0 < len(edited) < len(heads) else None
 
 
 def _checked_weights(clean: Pattern, knocked_out: Pattern, shape: tuple[int, int, int]) -> BothPasses:

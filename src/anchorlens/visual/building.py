@@ -127,7 +127,7 @@ def point_panel(
         series.append(Series(dataset, Style(), heights[in_set] + offset, *estimates[:, in_set]))
 
     y = Axis(ticks=Ticks(list(rows.values()), make_room=make_room))
-    return PointPanel(title, x=x, y=y, series=series, levels=levels)
+    return PointPanel(title, x=x, y=y, series=series, levels=levels, row_name=by)
 
 
 def exact_series(dataset: str, style: Style, steps: Any, values: Any) -> Series:

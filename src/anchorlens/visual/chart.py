@@ -97,6 +97,8 @@ class LinePanel(Panel):
 class PointPanel(Panel):
     """Each series is points with intervals. Values run along the x axis, and the y axis's `Ticks` name the rows."""
 
+    row_name: str = "row"  # what the rows are, for the header of a CSV
+
     @property
     def rows(self) -> Sequence[str]:
         assert isinstance(self.y.ticks, Ticks)

@@ -27,6 +27,7 @@ class Shown(NamedTuple):
     sentences: list[Piece]
     marked: list[Piece] | None = None
     skipped: str | None = None
+    dataset: str | None = None
 
 
 def pieces(text: str, spans: Sequence[Chars], scores: Sequence[float] | None = None) -> list[Piece]:

@@ -51,6 +51,8 @@ def _panel(panel: Panel, colours: Mapping[str, str]) -> dict[str, Any]:
         "rows": list(panel.rows) if isinstance(panel, PointPanel) else [],
         "why": panel.why_empty if panel.is_empty else "",
     }
+    if isinstance(panel, PointPanel):
+        content["rowName"] = panel.row_name
     if isinstance(panel, HeatMap):
         content["cells"] = {
             "values": [_numbers(row) for row in panel.values],

@@ -10,7 +10,6 @@ window.anchorlensView = (() => {
     return `#${section}${query && "?"}${query}`;
   };
   const tell = () => listeners.forEach((listener) => listener(read()));
-  const scroll = () => document.getElementById(read().section)?.scrollIntoView();
 
   function change(values, { replace = false } = {}) {
     const next = address({ ...read(), ...values });
@@ -18,43 +17,50 @@ window.anchorlensView = (() => {
     tell();
   }
 
+  function watch(listener) {
+    listeners.push(listener);
+    listener(read());
+  }
+
   addEventListener("hashchange", tell);
   // After Back, a browser may put old values into the controls by itself.
   addEventListener("pageshow", () => setTimeout(tell));
-  addEventListener("click", (event) => {
-    const link = event.target.closest?.('a[href^="#"]');
-    if (!link || event.ctrlKey || event.metaKey) return;
-    event.preventDefault();
-    change({ section: link.hash.slice(1) });
-    scroll();
+
+  // Whatever belongs to one set follows the choice at the top.
+  const sets = document.getElementById("shown-set");
+  const chosenSet = () => [...sets.options].find((option) => option.value === read().set)?.value ?? "";
+  const each = (selector, action) => document.querySelectorAll(selector).forEach(action);
+  sets.oninput = () => change({ set: sets.value, page: "" });
+  watch(() => {
+    const set = (sets.value = chosenSet());
+    each("[data-set]", (part) => (part.hidden = Boolean(set) && part.dataset.set !== set));
+    each("[data-if-set]", (note) => (note.hidden = !set || !["", set].includes(note.dataset.ifSet)));
+    each(".al-set-name", (name) => (name.textContent = set));
   });
 
-  const sets = document.getElementById("shown-set");
-  const known = (name) => ([...sets.options].some((option) => option.value === name) ? name : "");
-  sets.oninput = () => change({ set: sets.value, page: "" });
-  listeners.push((view) => (sets.value = known(view.set)));
-
-  // Folded parts that have an id stay open, and so do the attention views in them.
-  const folds = [...document.querySelectorAll("details[id]")];
-  listeners.push((view) => folds.forEach((fold) => (fold.open = (view.open ?? "").split(",").includes(fold.id))));
-  for (const fold of folds) {
-    fold.firstElementChild.onclick = (event) => {
-      event.preventDefault();
-      const willBeOpen = (other) => (other === fold ? !other.open : other.open);
-      change({ open: folds.filter(willBeOpen).map((other) => other.id).join() });
-    };
-  }
-  tell();
+  // An attention view's choices are kept as attention-1=head,scale,unfolded.
+  each("details:has(> .al-attention)", (fold) => {
+    const controls = [...fold.querySelectorAll(".al-controls :is(select, input)")];
+    const valueOf = (control) => (control.type === "checkbox" ? String(Number(control.checked)) : control.value);
+    const usual = controls.map(valueOf);
+    fold.oninput = () => change({ section: fold.id, [fold.id]: controls.map(valueOf).join() });
+    watch((view) =>
+      controls.forEach((control, at) => {
+        const before = valueOf(control);
+        const wanted = view[fold.id]?.split(",")[at] ?? usual[at];
+        if (control.type === "checkbox") control.checked = wanted === "1";
+        else control.value = [...control.options].some((option) => option.value === wanted) ? wanted : usual[at];
+        if (valueOf(control) !== before) control.dispatchEvent(new Event("change"));
+      }),
+    );
+  });
 
   return {
+    read,
     change,
-    scroll,
+    watch,
     get set() {
-      return known(read().set);
-    },
-    watch(listener) {
-      listeners.push(listener);
-      listener(read());
+      return chosenSet();
     },
   };
 })();

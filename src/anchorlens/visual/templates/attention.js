@@ -1,6 +1,6 @@
 // Draws every attention view that is not drawn yet, once it is open. A notebook runs this once for each cell.
 (() => {
-  const HINT = "Each row is a token, attending to the tokens in the columns. Point at a cell for its weights.";
+  const HINT = "Each row is a token, attending to the tokens in the columns. For its weights, point at a cell, or tab to the map and use the arrow keys.";
   const range = (from, to) => Array.from({ length: to - from }, (_, at) => from + at);
   const sum = (values) => values.reduce((total, value) => total + value, 0);
 
@@ -16,6 +16,7 @@
     const labels = [...view.querySelector(".al-queries").children].map((label) => label.textContent.trim());
     const heads = blockedHeads.length;
     let cells = []; // the positions in each row or column: the shared prompt is one cell while it is folded
+    let cursor = null; // the [query, key] that the arrow keys have reached
 
     const chosen = () => (head.value === "mean" ? range(0, heads) : [Number(head.value)]);
     const isBlocked = (query, key) => query > key && blocked.includes(cells[key][0]) && chosen().every((at) => blockedHeads[at]);
@@ -51,19 +52,40 @@
       });
     }
 
-    function describe(event) {
-      const box = event.currentTarget.getBoundingClientRect();
-      const cell = (fraction) => Math.max(0, Math.min(cells.length - 1, Math.floor(fraction * cells.length)));
-      const query = cell((event.clientY - box.top) / box.height);
-      const key = cell((event.clientX - box.left) / box.width);
+    function describe(query, key) {
       const [clean, after] = [0, 1].map((pass) => Number(weight(pass, query, key).toPrecision(3)));
       readout.textContent = `${name(query)} to ${name(key)}: clean ${clean}, knocked out ${after}${isBlocked(query, key) ? " (blocked)" : ""}`;
     }
 
+    const within = (cell) => Math.max(0, Math.min(cells.length - 1, cell));
+
+    function point(event) {
+      const box = event.currentTarget.getBoundingClientRect();
+      const cell = (fraction) => within(Math.floor(fraction * cells.length));
+      describe(cell((event.clientY - box.top) / box.height), cell((event.clientX - box.left) / box.width));
+    }
+
+    // It starts in the last row, which is the token that the probe reads.
+    function moveCursor([down, right]) {
+      const [query, key] = cursor ?? [cells.length - 1, 0];
+      cursor = [within(query + down), within(key + right)];
+      view.style.setProperty("--cursor-query", cursor[0]);
+      view.style.setProperty("--cursor-key", cursor[1]);
+      describe(...cursor);
+    }
+
     head.onchange = scale.onchange = unfold.onchange = draw;
     for (const chart of charts) {
-      chart.onmousemove = describe;
-      chart.onmouseleave = () => (readout.textContent = HINT);
+      chart.onmousemove = point;
+      chart.onmouseleave = chart.onblur = () => (readout.textContent = HINT);
+      chart.onfocus = () => chart.matches(":focus-visible") && moveCursor([0, 0]);
+      chart.onkeydown = (event) => {
+        const move = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] }[event.key];
+        if (!move || event.altKey) return;
+        event.preventDefault();
+        event.stopPropagation(); // or Jupyter moves to another cell
+        moveCursor(move);
+      };
     }
     readout.textContent = HINT;
     // circuitsvis finds its target by id, and JupyterLab detaches cells that are out of sight.

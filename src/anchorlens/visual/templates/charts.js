@@ -73,13 +73,15 @@ window.anchorlensCharts = (async () => {
       if (!key.set) continue;
       entry.attr("aria-pressed", alone === key.set).attr("title", alone ? "Show all sets" : "Show this set alone");
       entry.on("click", () => {
-        anchorlensView.change({ set: alone ? "" : key.set, page: "" });
+        anchorlensView.change({ section: holder.closest("section").id, set: alone ? "" : key.set, page: "" });
         holder.querySelector(".al-legend button")?.focus({ preventScroll: true });
       });
     }
     const definitions = chart.definitions ?? [];
     if (definitions.length) root.append("p").attr("class", "al-quiet").style("white-space", "pre-line").text(definitions.join("\n"));
     const notes = chart.notes.filter((note) => !alone || !sets.some((set) => set !== alone && note.startsWith(`${set}: `)));
+    const namesSet = (panel) => panel.set || panel.series.some((series) => sets.includes(series.set));
+    if (alone && !chart.panels.some(namesSet)) notes.push("This figure does not follow the choice of a set.");
     for (const note of notes) root.append("div").attr("class", "al-notice").text(note);
     return { cells, keys, columns, width, notes: [...definitions, ...notes], heading: chart.heading };
   }
@@ -121,22 +123,23 @@ window.anchorlensCharts = (async () => {
     return svg.attr("width", total).attr("height", y).attr("viewBox", [0, 0, total, y]).node();
   }
 
-  // Keeps a figure up to date with the chosen set and the page's width. `chart` is its data.
-  function attach(figure, chart, title) {
+  // Keeps a figure up to date with the page's width and the set to show alone. `chart` is its data.
+  function attach(figure, chart, title, alone = () => anchorlensView.set) {
     const holder = figure.querySelector(".al-figure");
     let drawn = null;
     let drawnFor = "";
     let isNear = false;
     function update() {
-      const wanted = JSON.stringify([anchorlensView.set, holder.clientWidth]);
+      if (!holder.isConnected || holder.closest("details:not([open])")) return drawn;
+      const wanted = JSON.stringify([alone(), holder.clientWidth]);
       if (wanted !== drawnFor) {
-        drawn = draw(holder, chart, anchorlensView.set);
+        drawn = draw(holder, chart, alone());
         drawnFor = wanted;
       }
       return drawn;
     }
     function refresh() {
-      if ((isNear || drawn) && holder.isConnected) update();
+      if (isNear || drawn) update();
     }
     function noteNearness(entries) {
       isNear = entries.at(-1).isIntersecting;
@@ -145,15 +148,19 @@ window.anchorlensCharts = (async () => {
     new IntersectionObserver(noteNearness, { rootMargin: "400px" }).observe(holder);
     anchorlensView.watch(refresh);
     addEventListener("resize", refresh);
-    addEventListener("beforeprint", update);
     figure.querySelector(".al-save-svg").onclick = () => anchorlensSave.svg(title, asOnePicture(update()));
-    figure.querySelector(".al-save-csv").onclick = () =>
-      anchorlensSave.csv(title, update().cells.flatMap((cell) => anchorlensPanel.records(cell.panel)));
+    figure.querySelector(".al-save-csv").onclick = () => {
+      const records = update().cells.flatMap((cell) => anchorlensPanel.records(cell.panel));
+      anchorlensSave.csv(title, anchorlensPanel.csvColumns(chart.panels), records);
+    };
     return update;
   }
 
+  const updates = [];
   for (const figure of document.querySelectorAll("figure[data-chart]")) {
-    attach(figure, await anchorlensUnpack(figure.dataset.chart).json(), figure.querySelector("h3").textContent);
+    updates.push(attach(figure, await anchorlensUnpack(figure.dataset.chart).json(), figure.querySelector("h3").textContent));
   }
-  return { attach };
+  const drawUnfolded = () => updates.forEach((update) => update());
+  addEventListener("beforeprint", drawUnfolded);
+  return { attach, drawUnfolded };
 })();

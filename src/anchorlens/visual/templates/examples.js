@@ -1,5 +1,5 @@
 // The table of examples. Only one page of rows is in the document at a time, and text goes in as text.
-(async () => {
+window.anchorlensExamples = (async () => {
   const PAGE = 25;
   // The packed numbers, as example_table.py writes them.
   const MISSING = 255;
@@ -7,6 +7,7 @@
   const P_CLEAN = 1;
   const P_KNOCKOUT = 2;
   const field = (name) => document.getElementById(`examples-${name}`);
+  const change = (values, options) => anchorlensView.change({ ...values, section: "examples" }, options);
   const table = field("table");
   const rows = await anchorlensUnpack(table.dataset.rows).json();
   const numbers = new Uint8Array(await anchorlensUnpack(table.dataset.numbers).arrayBuffer());
@@ -18,6 +19,7 @@
   let view = {};
   let shown = ""; // the view that the table shows now, as text
   let tokens = null; // unpacked when the first example is opened
+  let opening = null; // settles when the opened example is drawn
 
   rows.forEach((row, index) => {
     row.index = index;
@@ -85,7 +87,7 @@
     });
     const panel = {
       title: "The probe's P(right) by layer. Its verdict flips where the lines lie on opposite sides of 0.5",
-      x: { label: "Layer", limits: [-0.3, layers.length - 0.7] },
+      x: { label: "Layer", limits: [Number(layers[0]) - 0.3, Number(layers.at(-1)) + 0.3] },
       y: { label: "P(right)", limits: [-0.03, 1.03] },
       levels: [0.5],
       rows: [],
@@ -105,7 +107,24 @@
     if (tokens.rows) drawTokens(cell.querySelector(".al-tokens"), row);
     const figure = cell.querySelector("figure");
     if (number(P_CLEAN, row, 0) === null) figure.remove();
-    else (await anchorlensCharts).attach(figure, scoresOf(row), `example ${row.key}`)();
+    else (await anchorlensCharts).attach(figure, scoresOf(row), `example ${row.key}`, () => "")();
+  }
+
+  // The least scrolling that shows the opened example, or its top if it is taller than the screen.
+  async function revealOpened() {
+    await opening;
+    const detail = table.querySelector(".al-detail");
+    for (const line of detail ? [detail, detail.previousElementSibling] : []) line.scrollIntoView({ block: "nearest" });
+  }
+
+  // The table is built anew, and an example above may close. The clicked row stays under the pointer.
+  function toggle(line, values) {
+    const { key } = line.querySelector("button").dataset;
+    const top = line.getBoundingClientRect().top;
+    change(values);
+    const button = [...table.querySelectorAll("td > button")].find((other) => other.dataset.key === key);
+    scrollBy(0, button.closest("tr").getBoundingClientRect().top - top);
+    revealOpened();
   }
 
   function show() {
@@ -128,15 +147,15 @@
       const isOpen = row.key === view.example;
       button.ariaExpanded = isOpen;
       button.dataset.key = row.key;
-      line.onclick = () => anchorlensView.change({ example: isOpen ? "" : row.key, page: page > 1 && page });
+      line.onclick = () => toggle(line, { example: isOpen ? "" : row.key, page: page > 1 && page });
       if (focused === row.key) button.focus({ preventScroll: true });
-      if (isOpen) open(Object.assign(table.tBodies[0].insertRow(), { className: "al-detail" }), row);
+      if (isOpen) opening = open(Object.assign(table.tBodies[0].insertRow(), { className: "al-detail" }), row);
     }
     const [from, to, total] = [first + 1, Math.min(first + PAGE, matches.length), matches.length].map((n) => n.toLocaleString("en"));
     field("count").textContent = matches.length ? `${from} to ${to} of ${total}` : "No example matches";
     for (const [name, next] of [["previous", page - 1], ["next", page + 1]]) {
       field(name).disabled = next < 1 || next > last;
-      field(name).onclick = () => anchorlensView.change({ page: next });
+      field(name).onclick = () => change({ page: next, example: "" });
     }
   }
 
@@ -146,14 +165,14 @@
       field(name).value = view[name] ?? usual;
       if (field(name).selectedIndex < 0) field(name).value = usual;
     }
-    const wanted = JSON.stringify({ ...view, section: "", open: "" });
+    const wanted = JSON.stringify([...Object.keys(defaults), "set", "sort", "page", "example"].map((name) => view[name]));
     if (wanted === shown) return;
     shown = wanted;
     choose();
     show();
   });
 
-  const refine = (values, options) => anchorlensView.change({ ...values, page: "", example: "" }, options);
+  const refine = (values, options) => change({ ...values, page: "", example: "" }, options);
   for (const name of Object.keys(defaults)) {
     // One search is one step of the history, however many keys it takes.
     field(name).oninput = () => refine({ [name]: field(name).value }, { replace: name === "search" && Boolean(view.search) });
@@ -163,8 +182,8 @@
   }
   field("save").onclick = () => {
     const record = (row) => Object.fromEntries(Object.entries(columns).map(([name, of]) => [name, of(row)]));
-    anchorlensSave.csv("examples", matches.map((row) => ({ ...record(row), layer: field("layer").value })));
+    const records = matches.map((row) => ({ ...record(row), layer: field("layer").value }));
+    anchorlensSave.csv("examples", [...Object.keys(columns), "layer"], records);
   };
-  await anchorlensCharts;
-  anchorlensView.scroll();
+  return { revealOpened };
 })();

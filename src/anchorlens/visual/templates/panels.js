@@ -71,6 +71,7 @@ window.anchorlensPanel = (() => {
     const xs = d3.ticks(...panel.x.limits, Math.max(3, (width - left) / 70));
     const isCounted = panel.cells || (!panel.rows.length && tracks.flat().every((point) => Number.isInteger(point.x)));
     const columns = panel.cells && panel.x.names;
+    const bottom = columns ? 72 : 40;
     const sizes = panel.x.log && panel.x.names?.map(Number);
     const xTicks = columns ? { ...named(columns), tickRotate: -30 } : { ticks: sizes || (isCounted ? whole(xs) : xs), tickFormat: isCounted ? "d" : undefined };
     const yTicks = rows
@@ -82,13 +83,13 @@ window.anchorlensPanel = (() => {
       marginLeft: left,
       marginRight: 12,
       marginTop: 8,
-      marginBottom: columns ? 72 : 40,
+      marginBottom: bottom,
       style: { fontSize: `${FONT}px`, background: "none" },
       x: scale(panel.x),
       y: scale(panel.y),
       color: panel.cells ? { type: "linear", scheme: "RdBu", domain: panel.cells.limits } : { type: "identity" },
       marks: [
-        Plot.axisX({ ...label(panel.x), ...xTicks }),
+        Plot.axisX({ ...label(panel.x), ...xTicks, labelOffset: bottom - 5 }),
         Plot.axisY({ ...label(panel.y), ...yTicks }),
         panel.cells ? null : Plot.gridY({ ticks: yTicks.ticks }),
         ...marksOf(panel, tracks),
@@ -145,18 +146,36 @@ window.anchorlensPanel = (() => {
     return [svg, holder.appendChild(scale)];
   }
 
-  function records(panel) {
-    return tracksOf(panel).flat().map((point) => ({
-      panel: panel.title.replaceAll("\n", ", "),
-      set: point.series?.set ?? panel.set,
-      line: point.row ?? point.series.label,
-      step: point.column ?? (point.row ? null : point.x),
-      value: point.value,
-      low: point.low,
-      high: point.high,
-      n: point.n,
-    }));
+  // The names that a panel's CSV columns take from its axes: of a point's place, and of its value.
+  function namesOf(panel) {
+    if (panel.cells) return { places: [panel.y.label, panel.x.label], value: panel.cells.label };
+    if (panel.rows.length) return { places: [panel.rowName], value: panel.x.label };
+    return { places: [panel.x.label], value: panel.y.label };
   }
 
-  return { draw, records };
+  // Panels that measure different things get a column each.
+  function csvColumns(panels) {
+    const names = panels.map(namesOf);
+    const byAxes = new Set([...names.flatMap((name) => name.places), ...names.map((name) => name.value)]);
+    return ["panel", "set", "line", ...byAxes, "low", "high", "n"];
+  }
+
+  function records(panel) {
+    const names = namesOf(panel);
+    return tracksOf(panel).flat().map((point) => {
+      const places = panel.cells ? [point.row, point.column] : [point.row ?? point.x];
+      return {
+        panel: panel.title.replaceAll("\n", ", "),
+        set: point.series?.set || panel.set,
+        line: point.series?.label,
+        ...Object.fromEntries(d3.zip(names.places, places)),
+        [names.value]: point.value,
+        low: point.low,
+        high: point.high,
+        n: point.n,
+      };
+    });
+  }
+
+  return { draw, csvColumns, records };
 })();

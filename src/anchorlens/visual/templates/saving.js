@@ -15,14 +15,18 @@ window.anchorlensSave = (() => {
     return `"${isFormula ? "'" : ""}${value.replaceAll('"', '""')}"`;
   }
 
-  function csv(title, records) {
-    const names = [...new Set(records.flatMap(Object.keys))];
+  function csv(title, names, records) {
     const lines = [names, ...records.map((record) => names.map((name) => record[name]))];
     file(title, "csv", "text/csv", `\ufeff${lines.map((line) => line.map(cell).join()).join("\r\n")}\r\n`);
   }
 
   for (const button of document.querySelectorAll("button[data-records]")) {
-    button.onclick = async () => csv(button.dataset.title, await anchorlensUnpack(button.dataset.records).json());
+    button.onclick = async () => {
+      const records = await anchorlensUnpack(button.dataset.records).json();
+      const set = anchorlensView.set;
+      const shown = records.filter((record) => !set || (record.dataset ?? set) === set);
+      csv(button.dataset.title, Object.keys(records[0]), shown);
+    };
   }
   return { csv, svg: (title, node) => file(title, "svg", "image/svg+xml", new XMLSerializer().serializeToString(node)) };
 })();
