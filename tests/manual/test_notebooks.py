@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import nbformat
@@ -18,16 +19,30 @@ def has_picture(cell):
     return any("image/png" in output.get("data", {}) for output in cell.get("outputs", []))
 
 
+def exercises(notebook):
+    """The cells of each: the student's, the check, and the solution."""
+    cells = notebook.cells
+    return [cells[at : at + 3] for at, cell in enumerate(cells) if cell.source.endswith("# Your code here")]
+
+
+def printed(cell):
+    return "".join(output["text"] for output in cell.outputs if output.get("name") == "stdout")
+
+
 @pytest.mark.full
 @pytest.mark.real
 @each_notebook
-def test_notebook_runs(path, tmp_path):
+def test_notebook_runs_and_its_solutions_pass_their_checks(path, tmp_path):
     """On the real model, with the sizes in the notebook's first cell reduced."""
     notebook = nbformat.read(path, as_version=4)
     first = next(cell for cell in notebook.cells if cell.cell_type == "code")
-    first.source += '\nSETS, LIMIT, SAMPLE, SUMS = ["Places"], 70, 6, 140'
+    first.source += "\nSAMPLE, SUMS, PASSAGES = 10, 140, 40"
+    for blank, _, solution in exercises(notebook):
+        blank.source = re.search(r"```python\n(.*?)```", solution.source, flags=re.S)[1]
+        blank.source += "# Your code here"
     execute(notebook, tmp_path)
     assert any(has_picture(cell) for cell in notebook.cells)
+    assert [printed(check) for _, check, _ in exercises(notebook)] == ["Right.\n"] * 2
 
 
 @pytest.mark.tl3
@@ -44,7 +59,11 @@ def test_the_notebook_on_hooks_runs_as_far_as_its_hooked_transformer(tmp_path):
 
 
 @each_notebook
-def test_notebook_is_saved_with_small_outputs(path):
-    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+def test_notebook_is_saved_with_small_outputs_and_open_exercises(path):
+    notebook = nbformat.read(path, as_version=4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert path.stat().st_size < 1_200_000
+    for _, check, solution in exercises(notebook):
+        assert printed(check) == "Not done yet.\n"
+        assert solution.source.startswith("<details>")
