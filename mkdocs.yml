@@ -5,38 +5,44 @@ use_directory_urls: false
 theme:
   name: material
   font: false
-  features: [navigation.sections, content.code.copy]
+  features: [navigation.sections, toc.integrate, content.code.copy]
 
 nav:
   - Quick start: index.md
   - How do I…?: how-do-i.md
-  - The method: method.md
-  - Where the signal comes from: sources.md
-  - Results on small models: results.md
-  - Guides:
+  - Understand:
+      - The method: method.md
+      - Where the signal comes from: sources.md
+      - Results on small models: results.md
+  - Set up a study:
       - Use your own data: data.md
       - Choose a model and a prompt: models.md
-      - Check grading and spans: grading.md
-      - Read the controls: controls.md
-      - Explore the report, and make figures for a paper: figures.md
-      - Compare models and settings: comparing.md
-      - Run your own intervention: interventions.md
-      - Answer again, steer and sample: generation.md
-      - Check long answers and statements: long-answers.md
-      - Patch, trace and run other experiments: experiments.md
-      - Find layers, heads and causes: circuits.md
-      - Use the hooks in your own code: hooks.md
-      - Detect wrong answers: detectors.md
-      - Add an intervention, probe, claim or detector: extending.md
+      - Check and correct labels: grading.md
       - Run fast and at scale: scale.md
       - Use many GPUs: clusters.md
+  - Read it:
+      - Know whether to believe a figure: controls.md
+      - Reports and figures: figures.md
+      - Compare models and settings: comparing.md
+  - Experiment:
+      - Run your own intervention: interventions.md
+      - Patch activations: experiments.md
+      - Find layers, heads and causes: circuits.md
+      - Answer again, steer and sample: generation.md
+      - Use the hooks in your own code: hooks.md
+  - Catch hallucinations:
+      - Detect wrong answers, and abstain: detectors.md
+      - Check long answers and statements: long-answers.md
   - The course:
+      - How to take it: course.md
       - 1. What a probe is: notebooks/1-what-a-probe-is.ipynb
       - 2. One prompt: notebooks/2-one-prompt.ipynb
       - 3. The figures and their controls: notebooks/3-figures-and-controls.ipynb
       - 4. Sources: notebooks/4-sources.ipynb
       - 5. Finding the heads: notebooks/5-finding-the-heads.ipynb
       - 6. Your hooks and your data: notebooks/6-your-hooks-and-data.ipynb
+      - 7. Abstaining and steering: notebooks/7-abstaining-and-steering.ipynb
+      - 8. Long answers: notebooks/8-long-answers.ipynb
   - Reference:
       - Glossary: glossary.md
       - Python: api.md
@@ -44,18 +50,24 @@ nav:
       - The run folder: run-folder.md
       - Built-in data: builtin-data.md
       - Limits: limits.md
-  - Contributing: contributing.md
+  - Build on it:
+      - Extending: extending.md
+      - Contributing: contributing.md
 
-extra_css: [assets/tables.css]
+extra_css: [assets/manual.css]
 
-hooks: [scripts/command_reference.py, scripts/reference_titles.py]
+extra:
+  polyfills: [assets/iframe-worker.js] # or the plugin `offline` would load it from the network
+
+hooks: [scripts/command_reference.py, scripts/reference_titles.py, scripts/lesson_links.py]
 
 plugins:
   - search:
       separator: '[\s\-,:()\[\]=]+|\.(?!\w)' # Study.patch stays one word
+  - offline
   - mkdocs-jupyter:
       include: ["*.ipynb"]
-      include_source: true
+      include_requirejs: false
       custom_mathjax_url: "data:,"
   - mkdocstrings:
       handlers:
@@ -67,6 +79,7 @@ plugins:
             show_object_full_path: true
             show_source: false
             separate_signature: true
+            line_length: 88
             members_order: source
             filters: ["!^_"]
 

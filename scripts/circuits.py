@@ -1,4 +1,4 @@
-"""Find the heads of two small models, patch their questions and answers, and trace gpt2-medium, for docs/results.md.
+"""Find the heads of a small model, patch its questions and answers, and trace gpt2-medium, for docs/results.md.
 
 Finished steps are kept in runs/circuits, so the command can be stopped and started again.
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import anchorlens as al
 
-MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = Path("runs/circuits")
 PICTURES = Path("docs/assets")
 
@@ -20,7 +20,7 @@ def steepest_step(study: al.Study) -> int:
     return int(knocked_out.groupby("layer")["delta_p"].mean().diff().idxmin())
 
 
-def print_rows(model: str, circuit: al.Circuit) -> None:
+def print_rows(circuit: al.Circuit) -> None:
     curves = circuit.curves.set_index(["dataset", "verdict", "heads", "k"]).sort_index()
     for row in circuit.checks[circuit.checks["verdict"] == "right"].itertuples():
         top = curves.loc[row.dataset, "right", "top", 3]
@@ -28,25 +28,24 @@ def print_rows(model: str, circuit: al.Circuit) -> None:
         heads = ", ".join(f"{layer}.{head}" for layer, head in circuit.top(3, dataset=row.dataset))
         shares = [f"{point.share:z.2f} ({point.low:z.2f} to {point.high:z.2f})" for point in (top, by_chance)]
         cells = [
-            model,
             circuit.table["read_layer"].iloc[0],
             row.dataset,
             row.n,
             f"{row.full:.2f}",
-            f"{row.total:.2f}",
+            f"{row.agreement:.2f}",
             heads,
         ]
         print("|", " | ".join(map(str, [*cells, *shares])), "|")
 
 
-def study_model(name: str) -> al.Experiment:
-    study = al.run(MODELS[name], dtype="float32", sources=False, out=RUNS / name)
-    circuit = study.heads(read_layer=steepest_step(study), datasets=["Countries", "Places"])
-    circuit.plot().savefig(PICTURES / f"heads-{name}.png", dpi=110)
-    print_rows(name, circuit)
+def find_heads_and_patch() -> None:
+    study = al.run(MODEL, ["Countries", "Places"], dtype="float32", sources=False, out=RUNS / "heads")
+    circuit = study.heads(read_layer=steepest_step(study))
+    circuit.plot().savefig(PICTURES / "heads.png", dpi=110)
+    print_rows(circuit)
     patched = study.patch(span=["question", "answer"], site="attn_out", datasets="Places", limit=150)
+    patched.plot().savefig(PICTURES / "patch.png", dpi=110)
     print(patched.curves.query("pathway == 'all'").to_string())
-    return patched
 
 
 def trace_facts(file: Path) -> None:
@@ -66,8 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--facts", type=Path, help="known_1000.json; without it nothing is traced")
     facts = parser.parse_args().facts
-    patches = {name: study_model(name) for name in MODELS}
-    al.plot_patch(patches).savefig(PICTURES / "patch.png", dpi=110)
+    find_heads_and_patch()
     if facts:
         trace_facts(facts)
 

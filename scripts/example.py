@@ -1,9 +1,8 @@
-"""Run the study that `al.load_example` opens, and pack it into the package."""
+"""Run the study that `al.load_example` opens, pack it into the package, and draw its pictures for the docs."""
 
 import json
 import shutil
 from dataclasses import replace
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pandas as pd
@@ -46,7 +45,7 @@ def packed(name: str, part: object) -> bytes:
     )
 
 
-def main() -> None:
+def run_and_pack() -> None:
     with TemporaryDirectory() as scratch:
         al.run(data=list(SETS), device="cpu", out=scratch)
         results = rounded(RunFolder(scratch).read())
@@ -56,11 +55,18 @@ def main() -> None:
     files[contents.RECORD] = json.dumps({**results.record, "files": checksums}, indent=2).encode()
     shutil.rmtree(SHIPPED, ignore_errors=True)
     for name, content in files.items():
-        path = Path(SHIPPED, name)
+        path = SHIPPED / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
     print(f"Wrote {SHIPPED}: {sum(map(len, files.values())):,} bytes")
 
 
+def draw_pictures() -> None:
+    study = al.load_example()
+    study.sources().plot().savefig("docs/assets/example-sources.png", dpi=110)
+    study.plot_delta_p().savefig("docs/assets/example-delta_p.png", dpi=110)
+
+
 if __name__ == "__main__":
-    main()
+    run_and_pack()
+    draw_pictures()

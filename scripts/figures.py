@@ -1,6 +1,6 @@
 """Run several models on the four published sets, and draw the two figures with one panel a model.
 
-    python scripts/figures.py small       # the figures in the docs
+    python scripts/figures.py small       # the figures and tables of docs/results.md
     python scripts/figures.py published   # the paper's models; needs GPUs and access to gated weights
 
 Finished runs are kept in runs/, so the command can be stopped and started again. A model that cannot run is left out.
@@ -24,7 +24,6 @@ FILES = {
 SMALL = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": {"limit": 1500, "dtype": "float32"},
     "HuggingFaceTB/SmolLM2-360M-Instruct": {"limit": 1500, "dtype": "float32"},
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct": {"limit": 500, "dtype": "bfloat16"},
 }
 PUBLISHED_DELTA_P = [
     "meta-llama/Meta-Llama-3-8B",
@@ -37,6 +36,30 @@ PUBLISHED_ACCURACY = ["meta-llama/Llama-3.2-1B", "meta-llama/Llama-3.2-3B"]
 PUBLISHED = {
     name: {"dtype": "bfloat16", "device_map": "auto"} for name in PUBLISHED_ACCURACY + PUBLISHED_DELTA_P
 }
+
+
+def print_pathways(study: al.Study) -> None:
+    """A row for each set. Means are over the later half of the layers."""
+    first = study.record["model"]["n_layers"] // 2
+    curves = study.curves.query(f"condition == grouped_by == 'knockout' and layer >= {first}")
+    means = curves.groupby(["dataset", "verdict", "pathway"])[["delta_p", "flip_rate"]].mean()
+    for row in study.overview.itertuples():
+        delta_p = [f"{means.at[(row.dataset, 'all', pathway), 'delta_p']:+.0f}" for pathway in "QA"]
+        flips = [means.at[(row.dataset, verdict, "all"), "flip_rate"] for verdict in ("right", "wrong")]
+        percentages = [f"{rate:.0f}" for rate in (row.flip_rate, row.random_flip_rate, *flips)]
+        print(
+            "|",
+            " | ".join([row.dataset, f"{row.accuracy:.0f}", f"{row.probe_auc:.2f}", *delta_p, *percentages]),
+            "|",
+        )
+    print(study.findings.pivot(index="claim", columns="dataset", values="status").to_string())
+
+
+def print_further_experiments(study: al.Study) -> None:
+    for experiment in (study.token_patch, study.answer_only, study.saliency, study.idk):
+        experiment(datasets="PopQA")
+    print(study.findings.query("dataset == 'PopQA'").drop(columns="statement").round(2).to_string())
+    print(study.detect(datasets=["PopQA", "TriviaQA"]).table.round(3).to_string())
 
 
 def main() -> None:
@@ -65,7 +88,7 @@ def main() -> None:
     for model, settings in models.items():
         try:
             # The study gets no name, since that would keep its model in memory.
-            print(al.run(model, data, out=runs / Path(model).name, **settings).overview.to_string())
+            print_pathways(al.run(model, data, out=runs / Path(model).name, **settings))
             finished.append(model)
         except (al.AnchorlensError, torch.OutOfMemoryError) as error:
             print(f"Left out {model}: {error}", file=sys.stderr)
@@ -83,6 +106,8 @@ def main() -> None:
             print(f"Wrote {path}, with {', '.join(shown)}")
     if not finished:
         sys.exit("No model finished, so there is nothing to draw.")
+    if options.models == "small":
+        print_further_experiments(al.load(runs / Path(finished[0]).name))
 
 
 if __name__ == "__main__":

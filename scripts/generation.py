@@ -40,7 +40,8 @@ def knockouts(size: str, study: al.Study) -> None:
 
 def steering(size: str, study: al.Study) -> None:
     result = study.steer()
-    result.plot().savefig(f"docs/assets/steering-{size}.png", dpi=110)
+    if size == SIZES[0]:
+        result.plot().savefig("docs/assets/steering.png", dpi=110)
     print(result.curves.pivot_table("right", ["dataset", "direction"], "strength", sort=False).round(1))
     for _, finding in study.findings[study.findings["claim"].str.startswith("steering")].iterrows():
         print_row(

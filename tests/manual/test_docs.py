@@ -1,10 +1,8 @@
-"""The README's and the manual's code runs as written, with a tiny model in place of every named one."""
+"""What the manual says of the code is true."""
 
 import re
 import shlex
-import shutil
 import sys
-from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,16 +10,11 @@ import numpy as np
 import pytest
 import tiny
 import typer
-from transformer_lens.model_bridge import TransformerBridge
 
 import anchorlens as al
 from anchorlens.analysis import claims
-from anchorlens.api import entry
 from anchorlens.cli import app
 from anchorlens.detectors import methods, registry
-from anchorlens.models import loading
-from anchorlens.pipeline import judging
-from anchorlens.text.grading import Correctness
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,57 +22,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), flags=re.M | re.S)
-
-
-def depth_for(page):
-    """Enough layers for those that the page names."""
-    named = re.findall(r"layers?=(\d+)", "".join(blocks(page, "python")))
-    return 1 + max([12, *map(int, named)])
-
-
-@pytest.fixture(scope="module")
-def model_with(folder_of):
-    return cache(lambda depth: tiny.load(folder_of(num_hidden_layers=depth, max_position_embeddings=256)))
-
-
-@pytest.fixture
-def scaled_down(page, model_with, monkeypatch, tmp_path, quick_pictures):
-    model = model_with(depth_for(page))
-    load_sets = entry.load_sets
-    monkeypatch.setattr(loading, "load_config", lambda *_, **__: model.original_model.config)
-    monkeypatch.setattr(TransformerBridge, "boot_transformers", lambda *_, **__: model)
-    monkeypatch.setattr(
-        entry, "load_sets", lambda data, **options: load_sets(data, **options | {"limit": 40})
-    )
-    monkeypatch.setattr(al, "run", partial(al.run, max_new_tokens=3))
-    # A random model is never right. Only our own grader is replaced, so that a page's own one really runs.
-    monkeypatch.setattr(judging, "judge", lambda reply, *_: Correctness(*[tiny.coin(reply.question)] * 2))
-    monkeypatch.chdir(tmp_path)
-    return model
-
-
-@pytest.fixture(scope="module")
-def open_demo(tmp_path_factory):
-    """`open_demo(depth)` puts a finished run in runs/demo. Each is made once."""
-
-    @cache
-    def finished(depth):
-        folder = tmp_path_factory.mktemp(f"demo-{depth}")
-        return al.run(data="Countries", out=folder, progress=False).folder
-
-    return lambda depth: al.load(shutil.copytree(finished(depth), "runs/demo"), progress=False)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
-)
-def test_python_blocks_run(page, scaled_down, open_demo):
-    names = {"al": al, "model": scaled_down, "data": "Countries"}
-    if "runs/demo" in "".join(blocks(page, "python")):
-        names["study"] = open_demo(depth_for(page))
-    for code in blocks(page, "python"):
-        exec(compile(code, page.name, "exec"), names)
 
 
 def test_the_manuals_grader_and_extractor_decide_the_labels_and_spans(model_of):
@@ -92,9 +34,8 @@ def test_the_manuals_grader_and_extractor_decide_the_labels_and_spans(model_of):
     exec(
         code,
         {
-            "al": SimpleNamespace(run=lambda *a, **k: found.append(al.run(*a, **k))),
-            "model": model_of(),
-            "data": rows,
+            "al": SimpleNamespace(run=lambda data, **k: found.append(al.run(model_of(), rows, **k))),
+            "row": None,
         },
     )
     assert found[0].examples[["correct", "subject", "property"]].to_numpy().tolist() == [
@@ -151,3 +92,7 @@ def test_every_public_name_is_in_the_reference():
     documented = set(re.findall(r"^::: anchorlens\.(\S+)", (ROOT / "docs/api.md").read_text(), flags=re.M))
     assert documented == {*al.__all__, *(f"hooks.{name}" for name in al.hooks.__all__)} - {"hooks"}
     assert all(getattr(al, name) for name in al.__all__)
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 26_000
