@@ -51,9 +51,8 @@ def _copy_once(example: Results, folder: RunFolder, progress: Progress) -> None:
     with folder.locked():
         present = folder.started_record()
         if present is None:
-            folder.write_record(
-                example.record | {"datasets": {}}
-            )  # as any run starts, in case we are stopped
+            # It starts as any run does, so that a copy which is stopped is made again.
+            folder.write_record(example.record | {"datasets": {}})
             publish(example, folder, progress)
         elif not RunIdentity.of(example.record).is_part_of(RunIdentity.of(present)):
             raise FolderError(f"{folder.path} holds another run. Choose another folder for the example.")

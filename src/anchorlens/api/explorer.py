@@ -199,7 +199,7 @@ class Explorer:
             self.tokens.children = [*self.token_buttons.values(), probed]
 
     def _blocked_in(self, example: Example) -> set[int]:
-        """What the run would block, with the user's own choices if only the answer has changed, and not under them."""
+        """What the run would block. After a new answer, the user's choices stay on all tokens that it left alone."""
         blocked = set(example.blocked_positions)
         if self.shown is None:
             return blocked
@@ -235,9 +235,8 @@ class Explorer:
             nearest = (scores["layer"] - layer).abs().idxmin()  # given probes may leave layers out
             clean = _verdict(scores.loc[nearest, "p_clean"])
             after = _verdict(scores.loc[nearest, "p_after"])
-            warning = (
-                f"{about_unscored(example)} {self.warnings.get(example.dataset, '')} {self.note}".strip()
-            )
+            notes = [about_unscored(example), self.warnings.get(example.dataset, ""), self.note]
+            warning = " ".join(filter(None, notes))
             self.verdict.value = (
                 f"At layer {scores.loc[nearest, 'layer']} the probe calls “{escape(example.answer or '')}” {clean} "
                 f"on the clean pass, and {after} after knockout. {escape(warning)}"

@@ -246,10 +246,10 @@ def _sentences(results: Results, settings: Settings) -> Iterator[str]:
     record = results.record
     model = record["model"]
     used = usable(results.examples)
+    packages = record["packages"]
     yield (
-        f"We follow Luo et al. (ACL 2026, arXiv:2601.07422), as implemented in anchorlens "
-        f"{record['packages']['anchorlens']} "
-        f"on TransformerLens {record['packages']['transformer-lens']}; what is marked as ours is not from their paper."
+        f"We follow Luo et al. (ACL 2026, arXiv:2601.07422), as implemented in anchorlens {packages['anchorlens']} "
+        f"on TransformerLens {packages['transformer-lens']}; what is marked as ours is not from their paper."
     )
     sets = ", ".join(
         f"{row.dataset} ({row.used:,} usable of {row.rows:,} rows)" for row in results.overview.itertuples()
