@@ -10,7 +10,7 @@ import pandas as pd
 import anchorlens as al
 from anchorlens.analysis.summary import summarise
 from anchorlens.api.example import SETS, SHIPPED
-from anchorlens.core.results import Results
+from anchorlens.core.results import TOKENS, Results
 from anchorlens.store import contents
 from anchorlens.store.folder import RunFolder, checksum_of
 
@@ -22,12 +22,13 @@ def in_single_precision(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def rounded(results: Results) -> Results:
+    """With summaries that follow from the rounded rows."""
     source_scores = in_single_precision(results.extras["source_scores"])
     results = replace(
         results,
         effects=in_single_precision(results.effects),
         scores=in_single_precision(results.scores),
-        extras=results.extras | {"source_scores": source_scores},
+        extras={TOKENS: results.extras[TOKENS], "source_scores": source_scores},
     )
     return summarise(results.without_summaries())
 
