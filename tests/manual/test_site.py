@@ -27,10 +27,11 @@ def site(tmp_path_factory):
 def page(browser):
     page = browser.new_page(offline=True, viewport={"width": 1280, "height": 900})
     failed = []
-    page.on("requestfailed", lambda request: failed.append(request.url))
+    page.on("requestfailed", lambda request: failed.append((request.url, request.failure)))
     yield page
     page.close()
-    assert failed == []
+    # Leaving a page aborts what it was still loading.
+    assert [url for url, failure in failed if "ABORTED" not in failure] == []
 
 
 def test_every_link_leads_to_a_page_and_all_code_fits(site, page):

@@ -187,6 +187,8 @@ def test_the_page_draws_what_the_charts_say(tmp_path, open_page):
     path = tmp_path / "report.html"
     path.write_text(render_report(results), encoding="utf-8")
     page = open_page(path)
+    for heading in page.locator("summary h2").all():
+        heading.click()
 
     def text_of(title):
         figure = page.locator("figure", has=page.get_by_role("heading", name=title, exact=True))
