@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 import anchorlens as al
+from anchorlens.stats.layers import later_half
 
 FILES = {
     "PopQA": "popqa.tsv",
@@ -40,10 +41,13 @@ PUBLISHED = {
 
 def print_pathways(study: al.Study) -> None:
     """A row for each set. Means are over the later half of the layers."""
-    first = study.record["model"]["n_layers"] // 2
+    first = later_half(study.record["model"]["n_layers"]).start
     curves = study.curves.query(f"condition == grouped_by == 'knockout' and layer >= {first}")
     means = curves.groupby(["dataset", "verdict", "pathway"])[["delta_p", "flip_rate"]].mean()
     for row in study.overview.itertuples():
+        if row.dataset not in means.index:
+            print(f"{row.dataset} has no probe.")
+            continue
         delta_p = [f"{means.at[(row.dataset, 'all', pathway), 'delta_p']:+.0f}" for pathway in "QA"]
         flips = [means.at[(row.dataset, verdict, "all"), "flip_rate"] for verdict in ("right", "wrong")]
         percentages = [f"{rate:.0f}" for rate in (row.flip_rate, row.random_flip_rate, *flips)]
