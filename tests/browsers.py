@@ -45,6 +45,14 @@ def open_page(browser):
     assert problems == []
 
 
+def saved(page, button):
+    """The file that a click on the button downloads."""
+    page.wait_for_timeout(100)  # Chromium drops downloads beyond ten a second
+    with page.expect_download() as download:
+        button.click()
+    return download.value.path()
+
+
 @pytest.fixture
 def wait_until_drawn():
     """`wait_until_drawn(page, views)` returns once that many attention views have both heatmaps painted."""

@@ -1,12 +1,12 @@
 """Each file that the report saves holds what the screen shows, for all sets and for one, in every section."""
 
-import io
 import re
 from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
 import tiny
+from browsers import saved
 from playwright.sync_api import expect
 
 import anchorlens as al
@@ -67,15 +67,8 @@ def unfolded(study, open_page, folder):
     return page
 
 
-def saved(page, button):
-    page.wait_for_timeout(100)  # Chromium drops downloads beyond ten a second
-    with page.expect_download() as download:
-        button.click()
-    return download.value.path().read_bytes()
-
-
 def saved_table(page, button):
-    return pd.read_csv(io.BytesIO(saved(page, button)), keep_default_na=False, na_values=[""])
+    return pd.read_csv(saved(page, button), keep_default_na=False, na_values=[""])
 
 
 def assert_shows(text, values):
@@ -167,7 +160,8 @@ def test_each_csv_equals_what_is_on_the_screen(study, chosen, open_page, tmp_pat
     for figure in page.locator("figure").all():
         check_figure(page, figure, sets)
         if not chosen:
-            picture = ElementTree.fromstring(saved(page, figure.locator(".al-save-svg")))
+            picture = ElementTree.parse(saved(page, figure.locator(".al-save-svg"))).getroot()
+            assert figure.locator("h4").first.inner_text().split()[0] in "".join(picture.itertext())
             assert len(picture.findall("{*}svg")) == figure.locator(".al-panel > svg").count()
     if chosen:  # every part follows, or says that it does not
         naming_a_set = page.locator(":is(td, th, .al-legend, #attention summary, .al-response):visible")

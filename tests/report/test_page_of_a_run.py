@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
+from browsers import saved
 from playwright.sync_api import expect
 
 import anchorlens as al
@@ -30,12 +31,6 @@ def page(study, open_page, request):
     expect(opened.locator("#examples-count")).to_have_text("1 to 25 of 120")
     yield opened
     assert opened.evaluate("document.documentElement.scrollWidth") <= request.param
-
-
-def saved(page, button):
-    with page.expect_download() as download:
-        button.click()
-    return download.value.path()
 
 
 def column(page, name):
@@ -134,6 +129,12 @@ def test_the_address_keeps_the_view_through_back_and_reload(study, page, tmp_pat
     for _ in range(3):
         page.go_back()
     comes_back(first)
+
+
+def test_the_saved_findings_are_the_studys(study, page):
+    page.click("nav a[href='#findings']")
+    findings = pd.read_csv(saved(page, page.locator("[data-title=findings]")))
+    pd.testing.assert_frame_equal(findings, study.findings, check_dtype=False)
 
 
 def test_it_opens_with_the_result_and_the_two_figures(page):
