@@ -20,6 +20,11 @@ import anchorlens as al
 from anchorlens.core.errors import AnchorlensError
 
 NEW = {"question": "What is the capital of Narnia?", "answer": "Cair Paravel"}
+# A tiny model works so briefly that polling can miss it.
+WATCH_FOR_WORKING = """
+void new MutationObserver(() => { window.showedWorking ||= document.body.innerText.includes("Working…") })
+    .observe(document.body, {childList: true, subtree: true})
+"""
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +128,25 @@ def test_the_view_moves_to_the_blocked_layers_and_head(study):
     assert '<option value="2" selected>' in view
 
 
+@pytest.mark.parametrize(
+    ("pressed", "sent_by_head_2", "blocked"),
+    [
+        ("None", [True], "2"),
+        ("None", [False], "2"),  # clicked while the browser still showed it on
+        ("All", [False], "013"),
+        ("All", [True], "013"),  # clicked while the browser still showed it off
+        ("None", [True, True], "2"),  # the browser sends a second and a third click as one message
+    ],
+)
+def test_a_head_clicked_after_all_or_none_is_the_exception(study, pressed, sent_by_head_2, blocked):
+    _, *heads, all_button, none_button = study.explore(**NEW).children[6].children
+    heads[2].set_state({"value": pressed == "None"})
+    {"All": all_button, "None": none_button}[pressed].click()
+    for value in sent_by_head_2:
+        heads[2].set_state({"value": value})
+    assert "".join(head.description for head in heads if head.value) == blocked
+
+
 def test_in_a_kernel_many_clicks_show_as_work_and_run_once(study):
     _, _, _, _, tokens, _, _, _, verdict, figure, _ = study.explore(**NEW).children
     pictures = []
@@ -189,14 +213,17 @@ def test_the_widget_in_jupyterlab(study, folder_of, lab, browser, tmp_path, wait
     clean, after = study.trace(**NEW).scores.loc[2, ["p_clean", "p_after"]]
     verdict = page.get_by_text("At layer 2 the probe calls")
     expect(verdict).to_contain_text(re.compile(rf"Cair Paravel.*{clean:.2f}.*{after:.2f}"), timeout=60_000)
+    page.evaluate(WATCH_FOR_WORKING)
     page.get_by_role("button", name="␣What").click()
-    expect(page.get_by_text("Working…")).to_be_visible()
-    page.get_by_role("button", name="None").click()
-    page.get_by_role("button", name="2", exact=True).click()
+    page.wait_for_function("window.showedWorking")
+    # Both clicks come before the kernel can answer, as they do while a large model runs.
+    buttons = [page.get_by_role("button", name=name, exact=True).element_handle() for name in ("None", "2")]
+    page.evaluate("buttons => buttons.forEach(button => button.click())", buttons)
     expect(page.locator(".al-caption")).to_contain_text(
         re.compile("“What … capital.*in head 2"), timeout=60_000
     )
     expect(page.locator(".al-head")).to_have_value("2")
+    expect(page.locator(".al-pick.mod-active[title^='Block in head']")).to_have_text(["2"])
     wait_until_drawn(page, 1)
     page.close()
 

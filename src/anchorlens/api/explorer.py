@@ -74,6 +74,27 @@ class AfterLastChange:
             self._waiting = kernel_loop.call_later(_QUIET_SECONDS, self._work)
 
 
+class Pick(widgets.ToggleButton):
+    """A token or a head, which is blocked while its button is on."""
+
+    def __init__(self, text: str, value: bool, tooltip: str) -> None:
+        super().__init__(value, description=text, tooltip=tooltip, layout={"width": "auto"})
+        self.add_class("al-pick")
+        self._last_set_by_kernel = False
+
+    def set_from_kernel(self, value: bool) -> None:
+        self.value = value
+        self._last_set_by_kernel = True
+
+    def set_state(self, sync_data: dict[str, Any]) -> None:
+        """Takes a click. One that changes nothing was made before the browser saw our value, so it flips ours."""
+        came_early = self._last_set_by_kernel and sync_data.get("value") == self.value
+        self._last_set_by_kernel = False
+        super().set_state(sync_data)
+        if came_early:
+            self.value = not self.value
+
+
 class Explorer:
     """The controls, and what they show. The model runs again for their latest state."""
 
@@ -116,7 +137,7 @@ class Explorer:
             self._toggle(str(head), True, f"Block in head {head}")
             for head in range(self.engine.adapter.n_heads)
         ]
-        self.token_buttons: dict[int, Any] = {}  # by position
+        self.token_buttons: dict[int, Pick] = {}  # by position
         self.tokens = widgets.HBox(layout=_WRAPPED)
         self.verdict = widgets.HTML()
         self.figure = widgets.Image(layout={"width": "min(36em, 100%)"})
@@ -166,7 +187,7 @@ class Explorer:
     def set_heads(self, blocked: bool) -> None:
         with self._setting_controls():
             for head in self.heads:
-                head.value = blocked
+                head.set_from_kernel(blocked)
 
     def update(self) -> None:
         self.note = ""
@@ -261,10 +282,10 @@ class Explorer:
             return replace(block, layers=tuple(layers))
         return block
 
-    def _toggle(self, text: str, value: bool, tooltip: str) -> Any:
-        button = widgets.ToggleButton(value, description=text, tooltip=tooltip, layout={"width": "auto"})
+    def _toggle(self, text: str, value: bool, tooltip: str) -> Pick:
+        button = Pick(text, value, tooltip)
         button.observe(self.changed, "value")
-        return button.add_class("al-pick")
+        return button
 
     @contextmanager
     def _setting_controls(self) -> Iterator[None]:
