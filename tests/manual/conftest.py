@@ -1,1 +1,1 @@
-from browsers import browser, open_page, wait_until_drawn  # noqa: F401
+from browsers import browser  # noqa: F401

@@ -1,27 +1,19 @@
 """What the manual says of the code is true."""
 
 import re
-import shlex
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tiny
 import typer
+from pages import PAGES, ROOT, blocks, shell_commands
 
 import anchorlens as al
 from anchorlens.analysis import claims
 from anchorlens.cli import app
 from anchorlens.detectors import methods, registry
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), flags=re.M | re.S)
 
 
 def test_the_manuals_grader_and_extractor_decide_the_labels_and_spans(model_of):
@@ -79,8 +71,7 @@ def test_the_manuals_detector_is_one_file(model_of, study_of, monkeypatch, tmp_p
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_shell_blocks_name_real_commands(page):
     commands, makefile = typer.main.get_command(app).commands, (ROOT / "Makefile").read_text()
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        words = shlex.split(line, comments=True)
+    for words in shell_commands("".join(blocks(page, "sh"))):
         if "anchorlens" in words:
             name, *arguments = words[words.index("anchorlens") + 1 :]
             commands[name].make_context(name, arguments)

@@ -1,7 +1,6 @@
 """The manual's analysis, added to a copy of the package as the page says: one file, and one method of `Study`."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -12,13 +11,13 @@ import pandas as pd
 import pytest
 import reference
 import tiny
+from pages import ROOT, blocks
 
 import anchorlens as al
 from anchorlens.analysis import saliency
 from anchorlens.engine.readouts import LogProbability
 from anchorlens.pipeline.analysis import Analysis
 
-PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text(encoding="utf-8")
 MODEL = str(tiny.FORMAT_1 / "model")
 IN_PYTHON = """
 import sys
@@ -36,7 +35,8 @@ for line in result.plot(by="kind").axes[0].lines:
 
 
 def block(title):
-    return re.search(rf'^```python title="{title}"\n(.*?)^```', PAGE, flags=re.M | re.S)[1]
+    (code,) = blocks(ROOT / "docs/extending.md", f'python title="{title}"')
+    return code
 
 
 @pytest.mark.full

@@ -6,11 +6,11 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from pages import ROOT
 from playwright.sync_api import expect
 
 pytestmark = pytest.mark.full
 
-ROOT = Path(__file__).parents[2]
 OVERFLOWING = """[...document.querySelectorAll("article :is(pre, code, .highlight-ipynb, .md-typeset__scrollwrap)")]
     .filter((part) => part.scrollWidth > part.clientWidth + 1).map((part) => part.textContent.slice(0, 60))"""
 

@@ -1,12 +1,10 @@
 """The README's and the manual's code runs as written, with a tiny model in place of every named one."""
 
-import re
-import shlex
 from functools import partial
-from pathlib import Path
 
 import pytest
 import tiny
+from pages import PAGES, fenced, shell_commands
 from transformer_lens.model_bridge import TransformerBridge
 
 import anchorlens as al
@@ -16,20 +14,14 @@ from anchorlens.models import loading
 from anchorlens.pipeline import judging
 from anchorlens.text.grading import Correctness
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
 
 def steps(page):
     """The page's Python blocks and `anchorlens` commands, in their order."""
-    text = page.read_text(encoding="utf-8")
-    for language, code in re.findall(r"^```(python|sh)\n(.*?)^```", text, flags=re.M | re.S):
+    for language, code in fenced(page):
         if language == "python":
             yield code
-            continue
-        for line in code.replace("\\\n", " ").splitlines():
-            if line.startswith("anchorlens "):
-                yield shlex.split(line, comments=True)[1:]
+        elif language == "sh":
+            yield from (words[1:] for words in shell_commands(code) if words[:1] == ["anchorlens"])
 
 
 @pytest.fixture(scope="module")
